@@ -1,0 +1,3 @@
+"""Activation-sparsity calibration for PyTorch."""
+
+__version__ = "0.1.0"

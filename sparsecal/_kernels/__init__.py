@@ -1,0 +1,1 @@
+"""The inner loops: counting magnitudes, and products that skip masked inputs."""
