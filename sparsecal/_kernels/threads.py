@@ -1,0 +1,115 @@
+"""Runs numba kernels on torch's own thread pool.
+
+    @njit(cache=True, nogil=True)
+    def _double_span(begin, end, x, out):
+        for i in range(begin, end):
+            out[i] = 2 * x[i]
+
+    @njit(cache=True, nogil=True)
+    def double(x, out):
+        parallel_for(_double_span, len(x), (x, out))
+
+`parallel_for(task, count, arguments)` can be called from compiled code only. It cuts
+`range(count)` into at most `torch.get_num_threads()` spans and returns once
+`task(begin, end, *arguments)` has run for each. A count of 1 stays on the calling thread. For
+scratch space per thread, let `count` be the number of parts and index the scratch by part.
+A task must not raise: its error becomes a bare RuntimeError.
+
+numba's `parallel=True` is not used, because its OpenMP layer aborts after a fork, its workqueue
+layer aborts when two threads call it, and a second pool competes with torch's spinning workers.
+
+numba's cache notices edits to a kernel's own file only. After editing this one, delete the
+`__pycache__` folder beside it.
+"""
+
+import ctypes
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from llvmlite import binding, ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+_INDEX = ir.IntType(64)
+# `ParallelFunc` and `torch_parallel_for` of torch's stable C interface, torch/csrc/stable/c/shim.h
+_SPAN = ir.FunctionType(ir.VoidType(), [_INDEX, _INDEX, cgutils.voidptr_t])
+_LAUNCH = ir.FunctionType(
+    ir.IntType(32), [_INDEX, _INDEX, _INDEX, _SPAN.as_pointer(), cgutils.voidptr_t]
+)
+
+# Elsewhere, a search from the extension module also covers the libraries that it links to.
+_library = ctypes.CDLL(
+    str(Path(torch.__file__).parent / "lib" / "torch_cpu.dll")
+    if sys.platform == "win32"
+    else torch._C.__file__
+)
+_forked = ctypes.c_bool(False)
+
+# Kernels refer to both by name, not by address, and so can be cached on disk.
+binding.add_symbol(
+    "sparsecal_launch", ctypes.cast(_library.torch_parallel_for, ctypes.c_void_p).value
+)
+binding.add_symbol("sparsecal_forked", ctypes.addressof(_forked))
+
+if sys.platform != "win32":
+    # A child inherits the pool but not its threads, and would wait for them forever.
+    os.register_at_fork(after_in_child=lambda: setattr(_forked, "value", True))
+
+
+def _define_span(context: Any, module: ir.Module, task: Any, frame_type: ir.Type) -> ir.Function:
+    """The C callback: it unpacks a frame of (arguments, failed) and calls the compiled task."""
+    span = ir.Function(module, _SPAN, module.get_unique_name("span"))
+    span.linkage = "internal"
+    builder = ir.IRBuilder(span.append_basic_block())
+    begin, end, pointer = span.args
+    frame = builder.bitcast(pointer, frame_type.as_pointer())
+    arguments = cgutils.unpack_tuple(builder, builder.load(cgutils.gep(builder, frame, 0, 0)))
+    status, _ = context.call_internal_no_propagate(
+        builder, task.fndesc, task.signature, [begin, end, *arguments]
+    )
+    with cgutils.if_unlikely(builder, status.is_error):
+        builder.store(cgutils.true_byte, cgutils.gep(builder, frame, 0, 1))
+    builder.ret_void()
+    return span
+
+
+@intrinsic
+def parallel_for(typing: Any, task: Any, count: Any, arguments: Any) -> Any:
+    """Run `task(begin, end, *arguments)` over spans that cover `range(count)`."""
+    arguments = types.Tuple([types.unliteral(argument) for argument in arguments])
+    call = task.get_call_type(typing, (types.int64, types.int64, *arguments), {})
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> Any:
+        compiled = task.dispatcher.overloads[call.args]
+        context.add_linking_libs([compiled.library])
+        _, stop, given = values
+        cast = [
+            context.cast(builder, value, have, want)
+            for value, have, want in zip(
+                cgutils.unpack_tuple(builder, given), arguments, call.args[2:], strict=True
+            )
+        ]
+        packed = cgutils.make_anonymous_struct(builder, cast)
+        contents = cgutils.make_anonymous_struct(builder, [packed, cgutils.false_byte])
+        frame = cgutils.alloca_once_value(builder, contents)
+        pointer = builder.bitcast(frame, cgutils.voidptr_t)
+
+        module = builder.module
+        span = _define_span(context, module, compiled, contents.type)
+        launch = cgutils.get_or_insert_function(module, _LAUNCH, "sparsecal_launch")
+        forked = module.globals.get("sparsecal_forked") or ir.GlobalVariable(
+            module, cgutils.int8_t, "sparsecal_forked"
+        )
+        # torch keeps to the calling thread when the grain covers the whole range.
+        grain = builder.select(cgutils.is_true(builder, builder.load(forked)), stop, _INDEX(1))
+        error = builder.call(launch, [_INDEX(0), stop, grain, span, pointer])
+
+        failed = builder.zext(builder.load(cgutils.gep(builder, frame, 0, 1)), error.type)
+        with cgutils.if_unlikely(builder, cgutils.is_true(builder, builder.or_(error, failed))):
+            context.call_conv.return_user_exc(builder, RuntimeError, ("a kernel's task failed",))
+        return context.get_dummy_value()
+
+    return types.none(task, types.int64, arguments), generate
