@@ -6,7 +6,7 @@ import json
 import zlib
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,6 +19,7 @@ SUFFIXES = (*PLAIN, ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 MAX_RECORD = 16_000_000  # characters
 MAX_DEPTH = 100  # of brackets in a .json file
 MAX_TITLE = 20  # lines above a table's header
+NO_DELIMITER = "\0"  # with one column, a comma is part of the text
 READ_SIZE = 1 << 16
 
 Record = tuple[str, Any]  # where it stands, for messages; a string or a mapping of columns
@@ -32,8 +33,10 @@ def read_plain(path: Path, encoding: str | None) -> Iterator[str]:
     """A text file in parts, whatever the length of its lines."""
     with _open(path, "rt", encoding) as file:
         while part := file.read(READ_SIZE):
-            if "\0" in part:  # UTF-16 without a byte-order mark is valid UTF-8
-                raise InputError(f"{path} holds NUL characters: if it is text, give --encoding")
+            if part.count("\0") > 1 + len(part) // 8:  # UTF-16 can pass for UTF-8
+                raise InputError(
+                    f"{path} is full of NUL characters: if it is text, give --encoding"
+                )
             yield part
 
 
@@ -137,6 +140,8 @@ def _json_lines(file: IO[str], path: Path) -> Iterator[Record]:
     for number, line in enumerate(_lines(file, path), 1):
         if not line.isspace():
             where = f"{path}, line {number}"
+            if line.strip() in ("[", "{"):
+                raise InputError(f"{where}: a record spans several lines, so name the file .json")
             yield where, parse_json(line, where)
 
 
@@ -145,21 +150,26 @@ def _json_events(file: IO[str], path: Path) -> Iterator[tuple[int, int, str, Any
     events = ijson.sendable_list()
     parser = ijson.basic_parse_coro(events, multiple_values=True)
     line, read, last_event = 1, 0, 0
-    try:
-        while part := file.readline(READ_SIZE):
-            parser.send(part.encode())
-            read += len(part)
-            last_event = read if events else last_event
-            if read - last_event > MAX_RECORD:  # inside one endless string
-                raise _too_long(f"{path}, line {line}")
-            yield from ((line, read, *event) for event in events)
-            events.clear()
-            line += part.endswith("\n")
-        if read:
-            parser.close()
-    except ijson.JSONError as error:
-        reason = str(error).partition("\n")[0]
-        raise InputError(f"{path}, line {line}: not valid JSON ({reason})") from error
+    while True:
+        part = file.readline(READ_SIZE)
+        try:
+            if part:
+                parser.send(part.encode())
+            elif read:
+                parser.close()
+        # ijson raises the last two for half a surrogate pair and for thousands of digits.
+        except (ijson.JSONError, ValueError, SystemError) as error:
+            reason = str(error.__cause__ or error).partition("\n")[0]
+            raise InputError(f"{path}, line {line}: not valid JSON ({reason})") from error
+        read += len(part)
+        last_event = read if events else last_event
+        if read - last_event > MAX_RECORD:  # inside one endless string
+            raise _too_long(f"{path}, line {line}")
+        yield from ((line, read, *event) for event in events)
+        if not part:
+            return
+        events.clear()
+        line += part.endswith("\n")
 
 
 def _json(file: IO[str], path: Path) -> Iterator[Record]:
@@ -182,29 +192,32 @@ def _json(file: IO[str], path: Path) -> Iterator[Record]:
             builder = None
 
 
-def _header(lines: Iterator[str], path: Path, column: str | None) -> tuple[int, str, list[str]]:
+def _header(lines: list[str], delimiters: str, column: str | None) -> tuple[int, str, list[str]]:
     """The header's line number, delimiter and names. Rows of one cell above it are titles."""
-    delimiters = "\t,;|" if suffix_of(path) == ".tsv" else ",;\t|"
-    first = None
-    for number, line in enumerate(islice(lines, MAX_TITLE + 1), 1):
-        splits = {
-            d: next(csv.reader([line], delimiter=d, skipinitialspace=True)) for d in delimiters
-        }
-        for delimiter, names in splits.items():
-            if _matches(names, column):
+    lone: tuple[int, str, list[str]] = (1, NO_DELIMITER, [])
+    for number, line in enumerate(lines, 1):
+        rows = {d: next(csv.reader([line], delimiter=d, skipinitialspace=True)) for d in delimiters}
+        for delimiter, names in rows.items():
+            if len(names) > 1 and _matches(names, column):
                 return number, delimiter, names
-        cells = max(([cell for cell in row if cell.strip()] for row in splits.values()), key=len)
-        if cells and (len(cells) > 1 or not first):
-            first = number, delimiters[0], cells
+        cells = max(([cell for cell in row if cell.strip()] for row in rows.values()), key=len)
+        if cells and _matches(lone[2], column):
+            break  # no wider header follows, so that was not a title: the table has one column
         if len(cells) > 1:
-            break
-    return first or (1, delimiters[0], [])
+            return number, NO_DELIMITER, cells  # for the message that lists them
+        if cells and (not lone[2] or _matches(cells, column)):
+            lone = number, NO_DELIMITER, cells
+    return lone
 
 
 def _table(file: IO[str], path: Path, column: str | None) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
-    lines = _lines(file, path)
-    top, delimiter, header = _header(lines, path, column)
+    lines: Iterator[str] = _lines(file, path)
+    head = list(islice(lines, MAX_TITLE + 1))
+    top, delimiter, header = _header(
+        head, "\t,;|" if suffix_of(path) == ".tsv" else ",;\t|", column
+    )
+    lines = chain(head[top:], lines)
     name = find_column(header, column, f"{path}, line {top}")
     index, where = header.index(name), f"{path}, line {top + 1}"
     rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -212,12 +225,12 @@ def _table(file: IO[str], path: Path, column: str | None) -> Iterator[Record]:
         for row in rows:
             if row != header and any(map(str.strip, row)):
                 if len(row) < len(header) or any(row[len(header) :]):
-                    raise csv.Error(f"{len(row)} cells where the header has {len(header)}")
+                    raise csv.Error(f"the header has {len(header)} cells and this row {len(row)}")
                 yield where, {name: row[index]}
             where = f"{path}, line {top + rows.line_num + 1}"
     except csv.Error as error:
         raise InputError(
-            f"{where}: {one_line(error)}; a cell that holds {delimiter!r}, a quote or a line break"
+            f"{where}: {one_line(error)}; a cell that holds a delimiter, a quote or a line break"
             " needs quotes around it, and its own quotes doubled"
         ) from error
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# Tokenizers do not merge a word with the space after it. Text with no such place gets the next best.
+# Where to end a block, best first: tokenizers do not merge a word with the space after it.
 CUTS = (re.compile(r"(?<=\w) "), re.compile(r"(?<=\S)\s"))
 CHARS_PER_TOKEN = 16  # four times that of English, so that nearly every block fills a window
 MIN_BLOCK = 4096  # characters

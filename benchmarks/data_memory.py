@@ -1,0 +1,95 @@
+"""Peak memory and time of sampling windows from a small file and a large one, per format.
+
+    python benchmarks/data_memory.py [--megabytes 2000] [--formats txt json ...]
+
+Each measurement is a fresh process that has imported the same libraries and loaded the same
+tokenizer. The files go to the temporary folder, one at a time. Linux only.
+"""
+
+import argparse
+import csv
+import gzip
+import io
+import json
+import multiprocessing
+import re
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from sparsecal._data import CALIBRATION_TEXT, Source, sample_windows
+
+FORMATS = ("txt", "jsonl", "jsonl.gz", "json", "csv", "parquet")
+SMALL = 2  # megabytes
+
+
+def write(path: Path, megabytes: int) -> None:
+    """Repeat the bundled text, in records of 1,000 characters. A .txt or .json is one line."""
+    text = CALIBRATION_TEXT.read_text(encoding="utf-8")
+    records = [text[start : start + 1000] for start in range(0, len(text), 1000)]
+    repeats = megabytes * 10**6 // len(text.encode())
+    if path.suffix == ".parquet":
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        # The hardest layout: one row group, with nothing to shrink it.
+        table = pa.table({"text": pa.chunked_array([pa.array(records)] * repeats)})
+        pq.write_table(table, path, len(table), use_dictionary=False, compression="none")
+        return
+    objects = [json.dumps({"text": record}, ensure_ascii=False) for record in records]
+    cells = io.StringIO()
+    csv.writer(cells).writerows([record] for record in records)
+    head, body, tail = {
+        ".txt": ("", text.replace("\n", " "), ""),
+        ".jsonl": ("", "\n".join(objects) + "\n", ""),
+        ".json": ("[", ",".join(objects) + ",", objects[0] + "]"),
+        ".csv": ("text\n", cells.getvalue(), ""),
+    }[path.suffixes[0]]
+    pack = gzip.compress if path.suffix == ".gz" else bytes  # gzip members can be concatenated
+    with path.open("wb") as file:
+        file.writelines(
+            [pack(head.encode()), *[pack(body.encode())] * repeats, pack(tail.encode())]
+        )
+
+
+def measure(path: Path, model: str, sampling: str) -> tuple[float, float]:
+    """Peak resident megabytes of this process, and seconds of sampling."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    start = time.perf_counter()
+    windows = sample_windows(Source((path,)), tokenizer, count=64, length=512, sampling=sampling)
+    seconds = time.perf_counter() - start
+    assert windows.shape == (64, 512)
+    # Not ru_maxrss, which a child inherits from its parent.
+    peak = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return int(peak[1]) * 1024 / 1e6, seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=int, default=2000)
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
+    parser.add_argument("--sampling", choices=("random", "even", "first"), default="random")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    args = parser.parse_args()
+    print(f"| format | peak at {SMALL} MB | peak at {args.megabytes:,} MB | ratio | seconds |")
+    print("|---|---|---|---|---|")
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
+    ) as pool:
+        for name in args.formats:
+            results = []
+            for megabytes in (SMALL, args.megabytes):
+                with tempfile.TemporaryDirectory() as folder:
+                    path = Path(folder, f"data.{name}")
+                    write(path, megabytes)
+                    results.append(pool.submit(measure, path, args.model, args.sampling).result())
+            (small, _), (large, seconds) = results
+            cells = f"{small:.0f} MB | {large:.0f} MB | {large / small:.2f} | {seconds:.0f}"
+            print(f"| .{name} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
