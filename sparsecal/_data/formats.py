@@ -165,7 +165,7 @@ def _json_events(file: IO[str], path: Path) -> Iterator[tuple[int, int, str, Any
         last_event = read if events else last_event
         if read - last_event > MAX_RECORD:  # inside one endless string
             raise _too_long(f"{path}, line {line}")
-        yield from ((line, read, *event) for event in events)
+        yield from ((line, read, event, value) for event, value in events)
         if not part:
             return
         events.clear()
