@@ -33,3 +33,15 @@ def require(module: str, extra: str) -> ModuleType:
         raise InputError(
             f"this needs {module}: install sparsecal with its [{extra}] extra"
         ) from error
+
+
+def check_sparsity(sparsity: float) -> float:
+    """The sparsity as a plain float with the digits that were typed, or an error."""
+    try:
+        value = float(str(sparsity))  # str: float(np.float32(0.9)) is 0.89999997...
+    except ValueError:
+        raise InputError(f"sparsity must be a number, not {sparsity!r}") from None
+    if not 0 <= value < 1:
+        hint = f" (for {value:g}%, give {value / 100:g})" if 1 < value < 100 else ""
+        raise InputError(f"sparsity must be at least 0 and below 1, not {value:g}{hint}")
+    return value

@@ -1,0 +1,148 @@
+"""Counts magnitudes by their top bits: a fused numba pass on the CPU, plain torch elsewhere.
+
+A table is int64 [groups, bins + 1]. Bin i counts the values whose bits, less the sign, are
+`i << shift` or above and below the next bin's; NaN and infinities fall in the last bins. The
+final slot holds the bits of the largest finite magnitude.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numba import njit
+from torch import Tensor
+
+from .runs import BLOCK, is_occupied
+from .threads import parallel_for
+
+FP32_SHIFT = 15  # keeps 8 bits of mantissa, so a bin is at most 2**-8 = 0.4% wide
+_CHUNK = 2048  # elements: few enough that the second look at them hits the L1 cache
+_MERGE_COST = 30_000  # folding in another thread's table takes as long as counting this many
+
+
+class Layout(NamedTuple):
+    integer: torch.dtype
+    magnitude: int  # every bit but the sign
+    infinity: int
+    shift: int
+
+    @property
+    def bins(self) -> int:
+        return (self.magnitude >> self.shift) + 1
+
+
+LAYOUTS = {
+    torch.float32: Layout(torch.int32, 0x7FFFFFFF, 0x7F800000, FP32_SHIFT),
+    torch.bfloat16: Layout(torch.int16, 0x7FFF, 0x7F80, 0),
+    torch.float16: Layout(torch.int16, 0x7FFF, 0x7C00, 0),
+}
+
+
+def new_table(groups: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    shape = (groups, LAYOUTS[dtype].bins + 1)
+    with torch.inference_mode(False):  # or it could be updated in inference mode only
+        if device.type == "cpu":  # numpy's zeros take no memory until a page is written
+            return torch.from_numpy(np.zeros(shape, np.int64))
+        return torch.zeros(shape, dtype=torch.int64, device=device)
+
+
+def count(x: Tensor, group: Tensor | None, table: Tensor) -> None:
+    """Add x [rows, width] to the table. Row r goes to `group[r]`, or nowhere if that is -1."""
+    (count_numba if x.is_cpu else count_torch)(x, group, table)
+
+
+def count_torch(x: Tensor, group: Tensor | None, table: Tensor) -> None:
+    """No shape here depends on a value, so the host never waits for the device."""
+    layout = LAYOUTS[x.dtype]
+    bits = x.view(layout.integer) & layout.magnitude
+    slots = (bits >> layout.shift).long()
+    peaks = bits.masked_fill(bits >= layout.infinity, 0).amax(1).long()  # [rows]
+    if group is None:
+        group = torch.zeros_like(peaks)
+    counted = (group >= 0).long()
+    starts = group.clamp(min=0) * table.shape[1]
+    slots += starts[:, None]
+    flat = table.view(-1)
+    flat.scatter_add_(0, slots.flatten(), counted[:, None].expand_as(slots).flatten())
+    flat.scatter_reduce_(0, starts + layout.bins, peaks * counted, "amax")
+
+
+def count_numba(x: Tensor, group: Tensor | None, table: Tensor) -> None:
+    layout = LAYOUTS[x.dtype]
+    bits = x.contiguous().view(layout.integer).numpy()
+    groups = _ONE_GROUP if group is None else group.contiguous().numpy()
+    parts = 1
+    if len(table) == 1:
+        worthwhile = min(torch.get_num_threads(), math.isqrt(bits.size // _MERGE_COST))
+        parts = max(worthwhile, 1 + (bits.size >> 30))  # a part's own counters have 32 bits
+    _count(bits, groups, table.numpy(), parts, layout.infinity)
+
+
+_ONE_GROUP = np.empty(0, np.int64)
+
+
+@njit(cache=True, nogil=True)
+def _count_flat(bits: np.ndarray, table: np.ndarray, infinity: int) -> None:
+    magnitude = np.uint32(0x7FFFFFFF if bits.itemsize == 4 else 0x7FFF)
+    shift = np.uint32(FP32_SHIFT if bits.itemsize == 4 else 0)
+    limit = np.int32(infinity)
+    peak = np.int32(table[-1])
+    for start in range(0, len(bits), _CHUNK):
+        chunk = bits[start : start + _CHUNK]
+        # Two loops, because only the first can be vectorised.
+        for i in range(len(chunk)):
+            value = np.int32(chunk[i] & magnitude)
+            peak = max(peak, value if value < limit else np.int32(0))
+        for i in range(len(chunk)):
+            table[np.uint32(chunk[i] & magnitude) >> shift] += 1
+    table[-1] = peak
+
+
+@njit(cache=True, nogil=True)
+def _count_rows(bits: np.ndarray, groups: np.ndarray, table: np.ndarray, infinity: int) -> None:
+    if len(groups) == 0:
+        _count_flat(bits.ravel(), table[0], infinity)
+    for row in range(len(groups)):
+        if 0 <= groups[row] < len(table):
+            _count_flat(bits[row], table[groups[row]], infinity)
+
+
+@njit(cache=True, nogil=True)
+def _count_parts(
+    begin: int,
+    end: int,
+    bits: np.ndarray,
+    groups: np.ndarray,
+    table: np.ndarray,
+    scratch: np.ndarray,
+    infinity: int,
+) -> None:
+    parts = len(scratch) + 1
+    for part in range(begin, end):
+        rows = slice(len(bits) * part // parts, len(bits) * (part + 1) // parts)
+        if part == 0:
+            _count_rows(bits[rows], groups[rows], table, infinity)
+        else:
+            scratch[part - 1] = 0
+            _count_rows(bits[rows], groups[rows], scratch[part - 1 : part], infinity)
+
+
+@njit(cache=True, nogil=True)
+def _add(total: np.ndarray, counts: np.ndarray) -> None:
+    for i in range(len(counts)):
+        total[i] += counts[i]
+
+
+@njit(cache=True, nogil=True)
+def _count(
+    bits: np.ndarray, groups: np.ndarray, table: np.ndarray, parts: int, infinity: int
+) -> None:
+    scratch = np.empty((parts - 1, table.shape[1]), np.int32)
+    parallel_for(_count_parts, parts, (bits, groups, table, scratch, infinity))
+    for own in scratch:
+        for start in range(0, len(own) - 1, BLOCK):
+            block = own[start : start + BLOCK]
+            if is_occupied(block):
+                _add(table[0, start : start + BLOCK], block)
+        table[0, -1] = max(table[0, -1], own[-1])
