@@ -1,0 +1,121 @@
+"""Puts visitors in the way of a model's linear products, and takes them out again."""
+
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from . import _experts
+from ._layers import Site, is_a, refuse_tensor_parallel
+from ._positions import Positions
+from ._visitor import Visitor
+
+
+def inert(*_: Any) -> None:
+    """A copied model's hooks. Pickled models name this function, so it stays where it is."""
+
+
+def make_inert() -> Callable[..., None]:
+    return inert
+
+
+class _Hook:
+    """A hook that does not survive `deepcopy` or `torch.save`, so a copy is on its own."""
+
+    def __init__(self, call: Callable[..., Any], order: int = 0) -> None:
+        self.call, self.order = call, order
+
+    def __call__(self, *args: Any) -> Any:
+        return self.call(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return make_inert, ()
+
+
+def _input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    return args[0] if args else next(v for v in kwargs.values() if isinstance(v, Tensor))
+
+
+def forget_compiled_graphs() -> None:
+    """A graph that `torch.compile` has already made would go on with the hooks it was made with."""
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+
+
+class Tap:
+    """The hooks of one observer or one set of masks."""
+
+    def __init__(
+        self,
+        positions: Positions,
+        visitors: Mapping[Site, Visitor],
+        on_step: Callable[[], None] | None = None,
+    ) -> None:
+        self.owner: object = None
+        self._positions, self._on_step = positions, on_step
+        self._handles: list[RemovableHandle | _experts.Handle] = []
+        for module, owner in positions.owners.items():
+            enter, leave = _Hook(partial(self._enter, owner)), _Hook(partial(self._leave, owner))
+            self._handles += [
+                module.register_forward_pre_hook(enter, with_kwargs=True),
+                module.register_forward_hook(leave, always_call=True),
+            ]
+        for site, visitor in visitors.items():
+            if site.product:
+                self._handles.append(_experts.attach(site, visitor, positions))
+            else:
+                self._attach(site, visitor)
+        forget_compiled_graphs()
+
+    def _attach(self, site: Site, visitor: Visitor) -> None:
+        module = site.module
+        before = _Hook(partial(self._before, site, visitor), visitor.order)
+        self._handles.append(module.register_forward_pre_hook(before, with_kwargs=True))
+        for key, hook in list(module._forward_pre_hooks.items()):
+            if isinstance(hook, _Hook) and hook.order > visitor.order:
+                module._forward_pre_hooks.move_to_end(key)  # type: ignore[attr-defined]
+        if visitor.changes_output:
+            after = _Hook(partial(self._after, site, visitor))
+            self._handles.append(
+                module.register_forward_hook(after, with_kwargs=True, prepend=True)
+            )
+
+    def _enter(self, owner: Any, _: nn.Module, args: Any, kwargs: Any) -> None:
+        self._positions.enter(owner, args, kwargs)
+
+    def _leave(self, owner: Any, _: nn.Module, args: Any, output: Any) -> None:
+        outermost = self._positions.leave(owner, output)
+        if outermost and output is not None and self._on_step:  # None: the call raised
+            self._on_step()
+
+    def _before(self, site: Site, visitor: Visitor, module: Any, args: Any, kwargs: Any) -> Any:
+        x = _input(args, kwargs)
+        # FSDP2 has gathered its weight by now; tensor parallelism never does.
+        if not torch.compiler.is_compiling() and is_a(
+            module._parameters.get("weight"), "torch.distributed.tensor.DTensor"
+        ):
+            refuse_tensor_parallel(site.layers[0].name)
+        seen = visitor.before(x, self._positions.rows(site, x))
+        if seen is x:
+            return None
+        if args:
+            return (seen, *args[1:]), kwargs
+        return args, {key: seen if value is x else value for key, value in kwargs.items()}
+
+    def _after(self, site: Site, visitor: Visitor, _: Any, args: Any, kwargs: Any, y: Any) -> Any:
+        return visitor.after(y, self._positions.rows(site, _input(args, kwargs)))
+
+    def remove(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+        forget_compiled_graphs()

@@ -1,0 +1,312 @@
+"""Tells, for each row of a layer's input, whether it is padding and whether it opens a sequence.
+
+A linear layer sees a bare tensor. The facts are in the arguments of the model, encoder or
+decoder around it, so hooks on those keep a stack of scopes for the layers to consult.
+"""
+
+import inspect
+import threading
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple, TypeGuard
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.module_tracker import ModuleTracker
+
+from ._layers import Site, is_transformers_model, unwrap
+
+_TRACKER = ModuleTracker()
+_IGNORED_LABEL = -100
+
+
+def in_backward() -> bool:
+    """Whether this call is gradient checkpointing's second one."""
+    return not torch.compiler.is_compiling() and _TRACKER.is_bw
+
+
+class Rows(NamedTuple):
+    """Facts about the rows of an input x. Each tensor has the shape `x.shape[:-1]`."""
+
+    real: Tensor | None = None  # False at padding; None if there is none
+    dense: Tensor | None = None  # True in a sequence's dense prefix; None if there is none
+    expert: Tensor | None = None  # the expert that each row goes to
+    unmatched: bool = False  # there is padding, but its mask does not fit this input
+
+    @property
+    def maskable(self) -> Tensor | None:
+        """The rows that are neither padding nor prefix; None for all of them."""
+        if self.dense is None:
+            return self.real
+        return ~self.dense if self.real is None else self.real & ~self.dense
+
+
+class _Scope(NamedTuple):
+    real: Tensor | None = None  # [batch, tokens]
+    dense: Tensor | None = None  # [batch, tokens]
+    memory: Tensor | None = None  # the encoder's output, which cross-attention reads
+    memory_real: Tensor | None = None
+    head_tokens: slice | Tensor | None = None  # transformers' logits_to_keep
+    seq2seq: bool = False
+
+
+_EVERY_ROW = Rows()
+_NO_SCOPE = _Scope()
+
+
+def _first(arguments: Mapping[str, Any], *names: str) -> Any:
+    for name in names:
+        if arguments.get(name) is not None:
+            return arguments[name]
+    return None
+
+
+def _is_matrix(value: Any) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and value.dim() == 2
+
+
+def _unless_all(rows: Tensor | None, value: bool) -> Tensor | None:
+    """None in place of a uniform tensor, where looking is free: it spares every layer work."""
+    if rows is None or torch.compiler.is_compiling() or not rows.is_cpu:
+        return rows
+    return None if bool((rows == value).all()) else rows
+
+
+def _fit(per_token: Tensor | None, x: Tensor) -> Tensor | None:
+    """[batch, tokens] laid over the rows of x, or None if x has no such axes."""
+    if per_token is None:
+        return None
+    per_token, shape = per_token.to(x.device), x.shape[:-1]
+    if len(shape) == 1:
+        return per_token.flatten() if shape[0] == per_token.numel() else None
+    if len(shape) >= 2 and shape[:2] == per_token.shape:
+        return per_token.reshape(*per_token.shape, *[1] * (len(shape) - 2)).expand(shape)
+    return per_token.T if shape == per_token.T.shape else None
+
+
+def _cached_tokens(arguments: Mapping[str, Any]) -> int | Tensor:
+    if (state := arguments.get("cache_params")) is not None:
+        return 1 << 30 if state.has_previous_state() else 0  # recurrent models keep no length
+    cache = arguments.get("past_key_values")
+    return cache.get_seq_length() if hasattr(cache, "get_seq_length") else 0  # type: ignore[union-attr]
+
+
+def _attends_to_itself(mask: Any, tokens: int, past: int | Tensor) -> Tensor | None:
+    """The real tokens according to a prepared [batch, heads, queries, keys] mask."""
+    if isinstance(mask, Mapping):
+        mask = mask.get("full_attention", next(iter(mask.values()), None))
+    if not isinstance(mask, Tensor) or mask.dim() not in (3, 4):
+        return None
+    mask = (mask[:, 0] if mask.dim() == 4 else mask).expand(-1, tokens, -1)
+    queries = torch.arange(tokens, device=mask.device)
+    own = mask[:, queries, (queries + past).clamp(max=mask.shape[-1] - 1)]
+    return own > -1 if own.is_floating_point() else own > 0
+
+
+def is_causal(model: nn.Module) -> bool | None:
+    """Whether a transformers model reads left to right. None for any other module."""
+    if not is_transformers_model(model):
+        return None
+    config: Any = model.config
+    flags = [vars(m)["is_causal"] for m in model.modules() if "is_causal" in vars(m)]
+    if flags:
+        return any(flag is True for flag in flags)
+    if hasattr(config, "is_decoder"):
+        return bool(config.is_decoder or getattr(config, "is_encoder_decoder", False))
+    return bool({"past_key_values", "cache_params"} & set(_parameters(model)))
+
+
+def _parameters(module: nn.Module) -> list[str]:
+    return list(inspect.signature(type(module).forward).parameters)[1:]
+
+
+class _Owner:
+    """A module that opens a scope, and how to read its arguments."""
+
+    def __init__(self, module: nn.Module, is_root: bool) -> None:
+        self.parameters = _parameters(module)
+        self.is_model = is_root or is_transformers_model(module)
+        self.causal = is_causal(unwrap(module))
+        self.seq2seq = "decoder_input_ids" in self.parameters
+        self.replay = _NO_SCOPE  # what its layers saw in the forward pass being recomputed
+
+    def tokens(self, arguments: Mapping[str, Any]) -> Tensor | None:
+        """A tensor whose first two axes are [batch, tokens] of this call."""
+        if self.seq2seq:
+            found = _first(arguments, "decoder_input_ids", "decoder_inputs_embeds", "labels")
+        else:
+            found = _first(arguments, "input_ids", "inputs_embeds")
+        if found is None and self.causal is None and arguments:
+            first = arguments.get(self.parameters[0])  # a plain module's token ids, by any name
+            found = first if _is_matrix(first) and not first.is_floating_point() else None
+        return found if isinstance(found, Tensor) and found.dim() >= 2 else None
+
+    def mask(self, arguments: Mapping[str, Any]) -> Any:
+        if self.seq2seq:
+            mask, labels = arguments.get("decoder_attention_mask"), arguments.get("labels")
+            if mask is None and _is_matrix(labels):  # collators mark padding in the labels alone
+                scored = labels != _IGNORED_LABEL
+                if scored.shape == self.tokens(arguments).shape[:2]:  # type: ignore[union-attr]
+                    return scored.flip(1).cumsum(1).flip(1) > 0  # up to the last scored token
+            return mask
+        if _is_matrix(padding := arguments.get("src_key_padding_mask")):
+            return padding == 0  # torch.nn marks the padding, not the tokens
+        return arguments.get("attention_mask")
+
+
+def _opens_scope(module: nn.Module) -> bool:
+    # A stack of blocks counts too: a speech model gives it a mask shorter than the audio's.
+    is_stack = any(isinstance(child, nn.ModuleList) for child in module.children())
+    takes_mask = is_stack and {"attention_mask", "src_key_padding_mask"} & set(_parameters(module))
+    return bool(takes_mask) or is_transformers_model(module)
+
+
+class Positions:
+    """Follows the model's calls through `enter` and `leave`, and answers `rows`."""
+
+    def __init__(self, model: nn.Module, dense_prefix: int = 0) -> None:
+        self.dense_prefix = dense_prefix
+        self.given_mask: Tensor | None = None
+        self.owners: dict[nn.Module, _Owner] = {}
+        self._enclosing: dict[nn.Module, _Owner] = {}
+        self._local = threading.local()
+        root = unwrap(model, peft=False)
+        for module in root.modules():  # outer before inner, so the innermost wins
+            if module is root or _opens_scope(module):
+                self.owners[module] = owner = _Owner(module, module is root)
+                self._enclosing |= dict.fromkeys(module.modules(), owner)
+
+    @property
+    def _stack(self) -> tuple[tuple[_Owner, _Scope], ...]:
+        return getattr(self._local, "stack", ())
+
+    def _outside(self, owner: _Owner) -> tuple[tuple[_Owner, _Scope], ...]:
+        # Cutting at the owner also drops what a KeyboardInterrupt left behind.
+        stack = self._stack
+        for depth, (open_owner, _) in enumerate(stack):
+            if open_owner is owner:
+                return stack[:depth]
+        return stack
+
+    def enter(self, owner: _Owner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        stack = self._outside(owner)
+        arguments = dict(zip(owner.parameters, args, strict=False)) | kwargs
+        if in_backward():
+            if owner.is_model:  # a checkpoint around the whole model hands over its arguments
+                owner.replay = self._read(owner, arguments, None)
+            return
+        scope = self._read(owner, arguments, stack[-1][1] if len(stack) > 0 else None)
+        if self.dense_prefix and torch.is_grad_enabled():
+            owner.replay = scope
+        self._local.stack = (*stack, (owner, scope))
+
+    def leave(self, owner: _Owner, output: Any) -> bool:
+        """Close the scope, and say whether it was the outermost."""
+        if in_backward() or len(self._stack) == 0:
+            return False
+        scope = self._stack[-1][1]
+        self._local.stack = stack = self._outside(owner)
+        if self.dense_prefix and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            # Several forward passes may precede one backward. Each puts its own scope back
+            # as the gradient reaches it.
+            for leaf in tree_leaves(output):
+                if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
+                    leaf.register_hook(partial(_restore, owner, scope))
+        return len(stack) == 0
+
+    def _read(self, owner: _Owner, arguments: Mapping[str, Any], outer: _Scope | None) -> _Scope:
+        mask, memory = owner.mask(arguments), arguments.get("encoder_hidden_states")
+        if outer is not None and not _is_matrix(mask):
+            if not owner.is_model or (mask is not None and not outer.seq2seq):
+                return outer  # the same tokens, with the mask already prepared for attention
+            if mask is None and outer.seq2seq and memory is not None:
+                mask = outer.real
+        if mask is None:
+            mask = self.given_mask
+
+        tokens, dense = owner.tokens(arguments), None
+        if _is_matrix(mask):
+            real = mask > 0
+            if tokens is not None:
+                real = real[:, real.shape[1] - tokens.shape[1] :]  # the rest are in the cache
+        elif tokens is not None and mask is not None:
+            real = _attends_to_itself(mask, tokens.shape[1], _cached_tokens(arguments))
+        else:
+            real = None
+        if real is not None and tokens is not None and len(real) == 1:
+            real = real.expand(tokens.shape[0], -1)
+        if self.dense_prefix and tokens is not None and owner.causal is not False:
+            dense = self._prefix(owner, arguments, tokens, mask, real)
+        elif outer is not None and not owner.is_model:
+            dense = outer.dense
+
+        memory_mask, keep = arguments.get("encoder_attention_mask"), arguments.get("logits_to_keep")
+        return _Scope(
+            real=_unless_all(real, True),
+            dense=_unless_all(dense, False),
+            memory=memory if isinstance(memory, Tensor) else None,
+            memory_real=memory_mask > 0 if _is_matrix(memory_mask) else None,
+            head_tokens=slice(-keep, None) if isinstance(keep, int) else keep,
+            seq2seq=owner.seq2seq,
+        )
+
+    def _prefix(
+        self,
+        owner: _Owner,
+        arguments: Mapping[str, Any],
+        tokens: Tensor,
+        mask: Any,
+        real: Tensor | None,
+    ) -> Tensor:
+        """[batch, tokens]: True at the first `dense_prefix` real tokens of each sequence."""
+        batch, length = tokens.shape[:2]
+        if real is None:
+            real = torch.ones(batch, length, dtype=torch.bool, device=tokens.device)
+        before = _cached_tokens(arguments)
+        if _is_matrix(mask):
+            covered = mask[:, : mask.shape[1] - length]  # the cached tokens, if it covers them
+            before = (covered > 0).sum(1, keepdim=True) if covered.shape[1] else before
+        dense = before + real.cumsum(1) <= self.dense_prefix
+        given = _first(arguments, "position_ids", "input_pos")
+        if isinstance(given, Tensor) and given.dim() <= 2 and not _is_matrix(mask):
+            # Packed sequences restart their positions, and a plain module has nothing else.
+            restarts = given < self.dense_prefix
+            dense = restarts if owner.causal is None else dense | restarts
+        return dense & real
+
+    def rows(self, site: Site, x: Tensor) -> Rows:
+        """What is known about the rows of x, which is about to enter the site."""
+        if in_backward():
+            scope = self._enclosing[site.module].replay
+        elif len(stack := self._stack) > 0:
+            scope = stack[-1][1]
+        else:
+            scope = _NO_SCOPE if self.given_mask is None else _Scope(self.given_mask > 0)
+        real, dense = scope.real, scope.dense
+        if scope.memory is not None and _is_memory(x, scope):
+            real, dense = scope.memory_real, None
+        if (real is None and dense is None) or x.is_nested:
+            return _EVERY_ROW
+        if scope.head_tokens is not None and site.layers[0].role == "head":
+            real = None if real is None else real[:, scope.head_tokens]
+            dense = None if dense is None else dense[:, scope.head_tokens]
+        fitted = _fit(real, x)
+        # One row a sequence, as a pooler gets, holds no padding.
+        unmatched = real is not None and fitted is None and x.shape[:-1] != real.shape[:1]
+        return Rows(fitted, _fit(dense, x), None, unmatched)
+
+
+def _restore(owner: _Owner, scope: _Scope, _: Tensor) -> None:
+    owner.replay = scope
+
+
+def _is_memory(x: Tensor, scope: _Scope) -> bool:
+    assert scope.memory is not None
+    if x is scope.memory or x.shape != scope.memory.shape:
+        return x is scope.memory
+    own = scope.dense if scope.real is None else scope.real
+    if own is not None and own.shape != x.shape[:2]:
+        return True  # a copy, on another device or in another dtype
+    # Reentrant checkpointing hands the layer a detached alias.
+    return not torch.compiler.is_compiling() and x.data_ptr() == scope.memory.data_ptr()

@@ -1,0 +1,42 @@
+"""Reduced precision: what a device that computes in 16 bits would see."""
+
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+from ._errors import InputError
+from ._positions import Rows
+from ._visitor import Order, Visitor
+
+Precision = Literal["fp16", "bf16", "bf16-truncate"]
+
+FP16_MAX = torch.finfo(torch.float16).max
+FP16_SMALLEST_NORMAL = torch.finfo(torch.float16).smallest_normal
+
+
+def check_precision(precision: str | None) -> None:
+    if precision not in (None, *get_args(Precision)):
+        choices = ", ".join(get_args(Precision))
+        raise InputError(f"simulate must be one of {choices}, not {precision!r}")
+
+
+def narrow(x: Tensor, precision: str) -> Tensor:
+    """x in the 16-bit dtype."""
+    if precision == "bf16-truncate":
+        # A NaN whose payload lies in the low bits alone would otherwise turn infinite.
+        truncated = (x.detach().float().view(torch.int32) & -0x10000).view(torch.float32)
+        return torch.where(x.isnan(), x, truncated).bfloat16()
+    return x.half() if precision == "fp16" else x.bfloat16()
+
+
+class Rounding(Visitor):
+    order = Order.ROUND
+
+    def __init__(self, precision: str) -> None:
+        self.precision = precision
+
+    def before(self, x: Tensor, rows: Rows) -> Tensor:
+        rounded = narrow(x.detach(), self.precision).to(x.dtype)
+        # Gradients pass at full precision; x - x is 0 wherever a gradient means anything.
+        return rounded + (x - x.detach()).nan_to_num(0.0) if x.requires_grad else rounded

@@ -1,0 +1,29 @@
+"""What runs at a linear product: counting, masking and rounding all have this shape."""
+
+from enum import IntEnum
+
+from torch import Tensor
+
+from ._positions import Rows
+
+
+class Order(IntEnum):
+    """Visitors at one site run in this order, whichever was attached first."""
+
+    ROUND = 0
+    OBSERVE = 1
+    MASK = 2
+    MEASURE = 3
+
+
+class Visitor:
+    order = Order.OBSERVE
+    changes_output = False
+
+    def before(self, x: Tensor, rows: Rows) -> Tensor:
+        """The input that the product gets instead of x."""
+        return x
+
+    def after(self, y: Tensor, rows: Rows) -> Tensor:
+        """The output that the model gets instead of y. Called only if `changes_output`."""
+        return y
