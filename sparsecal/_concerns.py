@@ -1,0 +1,106 @@
+"""What a user should know before trusting a run's thresholds."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ._errors import name_some
+from ._precision import FP16_MAX, FP16_SMALLEST_NORMAL
+from ._record import Record, Settings
+
+_OFF_TARGET = 0.02
+_UNSETTLED = 0.02
+_FEW_ROWS = 256
+
+
+class Concern(NamedTuple):
+    text: str
+    urgent: bool  # raised as a Python warning, and not only listed
+
+
+def coverage(records: Sequence[Record]) -> float | None:
+    total = sum(record.layer.weights for record in records)
+    return sum(r.layer.weights for r in records if r.observed) / total if total else None
+
+
+def gaps(records: Sequence[Record], thresholds: Mapping[str, float]) -> dict[str, float]:
+    """`Record.gap` at the sparsity that each layer ends up with."""
+    found = {
+        r.layer.name: r.gap(min(r.seen.sparsity_at(thresholds[r.layer.name]), 0.999999))
+        for r in records
+        if r.seen.count
+    }
+    return {name: gap for name, gap in found.items() if gap is not None}
+
+
+def _about(records: Sequence[Record], text: str, urgent: bool = False) -> Iterator[Concern]:
+    if records:
+        count = f"{len(records)} layer{'s' * (len(records) > 1)}"
+        names = name_some(record.layer.name for record in records)
+        yield Concern(f"{text.replace('{}', count, 1)}: {names}", urgent)
+
+
+def concerns(
+    records: Sequence[Record],
+    settings: Settings,
+    thresholds: Mapping[str, float],
+    gaps: Mapping[str, float],
+) -> Iterator[Concern]:
+    if not any(record.observed or record.seen for record in records):
+        yield Concern(
+            "no layer saw any input (no forward pass ran), so there are no thresholds", True
+        )
+        return
+    if not settings.finished:
+        yield Concern(
+            f"the run is unfinished: these are the counts after step {settings.steps}", False
+        )
+
+    missing = defaultdict(list)
+    for record in records:
+        if not record.observed:
+            missing[record.status, record.reason].append(record)
+    for (status, reason), alike in missing.items():
+        text = f"{{}} {status} and left dense ({reason})"
+        yield from _about(alike, text, urgent=status == "unobserved")
+
+    observed = [record for record in records if record.observed]
+    yield from _about(
+        [record for record in records if record.seen.nonfinite],
+        "non-finite inputs (NaN or infinity"
+        + (", or overflow in fp16" if settings.simulate == "fp16" else "")
+        + ") were counted apart in {}",
+        urgent=True,
+    )
+    yield from _about(
+        [record for record in observed if record.saw_padding],
+        "padding was counted in {} whose input the attention mask does not fit",
+        urgent=True,
+    )
+    yield from _about(
+        [record for record in observed if (record.max or 0) > FP16_MAX],
+        "the max value would overflow fp16 in {}",
+        urgent=True,
+    )
+    yield from _about(
+        [r for r in observed if 0 < thresholds[r.layer.name] < FP16_SMALLEST_NORMAL],
+        "the threshold would underflow fp16's normal range in {}",
+        urgent=settings.simulate is not None,
+    )
+    if settings.sparsity is None:
+        return
+    if settings.allocate == "uniform":
+        achieved = {r: r.seen.sparsity_at(thresholds[r.layer.name]) for r in observed}
+        yield from _about(
+            [r for r in observed if abs(achieved[r] - settings.sparsity) > _OFF_TARGET],
+            f"ties put the sparsity more than {_OFF_TARGET} off the target in {{}}",
+        )
+    yield from _about(
+        [r for r in observed if r.seen.count < _FEW_ROWS * r.layer.in_features],
+        f"too little data: fewer than {_FEW_ROWS} tokens reached {{}}",
+    )
+    if gaps and (gap := float(np.mean(list(gaps.values())))) > _UNSETTLED:
+        text = f"two halves of the data differ by {gap:.3f} in sparsity: too little data, or drift"
+        yield Concern(text, False)

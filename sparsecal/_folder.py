@@ -1,0 +1,87 @@
+"""A run's folder: its file names, and writes that leave every file whole."""
+
+import json
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ._errors import InputError
+
+STATE = "calibration.safetensors"
+THRESHOLDS = "thresholds.json"
+MAX_VALUES = "max_values.json"
+HISTORY = "history.jsonl"
+EVALUATION = "eval.json"
+SWEEP = "sweep.json"
+FILES = (STATE, THRESHOLDS, MAX_VALUES, HISTORY, EVALUATION, SWEEP)
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path that becomes `path` in one step, or vanishes on an error."""
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_native_id()}.tmp")
+    try:
+        yield temporary
+        temporary.replace(path)
+    finally:
+        with suppress(OSError):
+            temporary.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, data: bytes, durable: bool = False) -> None:
+    """Replace a file atomically. A durable one also survives a power cut."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        file.write(data)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def write_json(path: Path, value: object) -> None:
+    write_bytes(path, (json.dumps(value, indent=4, allow_nan=False) + "\n").encode())
+
+
+def write_values(
+    folder: Path, thresholds: Mapping[str, float], max_values: Mapping[str, float]
+) -> None:
+    write_json(folder / THRESHOLDS, thresholds)
+    write_json(folder / MAX_VALUES, max_values)
+
+
+def rank_folder(folder: Path, rank: int) -> Path:
+    return folder / f"rank-{rank}"
+
+
+def rank_folders(folder: Path) -> dict[int, Path]:
+    """The folders in which the ranks of a distributed run have saved their shares."""
+    found = {path.parent.name[5:]: path.parent for path in folder.glob(f"rank-*/{STATE}")}
+    return dict(sorted((int(rank), path) for rank, path in found.items() if rank.isdigit()))
+
+
+def holds_run(folder: Path) -> bool:
+    return any((folder / name).exists() for name in FILES) or bool(rank_folders(folder))
+
+
+def check_free(folder: Path, overwrite: bool) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file, not a folder")
+    if not overwrite and holds_run(folder):
+        raise InputError(f"{folder} already holds a run: choose another folder, or overwrite it")
+
+
+def remove_files(folder: Path, *names: str) -> None:
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
+
+
+def remove_ranks(folder: Path, first: int = 0) -> None:
+    for rank, path in rank_folders(folder).items():
+        if rank >= first:
+            remove_files(path, *FILES)
+            with suppress(OSError):  # anything else in there is not ours to delete
+                path.rmdir()
