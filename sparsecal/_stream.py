@@ -1,0 +1,185 @@
+"""Keeps a run's files up to date from a background thread."""
+
+import math
+import threading
+import time
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing.util import Finalize
+from pathlib import Path
+
+from . import _folder
+from ._errors import InputError, SparsecalWarning, warn
+from ._history import History
+from ._record import Settings
+from ._recorder import Recorder, Snapshot
+from ._result import Result, load, read_state
+
+UPDATE_SECONDS = 1.5  # leaves half a second for the writing, within the promised two
+STATE_SECONDS = 25.0
+
+
+class Stream:
+    """The files of one recorder. With no folder, only a history is kept, in memory.
+
+    When `driven`, the caller commits between batches and the state file holds whole batches.
+    As one of several ranks, it writes a folder of its own inside `folder`.
+    """
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        settings: Settings,
+        folder: Path | None,
+        *,
+        overwrite: bool = False,
+        rank: int | None = None,
+        driven: bool = False,
+    ) -> None:
+        self.recorder, self.settings, self.root, self.rank = recorder, settings, folder, rank
+        self.folder = (
+            folder if folder is None or rank is None else _folder.rank_folder(folder, rank)
+        )
+        self.history = History(self.folder and self.folder / _folder.HISTORY)
+        self.failure: OSError | None = None
+        self.closed = False
+        self._overwrite, self._driven = overwrite, driven
+        self.claimed = self._state_is_stale = self._finished = False
+        self._state_written_at = -math.inf
+        self._lock = threading.RLock()
+        self._stop = threading.Event()
+        self._at_exit: Finalize | None = None
+
+    def check_free(self) -> None:
+        if self.root is None or self.folder is None:
+            return
+        _folder.check_free(self.folder, self._overwrite)
+        if self.rank is None:
+            return
+        if self._overwrite:  # now, or a quick rank could pool its counts with an old run's
+            with suppress(OSError):
+                for folder in (self.root, self.folder):
+                    _folder.remove_files(folder, *_folder.FILES)
+                _folder.remove_ranks(self.root, first=self.settings.recipe["ranks"])
+        elif (self.root / _folder.STATE).exists():
+            _folder.check_free(self.root, overwrite=False)
+
+    def continue_files(self) -> None:
+        """Treat the folder's files as this run's own."""
+        self.claimed = True
+        self.history.keep_existing()
+
+    def start(self) -> None:
+        if self.folder is None:
+            return
+        threading.Thread(target=self._run, name="sparsecal-files", daemon=True).start()
+        # Unlike atexit, this runs in multiprocessing's children, and never in a forked copy.
+        self._at_exit = Finalize(None, self.close, exitpriority=0)
+
+    def _run(self) -> None:
+        while not self._stop.wait(UPDATE_SECONDS):
+            if self.recorder.changed or self._state_is_stale or self.failure:
+                with suppress(SparsecalWarning):  # raised if the user turns warnings into errors
+                    self.update()
+        self.close()
+
+    def result(self, snapshot: Snapshot, finished: bool = True) -> Result:
+        settings = replace(self.settings, steps=snapshot.steps, finished=finished)
+        return Result(snapshot.records, settings, self.history)
+
+    def update(self, everything: bool = False) -> None:
+        """Write the small files, and the state too if it is due or `everything` is set."""
+        with self._lock:
+            if not self.closed:
+                self._attempt(everything, final=False)
+
+    def _attempt(self, with_state: bool, final: bool) -> None:
+        try:
+            self._write(with_state, final)
+        except OSError as error:
+            is_new, self.failure = self.failure is None, error
+            if is_new or final:
+                warn(f"cannot write to {self.folder} ({error}); the last good files are kept")
+        else:
+            self.failure = None
+
+    def _write(self, with_state: bool, final: bool) -> None:
+        recorder = self.recorder
+        changed, recorder.changed = recorder.changed, False
+        if not self._driven:
+            recorder.commit()
+        snapshot = recorder.everything()
+        has_counts = any(record.seen for record in snapshot.records)
+        if not (has_counts or self.claimed or (final and self.rank is not None)):
+            return
+        result = self.result(snapshot, self._finished)
+        if self.folder is not None:
+            self._state_is_stale |= changed
+            if with_state or time.monotonic() > self._state_written_at + STATE_SECONDS:
+                # Part of a first batch is better than nothing; a resumed run starts it afresh.
+                whole = recorder.committed()
+                resumable = self._driven and whole.steps
+                self._write_state(self.result(whole, self._finished) if resumable else result)
+            if changed or with_state or self.failure:
+                _folder.write_values(self.folder, result.thresholds(), result.max_values())
+        if final or self.history.is_due():
+            self._append_history(result)
+
+    def _write_state(self, result: Result) -> None:
+        assert self.folder is not None
+        if not (self.claimed or self._overwrite) and _folder.holds_run(self.folder):
+            raise FileExistsError("another run has appeared there")
+        _folder.write_bytes(self.folder / _folder.STATE, result._encode(), durable=True)
+        if not self.claimed:  # only now is an overwritten run given up
+            _folder.remove_files(self.folder, _folder.HISTORY, _folder.EVALUATION, _folder.SWEEP)
+            _folder.remove_ranks(self.folder)
+        self.claimed, self._state_is_stale = True, False
+        self._state_written_at = time.monotonic()
+
+    def _append_history(self, result: Result) -> None:
+        thresholds, maxima, sparsity = result.thresholds(), result.max_values(), result.sparsity
+        assert sparsity is not None
+        step = result._settings.steps
+        self.history.append(
+            (step, name, thresholds[name], maxima[name], seen.threshold(sparsity), seen.max)
+            for name, seen in self.recorder.take_interval().items()
+            if seen.count and name in thresholds
+        )
+
+    def close_soon(self) -> None:
+        """Leave closing to the thread. Safe wherever the garbage collector may run."""
+        self._stop.set()
+
+    def close(self, write: bool = True, finished: bool | None = None) -> None:
+        """Write the last values. Unless told, a driven run is unfinished and any other is."""
+        if not self.recorder.in_own_process():
+            return
+        with self._lock:
+            if self.closed:
+                return
+            try:
+                self._finished = not self._driven if finished is None else finished
+                if write:
+                    self._attempt(with_state=True, final=True)
+                    if self.rank is not None and not (self._driven or self.failure):
+                        self._publish_if_last()
+            finally:
+                self.closed = True
+                self._stop.set()
+                if self._at_exit is not None:
+                    self._at_exit.cancel()
+
+    def _publish_if_last(self) -> None:
+        """The last rank to finish pools the ranks' files: at exit there is no process group."""
+        if self.root is None:
+            return
+        shares = _folder.rank_folders(self.root).values()
+        try:
+            if len(shares) == self.settings.recipe["ranks"] and all(
+                read_state(share)._settings.finished for share in shares
+            ):
+                pooled = load(self.root)
+                pooled._write(self.root)
+                _folder.write_bytes(self.root / _folder.HISTORY, pooled._history.read())
+        except (OSError, InputError) as error:
+            warn(f"cannot pool the ranks' counts in {self.root}: {error}")

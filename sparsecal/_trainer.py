@@ -1,0 +1,111 @@
+"""Calibration inside transformers' Trainer."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import safetensors.torch
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+from ._calibrator import Calibrator
+from ._errors import InputError, check_sparsity, warn
+from ._folder import PathLike, write_bytes
+from ._layers import Patterns
+from ._result import Result
+
+
+class CalibrationCallback(TrainerCallback):
+    """Calibrates on the training steps: `trainer.add_callback(CalibrationCallback(trainer))`.
+
+    It takes the trainer because a callback has no other way to reach the trainer's loggers.
+    The counts go into each checkpoint, and come back when training resumes from one.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        sparsity: float = 0.5,
+        output: PathLike | None = None,
+        *,
+        overwrite: bool = False,
+        include: Patterns = None,
+        exclude: Patterns = None,
+    ) -> None:
+        if not isinstance(trainer, Trainer):
+            raise InputError("pass the trainer: trainer.add_callback(CalibrationCallback(trainer))")
+        self._trainer, self._sparsity, self._output = trainer, check_sparsity(sparsity), output
+        self._overwrite, self._include, self._exclude = overwrite, include, exclude
+        self._calibrator: Calibrator | None = None
+        self._between_steps = ExitStack()
+        self._final: Result | None = None
+
+    def result(self) -> Result:
+        """This process's counts so far; after training, those of all ranks."""
+        return self._final or self._started().result()
+
+    def _started(self) -> Calibrator:
+        if self._calibrator is None:
+            raise InputError("there is no result before training starts")
+        return self._calibrator
+
+    def _state_file(self, args: TrainingArguments, state: TrainerState) -> Path:
+        checkpoint = Path(str(args.output_dir), f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
+        return checkpoint / f"sparsecal_state_{args.process_index}.safetensors"
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        saved = self._state_file(args, state)
+        resuming = state.global_step > 0 and saved.exists()
+        if state.global_step > 0 and not resuming:
+            warn(f"{saved} does not exist, so the counts start afresh")
+        self._final = None
+        self._calibrator = Calibrator(
+            kwargs["model"],
+            self._sparsity,
+            self._output,
+            overwrite=self._overwrite or resuming,
+            include=self._include,
+            exclude=self._exclude,
+        )
+        if resuming:
+            self._calibrator.load_state_dict(safetensors.torch.load_file(saved))
+        self.on_step_end(args, state, control)
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._between_steps.close()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._between_steps.enter_context(self._started().paused())  # evaluation is not counted
+
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if "loss" not in kwargs["logs"] or self._calibrator is None:
+            return
+        result = self._calibrator._snapshot()
+        if thresholds := result.thresholds():
+            self._trainer.log(
+                {
+                    "sparsecal/median_threshold": median(thresholds.values()),
+                    "sparsecal/max_value": max(result.max_values().values()),
+                    "sparsecal/achieved_sparsity": result.achieved_sparsity or 0.0,
+                    "sparsecal/nonfinite": sum(r.seen.nonfinite for r in result._records),
+                }
+            )
+
+    def on_save(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        path = self._state_file(args, state)
+        try:
+            write_bytes(path, safetensors.torch.save(self._started().state_dict()))
+        except OSError as error:
+            warn(f"cannot write {path} ({error})")
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._between_steps.close()
+        self._started().close()
+        self._final = self._started().gather()  # the Trainer ends on every rank together
