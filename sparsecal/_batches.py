@@ -1,0 +1,118 @@
+"""Calling any model on any batch, and reading what comes back."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ._errors import InputError
+from ._layers import device_of, is_a
+
+Batch = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
+# Wraps one pass over the batches, given a word for it. The command line puts a bar here.
+Progress = Callable[[Iterable[Any], str], Iterable[Any]]
+
+
+def silent(items: Iterable[Any], _: str) -> Iterable[Any]:
+    return items
+
+
+def check_batches(batches: Iterable[Batch]) -> None:
+    if isinstance(batches, Mapping | str) or not isinstance(batches, Iterable):
+        raise InputError(f"batches must be an iterable of batches, not a {type(batches).__name__}")
+
+
+def to_device(model: nn.Module, batch: Batch) -> Batch:
+    device = device_of(model)
+    if device.type == "cpu":
+        return batch
+    plain = dict(batch) if isinstance(batch, Mapping) else batch
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device), plain)
+
+
+def forward(model: nn.Module, batch: Batch) -> Any:
+    # DDP broadcasts buffers on every call, which hangs when ranks have unequal batch counts.
+    if is_a(model, "torch.nn.parallel.DistributedDataParallel"):
+        model = model.get_submodule("module")
+    batch = to_device(model, batch)
+    if isinstance(batch, Mapping):
+        return model(**batch)
+    if isinstance(batch, tuple | list):
+        return model(*batch)
+    if not isinstance(batch, Tensor):
+        kind = type(batch).__name__
+        raise InputError(f"a batch is a tensor, a tuple of arguments or a mapping, not a {kind}")
+    return model(batch)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode and no gradients; every module gets its own mode back."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+@contextmanager
+def frozen(model: nn.Module) -> Iterator[None]:
+    """Gradients on, but none for the weights."""
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    for parameter in trainable:
+        parameter.requires_grad_(False)
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad_(True)
+
+
+def main_output(output: Any) -> Tensor:
+    """The logits, or else the first floating-point tensor that is no scalar loss."""
+    if isinstance(output, Mapping) and isinstance(output.get("logits"), Tensor):
+        return output["logits"]
+    leaves = tree_leaves(dict(output) if isinstance(output, Mapping) else output)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+    if not tensors:
+        raise InputError(f"the model returned a {type(output).__name__} with no tensor to compare")
+    return next((tensor for tensor in tensors if tensor.dim()), tensors[0])
+
+
+def is_over_vocabulary(model: nn.Module, output: Tensor) -> bool:
+    """Whether the output is a language model's [batch, tokens, vocabulary] logits."""
+    if output.dim() != 3:
+        return False
+    if hasattr(model, "get_output_embeddings"):
+        return model.get_output_embeddings() is not None  # type: ignore[operator]
+    tables = (module for module in model.modules() if isinstance(module, nn.Embedding))
+    return any(table.num_embeddings == output.shape[-1] for table in tables)
+
+
+def real_tokens(batch: Batch, output: Tensor) -> Tensor | None:
+    """[batch, tokens] for an output with those axes: False at padding. None if there is none."""
+    mask = None
+    if isinstance(batch, Mapping):
+        has_decoder = any(key.startswith("decoder_") for key in batch)
+        mask = batch.get("decoder_attention_mask" if has_decoder else "attention_mask")
+    elif isinstance(batch, tuple | list) and len(batch) > 1:
+        mask = batch[1]  # (input_ids, attention_mask), as transformers orders them
+        mask = mask if isinstance(mask, Tensor) and ((mask == 0) | (mask == 1)).all() else None
+    fits = isinstance(mask, Tensor) and output.dim() >= 3 and mask.shape == output.shape[:2]
+    return mask.to(output.device) > 0 if fits else None  # type: ignore[union-attr]
+
+
+def token_ids(batch: Batch) -> Tensor | None:
+    if isinstance(batch, Mapping):
+        ids = batch.get("input_ids")
+    else:
+        ids = batch if isinstance(batch, Tensor) else batch[0]
+    is_ids = isinstance(ids, Tensor) and ids.dim() == 2 and not ids.is_floating_point()
+    return ids if is_ids else None

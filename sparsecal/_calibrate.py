@@ -1,0 +1,231 @@
+"""Calibration that drives the model itself: the stages of a run, in order."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import get_args
+
+from torch import nn
+
+from . import _distributed, _folder
+from ._batches import Batch, Progress, check_batches, evaluating, silent
+from ._calibrator import survey
+from ._correct import learn_biases
+from ._errors import InputError, check_sparsity, warn
+from ._folder import PathLike
+from ._layers import Patterns, as_patterns
+from ._passes import Job, count_dense, make_exact, recount
+from ._precision import check_precision
+from ._record import Allocation, Settings
+from ._result import Result, differences, read_state
+from ._sensitivity import Loss, measure_sensitivities
+from ._sparsify import require_dense
+from ._stream import Stream
+
+_REFINING_ROUNDS = 2
+
+
+def calibrate(
+    model: nn.Module,
+    batches: Iterable[Batch],
+    sparsity: float = 0.5,
+    *,
+    output: PathLike | None = None,
+    overwrite: bool = False,
+    resume: bool = False,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    exact: bool = False,
+    refine: bool = False,
+    allocate: Allocation = "uniform",
+    loss: Loss | None = None,
+    correct: bool = False,
+    simulate: str | None = None,
+    distributed: bool = False,
+) -> Result:
+    """Run the model over the batches, in eval mode, and return its thresholds.
+
+    A batch is a tensor, a tuple of arguments or a mapping of keyword arguments.
+
+    - `exact` takes one more pass to match a sort bit for bit.
+    - `refine` counts again with the masks on, so that the target is what one gets.
+    - `allocate="sensitivity"` spends the sparsity where it hurts least, and refines. Any model
+      but a language model needs `loss(output, batch)`.
+    - `correct` learns a bias for each layer that repairs the masks' error, and refines.
+    - `simulate` rounds every linear input to "fp16", "bf16" or "bf16-truncate".
+    - `resume` goes on with the unfinished run in `output`, given the same batches.
+    - `distributed` pools the batches of all ranks. Every rank must make the call.
+    """
+    settings = Settings(
+        sparsity,
+        include=as_patterns(include),
+        exclude=as_patterns(exclude),
+        simulate=simulate,
+        exact=exact,
+        refine=refine,
+        allocate=allocate,
+        correct=correct,
+    )
+    return run(
+        model,
+        batches,
+        settings,
+        output=output,
+        overwrite=overwrite,
+        resume=resume,
+        loss=loss,
+        distributed=distributed,
+    )
+
+
+def run(
+    model: nn.Module,
+    batches: Iterable[Batch],
+    settings: Settings,
+    *,
+    output: PathLike | None,
+    overwrite: bool,
+    resume: bool,
+    distributed: bool,
+    loss: Loss | None = None,
+    progress: Progress = silent,
+    strict: bool = False,
+) -> Result:
+    """`calibrate`, with a progress display. If `strict`, a failed write is an error."""
+    rank, ranks = _distributed.rank_and_size() if distributed else (0, 1)
+    check_request(settings, overwrite=overwrite, resume=resume, loss=loss)
+    settings = _completed(settings, ranks)
+    check_batches(batches)
+    if resume and output is None:
+        raise InputError("resume needs the output folder of the unfinished run")
+    if settings.refine:
+        require_dense(model, "refining")
+    if isinstance(batches, Iterator) and (settings.exact or settings.refine):
+        batches = list(batches)  # there will be more than one pass
+    sites, skipped, settings = survey(model, settings)
+    job = Job(model, batches, sites, skipped, settings.simulate, progress, rank, ranks)
+    folder = None if output is None else Path(output).absolute()
+
+    # Until the last stage is done, the files hold plain counts of the dense model, and say so.
+    plain = replace(settings, exact=False, refine=False, allocate="uniform", correct=False)
+    own_rank = rank if ranks > 1 else None
+    stream = Stream(
+        job.new_recorder(), plain, folder, overwrite=overwrite, rank=own_rank, driven=True
+    )
+    if not resume:
+        stream.check_free()
+    elif finished := _resume(stream):
+        return finished
+
+    with evaluating(model):
+        result = _count(job, stream, strict)
+        result = _improve(job, result, settings, loss)
+    result._warn()
+    if folder is not None and rank == 0:
+        try:
+            _finish(result, folder, stream)
+        except OSError as error:
+            if strict:
+                raise
+            warn(f"cannot write to {folder} ({error}); the result is only in memory")
+    job.gather(None)  # so that every rank can read the folder on return
+    return result
+
+
+def check_request(
+    settings: Settings, *, overwrite: bool, resume: bool, loss: Loss | None = None
+) -> None:
+    if resume and overwrite:
+        raise InputError("resume and overwrite exclude each other")
+    check_precision(settings.simulate)
+    if settings.allocate not in get_args(Allocation):
+        raise InputError(f"allocate must be 'uniform' or 'sensitivity', not {settings.allocate!r}")
+    if loss is not None and settings.allocate != "sensitivity":
+        raise InputError("loss is used only by allocate='sensitivity'")
+    if settings.exact and settings.allocate == "sensitivity":
+        raise InputError("exact does not combine with allocate: its thresholds are no quantiles")
+
+
+def _completed(settings: Settings, ranks: int) -> Settings:
+    settings = replace(
+        settings,
+        sparsity=check_sparsity(settings.sparsity),  # type: ignore[arg-type]
+        refine=settings.refine or settings.correct or settings.allocate != "uniform",
+    )
+    return replace(settings, recipe=settings.recipe | {"ranks": ranks, "method": settings.method})
+
+
+def _resume(stream: Stream) -> Result | None:
+    """Load the saved counts into the stream's recorder, or return the run if it is finished."""
+    assert stream.root is not None and stream.folder is not None
+    folders = (stream.root, stream.folder, *_folder.rank_folders(stream.root).values())
+    source = next((each for each in folders if (each / _folder.STATE).exists()), None)
+    if source is None:
+        stream.check_free()  # it was killed before it had saved anything
+        return None
+    stored, wanted = read_state(source), stream.result(stream.recorder.committed())
+    recipes = stored._settings.recipe, wanted._settings.recipe
+    found = differences(stored, wanted) or [
+        f"{key} ({recipes[0].get(key)!r} and {recipes[1].get(key)!r})"
+        for key in recipes[0] | recipes[1]
+        if recipes[0].get(key) != recipes[1].get(key)
+    ]
+    if found:
+        raise InputError(f"cannot resume {stream.root}: the runs differ in {'; '.join(found)}")
+    if stored._settings.finished:
+        return stored
+    if source == stream.folder:
+        stream.continue_files()
+        if stored._settings.steps:
+            stream.recorder.restore(stored._records, stored._settings.steps)
+    return None
+
+
+def _count(job: Job, stream: Stream, strict: bool) -> Result:
+    recorder = stream.recorder
+    stream.start()
+    try:
+        count_dense(job, stream, strict)
+    except BaseException:
+        recorder.roll_back()
+        stream.close(write=recorder.steps > 0 and not (strict and stream.failure))
+        raise
+    # A run with no later stage is about to be written as finished.
+    is_last = job.ranks == 1 and stream.settings.recipe["method"] == "uniform"
+    stream.close(finished=is_last)
+    if strict and stream.failure:
+        raise stream.failure
+    result = job.pool(stream.result(recorder.committed()))
+    if not result._settings.steps:
+        raise InputError("there are no batches to calibrate on")
+    return result
+
+
+def _improve(job: Job, result: Result, settings: Settings, loss: Loss | None) -> Result:
+    def as_wanted(result: Result) -> Result:
+        done = replace(settings, steps=result._settings.steps)
+        return Result(result._records, done, result._history)
+
+    result, masks = as_wanted(result), None
+    if settings.allocate == "sensitivity":
+        result = measure_sensitivities(job, result, loss)
+    if settings.refine:
+        for _ in range(_REFINING_ROUNDS):
+            masks, result = result, recount(job, result)
+    if settings.correct:
+        result = learn_biases(job, result)
+        for _ in range(_REFINING_ROUNDS):
+            masks, result = result, recount(job, result)
+    return make_exact(job, result, masks) if settings.exact else result
+
+
+def _finish(result: Result, folder: Path, stream: Stream) -> None:
+    if stream.rank is None and result._settings.method == "uniform":
+        return  # the stream's last write was this very result
+    if stream.rank is None and not stream.claimed:
+        raise stream.failure or FileNotFoundError("nothing was counted")
+    result._write(folder)
+    if stream.rank is not None:
+        _folder.write_bytes(folder / _folder.HISTORY, result._history.read())
+        result._history.path = folder / _folder.HISTORY
+        _folder.remove_ranks(folder)

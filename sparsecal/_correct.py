@@ -1,0 +1,121 @@
+"""Learns a bias for each masked layer that brings the model's output back towards the dense one."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ._batches import Batch, forward, frozen, is_over_vocabulary, main_output, real_tokens
+from ._errors import InputError
+from ._hooks import Tap
+from ._layers import Site
+from ._passes import DENSE_PREFIX, Job, with_counts_of
+from ._positions import Positions, Rows
+from ._result import Result
+from ._sparsify import build_masks
+from ._visitor import Visitor
+
+_ROUNDS = 8  # the biases move the inputs, so the thresholds are solved again after each round
+_STEPS_A_ROUND = 8
+_RATE = 0.004  # of a layer's median |output|, which makes it hold for any model's scale
+
+
+class _OutputSize(Visitor):
+    changes_output = True
+    median = 0.0
+
+    def after(self, y: Tensor, rows: Rows) -> Tensor:
+        self.median = y.abs().float().nanmedian().item() if y.numel() else self.median
+        return y
+
+
+def _endless(job: Job) -> Iterator[Batch]:
+    """The batches, over and over; nothing on a rank that has none."""
+    while True:
+        is_empty = True
+        for batch in job.batches:
+            is_empty = False
+            yield batch
+        if is_empty:
+            return
+
+
+def _output_sizes(job: Job, sites: list[Site]) -> list[float]:
+    sizes = {site: _OutputSize() for site in sites}
+    if (batch := next(iter(job.batches), None)) is not None:
+        with job.visiting(sizes):
+            forward(job.model, batch)
+    shares = job.gather([size.median for size in sizes.values()])
+    return [max(medians) for medians in zip(*shares, strict=True)]
+
+
+def _distance(job: Job, batch: Batch, dense: Tensor, sparse: Tensor) -> Tensor:
+    """KL divergence for a language model, relative squared error for any other."""
+    is_language, real = is_over_vocabulary(job.model, dense), real_tokens(batch, dense)
+    dense, sparse = (
+        each.float() if real is None else each[real].float() for each in (dense, sparse)
+    )
+    if is_language:  # up to the dense model's entropy, which has no gradient
+        return torch.nn.functional.cross_entropy(
+            sparse.flatten(0, -2), dense.softmax(-1).flatten(0, -2)
+        )
+    return (sparse - dense).square().mean() / dense.square().mean()
+
+
+def _add_up_gradients(job: Job, biases: list[Tensor]) -> None:
+    for bias in biases:  # a rank with no batch, or a layer that it did not reach, adds nothing
+        bias.grad = torch.zeros_like(bias) if bias.grad is None else bias.grad
+        if job.ranks > 1:
+            dist.all_reduce(bias.grad)
+
+
+def learn_biases(job: Job, result: Result) -> Result:
+    """Adam on the distance to the dense model, with the weights frozen."""
+    sites = list(build_masks(job.sites, result))
+    biases = {
+        site: torch.zeros(
+            len(site.layers), site.layers[0].out_features, device=site.device, requires_grad=True
+        )
+        for site in sites
+    }
+    groups = [
+        {"params": [biases[site]], "lr": _RATE * size}
+        for site, size in zip(sites, _output_sizes(job, sites), strict=True)
+    ]
+    optimiser = torch.optim.Adam(groups, betas=(0.8, 0.99), eps=1e-12)
+    steps = _ROUNDS * _STEPS_A_ROUND
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, steps)
+    batches, latest, positions = _endless(job), result, Positions(job.model, DENSE_PREFIX)
+
+    for step in job.progress(range(steps), "learning biases"):
+        if step % _STEPS_A_ROUND == 0:
+            recorder, masks = job.new_recorder(), build_masks(job.sites, latest)
+            for site, mask in masks.items():
+                mask.bias, mask.changes_output = biases[site], True
+        if (batch := next(batches, None)) is not None:
+            dense = main_output(forward(job.model, batch))
+            visiting = job.visiting(recorder.counters, prefix=DENSE_PREFIX)
+            with visiting, Tap(positions, masks), frozen(job.model):
+                sparse = main_output(forward(job.model, batch))
+                _distance(job, batch, dense, sparse).backward(inputs=list(biases.values()))
+        _add_up_gradients(job, list(biases.values()))
+        optimiser.step()
+        optimiser.zero_grad()
+        schedule.step()
+        if (step + 1) % _STEPS_A_ROUND == 0:
+            latest = with_counts_of(job, result, recorder)
+    return _with_biases(latest, biases)
+
+
+def _with_biases(result: Result, biases: Mapping[Site, Tensor]) -> Result:
+    if not all(bias.isfinite().all() for bias in biases.values()):
+        raise InputError("the biases cannot be learned: the model's gradients are not finite")
+    rows = {
+        layer: row
+        for site, bias in biases.items()
+        for layer, row in zip(site.layers, bias.detach().cpu().numpy(), strict=True)
+    }
+    records = (replace(r, bias=rows.get(r.layer)) if r.observed else r for r in result._records)
+    return Result(records, result._settings, result._history)

@@ -1,0 +1,70 @@
+"""The mask at one site: zero the small inputs, and optionally clip and add a learned bias."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ._positions import Rows
+from ._visitor import Order, Visitor
+
+_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+
+def _rounded_up(values: Sequence[Sequence[float]], dtype: torch.dtype) -> Tensor:
+    """The least values of the dtype that are not below these.
+
+    torch rounds a Python number to the nearest before comparing, and if that is below the
+    threshold, a value that should be masked is kept.
+    """
+    exact = torch.tensor(values, dtype=torch.float64, device="cpu")
+    nearest = exact.to(dtype)
+    return nearest.where(nearest >= exact, nearest.nextafter(torch.full_like(nearest, math.inf)))
+
+
+class Mask(Visitor):
+    """`thresholds` and `bounds` have an entry, and `bias` a row, for each layer of the site."""
+
+    order = Order.MASK
+
+    def __init__(
+        self,
+        thresholds: Sequence[float],
+        bounds: Sequence[float] | None = None,
+        bias: Tensor | None = None,
+    ) -> None:
+        self.bias = bias
+        self.changes_output = bias is not None
+        self.masks = any(thresholds)
+        self.clips = bounds is not None
+        with torch.inference_mode(False):
+            # Per dtype, [2, layers]: the thresholds, then the bounds.
+            self._limits = {
+                dtype: _rounded_up([thresholds, bounds or [math.inf] * len(thresholds)], dtype)
+                for dtype in _DTYPES
+            }
+        self.threshold = {dtype: float(each[0, 0]) for dtype, each in self._limits.items()}
+        self.bound = {dtype: float(each[1, 0]) for dtype, each in self._limits.items()}
+
+    def before(self, x: Tensor, rows: Rows) -> Tensor:
+        if x.is_nested:
+            parts = [self.before(part, rows) for part in x.unbind()]
+            return torch.nested.as_nested_tensor(parts, layout=x.layout)
+        threshold: float | Tensor = self.threshold[x.dtype]
+        bound: float | Tensor = self.bound[x.dtype]
+        if rows.expert is not None:
+            limits = self._limits[x.dtype].to(x.device, non_blocking=True)
+            threshold, bound = limits[:, rows.expert, None]  # each [rows, 1]
+        if self.masks:
+            small = x.abs() < threshold
+            x = x.masked_fill(small if rows.dense is None else small & ~rows.dense[..., None], 0)
+        return x.clamp(-bound, bound) if self.clips else x  # type: ignore[arg-type]
+
+    def after(self, y: Tensor, rows: Rows) -> Tensor:
+        assert self.bias is not None
+        if y.is_nested:
+            parts = [self.after(part, rows) for part in y.unbind()]
+            return torch.nested.as_nested_tensor(parts, layout=y.layout)
+        bias = self.bias.to(y)[0 if rows.expert is None else rows.expert]
+        return y + bias if rows.dense is None else y + bias * ~rows.dense[..., None]

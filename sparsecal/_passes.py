@@ -1,0 +1,179 @@
+"""Passes of a model over its calibration batches."""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from . import _distributed
+from ._batches import Batch, Progress, forward
+from ._errors import InputError, name_some
+from ._hooks import Tap
+from ._kernels.histogram import FP32_SHIFT
+from ._layers import Site
+from ._positions import Positions, Rows
+from ._precision import Rounding
+from ._recorder import Recorder, row_groups
+from ._result import Result
+from ._sparsify import build_masks
+from ._statistic import EMPTY, Histogram, countable
+from ._stream import Stream
+from ._visitor import Visitor
+
+DENSE_PREFIX = 1  # what sparsify does by default, and so what refining must see
+_DEVICE_COMMIT_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Job:
+    """A model and its batches: one rank's share of them, if there are several."""
+
+    model: nn.Module
+    batches: Iterable[Batch]
+    sites: list[Site]
+    skipped: Mapping[str, str]
+    simulate: str | None
+    progress: Progress
+    rank: int = 0
+    ranks: int = 1
+
+    def numbered(self, label: str, start: int = 0) -> Iterator[tuple[int, Batch]]:
+        """The batches, numbered as if the ranks had been dealt them in turn."""
+        for index, batch in islice(enumerate(self.progress(self.batches, label)), start, None):
+            yield index * self.ranks + self.rank, batch
+
+    def gather(self, value: Any) -> list[Any]:
+        return _distributed.gather(value) if self.ranks > 1 else [value]
+
+    def pool(self, result: Result) -> Result:
+        return _distributed.pool_ranks(result) if self.ranks > 1 else result
+
+    def new_recorder(self) -> Recorder:
+        # Rounded values are counted in their 16-bit type, where the count is exact.
+        count_as = {None: None, "fp16": torch.float16}.get(self.simulate, torch.bfloat16)
+        return Recorder(self.sites, self.skipped, count_as)
+
+    @contextmanager
+    def visiting(
+        self, visitors: Mapping[Site, Visitor], masks: Result | None = None, prefix: int = 0
+    ) -> Iterator[None]:
+        """Attach the visitors, with any rounding, and with the masks of an earlier result."""
+        with ExitStack() as stack:
+            if masks is not None:
+                prefix = DENSE_PREFIX
+                on = build_masks(self.sites, masks)
+                stack.enter_context(Tap(Positions(self.model, prefix), on))
+            stack.enter_context(Tap(Positions(self.model, prefix), visitors))
+            stack.enter_context(rounding(self.model, self.sites, self.simulate))
+            yield
+
+
+@contextmanager
+def rounding(model: nn.Module, sites: Iterable[Site], precision: str | None) -> Iterator[None]:
+    with ExitStack() as stack:
+        if precision is not None:
+            visitors = {site: Rounding(precision) for site in sites if not site.obstacle}
+            stack.enter_context(Tap(Positions(model), visitors))
+        yield
+
+
+def count_dense(job: Job, stream: Stream, strict: bool) -> None:
+    """The first pass, streamed to files. It starts after the batches that the recorder holds."""
+    recorder, committed_at = stream.recorder, time.monotonic()
+    with job.visiting(recorder.counters):
+        for number, batch in job.numbered("calibrating", start=recorder.steps):
+            recorder.turn_to(number)
+            forward(job.model, batch)
+            recorder.steps += 1
+            # A commit waits for the device, so there it is rationed.
+            if recorder.on_cpu or time.monotonic() > committed_at + _DEVICE_COMMIT_SECONDS:
+                recorder.commit()
+                committed_at = time.monotonic()
+            if strict and stream.failure:
+                raise stream.failure
+    recorder.commit()
+
+
+def recount(job: Job, result: Result) -> Result:
+    """Count again with the result's masks on, since masks change what later layers see."""
+    recorder = job.new_recorder()
+    with job.visiting(recorder.counters, masks=result):
+        for number, batch in job.numbered("refining"):
+            recorder.turn_to(number)
+            forward(job.model, batch)
+    return with_counts_of(job, result, recorder)
+
+
+def with_counts_of(job: Job, result: Result, recorder: Recorder) -> Result:
+    """The result, with the counts that the recorder took behind its masks."""
+    recorder.commit()
+    fresh = job.pool(Result(recorder.committed().records, result._settings))
+    records = []
+    for old, new in zip(result._records, fresh._records, strict=True):
+        if new.seen.count:  # else the masks rerouted an expert's tokens: its old counts stand
+            # The dense prefix is not counted here, and clipping must not cut its large values.
+            seen = replace(new.seen, max=max(old.seen.max, new.seen.max))
+            old = replace(old, seen=seen, half=new.half)
+        records.append(old)
+    return Result(records, result._settings, result._history)
+
+
+class _BinReader(Visitor):
+    """Collects the very values that fall in one bin of each layer."""
+
+    def __init__(self, bins: list[int]) -> None:
+        self.bins = torch.tensor(bins)
+        self.values = [EMPTY] * len(bins)
+
+    def before(self, x: Tensor, rows: Rows) -> Tensor:
+        bits, group = countable(x).float().view(torch.int32) & 0x7FFFFFFF, row_groups(rows)
+        if group is None:
+            group = bits.new_zeros(len(bits))
+        wanted = self.bins.to(bits)[group].masked_fill(group < 0, -1)
+        row, column = (bits >> FP32_SHIFT == wanted[:, None]).nonzero(as_tuple=True)
+        found, owner = bits[row, column].cpu().numpy(), group[row].cpu().numpy()
+        for index in np.unique(owner):
+            keys, counts = np.unique(found[owner == index], return_counts=True)
+            self.values[index] += Histogram(keys.view(np.uint32), counts)
+        return x
+
+
+def make_exact(job: Job, result: Result, masks: Result | None) -> Result:
+    """Repeat the pass that gave the result, to resolve the one bin that holds each threshold."""
+    assert result.sparsity is not None
+    thresholds = result.thresholds()
+    bins = {name: Histogram.bin_of(threshold) for name, threshold in thresholds.items()}
+    readers = {
+        site: _BinReader([bins.get(layer.name, -1) for layer in site.layers])
+        for site in job.sites
+        if any(layer.name in bins for layer in site.layers)
+    }
+    with job.visiting(readers, masks):
+        for _, batch in job.numbered("making exact"):
+            forward(job.model, batch)
+    own = {
+        layer.name: values
+        for site, reader in readers.items()
+        for layer, values in zip(site.layers, reader.values, strict=True)
+    }
+    shares, records, changed = job.gather(own), [], []
+    for record in result._records:
+        if (name := record.layer.name) in bins:
+            values = sum((share[name] for share in shares), EMPTY)
+            if values.count == record.seen.count_in(bins[name]):
+                record = replace(record, seen=record.seen.with_bin_replaced(bins[name], values))
+            elif values.count or masks is None:
+                changed.append(name)
+        records.append(record)
+    if changed:
+        raise InputError(
+            f"exact needs the same inputs on every pass, but those of {name_some(changed)} "
+            "changed: turn off shuffling, augmentation and any randomness in the model"
+        )
+    return Result(records, result._settings, result._history)
