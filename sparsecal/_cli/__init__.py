@@ -1,0 +1,75 @@
+"""The command line. A command imports torch only once its flags have passed the quick checks."""
+
+import signal
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+from .. import __version__
+from .._errors import InputError, SparsecalWarning
+from . import evaluate, merge, run, show, sweep
+from .console import note
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(run.run)
+app.command()(show.show)
+app.command()(merge.merge)
+app.command("eval")(evaluate.evaluate)
+app.command()(sweep.sweep)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"sparsecal {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Find, per linear layer, how small an activation must be for its weights to be skipped."""
+
+
+def _terminate(number: int, _: Any) -> None:
+    raise SystemExit(128 + number)  # unwinds, so the last counts are written
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    note(f"warning: {message}")
+
+
+def _fail(error: BaseException, status: int) -> int:
+    note(f"error: {' '.join(str(error).split())}")
+    return status
+
+
+def run_command(arguments: list[str]) -> int:
+    """Run one command and return its exit status."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", SparsecalWarning)
+        warnings.showwarning = _show_warning
+        try:
+            app(arguments, prog_name="sparsecal")
+        except SystemExit as leaving:
+            return int(leaving.code or 0)
+        except InputError as error:
+            return _fail(error, 2)
+        except OSError as error:
+            return _fail(error, 1)
+    return 0
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, _terminate)
+    sys.exit(run_command(sys.argv[1:]))

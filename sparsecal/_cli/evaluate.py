@@ -1,0 +1,100 @@
+"""sparsecal eval"""
+
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from .._data import SCORING_TEXT, Source
+from .._errors import warn
+from .._folder import EVALUATION
+from . import options as o
+from .console import note, print_json, print_table, progress
+from .inputs import Text, load_model, open_checkpoint, open_run
+
+if TYPE_CHECKING:
+    from .._result import Result
+    from .._scores import Evaluation
+
+
+def warn_if_seen(result: "Result", text: Text) -> None:
+    if text.source.describe() == result._settings.data:
+        warn("this is the text that the run was calibrated on: the scores may be too good")
+
+
+def _rows(scores: "Evaluation") -> list[tuple[str, str]]:
+    rows = [("sparsity", f"{scores.sparsity:.4f}")]
+    if scores.perplexity and scores.dense_perplexity:
+        increase = scores.perplexity / scores.dense_perplexity - 1
+        rows.append(("dense perplexity", f"{scores.dense_perplexity:.2f}"))
+        rows.append(("sparse perplexity", f"{scores.perplexity:.2f} ({increase:+.1%})"))
+    if scores.kl is not None:
+        error = "" if scores.kl_stderr is None else f" +- {scores.kl_stderr:.4f}"
+        rows.append(("KL to dense", f"{scores.kl:.4f}{error}"))
+        rows.append(("top-1 agreement", f"{scores.top1_agreement:.1%}"))
+    if scores.output_error is not None:
+        rows.append(("output error", f"{scores.output_error:.4f}"))
+    return rows
+
+
+def evaluate(
+    run: o.Run,
+    data: o.Data = None,
+    sparsity: o.OtherSparsity = None,
+    layers: Annotated[bool, Option("--layers", help="Print each layer's sparsity too.")] = False,
+    simulate: o.Simulate = None,
+    clip: o.Clip = False,
+    dense_prefix: o.DensePrefix = 1,
+    include: o.Include = None,
+    exclude: o.Exclude = None,
+    dataset: o.Dataset = None,
+    dataset_config: o.DatasetConfig = None,
+    split: o.Split = None,
+    text_column: o.TextColumn = None,
+    encoding: o.Encoding = None,
+    num_samples: o.NumSamples = None,
+    seq_len: o.SeqLen = None,
+    batch_size: o.BatchSize = 1,
+    sampling: o.Sampling = "even",
+    seed: o.Seed = 0,
+    model: o.Model = None,
+    dtype: o.Dtype = "auto",
+    device: o.Device = None,
+    max_memory: o.MaxMemory = None,
+    trust_remote_code: o.TrustRemoteCode = False,
+    json: o.Json = False,
+) -> None:
+    """Measure what a run's masks cost, on held-out text."""
+    source = Source(tuple(data or ()), dataset, dataset_config, split, text_column, encoding)
+    text = Text(source, num_samples, seq_len, sampling, seed).checked(SCORING_TEXT)
+    result = open_run(run, sparsity)
+    warn_if_seen(result, text)
+    checkpoint = open_checkpoint(result, model, trust_remote_code)
+    batches = checkpoint.batches(text.windows(checkpoint), batch_size)
+
+    from .. import _evaluate
+
+    scores = _evaluate.evaluate(
+        load_model(checkpoint, dtype, device, max_memory, result),
+        result,
+        progress(batches, "scoring"),
+        dense_prefix=dense_prefix,
+        clip=clip,
+        include=include,
+        exclude=exclude,
+        simulate=simulate,
+    )
+    scores = replace(scores, data=text.source.describe())
+    if json:
+        print_json(asdict(scores))
+    else:
+        shares = scores.layer_sparsity.items() if layers else ()
+        print_table([*((name, f"{share:.4f}") for name, share in shares), *_rows(scores)], left=2)
+    if (
+        clip
+        or include
+        or exclude
+        or dense_prefix != 1
+        or not result._store(EVALUATION, asdict(scores))
+    ):
+        note("These scores are not stored: they are not those of the run as it stands.")

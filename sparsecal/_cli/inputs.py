@@ -1,0 +1,122 @@
+"""From flags to a run, a model and batches of text."""
+
+import os
+import tempfile
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from .._data import Source, sample_windows
+from .._errors import InputError, check_sparsity, warn
+from .._folder import check_free
+from .console import note
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from .._models import Checkpoint
+    from .._result import Result
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
+DEFAULT_SAMPLES = 16
+_RUNS = Path("calibration_data", "runs")
+
+
+@dataclass(frozen=True)
+class Text:
+    """The flags that choose windows of text."""
+
+    source: Source
+    count: int | None
+    seq_len: int | None
+    sampling: Literal["random", "even", "first"]
+    seed: int
+
+    def checked(self, default: Path) -> "Text":
+        """With the bundled text if no other was named."""
+        source = self.source
+        if not source.paths and source.dataset is None:
+            source = replace(source, paths=(default,))
+        source.check()
+        return replace(self, source=source)
+
+    def windows(self, checkpoint: "Checkpoint") -> "np.ndarray":
+        length = checkpoint.seq_len(self.seq_len)
+        windows = sample_windows(
+            self.source,
+            checkpoint.tokenizer,
+            count=self.count or DEFAULT_SAMPLES,
+            length=length,
+            seed=self.seed,
+            sampling=self.sampling,
+        )
+        if self.count is not None and len(windows) < self.count:
+            warn(f"the text holds only {len(windows)} of the {self.count} windows asked for")
+        note(f"data: {self.source.describe()}, {len(windows)} x {length} tokens")
+        return windows
+
+
+def open_run(folder: Path, sparsity: float | None = None) -> "Result":
+    if sparsity is not None:
+        check_sparsity(sparsity)
+    if not folder.exists():
+        raise InputError(f"{folder} does not exist")
+    from .._result import load
+
+    result = load(folder)
+    if sparsity is None or sparsity == result.sparsity:
+        return result
+    if result._settings.correct:
+        warn(f"the learned bias fits sparsity {result.sparsity} only, and is left out")
+    return result.with_sparsity(sparsity)
+
+
+def open_checkpoint(result: "Result", model: str | None, trust_remote_code: bool) -> "Checkpoint":
+    """The model that `-m` names, or else the run's."""
+    from .._models import Checkpoint
+
+    if model is not None:
+        return Checkpoint(model, trust_remote_code)
+    if not result._settings.recipe.get("pretrained"):
+        raise InputError("this run does not record a Hub id or folder: name its model with -m")
+    return Checkpoint(result.model, trust_remote_code)
+
+
+def load_model(
+    checkpoint: "Checkpoint",
+    dtype: str,
+    device: str | None,
+    max_memory: str | None = None,
+    run: "Result | None" = None,
+) -> Any:
+    """Load the weights, and warn if they are not those that the run was calibrated on."""
+    from .._layers import find_sites, fingerprint
+    from .._models import Placement
+
+    model = checkpoint.load(Placement(dtype, device, max_memory))
+    precision = str(model.dtype).removeprefix("torch.")
+    note(f"model: {checkpoint.name}, {precision} on {device or model.device}")
+    stored = run and run._settings.fingerprint
+    if stored and fingerprint(find_sites(model)) not in (None, stored):
+        warn(f"{checkpoint.name} has other weights than the run started from")
+    return model
+
+
+def new_folder() -> Path:
+    """A name under calibration_data/runs that is not taken."""
+    stem = time.strftime("%Y%m%d-%H%M%S")
+    names = (stem, f"{stem}-{os.getpid()}")
+    return next(_RUNS / name for name in names if not (_RUNS / name).exists())
+
+
+def check_output(folder: Path, overwrite: bool) -> None:
+    """Refuse, before any slow work, a folder that is taken or cannot be written."""
+    check_free(folder, overwrite)
+    nearest = next(
+        path for path in (folder.absolute(), *folder.absolute().parents) if path.exists()
+    )
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise OSError(f"cannot write to {folder}: {error.strerror}") from error

@@ -1,0 +1,44 @@
+"""sparsecal merge"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from .._errors import InputError
+from . import options as o
+from .console import print_json
+from .inputs import check_output, new_folder, open_run
+from .show import print_summary
+
+
+def merge(
+    runs: Annotated[list[Path], Argument(help="Runs' folders.", show_default=False)],
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", help="By default, a new folder in calibration_data/runs."),
+    ] = None,
+    sparsity: Annotated[
+        float | None, Option("--sparsity", "-s", help="The target, if the runs' own differ.")
+    ] = None,
+    overwrite: o.Overwrite = False,
+    json: o.Json = False,
+) -> None:
+    """Add up runs of one model, as if one run had seen all their data."""
+    if len({run.resolve() for run in runs}) < len(runs):
+        raise InputError("a run is named twice, and its data would count double")
+    folder = output or new_folder()
+    check_output(folder, overwrite)
+    merged = open_run(runs[0], sparsity)
+    for run in runs[1:]:
+        other = open_run(run, sparsity)
+        try:
+            merged = merged.merge(other)
+        except InputError as error:
+            raise InputError(f"{runs[0]} and {run}: {error}") from error
+    merged.save(folder, overwrite=overwrite)
+    if json:
+        print_json({"folder": str(folder)} | merged._summary())
+    else:
+        print_summary(merged)
+        print(f"\nWrote {folder}")

@@ -1,0 +1,68 @@
+"""Flags that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+Run = Annotated[Path, Argument(help="A run's folder.", show_default=False)]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is at the output.")]
+OtherSparsity = Annotated[
+    float | None, Option("--sparsity", "-s", help="Another target than the run's.")
+]
+
+Model = Annotated[
+    str | None, Option("--model", "-m", help="Hub id or folder. By default, the run's.")
+]
+Dtype = Annotated[
+    Literal["auto", "fp32", "fp16", "bf16"],
+    Option(help="auto: the checkpoint's, or fp32 on a CPU that is slow at it if the model fits."),
+]
+Device = Annotated[
+    str | None,
+    Option(help="cpu, cuda, cuda:1, mps... or auto to spread and offload. By default, the best."),
+]
+MaxMemory = Annotated[
+    str | None, Option(help="With --device auto: room for weights on each device, such as 8GB.")
+]
+TrustRemoteCode = Annotated[
+    bool, Option("--trust-remote-code", help="Allow the model's own Python code to run.")
+]
+
+Data = Annotated[
+    list[Path] | None,
+    Option("--data", "-d", help="A file or folder; repeatable. By default, the bundled text."),
+]
+Dataset = Annotated[str | None, Option(help="A dataset of the datasets library, instead of -d.")]
+DatasetConfig = Annotated[str | None, Option(help="The dataset's configuration.")]
+Split = Annotated[str | None, Option(help="The dataset's split.")]
+TextColumn = Annotated[str | None, Option(help="The column to read, if not 'text' or 'messages'.")]
+Encoding = Annotated[str | None, Option(help="The files' encoding, if not UTF-8.")]
+NumSamples = Annotated[
+    int | None,
+    Option("--num-samples", "-n", min=1, help="Windows of text to use. By default, up to 16."),
+]
+SeqLen = Annotated[
+    int | None, Option(min=2, help="Tokens a window. By default 512, or the model's limit.")
+]
+BatchSize = Annotated[int, Option(min=1, help="Windows a forward pass.")]
+Sampling = Annotated[
+    Literal["random", "even", "first"], Option(help="Which windows of the text to take.")
+]
+Seed = Annotated[int, Option(min=0, help="Seeds the choice of windows.")]
+
+Include = Annotated[
+    list[str] | None, Option(help="Only the layers that match this glob; repeatable.")
+]
+Exclude = Annotated[
+    list[str] | None, Option(help="Not the layers that match this glob; repeatable.")
+]
+Simulate = Annotated[
+    Literal["fp16", "bf16", "bf16-truncate"] | None,
+    Option(help="Round every linear input as a device would."),
+]
+Clip = Annotated[bool, Option("--clip", help="Also clamp inputs to their max values.")]
+DensePrefix = Annotated[
+    int, Option(min=0, help="Tokens at the start of a sequence that stay dense.")
+]

@@ -1,0 +1,146 @@
+"""sparsecal run"""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Option
+
+from .._data import CALIBRATION_TEXT, Source
+from .._errors import InputError, check_sparsity
+from . import options as o
+from .console import is_first_rank, note, print_json, progress
+from .inputs import DEFAULT_MODEL, Text, check_output, load_model, new_folder
+from .show import print_summary
+
+
+@contextmanager
+def _process_group() -> Iterator[None]:
+    """Join the other ranks, under torchrun."""
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        yield
+        return
+    import torch
+    import torch.distributed as dist
+
+    if torch.accelerator.is_available():
+        rank = int(os.environ.get("LOCAL_RANK", "0"))
+        torch.accelerator.set_device_index(rank % torch.accelerator.device_count())
+    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+    yield
+    dist.destroy_process_group()
+
+
+def run(
+    sparsity: Annotated[
+        float, Option("--sparsity", "-s", help="The share of inputs to zero, from 0 to below 1.")
+    ] = 0.5,
+    model: Annotated[str, Option("--model", "-m", help="Hub id or folder.")] = DEFAULT_MODEL,
+    data: o.Data = None,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", help="By default, a new folder in calibration_data/runs."),
+    ] = None,
+    exact: Annotated[
+        bool, Option("--exact", help="Take one more pass, to match a sort bit for bit.")
+    ] = False,
+    refine: Annotated[
+        bool, Option("--refine", help="Count again with the masks on, to land on the target.")
+    ] = False,
+    allocate: Annotated[
+        Literal["uniform", "sensitivity"],
+        Option(help="sensitivity: spend the sparsity where it hurts least, and refine."),
+    ] = "uniform",
+    correct: Annotated[
+        bool, Option("--correct", help="Learn biases that repair the masks' error, and refine.")
+    ] = False,
+    simulate: o.Simulate = None,
+    include: o.Include = None,
+    exclude: o.Exclude = None,
+    dataset: o.Dataset = None,
+    dataset_config: o.DatasetConfig = None,
+    split: o.Split = None,
+    text_column: o.TextColumn = None,
+    encoding: o.Encoding = None,
+    num_samples: o.NumSamples = None,
+    seq_len: o.SeqLen = None,
+    batch_size: o.BatchSize = 1,
+    sampling: o.Sampling = "random",
+    seed: o.Seed = 0,
+    dtype: o.Dtype = "auto",
+    device: o.Device = None,
+    max_memory: o.MaxMemory = None,
+    trust_remote_code: o.TrustRemoteCode = False,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on with the unfinished run in the output folder.")
+    ] = False,
+    overwrite: o.Overwrite = False,
+    json: o.Json = False,
+) -> None:
+    """Calibrate a model on text, and write its thresholds."""
+    check_sparsity(sparsity)
+    source = Source(tuple(data or ()), dataset, dataset_config, split, text_column, encoding)
+    text = Text(source, num_samples, seq_len, sampling, seed).checked(CALIBRATION_TEXT)
+    if resume and (output is None or not output.is_dir()):
+        raise InputError("--resume needs -o with the folder of the unfinished run")
+    folder = output or new_folder()
+    check_output(folder, overwrite or resume)
+
+    from .. import _calibrate, _distributed
+    from .._models import Checkpoint, Placement, check_placement
+    from .._record import Settings
+
+    settings = Settings(
+        sparsity,
+        data=text.source.describe(),
+        include=tuple(include or ()),
+        exclude=tuple(exclude or ()),
+        simulate=simulate,
+        exact=exact,
+        refine=refine,
+        allocate=allocate,
+        correct=correct,
+    )
+    _calibrate.check_request(settings, overwrite=overwrite, resume=resume)
+    check_placement(Placement(dtype, device, max_memory))
+    checkpoint = Checkpoint(model, trust_remote_code)
+    windows = text.windows(checkpoint)
+    recipe = {
+        "samples": len(windows),
+        "seq_len": windows.shape[1],
+        "batch_size": batch_size,
+        "seed": seed,
+        "tokens": hashlib.sha256(windows.tobytes()).hexdigest()[:16],
+    }
+    with _process_group():
+        rank, ranks = _distributed.rank_and_size()
+        folder = _distributed.gather(folder)[0]  # the ranks' clocks may name it differently
+        result = _calibrate.run(
+            load_model(checkpoint, dtype, device, max_memory),
+            checkpoint.batches(windows, batch_size)[rank::ranks],
+            replace(settings, recipe=recipe),
+            output=folder,
+            overwrite=overwrite,
+            resume=resume,
+            distributed=True,
+            progress=progress,
+            strict=True,
+        )
+    if not is_first_rank():
+        return
+    if json:
+        print_json({"folder": str(folder)} | result._summary())
+        return
+    print_summary(result)
+    print(f"\nWrote {folder}", flush=True)
+    if result._settings.refine:
+        note(f"Next: sparsecal eval {folder}")
+    else:
+        note(
+            f"Next: sparsecal eval {folder}. To lose less quality, "
+            "run with --refine, --allocate sensitivity or --correct."
+        )
