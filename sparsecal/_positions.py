@@ -225,15 +225,12 @@ class Positions:
         if mask is None:
             mask = self.given_mask
 
-        tokens, dense = owner.tokens(arguments), None
+        tokens, real, dense = owner.tokens(arguments), None, None
         if _is_matrix(mask):
-            real = mask > 0
-            if tokens is not None:
-                real = real[:, real.shape[1] - tokens.shape[1] :]  # the rest are in the cache
+            cached = 0 if tokens is None else mask.shape[1] - tokens.shape[1]
+            real = mask[:, cached:] > 0
         elif tokens is not None and mask is not None:
             real = _attends_to_itself(mask, tokens.shape[1], _cached_tokens(arguments))
-        else:
-            real = None
         if real is not None and tokens is not None and len(real) == 1:
             real = real.expand(tokens.shape[0], -1)
         if self.dense_prefix and tokens is not None and owner.causal is not False:

@@ -1,0 +1,43 @@
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models, and one pytest worker a core
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+ACCELERATOR = torch.accelerator.current_accelerator(check_available=True)
+
+
+@pytest.fixture(params=["cpu"] + ([ACCELERATOR.type] if ACCELERATOR else []))
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """A tiny Llama with its tokenizer, as a folder."""
+    from support import save_checkpoint, tiny
+
+    return save_checkpoint(tiny("llama", vocab_size=300), tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, and returns (status, stdout, stderr)."""
+    from sparsecal._cli import run_command
+
+    def call(*arguments):
+        capsys.readouterr()
+        status = run_command([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return call

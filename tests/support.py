@@ -1,0 +1,171 @@
+"""Tiny random models, and oracles that use no sparsecal code."""
+
+import math
+from collections import defaultdict
+from contextlib import contextmanager
+from decimal import Decimal
+
+import torch
+from torch import nn
+
+VOCABULARY = 97
+_SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 128,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_DECODER = _SIZES | {"num_key_value_heads": 2, "head_dim": 8}
+_EXPERTS = _DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2}
+_FAMILIES = {
+    "llama": ("LlamaForCausalLM", _DECODER),
+    "qwen": ("Qwen3ForCausalLM", _DECODER),
+    "gemma": ("Gemma3ForCausalLM", _DECODER | {"sliding_window": 4}),
+    "phi3": ("Phi3ForCausalLM", _DECODER),
+    "gpt2": ("GPT2LMHeadModel", _SIZES),
+    "opt": ("OPTForCausalLM", _SIZES | {"ffn_dim": 48, "word_embed_proj_dim": 32}),
+    "bloom": ("BloomForCausalLM", _SIZES),
+    "mixtral": ("MixtralForCausalLM", _EXPERTS),
+    "qwen_moe": (
+        "Qwen3MoeForCausalLM",
+        _DECODER | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    ),
+    "gpt_oss": ("GptOssForCausalLM", _EXPERTS),
+    "bert": ("BertForMaskedLM", _SIZES),
+    "t5": (
+        "T5ForConditionalGeneration",
+        {"vocab_size": VOCABULARY, "d_model": 32, "d_ff": 48, "d_kv": 8, "num_heads": 4}
+        | {"num_layers": 2, "decoder_start_token_id": 0},
+    ),
+    "vit": ("ViTForImageClassification", _SIZES | {"image_size": 16, "patch_size": 4}),
+    "wav2vec2": (
+        "Wav2Vec2Model",
+        _SIZES
+        | {"conv_dim": [8], "conv_stride": [4], "conv_kernel": [4], "feat_extract_norm": "layer"}
+        | {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2},
+    ),
+}
+
+
+def tiny(family, seed=0, **changes):
+    import transformers
+
+    name, sizes = _FAMILIES[family]
+    model_class = getattr(transformers, name)
+    torch.manual_seed(seed)
+    return model_class(model_class.config_class(**sizes | changes)).eval()
+
+
+def save_checkpoint(model, folder):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(folder)
+    model.save_pretrained(folder)
+    return folder
+
+
+def mlp(seed=0):
+    torch.manual_seed(seed)
+    return nn.Sequential(nn.Linear(16, 24), nn.GELU(), nn.Linear(24, 8))
+
+
+def tokens(batches=3, size=2, length=24, seed=1):
+    generator = torch.Generator().manual_seed(seed)
+    return list(torch.randint(3, VOCABULARY, (batches, size, length), generator=generator))
+
+
+def padded(sequences, side="right"):
+    pad = nn.utils.rnn.pad_sequence
+    ids = pad(sequences, batch_first=True, padding_side=side)
+    mask = pad([torch.ones_like(each) for each in sequences], batch_first=True, padding_side=side)
+    return {"input_ids": ids, "attention_mask": mask}
+
+
+def by_sort(values, sparsity):
+    """The rule, by sorting."""
+    magnitudes = values.detach().flatten().float().abs()
+    magnitudes = magnitudes[magnitudes.isfinite()].sort(descending=True).values
+    kept = max(1, math.floor(len(magnitudes) * (1 - Decimal(str(sparsity)))))
+    return magnitudes[kept - 1].item() if sparsity else 0.0
+
+
+def is_lower_edge(threshold, exact):
+    return exact * (1 - 2**-8) - 2**-134 <= threshold <= exact
+
+
+def linears(model):
+    kinds = ("Linear", "Conv1D")
+    return {name: m for name, m in model.named_modules() if type(m).__name__ in kinds}
+
+
+@contextmanager
+def hooked(model, hook):
+    """Calls hook(name, x) before every linear layer; what it returns replaces x."""
+    handles = [
+        module.register_forward_pre_hook(lambda _, args, name=name: hook(name, args[0]))
+        for name, module in linears(model).items()
+    ]
+    try:
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()
+
+
+def inputs_of(model, batches):
+    """{layer name: all its inputs, flat}."""
+    seen = defaultdict(list)
+    with hooked(model, lambda name, x: seen[name].append(x.flatten().clone())), torch.no_grad():
+        for batch in batches:
+            model(**batch) if isinstance(batch, dict) else model(batch)
+    return {name: torch.cat(parts) for name, parts in seen.items()}
+
+
+def masked_by_hand(model, thresholds, prefix=1, zeros=None):
+    """Masks for unpadded [batch, tokens, width] inputs. `zeros` collects each call's share."""
+
+    def mask(name, x):
+        if name == "lm_head" or name not in thresholds:
+            return x
+        keep = x.abs() >= thresholds[name]
+        keep[:, :prefix] = True
+        if zeros is not None:
+            zeros.setdefault(name, []).append(((x * keep)[:, prefix:] == 0).float().mean().item())
+        return x * keep
+
+    return hooked(model, mask)
+
+
+def hook_count(model):
+    return sum(len(m._forward_pre_hooks) + len(m._forward_hooks) for m in model.modules())
+
+
+def counts(result):
+    return result.to_frame()["count"].to_dict()
+
+
+def assert_same(result, expected):
+    assert counts(result) == counts(expected)
+    assert result.max_values() == expected.max_values()
+    for sparsity in (None, 0.1, 0.9):
+        assert result.thresholds(sparsity) == expected.thresholds(sparsity)
+
+
+def assert_close(result, expected):
+    """The same counts of values that may differ by rounding."""
+    import pytest
+
+    assert counts(result) == counts(expected)
+    assert result.max_values() == pytest.approx(expected.max_values(), rel=1e-3)
+    assert result.thresholds() == pytest.approx(expected.thresholds(), rel=5e-3)
