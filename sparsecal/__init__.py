@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from ._errors import InputError, SparsecalWarning
 
 if _TYPE_CHECKING:
+    from . import plots
     from ._calibrate import calibrate
     from ._calibrator import Calibrator
     from ._evaluate import evaluate, sweep
@@ -26,6 +27,7 @@ __all__ = [
     "calibrate",
     "evaluate",
     "load",
+    "plots",
     "sparsify",
     "sweep",
 ]
@@ -45,6 +47,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    if name == "plots":
+        return _import_module(".plots", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module 'sparsecal' has no attribute {name!r}")
     return getattr(_import_module(f".{_HOMES[name]}", __name__), name)

@@ -118,6 +118,13 @@ class Result:
         """One row a layer and update: the running values, and those of that interval alone."""
         return self._history.to_frame()
 
+    def sweep_frame(self) -> "pd.DataFrame | None":
+        """What `sparsecal sweep` stored in the folder that this result was loaded from."""
+        import pandas as pd
+
+        rows = self._stored(_folder.SWEEP)
+        return None if rows is None else pd.DataFrame(rows)
+
     def merge(self, other: "Result") -> "Result":
         """The result of one run over the data of both."""
         for result in (self, other):
@@ -154,6 +161,11 @@ class Result:
         figures = [f"{key}={share:.3g}" for key, share in shares.items() if share is not None]
         layers = f"{summary['observed']} of {summary['layers']} layers"
         return f"<Result {self.model}: {', '.join([layers, *figures, summary['method']])}>"
+
+    def _repr_html_(self) -> str:
+        from ._html import render
+
+        return render("summary.html", self)
 
     @cached_property
     def _thresholds(self) -> dict[str, float]:

@@ -9,7 +9,7 @@ import typer
 
 from .. import __version__
 from .._errors import InputError, SparsecalWarning
-from . import evaluate, merge, run, show, sweep
+from . import evaluate, merge, report, run, show, sweep
 from .console import note
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ app.command()(show.show)
 app.command()(merge.merge)
 app.command("eval")(evaluate.evaluate)
 app.command()(sweep.sweep)
+app.command()(report.report)
 
 
 def _print_version(wanted: bool) -> None:

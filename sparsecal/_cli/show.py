@@ -1,7 +1,16 @@
 """sparsecal show"""
 
-from typing import TYPE_CHECKING
+import csv
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
+from typer import Option
+
+from .._errors import InputError
+from .._folder import STATE, rank_folders
+from .._names import printable
 from . import options as o
 from .console import print_json, print_table
 from .inputs import open_run
@@ -9,16 +18,90 @@ from .inputs import open_run
 if TYPE_CHECKING:
     from .._result import Result
 
+_POLL_SECONDS = 0.5
+_CLEAR_SCREEN = "\x1b[H\x1b[J"
+_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # and their full-width forms
 
-def print_summary(result: "Result") -> None:
-    summary = result._summary()
-    print_table(((key, str(value)) for key, value in summary.items()), left=2)
+
+def _layer_table(result: "Result") -> list[list[str]]:
+    from .._overview import LAYER_COLUMNS, cell
+
+    return [["name", "status", *LAYER_COLUMNS]] + [
+        [printable(str(name)), row["status"], *(cell(row[c], f) for c, f in LAYER_COLUMNS.items())]
+        for name, row in result.to_frame().iterrows()
+    ]
 
 
-def show(run: o.Run, sparsity: o.OtherSparsity = None, json: o.Json = False) -> None:
-    """Sum up a run."""
-    result = open_run(run, sparsity)
-    if json:
-        print_json(result._summary())
+def print_summary(result: "Result", layers: bool = False) -> None:
+    """The headline, a row for each kind of layer or for each layer, and the warnings."""
+    from .._overview import facts, kind_table, layer_frame
+
+    print_table(facts(result).items(), left=2)
+    print()
+    if layers:
+        print_table(_layer_table(result), left=2)
     else:
-        print_summary(result)
+        print_table(kind_table(layer_frame(result)))
+    if result.warnings:
+        print("", *(f"warning: {printable(text)}" for text in result.warnings), sep="\n")
+
+
+def _as_text(field: str) -> str:
+    """Spreadsheets take a field behind an apostrophe for text."""
+    field = printable(field)
+    return f"'{field}" if field.lstrip().startswith(_FORMULA_STARTS) else field
+
+
+def _print_csv(result: "Result") -> None:
+    frame = result.to_frame().rename(index=_as_text)
+    frame["reason"] = frame["reason"].map(_as_text)
+    # Quoted, since a spreadsheet that splits at semicolons would find new fields in a name.
+    frame.to_csv(sys.stdout, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+
+
+def _print_json(result: "Result", layers: bool) -> None:
+    values = {"thresholds": result.thresholds(), "max_values": result.max_values()}
+    details = {"by_layer": result.to_frame().to_dict("index")} if layers else {}
+    print_json(result._summary() | values | details)
+
+
+def _saved_at(run: Path) -> list[int]:
+    folder = run.parent if run.name == STATE else run
+    paths = (each / STATE for each in (folder, *rank_folders(folder).values()))
+    return [path.stat().st_mtime_ns for path in paths if path.exists()]
+
+
+def _watch(run: Path, sparsity: float | None, layers: bool) -> None:
+    while True:
+        saved_at, result = _saved_at(run), open_run(run, sparsity)
+        if sys.stdout.isatty():
+            print(_CLEAR_SCREEN, end="")
+        print_summary(result, layers)
+        if result._settings.finished:
+            return
+        print(f"\nRead at {time.strftime('%X')}. Waiting for more; Ctrl-C stops.\n", flush=True)
+        while _saved_at(run) == saved_at:
+            time.sleep(_POLL_SECONDS)
+
+
+def show(
+    run: o.Run,
+    sparsity: o.OtherSparsity = None,
+    layers: Annotated[bool, Option("--layers", help="List every layer.")] = False,
+    json: o.Json = False,
+    as_csv: Annotated[bool, Option("--csv", help="Print every layer as CSV.")] = False,
+    watch: Annotated[
+        bool, Option("--watch", help="Redraw as a live run saves its counts, until it ends.")
+    ] = False,
+) -> None:
+    """Sum up a run."""
+    if json + as_csv + watch > 1:
+        raise InputError("give only one of --json, --csv and --watch")
+    if watch:
+        _watch(run, sparsity, layers)
+    elif json:
+        _print_json(open_run(run, sparsity), layers)
+    elif as_csv:
+        _print_csv(open_run(run, sparsity))
+    else:
+        print_summary(open_run(run, sparsity), layers)

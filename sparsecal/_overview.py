@@ -1,0 +1,123 @@
+"""A result in words and small tables, the same in the terminal, a notebook and the report."""
+
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from ._names import places, printable, shortened
+from ._scores import Evaluation
+
+if TYPE_CHECKING:
+    from ._result import Result
+
+# The columns of `Result.to_frame` that a table of layers shows, and their formats.
+LAYER_COLUMNS = {
+    "threshold": ".4g",
+    "max": ".4g",
+    "sparsity": ".3f",
+    "p99_99": ".4g",
+    "int8_scale": ".4g",
+    "count": ",",
+    "nonfinite": ",",
+}
+
+
+def cell(value: float | None, spec: str) -> str:
+    return "-" if pd.isna(value) else format(value, spec)
+
+
+def _sparsity(result: "Result") -> str:
+    if result.sparsity is None:
+        return "unknown: these thresholds came without their counts"
+    achieved = cell(result.achieved_sparsity, ".3f")
+    return f"target {result.sparsity:g}, achieved {achieved} on the calibration data"
+
+
+def _quality(scores: Evaluation) -> str:
+    parts = []
+    if scores.dense_perplexity:
+        sparse = "not finite" if scores.perplexity is None else f"{scores.perplexity:.2f}"
+        parts.append(f"perplexity {sparse} (dense {scores.dense_perplexity:.2f})")
+    if scores.kl is not None:
+        parts.append(f"KL {scores.kl:.3g}")
+    if scores.top1_agreement is not None:
+        parts.append(f"top-1 agreement {scores.top1_agreement:.0%}")
+    if scores.output_error is not None:
+        parts.append(f"output error {scores.output_error:.3g}")
+    return ", ".join(parts) or "not finite"
+
+
+def facts(result: "Result") -> dict[str, str]:
+    """The headline, as {label: one line}. What is not known is left out."""
+    settings, scores = result._settings, result.evaluation
+    recipe, has_counts = settings.recipe, result.sparsity is not None
+    size = f"{settings.steps:,} step{'s' * (settings.steps != 1)}"
+    # A merged run keeps the recipe that its parts share, though it has seen all of them.
+    if settings.steps * recipe.get("batch_size", 0) == recipe.get("samples"):
+        size = f"{recipe['samples']} x {recipe['seq_len']} tokens"
+    share = None if result.coverage is None else f"{result.coverage:.1%} of the linear weights"
+    parts = {
+        "model": [result.model, settings.dtype],
+        "data": [settings.data, has_counts and size, not settings.finished and "unfinished"],
+        "method": [
+            has_counts and settings.method,
+            settings.simulate and f"inputs rounded to {settings.simulate}",
+        ],
+        "sparsity": [_sparsity(result)],
+        "coverage": [f"{len(result._thresholds)} of {len(result._records)} layers", share],
+    }
+    if scores is not None:
+        parts["quality"] = [_quality(scores)]
+        parts["scored on"] = [
+            scores.data,
+            f"{scores.tokens:,} tokens" if scores.tokens else None,
+            f"at sparsity {scores.sparsity:.3f}",
+            scores.simulate != settings.simulate and f"inputs rounded to {scores.simulate}",
+        ]
+    lines = {
+        label: ", ".join(p for p in line if isinstance(p, str) and p)
+        for label, line in parts.items()
+    }
+    return {label: printable(line) for label, line in lines.items() if line}
+
+
+def layer_frame(result: "Result") -> pd.DataFrame:
+    """`to_frame`, with each layer's block and kind, and its max over its threshold.
+
+    Names that follow no pattern have no block, and their role for a kind.
+    """
+    frame = result.to_frame()
+    if grid := places(frame.index):
+        frame[["block", "kind"]] = list(grid.values())
+    else:
+        frame["kind"] = frame["role"]
+    frame["dense"] = [not record.layer.masked_by_default for record in result._records]
+    frame["outliers"] = frame["max"] / frame["threshold"].where(frame["threshold"] > 0)
+    return frame
+
+
+def kind_label(kind: str, layers: pd.DataFrame) -> str:
+    """Marks the head and routers, which are measured but not masked."""
+    return shortened(kind, 22) + " (dense)" if layers["dense"].all() else shortened(kind, 30)
+
+
+def _span(values: pd.Series, spec: str) -> str:
+    low, high = cell(values.min(), spec), cell(values.max(), spec)
+    return low if low == high else f"{low} to {high}"
+
+
+def kind_table(frame: pd.DataFrame) -> list[list[str]]:
+    """A header, and one row for each kind of layer in a `layer_frame`."""
+    rows = [["kind", "layers", "threshold", "sparsity", "max"]]
+    for kind, layers in frame.groupby("kind", sort=False):
+        observed = layers["threshold"].count()
+        rows.append(
+            [
+                kind_label(str(kind), layers),
+                str(observed) if observed == len(layers) else f"{observed}/{len(layers)}",
+                _span(layers["threshold"], ".3g"),
+                _span(layers["sparsity"], ".2f"),
+                cell(layers["max"].max(), ".4g"),
+            ]
+        )
+    return rows

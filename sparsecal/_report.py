@@ -1,0 +1,87 @@
+"""One page about a run, with everything inside it."""
+
+import base64
+import io
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import matplotlib.style
+from matplotlib.figure import Figure
+
+from . import __version__, _axes, plots
+from ._errors import InputError
+from ._html import render
+from ._overview import LAYER_COLUMNS, layer_frame
+from ._result import Result
+
+Plot = Callable[..., Any]
+
+# Text stays text, so the browser's fonts serve every script. The salt makes pages repeatable.
+_STYLE = ["default", {"svg.fonttype": "none", "svg.hashsalt": "sparsecal", "font.size": 11}]
+
+
+class Picture(NamedTuple):
+    caption: str
+    svg_base64: str
+
+
+def _plots(result: Result) -> Iterator[tuple[str, Plot]]:
+    yield (
+        "What each sparsity costs, as measured by sparsecal sweep.",
+        partial(plots.quality, result),
+    )
+    yield (
+        "The share of each layer's inputs that is zero after masking.",
+        partial(plots.layer_map, result, "sparsity"),
+    )
+    yield "Inputs of a smaller magnitude are zeroed.", partial(plots.layer_map, result, "threshold")
+    yield (
+        "Bright layers have outliers, which leave few int8 steps for their other inputs.",
+        partial(plots.layer_map, result, "outliers"),
+    )
+    outliers = layer_frame(result)["outliers"].dropna()
+    if len(outliers):
+        yield (
+            "The inputs of the layer whose max is farthest above its threshold.",
+            partial(plots.distribution, result, str(outliers.idxmax())),
+        )
+    yield (
+        "Sparsity and lost energy (sum of squares), as means weighted by weight count.",
+        partial(plots.tradeoff, result),
+    )
+    yield (
+        "Lines that have gone flat have seen enough data."
+        + " They show the first pass: uniform, with no masks." * result._settings.refine,
+        partial(plots.drift, result),
+    )
+
+
+def _svg(plot: Plot) -> bytes:
+    with matplotlib.style.context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure, file = Figure(_axes.SIZE, layout="constrained"), io.BytesIO()
+        plot(ax=figure.subplots())
+        figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
+    return file.getvalue()
+
+
+def page(result: Result) -> str:
+    """The report. It lists the plots that this run cannot have, with the reason."""
+    pictures, absent = [], []
+    for caption, plot in _plots(result):
+        try:
+            pictures.append(Picture(caption, base64.b64encode(_svg(plot)).decode()))
+        except InputError as error:
+            absent.append(str(error))
+    return render(
+        "report.html",
+        result,
+        model=result.model,
+        pictures=pictures,
+        absent=absent,
+        columns=LAYER_COLUMNS,
+        layers=result.to_frame().to_dict("index"),
+        version=__version__,
+    )

@@ -1,0 +1,128 @@
+"""The numbers behind the plots."""
+
+import difflib
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ._errors import InputError
+from ._layers import Patterns, as_patterns
+from ._names import MOST_KINDS, shortened
+from ._overview import kind_label
+from ._record import Record
+from ._result import Result
+from ._statistic import Histogram
+
+_BARS = 60
+_HIDDEN_TAIL = 0.002  # of the smallest inputs, which would stretch a log axis by decades
+_NARROWEST_BAR = 0.25  # octaves: any narrower, and bf16's steps would show as ripples
+
+
+class Grid(NamedTuple):
+    cells: np.ndarray  # [rows, columns]; NaN where there is no value
+    rows: list[str]
+    columns: list[str]
+    across: str  # what the columns are
+
+
+def counted_record(result: Result, name: str) -> Record:
+    records = {record.layer.name: record for record in result._records}
+    if name not in records:
+        close = difflib.get_close_matches(str(name), records, n=1, cutoff=0.4)
+        hint = f": did you mean {close[0]!r}?" if close else ""
+        raise InputError(f"the run has no layer {name!r}{hint}")
+    if not records[name].observed:
+        raise InputError(f"{name} has nothing to plot: {records[name].reason}")
+    if not records[name].seen.max:
+        raise InputError(f"{name} has nothing to plot: every input was zero")
+    return records[name]
+
+
+def selected(frame: pd.DataFrame, patterns: Patterns) -> pd.DataFrame:
+    """The layers that match a glob or are named outright; all, if there is no glob."""
+    globs = as_patterns(patterns)
+    if not globs:
+        return frame
+    matches = [name in globs or any(fnmatchcase(name, g) for g in globs) for name in frame.index]
+    if not any(matches):
+        raise InputError(f"no layer matches {', '.join(globs)}")
+    return frame[matches]
+
+
+def magnitude_range(seen: Histogram, threshold: float) -> tuple[float, float]:
+    """Where a log axis starts and ends, to show the threshold and nearly all that is not zero."""
+    edges, counts = seen.edges[seen.keys > 0], seen.counts[seen.keys > 0]
+    low = (
+        edges[np.cumsum(counts).searchsorted(_HIDDEN_TAIL * counts.sum())]
+        if len(edges)
+        else seen.max
+    )
+    return min(float(low), threshold or np.inf) / 2, seen.max
+
+
+def bars(seen: Histogram, threshold: float) -> tuple[np.ndarray, np.ndarray]:
+    """Edges, even on a log axis and with the threshold among them, and each bar's share."""
+    low, high = magnitude_range(seen, threshold)
+    anchor, width = threshold or high, max(np.log2(high / low) / _BARS, _NARROWEST_BAR)
+    first, last = np.floor(np.log2(np.array([low, high]) / anchor) / width)
+    edges = anchor * 2 ** (width * np.arange(first, last + 2))
+    counts, _ = np.histogram(seen.edges.astype(float), edges, weights=seen.counts)
+    return edges, counts / seen.count
+
+
+def removed(seen: Histogram, thresholds: np.ndarray) -> np.ndarray:
+    """[2, thresholds]: the share of the inputs that is zero after each, and of the energy."""
+    edges = seen.edges.astype(float)
+    below = np.maximum(edges.searchsorted(thresholds), edges[0] == 0)
+    amounts = np.cumsum([np.append(0, seen.counts), np.append(0, seen.counts * edges**2)], axis=1)
+    totals = amounts[:, -1:]
+    return amounts[:, below] / np.where(totals > 0, totals, 1)
+
+
+def _block_labels(blocks: Sequence[str]) -> list[str]:
+    """Bare numbers, unless there are several stacks, such as an encoder and a decoder."""
+    stems = {block.rstrip("0123456789") for block in blocks if block}
+    if len(stems) == 1:
+        stem = stems.pop()
+        return [block.removeprefix(stem) for block in blocks]
+    return [shortened(block, 22) for block in blocks]
+
+
+def grid(frame: pd.DataFrame, value: str) -> Grid:
+    """A `layer_frame` as kinds by blocks or, if its names have no pattern, wrapped like text."""
+    if "block" not in frame:
+        width = -(-len(frame) // (MOST_KINDS // 2))
+        cells = np.append(frame[value], [np.nan] * (-len(frame) % width)).reshape(-1, width)
+        offsets = [f"+{offset}" for offset in range(width)]
+        return Grid(cells, list(frame.index[::width]), offsets, "layers after the one named")
+    pooling = "max" if value in ("max", "outliers") else "median"  # one expert can overflow
+    blocks = sorted(frame["block"].unique(), key=lambda block: not block)
+    rows, labels = [], []
+    for kind, layers in frame.groupby("kind", sort=False):
+        cells = layers.groupby("block")[value]
+        rows.append(cells.agg(pooling).reindex(blocks))
+        labels.append(kind_label(str(kind), layers))
+    pooled = frame.duplicated(["block", "kind"]).any()
+    across = f"block (* is the {pooling} over its experts)" if pooled else "block" * any(blocks)
+    return Grid(np.array(rows, float), labels, _block_labels(blocks), across)
+
+
+def groups(frame: pd.DataFrame, most: int) -> dict[str, list[str]]:
+    """{label: layer names}: each layer alone, else by kind, else by role, whichever fits."""
+    if len(frame) <= most:
+        return {name: [name] for name in frame.index}
+    # One label for kinds that read the same input, as q, k and v do.
+    alike: dict[bytes, list[tuple[str, pd.DataFrame]]] = {}
+    for kind, layers in frame.groupby("kind", sort=False):
+        alike.setdefault(layers[["max", "count"]].to_numpy().tobytes(), []).append(
+            (str(kind), layers)
+        )
+    if len(alike) > most:
+        return {f"{role} layers": list(layers.index) for role, layers in frame.groupby("role")}
+    return {
+        "\n".join(kind for kind, _ in kinds): [name for _, each in kinds for name in each.index]
+        for kinds in alike.values()
+    }

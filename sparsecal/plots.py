@@ -1,0 +1,263 @@
+"""Plots of a run. Each draws on `ax`, or on a new figure, and returns the axes.
+
+They need the `plots` extra.
+"""
+
+from typing import TYPE_CHECKING, Literal, get_args
+
+import numpy as np
+import pandas as pd
+
+from . import _axes, _series
+from ._axes import BLACK, BLUE, GREY, ORANGE, RED
+from ._errors import InputError
+from ._layers import Patterns
+from ._overview import layer_frame
+from ._result import Result
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = ["compare", "distribution", "drift", "layer_map", "quality", "tradeoff"]
+
+_Tracked = Literal["threshold", "max"]
+_Mapped = Literal["threshold", "max", "sparsity", "outliers"]
+_METRICS = {
+    "perplexity": "perplexity",
+    "kl": "KL to the dense model",
+    "output_error": "output error",
+    "top1_agreement": "top-1 agreement",
+    "metric": "metric",
+}
+_MOST_TICKS = 16
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def _check_choice(value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise InputError(f"choose one of {', '.join(choices)}, not {value!r}")
+
+
+def _log_x(ax: "Axes", values: np.ndarray) -> None:
+    ax.set_xscale("log")
+    _axes.plain_log_ticks(ax.xaxis, values)
+
+
+def distribution(result: Result, layer: str, *, ax: "Axes | None" = None) -> "Axes":
+    """One layer's input magnitudes, with its threshold and max."""
+    result._require_counts("show a distribution")
+    seen, threshold = _series.counted_record(result, layer).seen, result._thresholds[layer]
+    edges, shares = _series.bars(seen, threshold)
+    masked, zeros = edges[:-1] < threshold, seen.sparsity_at(0)
+    sparsity = seen.sparsity_at(threshold)
+
+    ax = _axes.prepared(ax)
+    ax.stairs(
+        shares * masked, edges, fill=True, color=ORANGE, label=f"masked: {sparsity - zeros:.1%}"
+    )
+    ax.stairs(shares * ~masked, edges, fill=True, color=BLUE, label=f"kept: {1 - sparsity:.1%}")
+    if zeros >= 0.0005:
+        ax.plot([], [], " ", label=f"zero already: {zeros:.1%}")
+    if threshold:
+        ax.axvline(threshold, color=BLACK, linewidth=1.2, label=f"threshold {threshold:.3g}")
+    ax.axvline(seen.max, color=RED, linewidth=1.2, linestyle="--", label=f"max {seen.max:.4g}")
+    _log_x(ax, edges)
+    ax.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
+    ax.set(xlabel="|input|", ylabel="share of the inputs")
+    ax.legend(fontsize="small", edgecolor="none")
+    _axes.title(ax, _axes.text(layer))
+    return ax
+
+
+def layer_map(result: Result, value: _Mapped = "threshold", *, ax: "Axes | None" = None) -> "Axes":
+    """Every layer as a cell, by block and projection. "outliers" is the max over the threshold."""
+    _check_choice(value, get_args(_Mapped))
+    if value == "sparsity":
+        result._require_counts("show the achieved sparsity")
+    cells, rows, columns, across = _series.grid(layer_frame(result), value)
+    heading = {"outliers": "max over threshold", "sparsity": "achieved sparsity"}.get(value, value)
+    if np.isnan(cells).all():
+        raise InputError(f"no layer has a {heading} to plot")
+
+    ax = _axes.prepared(ax)
+    is_log = value != "sparsity" and _axes.suits_log(cells)
+    # A fixed scale, or a uniform run's differences in the fourth digit would look like structure.
+    limits = (0, 1) if value == "sparsity" else None
+    mesh = ax.pcolormesh(cells, cmap="viridis", norm="log" if is_log else "linear", clim=limits)
+    bar = ax.figure.colorbar(mesh, ax=ax, pad=0.02)
+    if is_log:
+        _axes.plain_log_ticks(bar.ax.yaxis, cells)
+    are_names = max(map(len, columns)) > 4
+    ticks = np.arange(0, len(columns), -(-len(columns) // (_MOST_TICKS // 2 + 2)))
+    ax.set_xticks(ticks + 0.5, [_axes.text(columns[at]) for at in ticks], rotation=90 * are_names)
+    ax.set_yticks(np.arange(len(rows)) + 0.5, [_axes.text(row, 30) for row in rows])
+    ax.tick_params(length=0, labelsize="small" if len(rows) <= _MOST_TICKS else "x-small")
+    ax.spines[:].set_visible(False)
+    ax.set(xlabel=across, ylim=(len(rows), 0))
+    _axes.title(ax, heading.capitalize())
+    return ax
+
+
+def tradeoff(result: Result, layer: str | None = None, *, ax: "Axes | None" = None) -> "Axes":
+    """Sparsity against threshold, and the share of the energy (sum of squares) that is removed.
+
+    With no layer, it is model-wide: every threshold is scaled by the same factor.
+    """
+    result._require_counts("show other thresholds")
+    thresholds = result._thresholds
+    if layer is None:
+        counted = [record for record in result._records if record.observed]
+        masked = [record for record in counted if record.layer.masked_by_default] or counted
+        if not any(thresholds[record.layer.name] for record in masked):
+            raise InputError("no threshold is above zero, so none can be scaled: name a layer")
+        chosen, x = 1.0, 2 ** np.linspace(-4, 4, 81)
+        curves = [_series.removed(r.seen, x * thresholds[r.layer.name]) for r in masked]
+        shares = np.average(curves, axis=0, weights=[record.layer.weights for record in masked])
+    else:
+        seen, chosen = _series.counted_record(result, layer).seen, thresholds[layer]
+        x = np.geomspace(*_series.magnitude_range(seen, chosen), 200)
+        x = np.union1d(x, [chosen] if chosen else [])
+        shares = _series.removed(seen, x)
+
+    ax = _axes.prepared(ax)
+    looks = (("sparsity", BLUE, "-"), ("energy removed", RED, "--"))
+    for share, (label, colour, dashes) in zip(shares, looks, strict=True):
+        here = f": {share[x == chosen][0]:.1%}" if chosen else ""
+        ax.plot(
+            x, share, dashes, color=colour, marker="o", markevery=x == chosen, label=label + here
+        )
+    if chosen:
+        ax.axvline(chosen, color=GREY, linewidth=0.8, label="this run")
+    _log_x(ax, x)
+    ax.yaxis.set_major_formatter("{x:.0%}")
+    ax.set(xlabel="threshold" if layer is not None else "factor on every threshold", ylim=(0, 1.02))
+    ax.grid(axis="y", alpha=0.25)
+    ax.legend(fontsize="small", edgecolor="none")
+    _axes.title(ax, "What the masks remove" if layer is None else _axes.text(layer))
+    return ax
+
+
+def _group_label(label: str) -> str:
+    return "\n ".join(_axes.text(line, 24) for line in label.split("\n")[:3])
+
+
+def drift(
+    result: Result,
+    value: _Tracked = "threshold",
+    *,
+    layers: Patterns = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """The running value over the steps, as a line, and each interval's own, as marks.
+
+    `layers` takes globs. Over seven layers are drawn as a median for each kind.
+    """
+    _check_choice(value, get_args(_Tracked))
+    frame, history = _series.selected(layer_frame(result), layers), result.history()
+    frame = frame[frame.index.isin(history["name"].unique())]
+    if frame.empty:
+        raise InputError(
+            "there is no history to plot: only a run at its own target has one, "
+            "not a merged or imported one"
+        )
+    updates = history.groupby(["step", "name"])  # a slow step is updated more than once
+    running = updates[value].last().unstack().ffill()
+    interval = updates[f"interval_{value}"].agg("max" if value == "max" else "last").unstack()
+    groups = _series.groups(frame, _axes.MOST_SERIES)
+
+    ax, handles, drawn = _axes.prepared(ax), [], []
+    for names, style in zip(groups.values(), _axes.styles(), strict=False):
+        line, marks = running[names].median(axis=1), interval[names].median(axis=1)
+        drawn += [line, marks]
+        handles.append(
+            (
+                *ax.plot(line, color=style["color"]),
+                *ax.plot(marks, linestyle="", markersize=3.5, alpha=0.6, **style),
+            )
+        )
+    _axes.fit_y_scale(ax, drawn)
+    ax.locator_params(axis="x", integer=True, min_n_ticks=1)
+    ax.set_xlabel("step (line: all so far; marks: since the last update)")
+    ax.set_ylabel(value if len(groups) == len(frame) else f"median {value}")
+    _axes.legend(ax, handles, [_group_label(label) for label in groups])
+    _axes.title(ax, f"Drift of the {value}")
+    return ax
+
+
+def quality(
+    sweep: Result | pd.DataFrame, metric: str | None = None, *, ax: "Axes | None" = None
+) -> "Axes":
+    """Quality against achieved sparsity, with a line for each allocation.
+
+    Give the frame of `sparsecal.sweep`, or a run that holds one. `metric` is one of its columns:
+    by default the perplexity, or else the KL or output error.
+    """
+    frame = sweep.sweep_frame() if isinstance(sweep, Result) else sweep
+    if frame is None:
+        raise InputError("this run holds no sweep: run `sparsecal sweep` on its folder")
+    offered = tuple(column for column in _METRICS if column in frame)
+    if not offered or not {"sparsity", "allocate"} <= set(frame):
+        raise InputError("this frame holds no scores from sparsecal.sweep")
+    metric = metric or offered[0]
+    _check_choice(metric, offered)
+    finite = frame[np.isfinite(frame[metric].astype(float))].sort_values("sparsity")
+    dense = list(frame.get(f"dense_{metric}", pd.Series()).dropna()[:1])
+
+    ax, styles = _axes.prepared(ax), _axes.styles()
+    for allocate, style in zip(("sensitivity", "uniform"), styles, strict=False):
+        rows = finite[finite["allocate"] == allocate]
+        if len(rows):
+            label = "allocated by sensitivity" if allocate == "sensitivity" else allocate
+            ax.plot(rows["sparsity"], rows[metric], markersize=5, label=label, **style)
+    for score in dense:
+        ax.axhline(score, color=GREY, linewidth=1, linestyle="--", label=f"dense: {score:.4g}")
+    if broken := len(frame) - len(finite):
+        ax.plot([], [], " ", label=f"not finite: {broken} of {len(frame)}")
+    _axes.fit_y_scale(ax, [*finite[metric], *dense])
+    ax.set(xlabel="achieved sparsity", ylabel=_METRICS[metric])
+    ax.legend(fontsize="small", edgecolor="none")
+    _axes.title(ax, "Quality against sparsity")
+    return ax
+
+
+def compare(
+    first: Result,
+    second: Result,
+    value: _Tracked = "threshold",
+    *,
+    labels: tuple[str, str] | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Each shared layer's value in the second run over that in the first, in model order."""
+    _check_choice(value, get_args(_Tracked))
+    frame = layer_frame(first).assign(position=lambda frame: range(len(frame)))
+    ours, theirs = frame[value], second.to_frame()[value]
+    frame["ratio"] = (
+        (theirs / ours).reindex(frame.index).mask(theirs.reindex(frame.index) == ours, 1)
+    )
+    total = len(frame.index.union(theirs.index))
+    frame = frame[frame["ratio"].between(0, np.inf, inclusive="neither")]
+    if frame.empty:
+        raise InputError(f"the two runs share no layer whose {value} can be compared")
+    if labels is None:
+        labels = first._settings.data, second._settings.data
+        labels = labels if all(labels) and labels[0] != labels[1] else ("first", "second")
+    groups = _series.groups(frame, _axes.MOST_SERIES)
+
+    ax, handles = _axes.prepared(ax), []
+    ax.axhline(1, color=GREY, linewidth=0.8)
+    for names, style in zip(groups.values(), _axes.styles(), strict=False):
+        layers = frame.loc[names]
+        handles += ax.plot(
+            layers["position"], layers["ratio"], linestyle="", markersize=4, alpha=0.8, **style
+        )
+    _axes.fit_y_scale(ax, [*frame["ratio"], 1])
+    ax.locator_params(axis="x", integer=True, min_n_ticks=1)
+    left_out = f" ({total - len(frame)} have no ratio)" if total > len(frame) else ""
+    ax.set(xlabel=f"layer, in model order{left_out}", ylabel=f"ratio of the {value}")
+    _axes.legend(ax, handles, [_group_label(label) for label in groups])
+    _axes.title(ax, f"{_axes.text(labels[1], 24)} / {_axes.text(labels[0], 24)}")
+    return ax
