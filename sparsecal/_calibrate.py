@@ -110,7 +110,13 @@ def run(
     plain = replace(settings, exact=False, refine=False, allocate="uniform", correct=False)
     own_rank = rank if ranks > 1 else None
     stream = Stream(
-        job.new_recorder(), plain, folder, overwrite=overwrite, rank=own_rank, driven=True
+        job.new_recorder(),
+        plain,
+        folder,
+        overwrite=overwrite,
+        rank=own_rank,
+        driven=True,
+        strict=strict,
     )
     if not resume:
         stream.check_free()
@@ -118,7 +124,7 @@ def run(
         return finished
 
     with evaluating(model):
-        result = _count(job, stream, strict)
+        result = _count(job, stream)
         result = _improve(job, result, settings, loss)
     result._warn()
     if folder is not None and rank == 0:
@@ -126,8 +132,8 @@ def run(
             _finish(result, folder, stream)
         except OSError as error:
             if strict:
-                raise
-            warn(f"cannot write to {folder} ({error}); the result is only in memory")
+                raise _folder.write_error(folder, error) from error
+            warn(f"{_folder.write_error(folder, error)}; the result is only in memory")
     job.gather(None)  # so that every rank can read the folder on return
     return result
 
@@ -181,20 +187,19 @@ def _resume(stream: Stream) -> Result | None:
     return None
 
 
-def _count(job: Job, stream: Stream, strict: bool) -> Result:
+def _count(job: Job, stream: Stream) -> Result:
     recorder = stream.recorder
     stream.start()
     try:
-        count_dense(job, stream, strict)
+        count_dense(job, stream)
     except BaseException:
         recorder.roll_back()
-        stream.close(write=recorder.steps > 0 and not (strict and stream.failure))
+        stream.close(write=recorder.steps > 0)
         raise
     # A run with no later stage is about to be written as finished.
     is_last = job.ranks == 1 and stream.settings.recipe["method"] == "uniform"
     stream.close(finished=is_last)
-    if strict and stream.failure:
-        raise stream.failure
+    stream.raise_if_failed()
     result = job.pool(stream.result(recorder.committed()))
     if not result._settings.steps:
         raise InputError("there are no batches to calibrate on")
@@ -223,7 +228,7 @@ def _finish(result: Result, folder: Path, stream: Stream) -> None:
     if stream.rank is None and result._settings.method == "uniform":
         return  # the stream's last write was this very result
     if stream.rank is None and not stream.claimed:
-        raise stream.failure or FileNotFoundError("nothing was counted")
+        return  # the stream has warned, and whatever is in the folder is not this run's
     result._write(folder)
     if stream.rank is not None:
         _folder.write_bytes(folder / _folder.HISTORY, result._history.read())

@@ -26,7 +26,7 @@ from ._hooks import Tap
 from ._layers import Patterns, Site, find_sites, unwrap
 from ._mask import Mask
 from ._passes import rounding
-from ._positions import Positions, Rows, is_causal
+from ._positions import IGNORED_LABEL, Positions, Rows, is_causal
 from ._precision import check_precision
 from ._record import Allocation
 from ._recorder import row_groups
@@ -42,7 +42,6 @@ if TYPE_CHECKING:
 Metric = Callable[[Any, Any], float | Tensor]
 
 _TOKENS_AT_ONCE = 128  # bounds the [tokens, vocabulary] temporaries
-_IGNORED_LABEL = -100
 TARGETS = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7)
 
 
@@ -63,14 +62,14 @@ class _ZeroCounter(Visitor):
 
 def _next_tokens(model: nn.Module, batch: Batch, real: Tensor) -> Tensor:
     """[batch, tokens]: the token that each position predicts, where that is known."""
-    targets = torch.full_like(real, _IGNORED_LABEL, dtype=torch.long)
+    targets = torch.full_like(real, IGNORED_LABEL, dtype=torch.long)
     inner, ids = unwrap(model), token_ids(batch)
     labels = batch.get("labels") if isinstance(batch, Mapping) else None
     if getattr(getattr(inner, "config", None), "is_encoder_decoder", False):
         return targets if labels is None else labels.to(targets)
     if is_causal(inner) is not False and ids is not None and ids.shape == real.shape:
         following = (ids if labels is None else labels).to(targets)[:, 1:]
-        targets[:, :-1] = following.where(real[:, 1:], _IGNORED_LABEL)
+        targets[:, :-1] = following.where(real[:, 1:], IGNORED_LABEL)
     return targets
 
 
@@ -101,7 +100,7 @@ class _Score:
             sums["dense_nll"] += nn.functional.nll_loss(p, target, reduction="sum").item()
             sums["nll"] += nn.functional.nll_loss(q, target, reduction="sum").item()
         tokens = len(targets)
-        sums["targets"] += (targets != _IGNORED_LABEL).sum().item()
+        sums["targets"] += (targets != IGNORED_LABEL).sum().item()
         moments = {"kl": kl, "tokens": tokens, "kl*kl": kl * kl, "kl*tokens": kl * tokens}
         for key, value in (moments | {"tokens*tokens": tokens**2, "sequences": 1}).items():
             sums[key] += value
@@ -127,10 +126,10 @@ class _Score:
         shares = {
             layer: zeros / elements
             for site, counter in self.counters.items()
-            for layer, (zeros, elements) in zip(
-                site.layers, counter.totals.T[1:].tolist(), strict=True
+            for layer, chosen, (zeros, elements) in zip(
+                site.layers, self.masks[site].chosen, counter.totals.T[1:].tolist(), strict=True
             )
-            if elements
+            if chosen and elements
         }
         if not shares:
             raise InputError("no input reached a masked layer, outside padding and dense prefix")

@@ -42,6 +42,10 @@ def write_bytes(path: Path, data: bytes, durable: bool = False) -> None:
             os.fsync(file.fileno())
 
 
+def write_error(folder: Path | None, cause: OSError) -> OSError:
+    return OSError(f"cannot write to {folder}: {cause.strerror or cause}")
+
+
 def write_json(path: Path, value: object) -> None:
     write_bytes(path, (json.dumps(value, indent=4, allow_nan=False) + "\n").encode())
 

@@ -188,12 +188,12 @@ def find_sites(model: nn.Module) -> list[Site]:
     if not isinstance(model, nn.Module):
         raise InputError(f"expected a torch.nn.Module, not {type(model).__name__}")
     modules = list(_walk(model, "", set()))
+    if any(isinstance(module, torch.jit.ScriptModule) for _, module in modules):
+        raise InputError("a TorchScript module takes no hooks: pass the original model")
     roles = _roles(model, modules)
     bypassed = {m.out_proj for _, m in modules if type(m) is nn.MultiheadAttention}
     sites: list[Site] = []
     for name, module in modules:
-        if isinstance(module, torch.jit.ScriptModule):
-            raise InputError("a TorchScript module takes no hooks: pass the original model")
         if getattr(module, "_distribute_module_applied", False) or vars(module).get("_tp_size"):
             refuse_tensor_parallel(name)
         role = roles.get(module, "linear")

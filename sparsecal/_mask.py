@@ -24,26 +24,28 @@ def _rounded_up(values: Sequence[Sequence[float]], dtype: torch.dtype) -> Tensor
 
 
 class Mask(Visitor):
-    """`thresholds` and `bounds` have an entry, and `bias` a row, for each layer of the site."""
+    """`thresholds` and `bounds` have an entry, and `bias` a row, for each layer of the site.
+
+    An expert with no threshold stays dense.
+    """
 
     order = Order.MASK
 
     def __init__(
         self,
-        thresholds: Sequence[float],
+        thresholds: Sequence[float | None],
         bounds: Sequence[float] | None = None,
         bias: Tensor | None = None,
     ) -> None:
         self.bias = bias
         self.changes_output = bias is not None
+        self.chosen = [threshold is not None for threshold in thresholds]
         self.masks = any(thresholds)
         self.clips = bounds is not None
+        limits = [[each or 0.0 for each in thresholds], bounds or [math.inf] * len(thresholds)]
         with torch.inference_mode(False):
             # Per dtype, [2, layers]: the thresholds, then the bounds.
-            self._limits = {
-                dtype: _rounded_up([thresholds, bounds or [math.inf] * len(thresholds)], dtype)
-                for dtype in _DTYPES
-            }
+            self._limits = {dtype: _rounded_up(limits, dtype) for dtype in _DTYPES}
         self.threshold = {dtype: float(each[0, 0]) for dtype, each in self._limits.items()}
         self.bound = {dtype: float(each[1, 0]) for dtype, each in self._limits.items()}
 

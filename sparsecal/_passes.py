@@ -83,7 +83,7 @@ def rounding(model: nn.Module, sites: Iterable[Site], precision: str | None) -> 
         yield
 
 
-def count_dense(job: Job, stream: Stream, strict: bool) -> None:
+def count_dense(job: Job, stream: Stream) -> None:
     """The first pass, streamed to files. It starts after the batches that the recorder holds."""
     recorder, committed_at = stream.recorder, time.monotonic()
     with job.visiting(recorder.counters):
@@ -95,8 +95,7 @@ def count_dense(job: Job, stream: Stream, strict: bool) -> None:
             if recorder.on_cpu or time.monotonic() > committed_at + _DEVICE_COMMIT_SECONDS:
                 recorder.commit()
                 committed_at = time.monotonic()
-            if strict and stream.failure:
-                raise stream.failure
+            stream.raise_if_failed()
     recorder.commit()
 
 

@@ -18,7 +18,8 @@ from torch.utils.module_tracker import ModuleTracker
 from ._layers import Site, is_transformers_model, unwrap
 
 _TRACKER = ModuleTracker()
-_IGNORED_LABEL = -100
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by model and by release
+IGNORED_LABEL = -100
 
 
 def in_backward() -> bool:
@@ -86,10 +87,19 @@ def _fit(per_token: Tensor | None, x: Tensor) -> Tensor | None:
 
 
 def _cached_tokens(arguments: Mapping[str, Any]) -> int | Tensor:
-    if (state := arguments.get("cache_params")) is not None:
-        return 1 << 30 if state.has_previous_state() else 0  # recurrent models keep no length
-    cache = arguments.get("past_key_values")
-    return cache.get_seq_length() if hasattr(cache, "get_seq_length") else 0  # type: ignore[union-attr]
+    cache = _first(arguments, *_CACHE_NAMES)
+    if not hasattr(cache, "get_seq_length"):
+        return 0
+    try:
+        return cache.get_seq_length()
+    except ValueError:  # some recurrent models' caches keep no length
+        return 1 << 30 if cache.has_previous_state() else 0
+
+
+def _ending_now(mask: Tensor, tokens: int, past: int | Tensor) -> Tensor:
+    """A static cache's mask runs on to the cache's capacity: move that blank tail to the front."""
+    columns = torch.arange(mask.shape[1], device=mask.device) + (past + tokens - mask.shape[1])
+    return mask[:, columns.clamp(0, mask.shape[1] - 1)] * (columns >= 0)
 
 
 def _attends_to_itself(mask: Any, tokens: int, past: int | Tensor) -> Tensor | None:
@@ -114,7 +124,7 @@ def is_causal(model: nn.Module) -> bool | None:
         return any(flag is True for flag in flags)
     if hasattr(config, "is_decoder"):
         return bool(config.is_decoder or getattr(config, "is_encoder_decoder", False))
-    return bool({"past_key_values", "cache_params"} & set(_parameters(model)))
+    return bool(set(_CACHE_NAMES) & set(_parameters(model)))
 
 
 def _parameters(module: nn.Module) -> list[str]:
@@ -146,7 +156,7 @@ class _Owner:
         if self.seq2seq:
             mask, labels = arguments.get("decoder_attention_mask"), arguments.get("labels")
             if mask is None and _is_matrix(labels):  # collators mark padding in the labels alone
-                scored = labels != _IGNORED_LABEL
+                scored = labels != IGNORED_LABEL
                 if scored.shape == self.tokens(arguments).shape[:2]:  # type: ignore[union-attr]
                     return scored.flip(1).cumsum(1).flip(1) > 0  # up to the last scored token
             return mask
@@ -227,11 +237,14 @@ class Positions:
 
         tokens, real, dense = owner.tokens(arguments), None, None
         if _is_matrix(mask):
+            is_static = getattr(_first(arguments, *_CACHE_NAMES), "is_compileable", False)
+            if is_static and tokens is not None and mask.shape[1] > tokens.shape[1]:
+                mask = _ending_now(mask, tokens.shape[1], _cached_tokens(arguments))
             cached = 0 if tokens is None else mask.shape[1] - tokens.shape[1]
             real = mask[:, cached:] > 0
         elif tokens is not None and mask is not None:
             real = _attends_to_itself(mask, tokens.shape[1], _cached_tokens(arguments))
-        if real is not None and tokens is not None and len(real) == 1:
+        if real is not None and tokens is not None and real.shape[0] == 1:
             real = real.expand(tokens.shape[0], -1)
         if self.dense_prefix and tokens is not None and owner.causal is not False:
             dense = self._prefix(owner, arguments, tokens, mask, real)
@@ -258,19 +271,18 @@ class Positions:
     ) -> Tensor:
         """[batch, tokens]: True at the first `dense_prefix` real tokens of each sequence."""
         batch, length = tokens.shape[:2]
-        if real is None:
-            real = torch.ones(batch, length, dtype=torch.bool, device=tokens.device)
+        count = torch.arange(length, device=tokens.device) + 1 if real is None else real.cumsum(1)
         before = _cached_tokens(arguments)
         if _is_matrix(mask):
             covered = mask[:, : mask.shape[1] - length]  # the cached tokens, if it covers them
             before = (covered > 0).sum(1, keepdim=True) if covered.shape[1] else before
-        dense = before + real.cumsum(1) <= self.dense_prefix
+        dense = before + count <= self.dense_prefix
         given = _first(arguments, "position_ids", "input_pos")
         if isinstance(given, Tensor) and given.dim() <= 2 and not _is_matrix(mask):
             # Packed sequences restart their positions, and a plain module has nothing else.
             restarts = given < self.dense_prefix
             dense = restarts if owner.causal is None else dense | restarts
-        return dense & real
+        return dense.expand(batch, length) if real is None else dense & real
 
     def rows(self, site: Site, x: Tensor) -> Rows:
         """What is known about the rows of x, which is about to enter the site."""
@@ -300,7 +312,8 @@ def _restore(owner: _Owner, scope: _Scope, _: Tensor) -> None:
 
 def _is_memory(x: Tensor, scope: _Scope) -> bool:
     assert scope.memory is not None
-    if x is scope.memory or x.shape != scope.memory.shape:
+    # In an export, comparing the shapes would tie the decoder's length to the encoder's.
+    if x is scope.memory or torch.compiler.is_exporting() or x.shape != scope.memory.shape:
         return x is scope.memory
     own = scope.dense if scope.real is None else scope.real
     if own is not None and own.shape != x.shape[:2]:

@@ -153,7 +153,7 @@ def build_masks(
         names = [layer.name if layer.name in chosen else None for layer in site.layers]
         if names.count(None) < len(names):
             masks[site] = Mask(
-                [0.0 if name is None else chosen[name] for name in names],
+                [chosen.get(layer.name) for layer in site.layers],
                 [math.inf if name is None else maxima[name] for name in names] if clip else None,
                 _stack_biases(site, [None if name is None else biases.get(name) for name in names]),
             )

@@ -23,7 +23,8 @@ class Stream:
     """The files of one recorder. With no folder, only a history is kept, in memory.
 
     When `driven`, the caller commits between batches and the state file holds whole batches.
-    As one of several ranks, it writes a folder of its own inside `folder`.
+    As one of several ranks, it writes a folder of its own inside `folder`. A failed write is
+    a warning, unless `strict`: then it waits for `raise_if_failed`.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class Stream:
         overwrite: bool = False,
         rank: int | None = None,
         driven: bool = False,
+        strict: bool = False,
     ) -> None:
         self.recorder, self.settings, self.root, self.rank = recorder, settings, folder, rank
         self.folder = (
@@ -43,7 +45,7 @@ class Stream:
         self.history = History(self.folder and self.folder / _folder.HISTORY)
         self.failure: OSError | None = None
         self.closed = False
-        self._overwrite, self._driven = overwrite, driven
+        self._overwrite, self._driven, self._strict = overwrite, driven, strict
         self.claimed = self._state_is_stale = self._finished = False
         self._state_written_at = -math.inf
         self._lock = threading.RLock()
@@ -97,9 +99,10 @@ class Stream:
         try:
             self._write(with_state, final)
         except OSError as error:
-            is_new, self.failure = self.failure is None, error
-            if is_new or final:
-                warn(f"cannot write to {self.folder} ({error}); the last good files are kept")
+            is_new = self.failure is None
+            self.failure = _folder.write_error(self.folder, error)
+            if (is_new or final) and not self._strict:
+                warn(f"{self.failure}; the last good files are kept")
         else:
             self.failure = None
 
@@ -145,6 +148,10 @@ class Stream:
             for name, seen in self.recorder.take_interval().items()
             if seen.count and name in thresholds
         )
+
+    def raise_if_failed(self) -> None:
+        if self._strict and self.failure:
+            raise self.failure
 
     def close_soon(self) -> None:
         """Leave closing to the thread. Safe wherever the garbage collector may run."""

@@ -31,6 +31,7 @@ _FAMILIES = {
     "gpt2": ("GPT2LMHeadModel", _SIZES),
     "opt": ("OPTForCausalLM", _SIZES | {"ffn_dim": 48, "word_embed_proj_dim": 32}),
     "bloom": ("BloomForCausalLM", _SIZES),
+    "mamba": ("MambaForCausalLM", _SIZES | {"state_size": 4}),
     "mixtral": ("MixtralForCausalLM", _EXPERTS),
     "qwen_moe": (
         "Qwen3MoeForCausalLM",

@@ -90,11 +90,7 @@ def evaluate(
     else:
         shares = scores.layer_sparsity.items() if layers else ()
         print_table([*((name, f"{share:.4f}") for name, share in shares), *_rows(scores)], left=2)
-    if (
-        clip
-        or include
-        or exclude
-        or dense_prefix != 1
-        or not result._store(EVALUATION, asdict(scores))
-    ):
+    altered = clip or include or exclude or dense_prefix != 1
+    altered = altered or scores.simulate != result._settings.simulate
+    if altered or not result._store(EVALUATION, asdict(scores)):
         note("These scores are not stored: they are not those of the run as it stands.")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from .._data import Source, sample_windows
 from .._errors import InputError, check_sparsity, warn
-from .._folder import check_free
+from .._folder import check_free, write_error
 from .console import note
 
 if TYPE_CHECKING:
@@ -119,4 +119,4 @@ def check_output(folder: Path, overwrite: bool) -> None:
     try:
         tempfile.TemporaryFile(dir=nearest).close()
     except OSError as error:
-        raise OSError(f"cannot write to {folder}: {error.strerror}") from error
+        raise write_error(folder, error) from error

@@ -1,0 +1,84 @@
+"""Real gloo processes on the loopback address."""
+
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+import ranks
+from ranks import BATCHES
+from support import assert_close, assert_same, counts, tiny
+
+from sparsecal import calibrate, load
+
+pytestmark = pytest.mark.xdist_group("distributed")
+
+
+def torchrun(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    address = ["--master-addr", "127.0.0.1", "--master-port", str(port)]
+    done = subprocess.run(
+        [sys.executable, *launcher, *address, *map(str, arguments)],
+        env=os.environ | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    torchrun(ranks.__file__, folder)
+    return folder
+
+
+@pytest.mark.parametrize("name", ["ddp", "gathered-0", "gathered-1"])
+def test_ddp_with_uneven_batches_gives_one_result(runs, name):
+    assert (runs / name / "thresholds.json").exists()
+    assert_close(load(runs / name), calibrate(tiny("llama"), BATCHES))
+
+
+def test_fsdp2(runs):
+    assert_close(load(runs / "fsdp"), calibrate(tiny("llama"), BATCHES[:4]))
+
+
+@pytest.mark.parametrize("name", ["exact", "idle-rank"])
+def test_exact_equals_one_process(runs, name):
+    assert_same(load(runs / name), calibrate(tiny("llama"), BATCHES, exact=True))
+
+
+@pytest.mark.filterwarnings("ignore:.*no token was routed")
+def test_ranks_that_use_different_experts_give_the_union(runs):
+    assert_same(load(runs / "experts"), calibrate(tiny("mixtral"), ranks.SINGLE_TOKENS, exact=True))
+
+
+def test_allocation_equals_one_process(runs):
+    assert_close(
+        load(runs / "sensitivity"), calibrate(tiny("llama"), BATCHES, allocate="sensitivity")
+    )
+
+
+def test_ranks_learn_the_same_biases(runs):
+    first, second = (load(runs / f"corrected-{rank}")._records[0].bias for rank in (0, 1))
+    assert first.any() and (first == second).all()
+
+
+def test_what_a_dead_rank_had_saved_can_be_merged(runs, cli, tmp_path):
+    assert cli("merge", *(runs / "died").glob("rank-*"), "-o", tmp_path)[0] == 0
+    for folder in (runs / "died", tmp_path):
+        assert counts(load(folder)) == counts(calibrate(tiny("llama"), BATCHES[:3]))
+        assert any("unfinished" in text for text in load(folder).warnings)
+
+
+def test_the_command_under_torchrun_equals_one_process(checkpoint, cli, tmp_path):
+    command = ["run", "--model", checkpoint, "--num-samples", 5, "--seq-len", 32, "--exact"]
+    printed = torchrun("-m", "sparsecal", *command, "-o", tmp_path / "two")
+    assert cli(*command, "-o", tmp_path / "one")[0] == 0
+    assert load(tmp_path / "two").to_frame().equals(load(tmp_path / "one").to_frame())
+    assert printed.count("Wrote") == 1 and not list((tmp_path / "two").glob("rank-*"))

@@ -1,0 +1,193 @@
+"""A run's folder: saving, loading, merging, resuming, and writes that fail."""
+
+import errno
+import json
+import random
+from pathlib import Path
+
+import pytest
+import safetensors.numpy
+import torch
+from support import assert_same, counts, mlp, tiny, tokens
+
+from sparsecal import Calibrator, InputError, SparsecalWarning, _history, calibrate, evaluate, load
+
+STATE = "calibration.safetensors"
+
+
+@pytest.fixture
+def batches():
+    return list(torch.randn(7, 40, 16))
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_a_folder_holds_the_four_files_and_loads_whole(tmp_path, batches):
+    result = calibrate(mlp(), batches, exact=True, output=tmp_path / "a")
+    load(tmp_path / "a").save(tmp_path / "b")
+    for folder in (tmp_path / "a", tmp_path / "b"):
+        files = contents(folder)
+        assert files.keys() == {STATE, "thresholds.json", "max_values.json", "history.jsonl"}
+        assert json.loads(files["thresholds.json"]) == result.thresholds()
+        assert json.loads(files["max_values.json"]) == result.max_values()
+        assert load(folder).to_frame().equals(result.to_frame())
+        assert load(folder).history()["step"].max() == 7
+        assert len({path.stat().st_mode for path in folder.iterdir()}) == 1  # no private 0600
+
+
+def test_format_version_1_opens_whole():
+    folder = Path(__file__).parent / "fixtures" / "v1"
+    result = load(folder)
+    assert result.thresholds() == json.loads((folder / "thresholds.json").read_text())
+    assert result.max_values() == json.loads((folder / "max_values.json").read_text())
+    assert counts(result) == {"0": 2560, "2": 3840}
+    assert result.to_frame()["sensitivity"].notna().all() and len(result.history()) == 2
+    assert [len(record.bias) for record in result._records] == [24, 8]
+    assert result.evaluation.output_error > 0
+
+
+def test_a_run_is_replaced_only_with_overwrite(tmp_path, batches):
+    calibrate(mlp(), batches, output=tmp_path)
+    (tmp_path / "notes.txt").write_text("mine")
+    before, other = contents(tmp_path), calibrate(mlp(), batches[:1])
+    for attempt in (
+        lambda: Calibrator(mlp(), output=tmp_path),
+        lambda: calibrate(mlp(), batches, output=tmp_path),
+        lambda: other.save(tmp_path),
+    ):
+        with pytest.raises(InputError, match="already holds a run"):
+            attempt()
+    with pytest.raises(RuntimeError):  # a run that never gets going replaces nothing
+        calibrate(mlp(), [torch.randn(3, 5)], output=tmp_path, overwrite=True)
+    assert contents(tmp_path) == before
+    calibrate(mlp(), batches[:1], output=tmp_path, overwrite=True)
+    assert_same(load(tmp_path), other)
+    assert len(load(tmp_path).history()) == 2 and (tmp_path / "notes.txt").exists()
+
+
+def test_damage_anywhere_is_noticed_or_harmless(tmp_path, batches):
+    result = calibrate(mlp(), batches, output=tmp_path)
+    data, chance = (tmp_path / STATE).read_bytes(), random.Random(0)
+    for at in [*range(0, 900, 7), *chance.sample(range(len(data)), 50)]:
+        flipped = data[:at] + bytes([data[at] ^ 1 << chance.randrange(8)]) + data[at + 1 :]
+        for damaged in (flipped, data[:at]):
+            (tmp_path / STATE).write_bytes(damaged)
+            try:
+                assert load(tmp_path).to_frame().equals(result.to_frame())
+            except InputError as error:
+                assert STATE in str(error)
+
+
+def test_a_newer_or_foreign_file_is_refused(tmp_path):
+    for metadata, message in [({"format": "sparsecal", "version": "2"}, "upgrade"), ({}, "not wr")]:
+        (tmp_path / STATE).write_bytes(safetensors.numpy.save({}, metadata or None))
+        with pytest.raises(InputError, match=message):
+            load(tmp_path)
+
+
+def test_merging_equals_one_run_over_all_the_data(batches):
+    first, second = calibrate(mlp(), batches[:2]), calibrate(mlp(), batches[2:])
+    assert_same(first.merge(second), calibrate(mlp(), batches))
+    assert_same(second.merge(first), calibrate(mlp(), batches))
+    with pytest.warns(SparsecalWarning, match="no longer exact"):
+        calibrate(mlp(), batches, exact=True).merge(first)
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (lambda b: calibrate(mlp(seed=1), b), "other weights"),
+        (lambda b: calibrate(tiny("llama"), tokens()), r"layers \(0, 2"),
+        (lambda b: calibrate(mlp(), b, 0.6), r"sparsity \(0.5 and 0.6\)"),
+        (lambda b: calibrate(mlp(), b, exclude="2"), "exclude"),
+        (lambda b: calibrate(mlp().double(), [b[0].double()]), "dtype"),
+        (lambda b: calibrate(mlp(), b, refine=True), "depend on its own masks"),
+    ],
+)
+def test_merge_says_how_runs_differ(other, message, batches):
+    with pytest.raises(InputError, match=message):
+        calibrate(mlp(), batches).merge(other(batches))
+
+
+@pytest.mark.parametrize("options", [{}, {"exact": True}, {"refine": True}], ids=str)
+def test_resuming_after_an_interrupt_inside_a_batch(tmp_path, batches, options):
+    model, calls = mlp(), iter(range(4))
+
+    def interrupt(*_):
+        if next(calls, None) is None:
+            raise KeyboardInterrupt
+
+    handle = model[1].register_forward_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        calibrate(model, batches, output=tmp_path, **options)
+    handle.remove()
+    assert_same(load(tmp_path), calibrate(model, batches[:4]))
+    assert any("unfinished" in text for text in load(tmp_path).warnings)
+    with pytest.raises(InputError, match=r"cannot resume.*sparsity"):
+        calibrate(model, batches, 0.3, output=tmp_path, resume=True, **options)
+    expected = calibrate(model, batches, **options).to_frame()
+    for _ in range(2):  # the second finds it finished
+        assert (
+            calibrate(model, batches, output=tmp_path, resume=True, **options)
+            .to_frame()
+            .equals(expected)
+        )
+    assert load(tmp_path).to_frame().equals(expected)
+
+
+def test_a_full_disk_keeps_the_last_good_files_and_the_loop_goes_on(tmp_path, batches, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    model = mlp()
+    with Calibrator(model, output=tmp_path) as calibrator:
+        model(batches[0])
+        calibrator.flush()
+        before = contents(tmp_path)
+        with monkeypatch.context() as patch, pytest.warns(SparsecalWarning, match="No space left"):
+            patch.setattr("os.fsync", full)
+            model(batches[1])
+            calibrator.flush()
+        assert contents(tmp_path) == before
+    assert_same(load(tmp_path), calibrate(model, batches[:2]))
+
+
+def test_an_unwritable_folder_warns_and_the_result_survives(tmp_path, batches):
+    (tmp_path / "file").touch()
+    with pytest.warns(SparsecalWarning, match="cannot write"):
+        result = calibrate(mlp(), batches, exact=True, output=tmp_path / "file" / "run")
+    assert_same(result, calibrate(mlp(), batches, exact=True))
+
+
+@pytest.mark.parametrize("layers", [211, 31_000])
+def test_a_week_of_history_stays_under_100_mb(layers, monkeypatch):
+    history, now = _history.History(), 0.0
+    monkeypatch.setattr(_history.time, "monotonic", lambda: now)
+    row = (10**6, "model.layers.10.mlp.experts.100.gate_up_proj", *[0.012345678901234567] * 4)
+    history.append([row])
+    line, updates = len(history.read()), 0
+    while now < 7 * 24 * 3600:
+        now += 1.5
+        if history.is_due():
+            history.append([])
+            history._size, updates = history._size + line * layers, updates + 1
+    assert updates > 10 and history._size < 100e6
+
+
+def test_half_a_history_line_is_ignored(tmp_path, batches):
+    calibrate(mlp(), batches, output=tmp_path)
+    with (tmp_path / "history.jsonl").open("a") as file:
+        file.write('{"step": 8, "na')
+    assert load(tmp_path).history()["step"].max() == 7
+
+
+def test_scores_of_other_thresholds_are_not_shown(tmp_path, batches):
+    calibrate(mlp(), batches, output=tmp_path)
+    result = load(tmp_path)
+    scores = evaluate(mlp(), result, batches)
+    result._store("eval.json", vars(scores))
+    assert load(tmp_path).evaluation == scores
+    result.with_sparsity(0.3)._write(tmp_path)
+    assert load(tmp_path).evaluation is None
