@@ -10,6 +10,7 @@ if _TYPE_CHECKING:
     from ._calibrate import calibrate
     from ._calibrator import Calibrator
     from ._evaluate import evaluate, sweep
+    from ._onnx import export_onnx
     from ._result import Result, load
     from ._scores import Evaluation
     from ._sparsify import sparsify
@@ -26,6 +27,7 @@ __all__ = [
     "SparsecalWarning",
     "calibrate",
     "evaluate",
+    "export_onnx",
     "load",
     "plots",
     "sparsify",
@@ -40,6 +42,7 @@ _HOMES = {
     "Result": "_result",
     "calibrate": "_calibrate",
     "evaluate": "_evaluate",
+    "export_onnx": "_onnx",
     "load": "_result",
     "sparsify": "_sparsify",
     "sweep": "_evaluate",

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from . import _concerns, _folder, _format, _scores, _solve
+from . import _concerns, _folder, _format, _mnn, _scores, _solve
 from ._errors import InputError, check_sparsity, name_some, warn
 from ._folder import PathLike
 from ._history import History
@@ -294,7 +294,10 @@ def _pool_ranks(folder: Path) -> Result:
 
 
 def load(folder: PathLike) -> Result:
-    """Open a run's folder, finished or not. Call it again to see a live run's newer counts."""
+    """Open a run's folder, finished or not. Call it again to see a live run's newer counts.
+
+    Also reads thresholds without their counts, as MNN writes them: a JSON file, or its folder.
+    """
     path = Path(folder).absolute()
     if path.name == _folder.STATE:
         path = path.parent
@@ -302,6 +305,8 @@ def load(folder: PathLike) -> Result:
         return read_state(path)
     if _folder.rank_folders(path):
         return _pool_ranks(path)
+    if (file := path / _folder.THRESHOLDS if path.is_dir() else path).is_file():
+        return Result(*_mnn.read(file))  # with no folder: scores are not stored in another tool's
     if not path.exists():
         raise InputError(f"{folder} does not exist")
-    raise InputError(f"{folder} holds no run: there is no {_folder.STATE}")
+    raise InputError(f"{folder} holds no run: there is no {_folder.STATE} or {_folder.THRESHOLDS}")

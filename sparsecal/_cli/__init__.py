@@ -9,7 +9,7 @@ import typer
 
 from .. import __version__
 from .._errors import InputError, SparsecalWarning
-from . import evaluate, merge, report, run, show, sweep
+from . import evaluate, export, merge, report, run, show, sweep
 from .console import note
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ app.command()(merge.merge)
 app.command("eval")(evaluate.evaluate)
 app.command()(sweep.sweep)
 app.command()(report.report)
+app.command()(export.export)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,0 +1,161 @@
+"""MNN's thresholds.json and max_values.json: its op names, and the files as its collector leaves
+them, which appends an entry for every call of a layer and the closing brace only at exit."""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from . import _folder
+from ._errors import InputError, name_some, warn
+from ._layers import Layer, Role
+from ._record import Record, Settings
+
+MAX_BYTES = 16_000_000  # a model of 200 layers writes 11 kB a call
+
+_HEAD, _HEAD_OP = "lm_head", "/lm/lm_head/Linear"
+_OP = re.compile(r"/layers\.(\d+)/([\w/]+)/Linear")
+_MODULE = re.compile(
+    r"(?:model\.)?(?:language_model\.)?layers\.(\d+)\."
+    r"(self_attn\.(?:q|k|v|o|qkv)_proj|mlp\.(?:shared_expert\.)?\w+)"
+)
+_ROLES: dict[Role, str] = {
+    "head": r"(^|\.)lm_head$|^(classifier|score|qa_outputs)$",
+    "adapter": r"\.lora_",
+    "router": r"\.(gate|router|shared_expert_gate)$",
+    "expert": r"\.experts\.\d+\.",
+}
+
+# The beginning of an entry, up to any point. The group is as much of its number as there is.
+_CUT_ENTRY = re.compile(r'\s*(?:"[^"]*(?:"\s*(?::\s*(?:([-+.\deE]+)\s*)?)?)?)?')
+# MNN prints six significant digits. An exponent may still follow them between 1 and 10.
+_ALL_SIX_DIGITS = re.compile(r"0\.0*[1-9]\d{5}|(?=[\d.]{7}$)\d{2,}\.\d+")
+
+
+def op_names(name: str) -> list[str]:
+    """MNN's ops for a layer: none if it has no such op, and three for a fused qkv_proj."""
+    if name == _HEAD:
+        return [_HEAD_OP]
+    if not (found := _MODULE.fullmatch(name)):
+        return []
+    op = f"/layers.{found[1]}/{found[2].replace('.', '/')}/Linear"
+    return [op.replace("qkv_", f"{part}_") for part in "qkv"] if "/qkv_proj/" in op else [op]
+
+
+def _module_name(key: str) -> str | None:
+    if found := _OP.fullmatch(key):
+        return f"model.layers.{found[1]}.{found[2].replace('/', '.')}"
+    if key == _HEAD_OP:
+        return _HEAD
+    return None if key.startswith("/") else key
+
+
+def renamed_for(names: Collection[str], values: Mapping[str, float]) -> dict[str, float]:
+    """Values from MNN's files, under the `names` that a model has for the same ops."""
+    renamed = dict(values)
+    for name in names:
+        parts = [str(_module_name(op)) for op in op_names(name)]
+        if name in values or not all(part in renamed and part not in names for part in parts):
+            continue
+        if len({renamed[part] for part in parts}) > 1:
+            raise InputError(f"{name} is one layer, but the values of {name_some(parts)} differ")
+        for part in parts:
+            renamed[name] = renamed.pop(part)
+    return renamed
+
+
+def _parse(text: str, path: Path) -> list[tuple[str, Any]]:
+    try:
+        entries = json.loads(text, object_pairs_hook=tuple, parse_int=float)
+    except json.JSONDecodeError as error:
+        line = text.split("\n")[error.lineno - 1][max(error.colno - 80, 0) :][:100].strip()
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON, at {line!r}") from error
+    except RecursionError:
+        entries = None
+    if not isinstance(entries, tuple):
+        raise InputError(f"{path} is not a flat JSON object of layer names and numbers")
+    for key, value in entries:
+        if not isinstance(value, float) or not 0 <= value < math.inf:
+            raise InputError(f"{path}: the value of {key!r} must be a finite number, at least 0")
+    return list(entries)
+
+
+def _entries(path: Path) -> list[tuple[str, float]]:
+    """Every whole entry, in the file's order."""
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is larger than the {MAX_BYTES:,} bytes of any list of layers")
+    try:
+        text = path.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is neither a run's folder nor JSON in UTF-8") from error
+    start = text.rfind(",") + 1 or text.find("{") + 1
+    if not start or not (last := _CUT_ENTRY.fullmatch(text, start)):
+        return _parse(text, path)
+
+    entries = _parse(text[:start].removesuffix(",") + "}", path)
+    is_by_mnn = entries and all(float(f"{value:.6g}") == value for _, value in entries)
+    if last[1] and (text[-1].isspace() or (is_by_mnn and _ALL_SIX_DIGITS.fullmatch(last[1]))):
+        entries, loss = _parse(text + "}", path), ""
+    else:
+        loss = f", and {last[0].strip()[:100]!r} is left out" if last[0].strip() else ""
+    warn(f"{path} was cut off: layers may be missing. It has {len(entries)} whole entries{loss}")
+    return entries
+
+
+def _read_values(path: Path) -> dict[str, float]:
+    named = [(_module_name(key), key, value) for key, value in _entries(path)]
+    if unknown := dict.fromkeys(key for name, key, _ in named if name is None):
+        warn(f"{path}: these ops have no known module, and are left out: {name_some(unknown)}")
+    counts = Counter(name for name, _, _ in named if name is not None)
+    if repeated := [name for name, count in counts.items() if count > 1]:
+        warn(f"{path} repeats keys, and the last value of each wins: {name_some(repeated)}")
+    return {name: value for name, _, value in named if name is not None}
+
+
+def _layer(name: str) -> Layer:
+    roles = (role for role, pattern in _ROLES.items() if re.search(pattern, name))
+    return Layer(name, next(roles, "linear"), 0, 0)
+
+
+def read(path: Path) -> tuple[list[Record], Settings]:
+    """A file of thresholds, and the max values beside it that are named alike."""
+    if re.search(r"max_?val", path.name, re.IGNORECASE):
+        raise InputError(f"{path} holds max values, by its name: give the file of thresholds")
+    thresholds = _read_values(path)
+    if not thresholds:
+        raise InputError(f"{path} holds no threshold")
+    beside = path.with_name(path.name.replace("thresholds", "max_values"))
+    maxima = _read_values(beside) if beside != path and beside.is_file() else {}
+    if odd := [name for name in thresholds if maxima.get(name, math.inf) < thresholds[name]]:
+        warn(f"{beside} is of another run, and is left out: it is too low for {name_some(odd)}")
+        maxima = {}
+    records = [
+        Record(_layer(name), stated_threshold=threshold, stated_max=maxima.get(name))
+        for name, threshold in thresholds.items()
+    ]
+    return records, Settings(sparsity=None)
+
+
+def write(
+    folder: Path, thresholds: Mapping[str, float], max_values: Mapping[str, float]
+) -> list[Path]:
+    """Write both files under MNN's names, or the first alone if there are no max values."""
+    nameless = [name for name in thresholds if not op_names(name)]
+    if thresholds.keys() <= {*nameless, _HEAD}:
+        raise InputError(
+            f"MNN has no name for this run's layers ({name_some(thresholds) or 'it has none'}): "
+            "its names are those of Llama-like decoders. Export as ONNX instead"
+        )
+    if nameless:
+        warn(f"MNN has no name for these layers, which are left out: {name_some(nameless)}")
+    files = {_folder.THRESHOLDS: thresholds, _folder.MAX_VALUES: max_values}
+    for file, values in files.items():
+        if values:
+            by_op = {op: value for name, value in values.items() for op in op_names(name)}
+            _folder.write_json(folder / file, by_op)
+        else:
+            _folder.remove_files(folder, file)  # an older export's
+    return [folder / file for file, values in files.items() if values]

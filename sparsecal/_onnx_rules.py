@@ -1,0 +1,137 @@
+"""Tidies an exported graph with onnxscript's passes and rules, and the one rule that it lacks."""
+
+import math
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+from onnxscript import optimizer, rewriter
+from onnxscript.rewriter.rules import common as rules
+
+_MAX_ROUNDS = 100  # a decoder settles in about four
+_SMALL = 8192  # elements of a constant that is cheaper to store than to build
+_BROADCASTING = (
+    *("Where", "Min", "Max", "Add", "Sub", "Mul", "Div", "Pow", "Mod", "And", "Or", "Xor"),
+    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"),
+)
+
+
+def _fill(value: ir.Value) -> np.ndarray | None:
+    """The one number in a tensor that is built at run time, as by `zeros_like`, in its dtype."""
+    node = value.producer()
+    if node is None or node.inputs[:1] == () or node.inputs[0] is None:
+        return None
+    if node.op_type == "ConstantOfShape":
+        given = node.attributes.get_tensor("value")
+        return np.zeros((), np.float32) if given is None else given.numpy().reshape(())
+    if node.op_type == "Expand":
+        given = ir.convenience.get_const_tensor(node.inputs[0])
+        return given.numpy().reshape(()) if given is not None and given.size == 1 else None
+    if node.op_type == "Cast" and (number := _fill(node.inputs[0])) is not None:
+        return number.astype(ir.DataType(node.attributes["to"].as_int()).numpy())
+    return None
+
+
+def _is_implied(shape: ir.Shape | None, others: list[ir.Shape]) -> bool:
+    """Whether broadcasting the others is sure to give every axis of the shape."""
+    return shape is not None and all(
+        any(
+            len(other) >= -axis
+            and (
+                shape[axis] == 1 or (shape[axis] == other[axis] and not shape.is_unknown_dim(axis))
+            )
+            for other in others
+        )
+        for axis in range(-len(shape), 0)
+    )
+
+
+def _needless_fill(node: ir.Node) -> int | None:
+    """The position of an operand that a scalar can stand in for."""
+    for at, value in enumerate(node.inputs):
+        if value is not None and _fill(value) is not None:
+            others = [each.shape for each in node.inputs if each and each is not value]
+            if _is_implied(value.shape, [shape for shape in others if shape is not None]):
+                return at
+    return None
+
+
+def _scalar_for_fill(op_type: str) -> rewriter.RewriteRule:
+    """Where(c, zeros_like(x), x) becomes Where(c, 0, x), and so on.
+
+    onnxscript's `expand_before_binary_op_rules` know neither Where nor ConstantOfShape, and take
+    any two sizes that are unknown for equal.
+    """
+
+    def pattern(op: Any, first: Any) -> Any:
+        return getattr(op, op_type)(first, _allow_other_inputs=True, _outputs=["output"])
+
+    def rewrite(op: Any, output: Any, **_: Any) -> Any:
+        node = output.producer()
+        if (at := _needless_fill(node)) is None:
+            return None
+        inputs = list(node.inputs)
+        inputs[at] = op.Constant(value=ir.tensor(_fill(inputs[at])))
+        return getattr(op, op_type)(*inputs, **node.attributes)
+
+    return rewriter.RewriteRule(pattern, rewrite, name=f"ScalarForFill{op_type}")
+
+
+# In order of priority: at each node, the first rule that fits is applied. The optimiser's own list
+# is not used, because it drops `x + 1e-9` as an addition of zero, and an epsilon is there for the
+# all-zero rows that masks make likely.
+RULES = [
+    *map(_scalar_for_fill, _BROADCASTING),
+    rules.min_max_rule,
+    rules.max_min_rule,
+    rules.successive_clip_rule,
+    rules.successive_clip_relu_rule,
+    rules.successive_relu_rule,
+    rules.no_op_cast_rule,
+    rules.no_op_expand_rule,
+    rules.no_op_transpose_rule,
+    rules.collapse_slice_rule,
+    rules.collapse_slice2_rule,
+    rules.transpose_transpose_rule,
+    rules.unsqueeze_unsqueeze_rule,
+    rules.squeeze_reshape_1d_rule,
+    rules.reshape_reshape_rule,
+    rules.materialize_reshape_shape_rule,
+]
+
+
+def _is_small_fill(node: ir.Node) -> bool | None:
+    """True to fold, which the optimiser never does to a ConstantOfShape; None leaves it to decide."""
+    if node.op_type != "ConstantOfShape" or node.inputs[0] is None:
+        return None
+    shape = ir.convenience.get_const_tensor(node.inputs[0])
+    return shape is not None and math.prod(shape.numpy().tolist()) <= _SMALL
+
+
+def _one_round(model: ir.Model) -> bool:
+    """Whether anything changed."""
+    folded = optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_is_small_fill)
+    rewritten = ir.passes.Sequential(
+        rewriter.RewritePass(RULES),
+        passes.RemoveUnusedNodesPass(),
+        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        # Equal thresholds become one constant, and then the masks of q, k and v one mask.
+        passes.DeduplicateInitializersPass(),
+        passes.CommonSubexpressionEliminationPass(),
+    )(model)
+    return folded.modified or rewritten.modified
+
+
+def tidy(model: ir.Model) -> None:
+    """Fold, rewrite and merge until nothing changes."""
+    passes.InlinePass()(model)
+    for _ in range(_MAX_ROUNDS):
+        if not _one_round(model):
+            break
+    ir.passes.Sequential(
+        passes.RemoveUnusedOpsetsPass(),
+        passes.OutputFixPass(),
+        passes.NameFixPass(),
+        passes.ClearMetadataAndDocStringPass(),  # stack traces, with the user's paths
+    )(model)
