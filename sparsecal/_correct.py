@@ -11,11 +11,12 @@ from ._batches import Batch, forward, frozen, is_over_vocabulary, main_output, r
 from ._errors import InputError
 from ._hooks import Tap
 from ._layers import Site
+from ._mask import Mask
 from ._passes import DENSE_PREFIX, Job, with_counts_of
 from ._positions import Positions, Rows
 from ._result import Result
 from ._sparsify import build_masks
-from ._visitor import Visitor
+from ._visitor import Order, Visitor
 
 _ROUNDS = 8  # the biases move the inputs, so the thresholds are solved again after each round
 _STEPS_A_ROUND = 8
@@ -29,6 +30,26 @@ class _OutputSize(Visitor):
     def after(self, y: Tensor, rows: Rows) -> Tensor:
         self.median = y.abs().float().nanmedian().item() if y.numel() else self.median
         return y
+
+
+class _Learning(Visitor):
+    """A mask with a bias in training, and a gradient that passes straight through.
+
+    The true gradient is blind to inputs that cross the threshold. Averaged over the inputs, with
+    those jumps counted, a mask's slope is close to 1.
+    """
+
+    order = Order.MASK
+    changes_output = True
+
+    def __init__(self, mask: Mask, bias: Tensor) -> None:
+        self.mask, mask.bias = mask, bias
+
+    def before(self, x: Tensor, rows: Rows) -> Tensor:
+        return x + (self.mask.before(x.detach(), rows) - x.detach())
+
+    def after(self, y: Tensor, rows: Rows) -> Tensor:
+        return self.mask.after(y, rows)
 
 
 def _endless(job: Job) -> Iterator[Batch]:
@@ -92,12 +113,11 @@ def learn_biases(job: Job, result: Result) -> Result:
     for step in job.progress(range(steps), "learning biases"):
         if step % _STEPS_A_ROUND == 0:
             recorder, masks = job.new_recorder(), build_masks(job.sites, latest)
-            for site, mask in masks.items():
-                mask.bias, mask.changes_output = biases[site], True
+            learning = {site: _Learning(mask, biases[site]) for site, mask in masks.items()}
         if (batch := next(batches, None)) is not None:
             dense = main_output(forward(job.model, batch))
             visiting = job.visiting(recorder.counters, prefix=DENSE_PREFIX)
-            with visiting, Tap(positions, masks), frozen(job.model):
+            with visiting, Tap(positions, learning), frozen(job.model):
                 sparse = main_output(forward(job.model, batch))
                 _distance(job, batch, dense, sparse).backward(inputs=list(biases.values()))
         _add_up_gradients(job, list(biases.values()))

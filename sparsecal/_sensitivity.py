@@ -18,34 +18,47 @@ from ._batches import (
     to_device,
 )
 from ._errors import InputError, name_some, warn
-from ._layers import Site
+from ._mask import Mask
 from ._passes import DENSE_PREFIX, Job
 from ._positions import Rows
 from ._recorder import row_groups
 from ._result import Result
+from ._sparsify import build_masks
+from ._statistic import Histogram
 from ._visitor import Visitor
 
 Loss = Callable[[Any, Any], Tensor]
 
 
 class _Probe(Visitor):
-    """Sums the squared gradient at a site's input."""
+    """Weighs what a trial mask would drop at a site against the gradient there.
 
-    def __init__(self, site: Site, anchor: Tensor) -> None:
-        self.anchor = anchor
-        self.squares = torch.zeros(len(site.layers), dtype=torch.float64)
+    Per token, dropping d changes the loss by about gradient . d. Squaring that sum, rather than
+    each of its terms, keeps the ways in which a token's errors add up or cancel.
+    """
+
+    def __init__(self, trial: Mask, anchor: Tensor) -> None:
+        self.trial, self.anchor = trial, anchor
+        self.sums = torch.zeros(len(trial.chosen), 2, dtype=torch.float64)  # harm, energy
 
     def before(self, x: Tensor, rows: Rows) -> Tensor:
         # A tensor of its own: q, k and v share an input, and each needs its own gradient.
-        own, group = x + self.anchor, row_groups(rows)
+        own, x = x + self.anchor, x.detach()
         if own.requires_grad:
-            own.register_hook(lambda gradient: self._add(gradient, group))
+            own.register_hook(lambda gradient: self._add(x, rows, gradient))
         return own
 
-    def _add(self, gradient: Tensor, group: Tensor | None) -> None:
-        squares = gradient.float().square().sum(-1).flatten().cpu().double()
-        group = torch.zeros(len(squares), dtype=torch.long) if group is None else group.cpu()
-        self.squares.index_add_(0, group[group >= 0], squares[group >= 0])
+    def _add(self, x: Tensor, rows: Rows, gradient: Tensor) -> None:
+        dropped, group = (x - self.trial.before(x, rows)).float(), row_groups(rows)
+        harm = (gradient * dropped).sum(-1).flatten().cpu().double().square()
+        sums = torch.stack([harm, dropped.square().sum(-1).flatten().cpu().double()], 1)
+        group = torch.zeros(len(sums), dtype=torch.long) if group is None else group.cpu()
+        self.sums.index_add_(0, group[group >= 0], sums[group >= 0])
+
+
+def _trial_threshold(seen: Histogram) -> float:
+    """Drops the smaller half of the non-zero inputs, whatever the target, so it serves for all."""
+    return seen.threshold((1 + seen.sparsity_at(0)) / 2) if seen.max else 0.0
 
 
 def _own_label_loss(job: Job, output: Any, batch: Batch, seed: int) -> Tensor:
@@ -66,10 +79,10 @@ def _own_label_loss(job: Job, output: Any, batch: Batch, seed: int) -> Tensor:
 
 
 def measure_sensitivities(job: Job, result: Result, loss: Loss | None) -> Result:
-    """Give each masked layer its mean squared input gradient, from every other batch."""
+    """Give each masked layer its harm for each unit of energy dropped, from every other batch."""
     anchor = torch.zeros((), requires_grad=True)
-    wanted = {r.layer for r in result._records if r.observed and r.layer.masked_by_default}
-    probes = {site: _Probe(site, anchor) for site in job.sites if wanted & set(site.layers)}
+    trial = {r.layer.name: _trial_threshold(r.seen) for r in result._records if r.observed}
+    probes = {site: _Probe(mask, anchor) for site, mask in build_masks(job.sites, trial).items()}
     with job.visiting(probes, prefix=DENSE_PREFIX), frozen(job.model):
         for number, batch in job.numbered("measuring gradients"):
             if number % 2:
@@ -83,21 +96,14 @@ def measure_sensitivities(job: Job, result: Result, loss: Loss | None) -> Result
                 raise InputError("loss must return a scalar tensor that depends on the output")
             torch.autograd.grad(value, anchor)
 
-    shares = job.gather([probe.squares.tolist() for probe in probes.values()])
-    squares = {
-        layer: sum(share[at][index] for share in shares)
-        for at, site in enumerate(probes)
-        for index, layer in enumerate(site.layers)
-        if layer in wanted
-    }
-    if blind := [layer.name for layer, total in squares.items() if not 0 < total < math.inf]:
-        if len(blind) == len(squares):
-            raise InputError("the loss gives no layer a finite gradient other than zero")
+    sums = torch.cat([probe.sums for probe in probes.values()])
+    harm, energy = torch.stack(job.gather(sums)).sum(0).T
+    layers = (layer for site in probes for layer in site.layers)
+    measured = dict(zip(layers, (harm / energy).tolist(), strict=True))
+    usable = {layer: value for layer, value in measured.items() if 0 < value < math.inf}
+    if not usable:
+        raise InputError("the loss gives no layer a finite gradient other than zero")
+    if blind := [layer.name for layer in measured if layer.name in trial and layer not in usable]:
         warn(f"no usable gradient reached {name_some(blind)}; they get the uniform target")
-    records = [
-        replace(record, sensitivity=squares[record.layer] / record.seen.count)
-        if 0 < squares.get(record.layer, 0) < math.inf
-        else record
-        for record in result._records
-    ]
+    records = (replace(record, sensitivity=usable.get(record.layer)) for record in result._records)
     return Result(records, result._settings, result._history)
