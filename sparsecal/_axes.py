@@ -50,9 +50,12 @@ def title(ax: "Axes", heading: str) -> None:
     ax.set_title(heading, fontsize="medium", fontweight="bold")
 
 
-def legend(ax: "Axes", handles: Sequence[Any], labels: Sequence[str]) -> None:
+def legend(ax: "Axes", handles: Sequence[Any], groups: Sequence[tuple[str, ...]]) -> None:
     """Beside the data, where it covers none. The space keeps a label such as _fc from hiding."""
-    labels = [f" {label}" for label in labels]
+    lines = (
+        each if len(each) <= 3 else (*each[:2], f"and {len(each) - 2} more") for each in groups
+    )
+    labels = ["\n".join(f" {text(line, 26)}" for line in each) for each in lines]
     ax.legend(
         handles,
         labels,

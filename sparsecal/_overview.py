@@ -56,7 +56,7 @@ def facts(result: "Result") -> dict[str, str]:
     if settings.steps * recipe.get("batch_size", 0) == recipe.get("samples"):
         size = f"{recipe['samples']} x {recipe['seq_len']} tokens"
     share = None if result.coverage is None else f"{result.coverage:.1%} of the linear weights"
-    parts = {
+    parts: dict[str, list[object]] = {  # only the strings among them are shown
         "model": [result.model, settings.dtype],
         "data": [settings.data, has_counts and size, not settings.finished and "unfinished"],
         "method": [

@@ -19,7 +19,7 @@ from ._result import Result
 Plot = Callable[..., Any]
 
 # Text stays text, so the browser's fonts serve every script. The salt makes pages repeatable.
-_STYLE = ["default", {"svg.fonttype": "none", "svg.hashsalt": "sparsecal", "font.size": 11}]
+_STYLE: dict[str, Any] = {"svg.fonttype": "none", "svg.hashsalt": "sparsecal", "font.size": 11}
 
 
 class Picture(NamedTuple):
@@ -59,7 +59,7 @@ def _plots(result: Result) -> Iterator[tuple[str, Plot]]:
 
 
 def _svg(plot: Plot) -> bytes:
-    with matplotlib.style.context(_STYLE), warnings.catch_warnings():
+    with matplotlib.style.context(_STYLE, after_reset=True), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure, file = Figure(_axes.SIZE, layout="constrained"), io.BytesIO()
         plot(ax=figure.subplots())

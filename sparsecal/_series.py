@@ -1,6 +1,7 @@
 """The numbers behind the plots."""
 
 import difflib
+from collections import defaultdict
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from ._result import Result
 from ._statistic import Histogram
 
 _BARS = 60
+_MOST_BLOCKS = 150  # any more, and a cell is too thin to see
 _HIDDEN_TAIL = 0.002  # of the smallest inputs, which would stretch a log axis by decades
 _NARROWEST_BAR = 0.25  # octaves: any narrower, and bf16's steps would show as ripples
 
@@ -93,7 +95,7 @@ def _block_labels(blocks: Sequence[str]) -> list[str]:
 
 def grid(frame: pd.DataFrame, value: str) -> Grid:
     """A `layer_frame` as kinds by blocks or, if its names have no pattern, wrapped like text."""
-    if "block" not in frame:
+    if "block" not in frame or frame["block"].nunique() > _MOST_BLOCKS:
         width = -(-len(frame) // (MOST_KINDS // 2))
         cells = np.append(frame[value], [np.nan] * (-len(frame) % width)).reshape(-1, width)
         offsets = [f"+{offset}" for offset in range(width)]
@@ -102,27 +104,20 @@ def grid(frame: pd.DataFrame, value: str) -> Grid:
     blocks = sorted(frame["block"].unique(), key=lambda block: not block)
     rows, labels = [], []
     for kind, layers in frame.groupby("kind", sort=False):
-        cells = layers.groupby("block")[value]
-        rows.append(cells.agg(pooling).reindex(blocks))
+        rows.append(layers.groupby("block")[value].agg(pooling).reindex(blocks))
         labels.append(kind_label(str(kind), layers))
     pooled = frame.duplicated(["block", "kind"]).any()
     across = f"block (* is the {pooling} over its experts)" if pooled else "block" * any(blocks)
     return Grid(np.array(rows, float), labels, _block_labels(blocks), across)
 
 
-def groups(frame: pd.DataFrame, most: int) -> dict[str, list[str]]:
-    """{label: layer names}: each layer alone, else by kind, else by role, whichever fits."""
+def groups(frame: pd.DataFrame, most: int) -> dict[tuple[str, ...], list[str]]:
+    """{label's lines: layer names}: each layer alone, else by kind, else by role, as fits."""
     if len(frame) <= most:
-        return {name: [name] for name in frame.index}
-    # One label for kinds that read the same input, as q, k and v do.
-    alike: dict[bytes, list[tuple[str, pd.DataFrame]]] = {}
+        return {(name,): [name] for name in frame.index}
+    alike = defaultdict(list)  # q, k and v read one input, so their marks would hide each other
     for kind, layers in frame.groupby("kind", sort=False):
-        alike.setdefault(layers[["max", "count"]].to_numpy().tobytes(), []).append(
-            (str(kind), layers)
-        )
+        alike[tuple(layers["max"].fillna(layers["threshold"]))].append(str(kind))
     if len(alike) > most:
-        return {f"{role} layers": list(layers.index) for role, layers in frame.groupby("role")}
-    return {
-        "\n".join(kind for kind, _ in kinds): [name for _, each in kinds for name in each.index]
-        for kinds in alike.values()
-    }
+        return {(f"{role} layers",): list(each.index) for role, each in frame.groupby("role")}
+    return {tuple(kinds): list(frame.index[frame["kind"].isin(kinds)]) for kinds in alike.values()}

@@ -29,7 +29,7 @@ _METRICS = {
     "top1_agreement": "top-1 agreement",
     "metric": "metric",
 }
-_MOST_TICKS = 16
+_MOST_TICKS = 11
 
 
 def __dir__() -> list[str]:
@@ -86,17 +86,22 @@ def layer_map(result: Result, value: _Mapped = "threshold", *, ax: "Axes | None"
     is_log = value != "sparsity" and _axes.suits_log(cells)
     # A fixed scale, or a uniform run's differences in the fourth digit would look like structure.
     limits = (0, 1) if value == "sparsity" else None
-    mesh = ax.pcolormesh(cells, cmap="viridis", norm="log" if is_log else "linear", clim=limits)
-    bar = ax.figure.colorbar(mesh, ax=ax, pad=0.02)
+    norm = "log" if is_log else "linear"
+    image = ax.imshow(cells, "viridis", norm, clim=limits, aspect="auto", interpolation="none")
+    bar = ax.figure.colorbar(image, ax=ax, pad=0.02)
     if is_log:
         _axes.plain_log_ticks(bar.ax.yaxis, cells)
+    if len(columns) <= 4 and len(rows) <= 12:  # there is room for the numbers
+        for (row, column), number in np.ma.ndenumerate(np.ma.masked_invalid(cells)):
+            ink = "white" if np.less(image.norm(number), 0.6) else BLACK
+            ax.text(column, row, f"{number:.4g}", color=ink, ha="center", va="center")
     are_names = max(map(len, columns)) > 4
-    ticks = np.arange(0, len(columns), -(-len(columns) // (_MOST_TICKS // 2 + 2)))
-    ax.set_xticks(ticks + 0.5, [_axes.text(columns[at]) for at in ticks], rotation=90 * are_names)
-    ax.set_yticks(np.arange(len(rows)) + 0.5, [_axes.text(row, 30) for row in rows])
-    ax.tick_params(length=0, labelsize="small" if len(rows) <= _MOST_TICKS else "x-small")
+    ticks = np.arange(0, len(columns), -(-len(columns) // _MOST_TICKS))
+    ax.set_xticks(ticks, [_axes.text(columns[at]) for at in ticks], rotation=90 * are_names)
+    ax.set_yticks(range(len(rows)), [_axes.text(row, 30) for row in rows])
+    ax.tick_params(length=0, labelsize="small" if len(rows) <= 16 else "x-small")
     ax.spines[:].set_visible(False)
-    ax.set(xlabel=across, ylim=(len(rows), 0))
+    ax.set_xlabel(across)
     _axes.title(ax, heading.capitalize())
     return ax
 
@@ -140,10 +145,6 @@ def tradeoff(result: Result, layer: str | None = None, *, ax: "Axes | None" = No
     return ax
 
 
-def _group_label(label: str) -> str:
-    return "\n ".join(_axes.text(line, 24) for line in label.split("\n")[:3])
-
-
 def drift(
     result: Result,
     value: _Tracked = "threshold",
@@ -179,10 +180,12 @@ def drift(
             )
         )
     _axes.fit_y_scale(ax, drawn)
+    if ax.get_yscale() == "linear":  # from zero, or noise would look like drift
+        ax.set_ylim(0, 1.05 * ax.get_ylim()[1])
     ax.locator_params(axis="x", integer=True, min_n_ticks=1)
     ax.set_xlabel("step (line: all so far; marks: since the last update)")
     ax.set_ylabel(value if len(groups) == len(frame) else f"median {value}")
-    _axes.legend(ax, handles, [_group_label(label) for label in groups])
+    _axes.legend(ax, handles, list(groups))
     _axes.title(ax, f"Drift of the {value}")
     return ax
 
@@ -257,7 +260,9 @@ def compare(
     _axes.fit_y_scale(ax, [*frame["ratio"], 1])
     ax.locator_params(axis="x", integer=True, min_n_ticks=1)
     left_out = f" ({total - len(frame)} have no ratio)" if total > len(frame) else ""
-    ax.set(xlabel=f"layer, in model order{left_out}", ylabel=f"ratio of the {value}")
-    _axes.legend(ax, handles, [_group_label(label) for label in groups])
+    farthest = str(np.log(frame["ratio"]).abs().idxmax())
+    most = f"farthest from 1: {_axes.text(farthest, 36)}, {frame['ratio'][farthest]:.3g}"
+    ax.set(xlabel=f"layer, in model order{left_out}\n{most}", ylabel=f"ratio of the {value}")
+    _axes.legend(ax, handles, list(groups))
     _axes.title(ax, f"{_axes.text(labels[1], 24)} / {_axes.text(labels[0], 24)}")
     return ax

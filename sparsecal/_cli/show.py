@@ -2,8 +2,8 @@
 
 import csv
 import sys
-import time
 from pathlib import Path
+from time import sleep, strftime
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -79,9 +79,9 @@ def _watch(run: Path, sparsity: float | None, layers: bool) -> None:
         print_summary(result, layers)
         if result._settings.finished:
             return
-        print(f"\nRead at {time.strftime('%X')}. Waiting for more; Ctrl-C stops.\n", flush=True)
+        print(f"\nRead at {strftime('%X')}. Waiting for more; Ctrl-C stops.\n", flush=True)
         while _saved_at(run) == saved_at:
-            time.sleep(_POLL_SECONDS)
+            sleep(_POLL_SECONDS)
 
 
 def show(
