@@ -6,6 +6,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -83,6 +84,10 @@ def _parse(text: str, path: Path) -> list[tuple[str, Any]]:
     return list(entries)
 
 
+def _digits(value: float) -> int:
+    return len(Decimal(repr(value)).normalize().as_tuple().digits)
+
+
 def _entries(path: Path) -> list[tuple[str, float]]:
     """Every whole entry, in the file's order."""
     if path.stat().st_size > MAX_BYTES:
@@ -96,7 +101,7 @@ def _entries(path: Path) -> list[tuple[str, float]]:
         return _parse(text, path)
 
     entries = _parse(text[:start].removesuffix(",") + "}", path)
-    is_by_mnn = entries and all(float(f"{value:.6g}") == value for _, value in entries)
+    is_by_mnn = max((_digits(value) for _, value in entries), default=0) == 6
     if last[1] and (text[-1].isspace() or (is_by_mnn and _ALL_SIX_DIGITS.fullmatch(last[1]))):
         entries, loss = _parse(text + "}", path), ""
     else:

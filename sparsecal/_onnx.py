@@ -102,17 +102,18 @@ def _exporter_errors(model: nn.Module) -> Iterator[None]:
         logging.disable(level)
 
 
-def _warn_of_fixed_axes(traced: ExportedProgram, names: Sequence[str]) -> None:
+def _warn_of_fixed_axes(traced: ExportedProgram, inputs: int) -> None:
     """Tracing follows one path through the model, and ONNX keeps no check of its conditions."""
-    inputs = traced.graph.find_nodes(op="placeholder")[-len(names)].meta["val"]
-    is_ids = inputs.dim() == 2 and not inputs.is_floating_point()
-    for axis, size in zip(_AXES, inputs.shape[: 2 if is_ids else inputs.dim() > 1], strict=False):
-        if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
+    first = traced.graph.find_nodes(op="placeholder")[-inputs].meta["val"]
+    is_ids = first.dim() == 2 and not first.is_floating_point()
+    for axis, size in zip(_AXES, first.shape if is_ids else first.shape[:-1][:1], strict=False):
+        sizes = traced.range_constraints.get(size.node.expr) if type(size) is torch.SymInt else None
+        if sizes is None:
             warn(f"the model's code fixes the {axis} size: the graph takes only {size}")
-        elif sizes := traced.range_constraints.get(size.node.expr):
-            if sizes.lower > 2 or sizes.upper < 2**31:
-                bounds = f"from {sizes.lower}" + f" to {sizes.upper}" * bool(sizes.upper < 2**31)
-                warn(f"the model branches on the {axis} size: the graph is right only {bounds}")
+        elif sizes.upper < 2**31 or sizes.lower > 2:
+            limit = f"up to {sizes.upper}" if sizes.upper < 2**31 else "on"
+            bounds = f"from {sizes.lower if sizes.lower > 2 else 1} {limit}"
+            warn(f"the model's code branches on the {axis} size: the graph is right {bounds} only")
 
 
 def _name_axes(program: ONNXProgram) -> None:
@@ -141,18 +142,18 @@ def trace(model: nn.Module, example: Batch) -> ONNXProgram:
             verbose=False,
         )
     assert program is not None
-    _warn_of_fixed_axes(traced, graph.inputs)
+    _warn_of_fixed_axes(traced, len(graph.inputs))
     _name_axes(program)
     return program
 
 
-def _save(program: ONNXProgram, path: Path) -> None:
+def _save(program: ONNXProgram, path: Path) -> list[Path]:
     """A large model's weights go to `path`.data, a name that the graph records."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as scratch:
         program.save(Path(scratch, path.name))
-        for file in sorted(Path(scratch).iterdir(), reverse=True):  # the graph last
-            file.replace(path.with_name(file.name))
+        files = sorted(Path(scratch).iterdir(), reverse=True)  # the graph last
+        return sorted(file.replace(path.with_name(file.name)) for file in files)
 
 
 def export_onnx(
@@ -165,11 +166,11 @@ def export_onnx(
     dense_prefix: int = 1,
     include: Patterns = None,
     exclude: Patterns = None,
-) -> None:
+) -> list[Path]:
     """Write the model as ONNX, computing what it does under `sparsify` with these options.
 
     The tensors of the `example` batch become the graph's inputs, with any batch size and sequence
-    length. Give it an `attention_mask` if later batches will be padded.
+    length. Give it an `attention_mask` if later batches will be padded. Returns the files written.
     """
     require("onnxscript", "onnx")
     from ._onnx_rules import tidy
@@ -182,5 +183,6 @@ def export_onnx(
         model, result, dense_prefix=dense_prefix, clip=clip, include=include, exclude=exclude
     ):
         program = trace(model, example)
-    tidy(program.model)
-    _save(program, path)
+    with _exporter_errors(model):
+        tidy(program.model)
+    return _save(program, path)

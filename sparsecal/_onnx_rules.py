@@ -1,4 +1,4 @@
-"""Tidies an exported graph with onnxscript's passes and rules, and the one rule that it lacks."""
+"""Tidies an exported graph with onnxscript's passes and rules, and three rules of our own."""
 
 import math
 from typing import Any
@@ -78,16 +78,48 @@ def _scalar_for_fill(op_type: str) -> rewriter.RewriteRule:
     return rewriter.RewriteRule(pattern, rewrite, name=f"ScalarForFill{op_type}")
 
 
+def _bounds(node: ir.Node) -> list[float] | None:
+    """[low, high] of a Clip or a Relu, if they are constant."""
+    bounds = [0.0 if node.op_type == "Relu" else -math.inf, math.inf]
+    for at, value in enumerate(node.inputs[1:]):
+        if value is not None:
+            if (given := ir.convenience.get_const_tensor(value)) is None:
+                return None
+            bounds[at] = given.numpy().item()
+    return bounds
+
+
+def _one_clip(inner_type: str, outer_type: str) -> rewriter.RewriteRule:
+    """Two clamps in a row are one, whose bounds are the first's clamped by the second.
+
+    onnxscript's `successive_clip_rule` is wrong for ranges that do not overlap, and leaves a
+    broken graph where two chains start from one tensor.
+    """
+
+    def pattern(op: Any, x: Any) -> Any:
+        inner = getattr(op, inner_type)(x, _allow_other_inputs=True, _outputs=["inner"])
+        return getattr(op, outer_type)(inner, _allow_other_inputs=True, _outputs=["outer"])
+
+    def rewrite(op: Any, x: Any, inner: Any, outer: Any) -> Any:
+        first, second = _bounds(inner.producer()), _bounds(outer.producer())
+        if first is None or second is None or not (x.dtype and x.dtype.is_floating_point()):
+            return None
+        merged = np.clip([min(first), first[1]], *second).astype(x.dtype.numpy())
+        return op.Clip(x, *(op.Constant(value=ir.tensor(np.asarray(each))) for each in merged))
+
+    return rewriter.RewriteRule(pattern, rewrite, name=f"OneClipFor{inner_type}{outer_type}")
+
+
 # In order of priority: at each node, the first rule that fits is applied. The optimiser's own list
 # is not used, because it drops `x + 1e-9` as an addition of zero, and an epsilon is there for the
 # all-zero rows that masks make likely.
 RULES = [
     *map(_scalar_for_fill, _BROADCASTING),
-    rules.min_max_rule,
-    rules.max_min_rule,
-    rules.successive_clip_rule,
-    rules.successive_clip_relu_rule,
-    rules.successive_relu_rule,
+    # Attention is exported with an IsNaN, which MNN's converter does not know.
+    rewriter.RewriteRule(lambda op, x: op.IsNaN(x), lambda op, x: op.Not(op.Equal(x, x))),
+    _one_clip("Clip", "Clip"),
+    _one_clip("Relu", "Clip"),
+    _one_clip("Clip", "Relu"),
     rules.no_op_cast_rule,
     rules.no_op_expand_rule,
     rules.no_op_transpose_rule,
@@ -102,7 +134,7 @@ RULES = [
 
 
 def _is_small_fill(node: ir.Node) -> bool | None:
-    """True to fold, which the optimiser never does to a ConstantOfShape; None leaves it to decide."""
+    """The optimiser never folds a ConstantOfShape by itself. None leaves a node to it."""
     if node.op_type != "ConstantOfShape" or node.inputs[0] is None:
         return None
     shape = ir.convenience.get_const_tensor(node.inputs[0])

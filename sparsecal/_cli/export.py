@@ -100,10 +100,9 @@ def export(
         from .._onnx import export_onnx
 
         options: dict[str, Any] = {"include": include, "exclude": exclude}
-        export_onnx(
+        files = export_onnx(
             loaded, result, _example(loaded), path, clip, dense_prefix=dense_prefix, **options
         )
-        files = [file for file in (path, Path(f"{path}.data")) if file.exists()]
     if json:
         print_json({"format": format, "files": [str(file) for file in files]})
     else:
