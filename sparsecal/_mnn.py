@@ -4,6 +4,7 @@ them, which appends an entry for every call of a layer and the closing brace onl
 import json
 import math
 import re
+import reprlib
 from collections import Counter
 from collections.abc import Collection, Mapping
 from decimal import Decimal
@@ -73,14 +74,17 @@ def _parse(text: str, path: Path) -> list[tuple[str, Any]]:
         entries = json.loads(text, object_pairs_hook=tuple, parse_int=float)
     except json.JSONDecodeError as error:
         line = text.split("\n")[error.lineno - 1][max(error.colno - 80, 0) :][:100].strip()
-        raise InputError(f"{path}, line {error.lineno}: not valid JSON, at {line!r}") from error
+        problem = f"not valid JSON ({error.msg}), at {line!r}" if text else "the file is empty"
+        raise InputError(f"{path}, line {error.lineno}: {problem}") from error
     except RecursionError:
         entries = None
     if not isinstance(entries, tuple):
         raise InputError(f"{path} is not a flat JSON object of layer names and numbers")
     for key, value in entries:
         if not isinstance(value, float) or not 0 <= value < math.inf:
-            raise InputError(f"{path}: the value of {key!r} must be a finite number, at least 0")
+            raise InputError(
+                f"{path}: {key!r} must be a finite number, at least 0, not {reprlib.repr(value)}"
+            )
     return list(entries)
 
 

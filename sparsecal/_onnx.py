@@ -71,7 +71,7 @@ class _Graph(nn.Module):
         if config is not None and "input_ids" in self.inputs:
             self.example = _widened(self.example, 1)
 
-    def outputs(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+    def forward(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
         keywords = self.arguments | dict(zip(self.inputs, tensors, strict=True))
         output = self.model(*[keywords.pop(name) for name in self.positional], **keywords)
         if isinstance(output, Mapping):
@@ -79,9 +79,6 @@ class _Graph(nn.Module):
             return {"logits": named["logits"]} if "logits" in named else named
         leaves = filter(torch.is_tensor, tree_leaves(output))
         return {f"output_{at}" if at else "output": leaf for at, leaf in enumerate(leaves)}
-
-    def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return list(self.outputs(tensors).values())
 
 
 @contextmanager
@@ -111,9 +108,9 @@ def _warn_of_fixed_axes(traced: ExportedProgram, inputs: int) -> None:
         if sizes is None:
             warn(f"the model's code fixes the {axis} size: the graph takes only {size}")
         elif sizes.upper < 2**31 or sizes.lower > 2:
-            limit = f"up to {sizes.upper}" if sizes.upper < 2**31 else "on"
-            bounds = f"from {sizes.lower if sizes.lower > 2 else 1} {limit}"
-            warn(f"the model's code branches on the {axis} size: the graph is right {bounds} only")
+            lower = [f"at least {sizes.lower}"] if sizes.lower > 2 else []
+            upper = [f"at most {sizes.upper}"] if sizes.upper < 2**31 else []
+            warn(f"the graph is right only for a {axis} size of {' and '.join(lower + upper)}")
 
 
 def _name_axes(program: ONNXProgram) -> None:
@@ -131,8 +128,8 @@ def trace(model: nn.Module, example: Batch) -> ONNXProgram:
     # The first two axes are free unless the model fixes them, as a weight does its features.
     free = [dict.fromkeys(range(min(x.dim(), len(_AXES))), Dim.AUTO) for x in graph.example]
     with evaluating(graph), _exporter_errors(model):
-        outputs = list(graph.outputs([x.clone() for x in graph.example]))
         traced = torch.export.export(graph, (graph.example,), dynamic_shapes=(free,), strict=False)
+        outputs = traced.call_spec.out_spec.context  # the keys of the returned dict
         program = torch.onnx.export(
             traced,
             input_names=graph.inputs,

@@ -1,4 +1,4 @@
-"""Tidies an exported graph with onnxscript's passes and rules, and three rules of our own."""
+"""Tidies an exported graph with onnxscript's passes and rules, and ours where those fall short."""
 
 import math
 from typing import Any
@@ -9,7 +9,7 @@ from onnx_ir.passes import common as passes
 from onnxscript import optimizer, rewriter
 from onnxscript.rewriter.rules import common as rules
 
-_MAX_ROUNDS = 100  # a decoder settles in about four
+_MAX_ROUNDS = 100  # a decoder settles in about three
 _SMALL = 8192  # elements of a constant that is cheaper to store than to build
 _BROADCASTING = (
     *("Where", "Min", "Max", "Add", "Sub", "Mul", "Div", "Pow", "Mod", "And", "Or", "Xor"),
@@ -20,14 +20,14 @@ _BROADCASTING = (
 def _fill(value: ir.Value) -> np.ndarray | None:
     """The one number in a tensor that is built at run time, as by `zeros_like`, in its dtype."""
     node = value.producer()
-    if node is None or node.inputs[:1] == () or node.inputs[0] is None:
+    if node is None or not node.inputs or node.inputs[0] is None:
         return None
     if node.op_type == "ConstantOfShape":
         given = node.attributes.get_tensor("value")
         return np.zeros((), np.float32) if given is None else given.numpy().reshape(())
     if node.op_type == "Expand":
-        given = ir.convenience.get_const_tensor(node.inputs[0])
-        return given.numpy().reshape(()) if given is not None and given.size == 1 else None
+        seed = ir.convenience.get_const_tensor(node.inputs[0])
+        return seed.numpy().reshape(()) if seed is not None and seed.size == 1 else None
     if node.op_type == "Cast" and (number := _fill(node.inputs[0])) is not None:
         return number.astype(ir.DataType(node.attributes["to"].as_int()).numpy())
     return None
@@ -47,13 +47,13 @@ def _is_implied(shape: ir.Shape | None, others: list[ir.Shape]) -> bool:
     )
 
 
-def _needless_fill(node: ir.Node) -> int | None:
-    """The position of an operand that a scalar can stand in for."""
+def _needless_fill(node: ir.Node) -> tuple[int, np.ndarray] | None:
+    """The position of an operand that a scalar can stand in for, and that scalar."""
     for at, value in enumerate(node.inputs):
-        if value is not None and _fill(value) is not None:
+        if value is not None and (scalar := _fill(value)) is not None:
             others = [each.shape for each in node.inputs if each and each is not value]
             if _is_implied(value.shape, [shape for shape in others if shape is not None]):
-                return at
+                return at, scalar
     return None
 
 
@@ -69,10 +69,10 @@ def _scalar_for_fill(op_type: str) -> rewriter.RewriteRule:
 
     def rewrite(op: Any, output: Any, **_: Any) -> Any:
         node = output.producer()
-        if (at := _needless_fill(node)) is None:
+        if (found := _needless_fill(node)) is None:
             return None
-        inputs = list(node.inputs)
-        inputs[at] = op.Constant(value=ir.tensor(_fill(inputs[at])))
+        (at, scalar), inputs = found, list(node.inputs)
+        inputs[at] = op.Constant(value=ir.tensor(scalar))
         return getattr(op, op_type)(*inputs, **node.attributes)
 
     return rewriter.RewriteRule(pattern, rewrite, name=f"ScalarForFill{op_type}")
@@ -104,7 +104,7 @@ def _one_clip(inner_type: str, outer_type: str) -> rewriter.RewriteRule:
         first, second = _bounds(inner.producer()), _bounds(outer.producer())
         if first is None or second is None or not (x.dtype and x.dtype.is_floating_point()):
             return None
-        merged = np.clip([min(first), first[1]], *second).astype(x.dtype.numpy())
+        merged = np.clip([min(first), first[1]], second[0], second[1]).astype(x.dtype.numpy())
         return op.Clip(x, *(op.Constant(value=ir.tensor(np.asarray(each))) for each in merged))
 
     return rewriter.RewriteRule(pattern, rewrite, name=f"OneClipFor{inner_type}{outer_type}")
@@ -117,6 +117,12 @@ RULES = [
     *map(_scalar_for_fill, _BROADCASTING),
     # Attention is exported with an IsNaN, which MNN's converter does not know.
     rewriter.RewriteRule(lambda op, x: op.IsNaN(x), lambda op, x: op.Not(op.Equal(x, x))),
+    # A clamp in half precision. onnxscript's `max_min_rule` breaks on two from one tensor.
+    rewriter.RewriteRule(
+        lambda op, x, low, high: op.Min(op.Max(x, low), high),
+        lambda op, x, low, high: op.Clip(x, low, high),
+        lambda _, x, low, high: low.shape == high.shape == (),
+    ),
     _one_clip("Clip", "Clip"),
     _one_clip("Relu", "Clip"),
     _one_clip("Clip", "Relu"),

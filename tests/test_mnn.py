@@ -100,7 +100,7 @@ def test_the_last_value_is_kept_only_if_it_must_be_whole(tmp_path, last, kept):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "line 1: not valid JSON"),
+        ("", "is empty"),
         ("{}", "holds no threshold"),
         ("[0.5]", "not a flat JSON object"),
         ("[" * 100_000, "not a flat JSON object"),

@@ -119,10 +119,8 @@ def test_llama_runs_in_mnn_with_one_op_a_clip(llama, tmp_path):
     convert(["", "-f", "MNN", "--modelFile", path, "--JsonFile", str(listing)])
     ops = Counter(op["type"] for op in json.loads(listing.read_text())["oplists"])
     assert ops["ReLU6"] == 4  # MNN's name for any Clip with constant bounds
-    net, layout = (
-        MNN.nn.load_module_from_file(path, ["input_ids", "attention_mask"], ["logits"]),
-        MNN.expr.NCHW,
-    )
+    net = MNN.nn.load_module_from_file(path, ["input_ids", "attention_mask"], ["logits"])
+    layout = MNN.expr.NCHW
     for batch in (text(*each) for each in LENGTHS):
         arrays = [x.int().numpy() for x in batch.values()]
         [logits] = net.forward([MNN.expr.const(x, x.shape, layout, MNN.expr.int) for x in arrays])
@@ -162,7 +160,7 @@ class Gated(nn.Module):
         self.q, self.k, self.v = (nn.Linear(8, 8) for _ in range(3))
 
     def forward(self, x, scale=1.0):
-        x = torch.where(x > -1, x, torch.zeros_like(x)).clamp(-0.5, 6)
+        x = torch.where(x > -1, x, torch.zeros_like(x))
         return self.q(x) + self.k(x) * (torch.ones_like(x) - self.v(x)) * scale
 
 
@@ -180,16 +178,14 @@ def test_only_equal_masks_are_shared_and_no_fill_is_built(tmp_path, dtype):
     assert (ops["Less"], ops["Expand"], ops["ConstantOfShape"], ops["Shape"]) == (2, 0, 0, 0)
 
 
-def test_a_models_own_clamp_merges_with_clip(tmp_path):
-    model = nn.Sequential(nn.ReLU6(), nn.Linear(8, 8))
-    result = sparsecal.calibrate(model, [torch.randn(4, 8)], sparsity=0)
-    exported, batch = (
-        export(tmp_path, model, result, torch.randn(2, 8), clip=True),
-        torch.randn(9, 8),
-    )
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_models_own_clamp_merges_with_clip(tmp_path, dtype):
+    model, x = nn.Sequential(nn.ReLU6(), nn.Linear(8, 8)).to(dtype), torch.randn(9, 8).to(dtype)
+    result = sparsecal.calibrate(model, [x], sparsity=0)
+    exported, batch = export(tmp_path, model, result, x, clip=True), {"input": 9 * x}
     assert op_counts(exported.after) == {"Clip": 1, "Gemm": 1}
-    got = in_onnxruntime(exported.after, {"input": 9 * batch})
-    np.testing.assert_allclose(got, exported.expected({"input": 9 * batch}), atol=1e-5)
+    got, tolerance = in_onnxruntime(exported.after, batch), 10 * torch.finfo(dtype).eps
+    np.testing.assert_allclose(got, exported.expected(batch), atol=tolerance, strict=True)
 
 
 class Custom(nn.Module):
@@ -203,7 +199,7 @@ class Custom(nn.Module):
 
 @pytest.mark.parametrize(
     ("step", "warning"),
-    [(lambda y: y / len(y), "takes only 3"), (lambda y: y if y.shape[0] < 9 else -y, "up to 8")],
+    [(lambda y: y / len(y), "takes only 3"), (lambda y: y if y.shape[0] < 9 else -y, "at most 8")],
 )
 def test_warns_where_the_model_is_not_free_of_the_batch_size(tmp_path, step, warning):
     with pytest.warns(SparsecalWarning, match=warning):
@@ -214,7 +210,7 @@ def test_warns_where_the_model_is_not_free_of_the_batch_size(tmp_path, step, war
     ("step", "example", "message"),
     [
         (lambda y: y if y.sum() > 0 else -y, torch.ones(2, 4), "Custom cannot be .*data-dependent"),
-        (torch.relu, torch.ones(2, 5), "Custom cannot be .*shapes"),
+        (torch.relu, torch.ones(2, 5), "Custom cannot be .*same reduction dim"),
         (torch.relu, "text", "not a str"),
         (torch.relu, {"x": [torch.ones(2, 4)]}, "x holds tensors"),
     ],

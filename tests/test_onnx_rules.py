@@ -98,6 +98,14 @@ def test_two_chains_from_one_tensor_keep_their_own_bounds():
     assert tidied("(float[n, 4] x) => (float[n, 4] y)", body, x=numbers()).count("Clip") == 2
 
 
+@pytest.mark.parametrize(("shape", "clips"), [("", 2), ("[1]", 0)])
+def test_min_of_max_is_a_clip_if_its_bounds_are_scalars(shape, clips):
+    values = {"a": -1, "b": 2, "c": 3}
+    body = "".join(f"{k} = Constant <value = float{shape} {{{v}}}> () " for k, v in values.items())
+    body += "p = Max(x, a) q = Min(p, b) r = Max(x, b) s = Min(r, c) y = Add(q, s)"
+    assert tidied("(float[n, 4] x) => (float[n, 4] y)", body, x=numbers()).count("Clip") == clips
+
+
 def test_a_small_epsilon_is_no_zero():
     body = "e = Constant <value_float = 1e-12> () a = Abs(x) d = Add(a, e) y = Div(x, d)"
     assert "Add" in tidied("(float[n, 4] x) => (float[n, 4] y)", body, x=numbers())
