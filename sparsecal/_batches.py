@@ -1,7 +1,8 @@
 """Calling any model on any batch, and reading what comes back."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -50,11 +51,18 @@ def forward(model: nn.Module, batch: Batch) -> Any:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode and no gradients; every module gets its own mode back."""
+    """Eval mode and no gradients; every module gets its own mode back.
+
+    Compiled code runs eagerly, so that it sees hooks come and go with no recompiling.
+    """
+    may_be_compiled = "torch._dynamo" in sys.modules
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
-        with torch.no_grad():
+        with (
+            torch.no_grad(),
+            torch.compiler.set_stance("force_eager") if may_be_compiled else nullcontext(),
+        ):
             yield
     finally:
         for module, training in modes.items():

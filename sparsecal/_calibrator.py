@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from . import _distributed, _format
 from ._errors import InputError, check_sparsity, name_some
 from ._folder import PathLike
-from ._hooks import Tap
+from ._hooks import Tap, forget_compiled_graphs
 from ._layers import (
     Patterns,
     Site,
@@ -119,6 +119,7 @@ class Calibrator:
                 earlier.close()
                 self._stream.check_free()
         tap = Tap(self._positions, self._recorder.counters, self._recorder.step)
+        forget_compiled_graphs()
         self._attachment = _Attachment(inner, tap, self._stream)
         _ATTACHED.add(self._attachment)
         weakref.finalize(self, self._attachment.abandon).atexit = False

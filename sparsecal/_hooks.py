@@ -69,7 +69,6 @@ class Tap:
                 self._handles.append(_experts.attach(site, visitor, positions))
             else:
                 self._attach(site, visitor)
-        forget_compiled_graphs()
 
     def _attach(self, site: Site, visitor: Visitor) -> None:
         module = site.module
@@ -118,4 +117,3 @@ class Tap:
 
     def __exit__(self, *_: object) -> None:
         self.remove()
-        forget_compiled_graphs()

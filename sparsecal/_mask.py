@@ -48,6 +48,10 @@ class Mask(Visitor):
             self._limits = {dtype: _rounded_up(limits, dtype) for dtype in _DTYPES}
         self.threshold = {dtype: float(each[0, 0]) for dtype, each in self._limits.items()}
         self.bound = {dtype: float(each[1, 0]) for dtype, each in self._limits.items()}
+        self._largest_masked = {
+            dtype: float(each[0, 0].nextafter(each.new_zeros(())))
+            for dtype, each in self._limits.items()
+        }
 
     def before(self, x: Tensor, rows: Rows) -> Tensor:
         if x.is_nested:
@@ -58,7 +62,11 @@ class Mask(Visitor):
         if rows.expert is not None:
             limits = self._limits[x.dtype].to(x.device, non_blocking=True)
             threshold, bound = limits[:, rows.expert, None]  # each [rows, 1]
-        if self.masks:
+        if self.masks and rows.expert is None and not torch.compiler.is_compiling():
+            # The same mask, several times faster in eager mode, where masked_fill branches.
+            masked = torch.hardshrink(x, self._largest_masked[x.dtype])
+            x = masked if rows.dense is None else torch.where(rows.dense[..., None], x, masked)
+        elif self.masks:
             small = x.abs() < threshold
             x = x.masked_fill(small if rows.dense is None else small & ~rows.dense[..., None], 0)
         return x.clamp(-bound, bound) if self.clips else x  # type: ignore[arg-type]

@@ -18,6 +18,10 @@ from ._errors import InputError, name_some, require, warn
 
 DEFAULT_SEQ_LEN = 512
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_FAST_WITH = {
+    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
+    torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
+}
 _SIZE_UNITS = {"": 1, "b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12}
 _SIZE_UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 
@@ -103,7 +107,7 @@ class Checkpoint:
             return _DTYPES[placement.dtype]
         own = self.config.dtype
         on_cpu = _device(None if placement.device == "auto" else placement.device).type == "cpu"
-        if own not in (torch.float16, torch.bfloat16) or not on_cpu or not _is_slow(own):
+        if own not in _FAST_WITH or not on_cpu or not _is_slow(own):
             return "auto"
         room = (
             parse_size(placement.max_memory)
@@ -161,8 +165,7 @@ def _device(name: str | None) -> torch.device:
 def _is_slow(dtype: torch.dtype) -> bool:
     """Whether this CPU lacks instructions for the dtype, in which case torch emulates it."""
     flags = torch.cpu.get_capabilities()
-    kind = "bf16" if dtype == torch.bfloat16 else "fp16"
-    return not any(flags.get(flag) for flag in (f"avx512_{kind}", f"amx_{kind}", kind))
+    return not any(flags.get(flag) for flag in _FAST_WITH[dtype])
 
 
 def _memory_limits(size: int) -> dict[int | str, int]:

@@ -44,6 +44,7 @@ class Sparsified:
         self._tap: Tap | None = Tap(self._positions, hooked)
         self._tap.owner = self  # the model's hooks keep this alive; nothing global does
         _APPLIED[unwrap(model)] = ref(self)
+        forget_compiled_graphs()
 
     def remove(self) -> None:
         """Put the model back as it was."""

@@ -50,7 +50,8 @@ def test_exactly_the_values_below_the_threshold_are_zeroed(dtype, threshold):
     values = [near, -near, near.nextafter(near + 1), near.nextafter(near - 1)]
     x, model, seen = torch.stack([*values, near * math.nan]), identity(5, dtype), []
     with sparsify(model, {"0": threshold}), hooked(model, lambda _, x: seen.append(x)):
-        model(x)
+        model(x.repeat(20, 1))  # long enough for vector instructions
+    seen = seen[0]
     assert seen[0][:4].tolist() == [0 if abs(v) < threshold else v for v in x[:4].tolist()]
     assert seen[0][4].isnan()
 
@@ -178,6 +179,7 @@ def test_a_compiled_model_follows_the_masks_on_and_off():
         torch.testing.assert_close(compiled(**batch).logits, model(**batch).logits)
         assert not torch.allclose(compiled(**batch).logits, dense)
     torch.testing.assert_close(compiled(**batch).logits, dense)
+    assert evaluate(compiled, result, [batch]) == evaluate(model, result, [batch])
 
 
 def test_a_calibrator_sees_inputs_before_their_own_mask():
