@@ -95,7 +95,7 @@ def concerns(
         achieved = {r: r.seen.sparsity_at(thresholds[r.layer.name]) for r in observed}
         yield from _about(
             [r for r in observed if abs(achieved[r] - settings.sparsity) > _OFF_TARGET],
-            f"ties put the sparsity more than {_OFF_TARGET} off the target in {{}}",
+            f"ties or too few values put the sparsity more than {_OFF_TARGET} off the target in {{}}",
         )
     yield from _about(
         [r for r in observed if r.seen.count < _FEW_ROWS * r.layer.in_features],

@@ -50,6 +50,7 @@ class _Scope(NamedTuple):
     memory_real: Tensor | None = None
     head_tokens: slice | Tensor | None = None  # transformers' logits_to_keep
     seq2seq: bool = False
+    serves_inner_models: bool = False  # it has read the tokens that a model inside it gets
 
 
 _EVERY_ROW = Rows()
@@ -228,7 +229,7 @@ class Positions:
     def _read(self, owner: _Owner, arguments: Mapping[str, Any], outer: _Scope | None) -> _Scope:
         mask, memory = owner.mask(arguments), arguments.get("encoder_hidden_states")
         if outer is not None and not _is_matrix(mask):
-            if not owner.is_model or (mask is not None and not outer.seq2seq):
+            if not owner.is_model or (mask is not None and outer.serves_inner_models):
                 return outer  # the same tokens, with the mask already prepared for attention
             if mask is None and outer.seq2seq and memory is not None:
                 mask = outer.real
@@ -259,6 +260,7 @@ class Positions:
             memory_real=memory_mask > 0 if _is_matrix(memory_mask) else None,
             head_tokens=slice(-keep, None) if isinstance(keep, int) else keep,
             seq2seq=owner.seq2seq,
+            serves_inner_models=not owner.seq2seq and (real is not None or dense is not None),
         )
 
     def _prefix(

@@ -76,6 +76,12 @@ def test_a_positional_or_prepared_mask_counts_too():
     for given in (mask, allowed, torch.zeros(allowed.shape).masked_fill(~allowed, -1e9)):
         assert_close(calibrate(model, [(ids, given)]), calibrate(model, [batch]))
 
+    class Wrapper(nn.Sequential):
+        def forward(self, batch):
+            return self[0](*batch)
+
+    assert counts(calibrate(Wrapper(model), [((ids, allowed),)]))["0.lm_head"] == 40 * 32
+
 
 @pytest.mark.parametrize("cache", [None, "static"])
 def test_generation_counts_each_real_token_once(cache):

@@ -67,7 +67,7 @@ def test_warnings_come_before_the_plots():
     inputs = {"ties": torch.ones(4, 8), "broken": torch.tensor([[torch.nan] + [1.0] * 7])}
     source = page(run_on(inputs, names=[*inputs, "idle"]))
     head = Parsed(source[: source.index("<img")]).text
-    for warning in ("ties put", "non-finite", "unobserved", "too little data"):
+    for warning in ("ties or too few values put", "non-finite", "unobserved", "too little data"):
         assert warning in head
 
 
