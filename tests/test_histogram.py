@@ -8,6 +8,7 @@ from conftest import ACCELERATOR
 from hypothesis import given
 from hypothesis import strategies as st
 from support import by_sort, is_lower_edge
+from test_decode_triton import TRITON_DEVICE
 
 from sparsecal._kernels import histogram
 from sparsecal._statistic import EMPTY, Histogram, rank_of
@@ -15,6 +16,10 @@ from sparsecal._statistic import EMPTY, Histogram, rank_of
 KERNELS = {"numba-cpu": (histogram.count_numba, "cpu"), "torch-cpu": (histogram.count_torch, "cpu")}
 if ACCELERATOR:
     KERNELS[f"torch-{ACCELERATOR.type}"] = (histogram.count_torch, ACCELERATOR.type)
+if TRITON_DEVICE:
+    from sparsecal._kernels.triton_histogram import count_triton
+
+    KERNELS[f"triton-{TRITON_DEVICE}"] = (count_triton, TRITON_DEVICE)
 
 every_kernel = pytest.mark.parametrize("kernel", KERNELS)
 every_dtype = pytest.mark.parametrize("dtype", histogram.LAYOUTS, ids=str)

@@ -9,7 +9,7 @@ import typer
 
 from .. import __version__
 from .._errors import InputError, SparsecalWarning
-from . import evaluate, export, merge, report, run, show, sweep
+from . import evaluate, export, generate, merge, report, run, show, sweep
 from .console import note
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ app.command()(show.show)
 app.command()(merge.merge)
 app.command("eval")(evaluate.evaluate)
 app.command()(sweep.sweep)
+app.command()(generate.generate)
 app.command()(report.report)
 app.command()(export.export)
 

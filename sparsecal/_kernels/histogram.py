@@ -13,6 +13,7 @@ import torch
 from numba import njit
 from torch import Tensor
 
+from . import use_triton
 from .runs import BLOCK, is_occupied
 from .threads import parallel_for
 
@@ -49,7 +50,12 @@ def new_table(groups: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 def count(x: Tensor, group: Tensor | None, table: Tensor) -> None:
     """Add x [rows, width] to the table. Row r goes to `group[r]`, or nowhere if that is -1."""
-    (count_numba if x.is_cpu else count_torch)(x, group, table)
+    if x.is_cuda and use_triton():
+        from .triton_histogram import count_triton
+
+        count_triton(x, group, table)
+    else:
+        (count_numba if x.is_cpu else count_torch)(x, group, table)
 
 
 def count_torch(x: Tensor, group: Tensor | None, table: Tensor) -> None:

@@ -1,0 +1,224 @@
+"""Gives linear layers a forward that skips the weights of masked inputs while decoding."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from ._errors import warn
+from ._kernels import simd, use_triton
+from ._kernels.product import MAX_TOKENS, sparse_product, sparse_product_op, transposed
+from ._layers import Site, find_sites, is_a, unwrap
+from ._mask import Mask
+from ._positions import Positions
+
+_CONV1D = "transformers.pytorch_utils.Conv1D"
+_GPU_MIN_WEIGHTS = 1 << 20  # less than this is read in the time that a second launch takes
+_WIDENED_WEIGHTS = 1 << 22  # bounds the fp32 copy that a long 16-bit product makes
+
+
+def _rows(module: nn.Module) -> Tensor:
+    """The weight as [inputs, outputs], which is how Conv1D stores it."""
+    weight: Any = module.weight
+    return weight.T if isinstance(module, nn.Linear) else weight
+
+
+def _needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def _is_native(dtype: torch.dtype) -> bool:
+    """Whether oneDNN multiplies this dtype on this CPU."""
+    if dtype not in (torch.bfloat16, torch.float16):
+        return True
+    kind = "bf16" if dtype == torch.bfloat16 else "fp16"
+    probe = f"_is_mkldnn_{kind}_supported"
+    return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, probe)()
+
+
+_EMULATED = {dtype for dtype in (torch.bfloat16, torch.float16) if not _is_native(dtype)}
+
+
+def dense_forward(module: nn.Module, input: Tensor) -> Tensor:
+    """The layer's own product. Pickled models name this function, so it stays where it is.
+
+    Where torch emulates 16-bit floats, it is some 70 times slower on an input-major weight.
+    """
+    x, weight, bias = input, _rows(module).T, module._parameters.get("bias")
+    autocast = torch.is_autocast_enabled("cpu")
+    dtype = torch.get_autocast_dtype("cpu") if autocast else weight.dtype
+    if not x.is_cpu or dtype not in _EMULATED:
+        return linear(x, weight, bias)
+    if autocast or x.dtype != dtype or x.is_nested or _needs_gradient(x, weight, bias):
+        return linear(x, weight.contiguous(), bias)
+    wide, step = x.float(), max(1, _WIDENED_WEIGHTS // weight.shape[1])
+    parts = [
+        linear(wide, part.float(), None if bias is None else bias[at * step :][:step].float())
+        for at, part in enumerate(weight.split(step))
+    ]
+    return torch.cat([part.to(dtype) for part in parts], -1)
+
+
+class _SparseForward:
+    """One layer's forward: the kernel where it applies, and else the masked dense product."""
+
+    def __init__(self, site: Site, mask: Mask, positions: Positions) -> None:
+        self.site, self.mask, self.positions = site, mask, positions
+        self.parameters = site.module._parameters
+        self.rows = _rows(site.module).detach()  # being held, its address is never another's
+        self.address, self.dtype, self.device = self.rows.data_ptr(), self.rows.dtype, site.device
+        self.device_type, (self.inputs, self.width) = self.device.type, self.rows.shape
+        self.limits = mask.threshold[self.dtype], mask.bound[self.dtype]
+        self.correction = None if mask.bias is None else mask.bias[0].to(self.device, torch.float32)
+        self.kernel: Callable[..., Tensor] = sparse_product
+        self.op = sparse_product_op
+        if not self.rows.is_cpu:
+            from ._kernels.triton_product import triton_product
+
+            self.kernel = self.op = triton_product
+
+    def __call__(self, input: Tensor | None = None, x: Tensor | None = None) -> Tensor:
+        x = x if input is None else input  # Linear's name for it, or Conv1D's
+        assert x is not None
+        facts, bias = self.positions.rows(self.site, x), self.parameters.get("bias")
+        if self._suits(x, bias):
+            weight = self.parameters.get("weight")
+            if torch.compiler.is_compiling():
+                rows = _rows(self.site.module)
+                if rows.is_contiguous() and (rows.dtype, rows.device) == (x.dtype, x.device):
+                    return self.op(x, rows, bias, self.correction, facts.dense, *self.limits)
+            elif weight is not None and weight.data_ptr() == self.address:
+                return self.kernel(x, self.rows, bias, self.correction, facts.dense, *self.limits)
+        y = dense_forward(self.site.module, self.mask.before(x, facts))
+        return self.mask.after(y, facts) if self.mask.changes_output else y
+
+    def _suits(self, x: Tensor, bias: Tensor | None) -> bool:
+        """Whether the kernel, which checks nothing, gives what torch would."""
+        return (
+            type(x) is Tensor
+            and x.dtype is self.dtype
+            and x.layout is torch.strided
+            and x.device == self.device
+            and not x.is_nested
+            and 0 < x.numel() <= MAX_TOKENS * self.inputs
+            and x.shape[-1:] == (self.inputs,)
+            and (bias is None or self._is_plain(bias))
+            and not _needs_gradient(x, self.parameters.get("weight"), bias)
+            and not torch.is_autocast_enabled(self.device_type)
+            and not torch.jit.is_tracing()
+        )
+
+    def _is_plain(self, bias: Tensor) -> bool:
+        found = bias.dtype, bias.device, bias.shape, bias.stride()
+        return found == (self.dtype, self.device, (self.width,), (1,))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As with hooks, a copy of the model is dense."""
+        return partial, (dense_forward, self.site.module)
+
+
+def _can_take(module: nn.Module) -> bool:
+    """Whether this is a plain layer, in memory, and large enough to gain."""
+    kind, weight = type(module), module._parameters.get("weight")
+    is_conv1d = is_a(module, _CONV1D) and kind.__name__ == "Conv1D"
+    if not (kind.forward is nn.Linear.forward or is_conv1d) or type(weight) is not nn.Parameter:
+        return False
+    own = vars(module).get("forward")  # accelerate's, say, which loads offloaded weights
+    if own is not None and getattr(own, "func", None) is not dense_forward:
+        return False
+    if hasattr(module, "parametrizations") or weight.layout != torch.strided:
+        return False
+    rows = _rows(module)
+    if weight.dtype not in simd.FORMATS or not (rows.is_contiguous() or rows.T.is_contiguous()):
+        return False
+    if weight.is_cpu:
+        return len(rows) > 0 and rows.shape[1] >= simd.LANES
+    return weight.is_cuda and weight.numel() >= _GPU_MIN_WEIGHTS and use_triton()
+
+
+def _choose(model: nn.Module, masks: Mapping[Site, Mask]) -> list[Site]:
+    """The masked layers, a CPU's output head, and any layer that shares a weight with those."""
+    sites = {site.module: site for site in (*find_sites(model), *masks) if not site.product}
+    able = {module for module, site in sites.items() if not site.obstacle and _can_take(module)}
+    holders = defaultdict(list)
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer):
+            able -= set(module.modules())  # its fused path calls no layer, unless one has a hook
+        for weight in module.parameters(recurse=False):
+            holders[weight].append(module)
+    addresses = Counter(weight.data_ptr() for weight in holders if type(weight) is nn.Parameter)
+
+    chosen = []
+    for weight, modules in holders.items():
+        own = [sites[m] for m in modules if m in able and m.weight is weight]
+        heads = weight.is_cpu and any(site.layers[0].role == "head" for site in own)
+        if (
+            (heads or any(site in masks for site in own))
+            # Its layout changes for all who hold it, and two parameters would drift apart.
+            and len(own) + sum(isinstance(m, nn.Embedding) for m in modules) == len(modules)
+            and len({_rows(site.module).stride() for site in own}) == 1
+            and addresses[weight.data_ptr()] == 1
+        ):
+            chosen += own
+    return chosen
+
+
+def _flip(weight: Tensor) -> None:
+    """Change between the two layouts of a matrix, keeping the parameter, its shape and values."""
+    with torch.inference_mode(weight.is_inference()):
+        old = weight.detach()
+        weight.data = transposed(old).T if old.is_contiguous() else old.contiguous()
+        if weight.grad is not None:
+            weight.grad = torch.empty_like(weight).copy_(weight.grad)
+
+
+def _restore_layout(module: nn.Module) -> None:
+    if _rows(module).is_contiguous():
+        _flip(module.weight)  # type: ignore[arg-type]
+
+
+def _restore_forward(module: nn.Module, earlier: Any) -> None:
+    del module.forward
+    if earlier is not None:
+        module.forward = earlier
+
+
+def contiguous_state(_: nn.Module, state: dict[str, Any], prefix: str, __: Any) -> None:
+    """A state_dict hook, since savers need the usual layout. Pickled models name it too."""
+    copies: dict[tuple[Any, ...], Tensor] = {}  # so that tied weights stay tied
+    for name, value in state.items():
+        is_matrix = type(value) is Tensor and value.layout is torch.strided and value.dim() == 2
+        flipped = is_matrix and not value.is_meta and value.stride() == (1, len(value))
+        if flipped and name.startswith(prefix):
+            key = value.data_ptr(), value.shape
+            if key not in copies:
+                copies[key] = value.contiguous()
+            state[name] = copies[key]
+
+
+def accelerate(
+    model: nn.Module, masks: Mapping[Site, Mask], positions: Positions
+) -> tuple[Collection[Site], Callable[[], None]]:
+    """Take over the sites that a kernel can serve. Returns them, and what undoes it all."""
+    sites, no_mask = _choose(model, masks), Mask([0.0])
+    if not any(site in masks for site in sites):
+        warn(
+            "no masked layer suits the kernels, so nothing gets faster: they take plain linear "
+            "layers in fp32, bf16 or fp16, on the CPU or, with SPARSECAL_TRITON=1, on CUDA"
+        )
+    with ExitStack() as undo:  # unwinds at once if memory runs out part of the way
+        undo.enter_context(unwrap(model).register_state_dict_post_hook(contiguous_state))
+        for site in sites:
+            module = site.module
+            if not _rows(module).is_contiguous():
+                _flip(module.weight)  # type: ignore[arg-type]
+                undo.callback(_restore_layout, module)
+            earlier = vars(module).get("forward")
+            module.forward = _SparseForward(site, masks.get(site, no_mask), positions)
+            undo.callback(_restore_forward, module, earlier)
+        return set(sites), undo.pop_all().close
