@@ -34,6 +34,8 @@ class Settings:
 
     @property
     def method(self) -> str:
+        if self.sparsity is None:
+            return "unknown"
         flags = {"exact": self.exact, "refined": self.refine, "corrected": self.correct}
         return ", ".join([self.allocate, *(name for name, is_on in flags.items() if is_on)])
 

@@ -16,6 +16,7 @@ from ._folder import PathLike
 from ._hooks import Tap, forget_compiled_graphs
 from ._layers import Layer, Patterns, Site, as_patterns, find_sites, skip_reasons, unwrap
 from ._mask import Mask
+from ._mnn import renamed_for
 from ._positions import Positions
 from ._result import Result, load
 
@@ -127,6 +128,9 @@ def build_masks(
     layers = {layer.name: layer for site in sites for layer in site.layers}
     records = source._records if isinstance(source, Result) else ()
     thresholds = _checked(source.thresholds() if isinstance(source, Result) else source)
+    maxima = source.max_values() if isinstance(source, Result) else {}
+    if isinstance(source, Result) and source.sparsity is None:  # MNN splits a fused qkv_proj
+        thresholds, maxima = renamed_for(layers, thresholds), renamed_for(layers, maxima)
     for record in records:  # adapters may have been merged into the weights since
         if record.layer.role == "adapter" and record.layer.name not in layers:
             thresholds.pop(record.layer.name, None)
@@ -144,7 +148,6 @@ def build_masks(
             "there is no layer to mask: none has a threshold, but for those that are excluded "
             "or that stay dense unless include names them (the output head, routers, adapters)"
         )
-    maxima = source.max_values() if isinstance(source, Result) else {}
     if clip and not chosen.keys() <= maxima.keys():
         raise InputError("clip needs max values: pass a result or a run's folder that has them")
     biases = {r.layer.name: r.bias for r in records if r.bias is not None}

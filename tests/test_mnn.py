@@ -177,13 +177,20 @@ def test_exported_files_apply_and_score_as_the_run_does(tmp_path, cli, checkpoin
 
 
 def test_a_fused_qkv_is_three_ops_and_one_layer_again(tmp_path, cli):
-    _, result = calibrated("phi3", tmp_path)
+    model, result = calibrated("phi3", tmp_path)
     assert cli("export", tmp_path, "--format", "mnn")[0] == 0
     thresholds, split = result.thresholds(), by_module(tmp_path / "mnn" / "thresholds.json")
     fused = thresholds["model.layers.1.self_attn.qkv_proj"]
     assert [split[f"model.layers.1.self_attn.{part}_proj"] for part in "qkv"] == [fused] * 3
     assert "model.layers.1.mlp.gate_up_proj" in split
-    assert _mnn.renamed_for(thresholds, split) == thresholds
+    ids = tokens()[0]
+    with masked_by_hand(model, thresholds):
+        expected = model(ids).logits
+    with sparsecal.sparsify(model, result, clip=True):
+        clipped = model(ids).logits
+    for clip, logits in ((False, expected), (True, clipped)):
+        with sparsecal.sparsify(model, tmp_path / "mnn", clip=clip):
+            assert torch.equal(model(ids).logits, logits)
     with pytest.raises(InputError, match="qkv_proj is one layer"):
         _mnn.renamed_for(thresholds, split | {"model.layers.1.self_attn.k_proj": 2 * fused})
 

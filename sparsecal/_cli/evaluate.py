@@ -92,5 +92,7 @@ def evaluate(
         print_table([*((name, f"{share:.4f}") for name, share in shares), *_rows(scores)], left=2)
     altered = clip or include or exclude or dense_prefix != 1
     altered = altered or scores.simulate != result._settings.simulate
-    if altered or not result._store(EVALUATION, asdict(scores)):
+    if result._folder is None and result.sparsity is None:
+        note(f"These scores are not stored: {run} is no folder of sparsecal's.")
+    elif altered or not result._store(EVALUATION, asdict(scores)):
         note("These scores are not stored: they are not those of the run as it stands.")
