@@ -218,9 +218,8 @@ def _improve(job: Job, result: Result, settings: Settings, loss: Loss | None) ->
         for _ in range(_REFINING_ROUNDS):
             masks, result = result, recount(job, result)
     if settings.correct:
-        result = learn_biases(job, result)
-        for _ in range(_REFINING_ROUNDS):
-            masks, result = result, recount(job, result)
+        masks = learn_biases(job, result)
+        result = recount(job, masks)
     return make_exact(job, result, masks) if settings.exact else result
 
 

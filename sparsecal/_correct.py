@@ -20,7 +20,7 @@ from ._visitor import Order, Visitor
 
 _ROUNDS = 8  # the biases move the inputs, so the thresholds are solved again after each round
 _STEPS_A_ROUND = 8
-_RATE = 0.004  # of a layer's median |output|, which makes it hold for any model's scale
+_RATE = 0.003  # of a layer's median |output|, which makes it hold for any model's scale
 
 
 class _OutputSize(Visitor):

@@ -79,13 +79,13 @@ def _own_label_loss(job: Job, output: Any, batch: Batch, seed: int) -> Tensor:
 
 
 def measure_sensitivities(job: Job, result: Result, loss: Loss | None) -> Result:
-    """Give each masked layer its harm for each unit of energy dropped, from every other batch."""
+    """Give each masked layer its harm for each unit of energy dropped, from half the batches."""
     anchor = torch.zeros((), requires_grad=True)
     trial = {r.layer.name: _trial_threshold(r.seen) for r in result._records if r.observed}
     probes = {site: _Probe(mask, anchor) for site, mask in build_masks(job.sites, trial).items()}
     with job.visiting(probes, prefix=DENSE_PREFIX), frozen(job.model):
         for number, batch in job.numbered("measuring gradients"):
-            if number % 2:
+            if number.bit_count() % 2:  # unlike number % 2, this leaves no rank idle
                 continue
             output = forward(job.model, batch)
             if loss is None:
