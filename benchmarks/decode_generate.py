@@ -29,10 +29,9 @@ LLAMA_1B = {  # the shapes of TinyLlama-1.1B
 
 
 def decode(model, prompt, tokens):
-    """The sequence, and tokens a second. Sampling keeps a model from repeating itself."""
-    torch.manual_seed(0)
+    """The sequence, and tokens a second."""
     watch, length = Stopwatch(), {"min_new_tokens": tokens, "max_new_tokens": tokens}
-    ids = model.generate(prompt, streamer=watch, do_sample=True, pad_token_id=0, **length)
+    ids = model.generate(prompt, streamer=watch, do_sample=False, pad_token_id=0, **length)
     return ids, watch.tokens_per_second
 
 
@@ -80,7 +79,7 @@ def main():
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA_1B)).eval()
         ids = torch.randint(model.config.vocab_size, (6, 20))  # as long as what is timed
         result = sparsecal.calibrate(model, [ids], sparsity=0.5, refine=True)
-        report(*race(model, result, ids[:1, :PROMPT_TOKENS], tokens=12, rounds=5))
+        report(*race(model, result, ids[:1, :PROMPT_TOKENS], tokens=12, rounds=3))
         return
     model, held_out = load_model(), windows(4, SCORING_TEXT)
     if flags.run:

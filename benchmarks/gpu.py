@@ -6,10 +6,10 @@ With TRITON_INTERPRET=1 it runs on the CPU at toy sizes, which tests this script
 of interest.
 """
 
+import copy
 import math
 import os
 import sys
-from contextlib import nullcontext
 from functools import partial
 from statistics import median
 
@@ -74,20 +74,14 @@ def time_calibration():
     with torch.device(DEVICE):
         model = LlamaForCausalLM(config).bfloat16().eval()
         ids = torch.randint(config.vocab_size, (1, TOKENS))
-    forward = waiting(partial(model, ids, use_cache=False))
+    plain = waiting(partial(copy.deepcopy(model), ids, use_cache=False))
     thresholds = []
     for name, switch in (("torch", "0"), ("Triton", "1")):
         os.environ["SPARSECAL_TRITON"] = switch
         with sparsecal.Calibrator(model, output=None) as calibrator:
-
-            def run(context):
-                with context():
-                    forward()
-
-            forward()
+            counted = waiting(partial(model, ids, use_cache=False))
             thresholds.append(calibrator.result().thresholds())
-            variants = {"plain": calibrator.paused, "counted": nullcontext}
-            times = interleave({key: partial(run, each) for key, each in variants.items()}, ROUNDS)
+            times = interleave({"plain": plain, "counted": counted}, ROUNDS)
         print(
             f"calibrating with {name}: {ratio(times['counted'], times['plain'])} the forward pass"
         )

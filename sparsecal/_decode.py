@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from ._decode_norm import NormForward, is_llama_norm
 from ._errors import warn
 from ._kernels import simd, use_triton
 from ._kernels.product import MAX_TOKENS, sparse_product, sparse_product_op, transposed
@@ -77,7 +78,8 @@ class _SparseForward:
         self.correction = None if mask.bias is None else mask.bias[0].to(self.device, torch.float32)
         self.kernel: Callable[..., Tensor] = sparse_product
         self.op = sparse_product_op
-        if not self.rows.is_cpu:
+        self.on_cpu = self.rows.is_cpu
+        if not self.on_cpu:
             from ._kernels.triton_product import triton_product
 
             self.kernel = self.op = triton_product
@@ -85,33 +87,30 @@ class _SparseForward:
     def __call__(self, input: Tensor | None = None, x: Tensor | None = None) -> Tensor:
         x = x if input is None else input  # Linear's name for it, or Conv1D's
         assert x is not None
-        facts, bias = self.positions.rows(self.site, x), self.parameters.get("bias")
-        if self._suits(x, bias):
-            weight = self.parameters.get("weight")
-            if torch.compiler.is_compiling():
-                rows = _rows(self.site.module)
-                if rows.is_contiguous() and (rows.dtype, rows.device) == (x.dtype, x.device):
-                    return self.op(x, rows, bias, self.correction, facts.dense, *self.limits)
-            elif weight is not None and weight.data_ptr() == self.address:
-                return self.kernel(x, self.rows, bias, self.correction, facts.dense, *self.limits)
-        y = dense_forward(self.site.module, self.mask.before(x, facts))
-        return self.mask.after(y, facts) if self.mask.changes_output else y
-
-    def _suits(self, x: Tensor, bias: Tensor | None) -> bool:
-        """Whether the kernel, which checks nothing, gives what torch would."""
-        return (
+        facts = self.positions.rows(self.site, x)
+        weight, bias = self.parameters.get("weight"), self.parameters.get("bias")
+        # The kernels check nothing. This runs hundreds of times a token, so it makes few calls.
+        if (
             type(x) is Tensor
             and x.dtype is self.dtype
-            and x.layout is torch.strided
-            and x.device == self.device
+            and (x.is_cpu if self.on_cpu else x.device == self.device)
             and not x.is_nested
             and 0 < x.numel() <= MAX_TOKENS * self.inputs
-            and x.shape[-1:] == (self.inputs,)
+            and x.shape[-1] == self.inputs
             and (bias is None or self._is_plain(bias))
-            and not _needs_gradient(x, self.parameters.get("weight"), bias)
+            and not (torch.is_grad_enabled() and _needs_gradient(x, weight, bias))
             and not torch.is_autocast_enabled(self.device_type)
-            and not torch.jit.is_tracing()
-        )
+        ):
+            threshold, bound = self.limits
+            if torch.compiler.is_compiling() or torch.jit.is_tracing():
+                rows = _rows(self.site.module)
+                if rows.is_contiguous() and (rows.dtype, rows.device) == (x.dtype, x.device):
+                    return self.op(x, rows, bias, self.correction, facts.dense, threshold, bound)
+            elif weight is not None and weight.data_ptr() == self.address:
+                rows = self.rows
+                return self.kernel(x, rows, bias, self.correction, facts.dense, threshold, bound)
+        y = dense_forward(self.site.module, self.mask.before(x, facts))
+        return self.mask.after(y, facts) if self.mask.changes_output else y
 
     def _is_plain(self, bias: Tensor) -> bool:
         found = bias.dtype, bias.device, bias.shape, bias.stride()
@@ -182,10 +181,12 @@ def _restore_layout(module: nn.Module) -> None:
         _flip(module.weight)  # type: ignore[arg-type]
 
 
-def _restore_forward(module: nn.Module, earlier: Any) -> None:
-    del module.forward
-    if earlier is not None:
-        module.forward = earlier
+def _replace_forward(module: nn.Module, forward: Callable[..., Tensor], undo: ExitStack) -> None:
+    if earlier := vars(module).get("forward"):
+        undo.callback(setattr, module, "forward", earlier)
+    else:
+        undo.callback(delattr, module, "forward")
+    module.forward = forward
 
 
 def contiguous_state(_: nn.Module, state: dict[str, Any], prefix: str, __: Any) -> None:
@@ -218,7 +219,9 @@ def accelerate(
             if not _rows(module).is_contiguous():
                 _flip(module.weight)  # type: ignore[arg-type]
                 undo.callback(_restore_layout, module)
-            earlier = vars(module).get("forward")
-            module.forward = _SparseForward(site, masks.get(site, no_mask), positions)
-            undo.callback(_restore_forward, module, earlier)
+            forward = _SparseForward(site, masks.get(site, no_mask), positions)
+            _replace_forward(module, forward, undo)
+        if any(site.device.type == "cpu" for site in sites):
+            for module in filter(is_llama_norm, model.modules()):
+                _replace_forward(module, NormForward(module), undo)
         return set(sites), undo.pop_all().close

@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import sparsecal
-from sparsecal import _decode
+from sparsecal import _decode, _decode_norm
 from sparsecal._layers import find_sites
 from sparsecal._mask import Mask
 from sparsecal._sparsify import Sparsified
@@ -287,6 +287,35 @@ def test_a_compiled_model_calls_the_op():
         assert_close(compiled(ids, use_cache=False).logits, expected, **CLOSE)
     assert "".join(graphs).count("sparsecal.sparse_product") == 6
     assert_close(compiled(ids, use_cache=False).logits, model(ids).logits, **CLOSE)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("width", [1, 7, 576])
+def test_the_fused_norm_equals_that_of_transformers(dtype, width):
+    norm = type(tiny("llama").model.norm)(width).to(dtype)
+    norm.weight.normal_()
+    x = torch.randn(width, 6).T * torch.tensor([0, 1e-4, 1, 100, torch.nan, torch.inf])[:, None]
+    expected = norm(x.to(dtype))
+    found = _decode_norm.rms_norm(x.to(dtype), norm.weight, norm.variance_epsilon)
+    assert_close(found, expected, equal_nan=True)
+
+
+@pytest.mark.parametrize(("family", "fused"), [("llama", 5), ("qwen", 9), ("gemma", 0), ("t5", 0)])
+def test_only_llamas_formula_is_fused(family, fused):
+    assert sum(map(_decode_norm.is_llama_norm, tiny(family).modules())) == fused
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+@torch.enable_grad()
+def test_fused_norms_keep_gradients_and_copy(duplicate):
+    model, ids = tiny("llama"), tokens(size=1, length=3)[0]
+    dense = model(ids).logits
+    with sparsecal.sparsify(model, {"model.layers.0.mlp.up_proj": 0.5}, kernels=True):
+        model(ids).logits.sum().backward()
+        other = duplicate(model)
+    assert model.model.norm.weight.grad.any()
+    model.model.norm.weight.data.zero_()
+    assert_close(other(ids).logits, dense, **CLOSE)
 
 
 def test_a_failure_part_of_the_way_is_undone(monkeypatch):

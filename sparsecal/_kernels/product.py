@@ -37,10 +37,9 @@ def sparse_product(
     have its dtype, `correction` [width] is fp32, and all three are contiguous. A token that is
     True in `dense` [...] gets neither mask nor correction. None of this is checked.
     """
-    inputs, width = rows.shape
     x = x.contiguous()
-    out = empty_product(x, rows)
-    flags = () if dense is None else dense.flatten().tolist()
+    (*batch, inputs), width = x.shape, rows.shape[1]
+    out = x.new_empty(*batch, width)  # twice as fast as with a tuple
     _product(
         simd.FORMATS[x.dtype],
         out.data_ptr(),
@@ -53,10 +52,14 @@ def sparse_product(
         width,
         threshold,
         bound,
-        sum(flag << token for token, flag in enumerate(flags)) if flags else 0,
+        0 if dense is None else _as_bits(dense),
         torch.get_num_threads(),
     )
     return out
+
+
+def _as_bits(flags: Tensor) -> int:
+    return sum(flag << token for token, flag in enumerate(flags.flatten().tolist()))
 
 
 def empty_product(x: Tensor, rows: Tensor, *_: object) -> Tensor:
