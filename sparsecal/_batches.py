@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from inspect import Parameter, signature
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ._errors import InputError
-from ._layers import device_of, is_a
+from ._layers import device_of, is_a, unwrap
+from ._positions import Positions
 
 Batch = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
 # Wraps one pass over the batches, given a word for it. The command line puts a bar here.
@@ -38,15 +40,23 @@ def forward(model: nn.Module, batch: Batch) -> Any:
     # DDP broadcasts buffers on every call, which hangs when ranks have unequal batch counts.
     if is_a(model, "torch.nn.parallel.DistributedDataParallel"):
         model = model.get_submodule("module")
-    batch = to_device(model, batch)
+    args, kwargs = _arguments(model, to_device(model, batch))
+    return model(*args, **kwargs)
+
+
+def _arguments(model: nn.Module, batch: Batch) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
     if isinstance(batch, Mapping):
-        return model(**batch)
-    if isinstance(batch, tuple | list):
-        return model(*batch)
-    if not isinstance(batch, Tensor):
+        return (), batch
+    if isinstance(batch, Tensor):
+        return (batch,), {}
+    if not isinstance(batch, tuple | list):
         kind = type(batch).__name__
         raise InputError(f"a batch is a tensor, a tuple of arguments or a mapping, not a {kind}")
-    return model(batch)
+    # What the model has no parameter for, such as a DataLoader's labels, is for a loss or metric.
+    kinds = [each.kind for each in signature(unwrap(model, peft=False).forward).parameters.values()]
+    if Parameter.VAR_POSITIONAL in kinds:
+        return tuple(batch), {}
+    return tuple(batch[: sum(kind < Parameter.VAR_POSITIONAL for kind in kinds)]), {}
 
 
 @contextmanager
@@ -104,17 +114,11 @@ def is_over_vocabulary(model: nn.Module, output: Tensor) -> bool:
     return any(table.num_embeddings == output.shape[-1] for table in tables)
 
 
-def real_tokens(batch: Batch, output: Tensor) -> Tensor | None:
+def real_tokens(model: nn.Module, batch: Batch, output: Tensor) -> Tensor | None:
     """[batch, tokens] for an output with those axes: False at padding. None if there is none."""
-    mask = None
-    if isinstance(batch, Mapping):
-        has_decoder = any(key.startswith("decoder_") for key in batch)
-        mask = batch.get("decoder_attention_mask" if has_decoder else "attention_mask")
-    elif isinstance(batch, tuple | list) and len(batch) > 1:
-        mask = batch[1]  # (input_ids, attention_mask), as transformers orders them
-        mask = mask if isinstance(mask, Tensor) and ((mask == 0) | (mask == 1)).all() else None
-    fits = isinstance(mask, Tensor) and output.dim() >= 3 and mask.shape == output.shape[:2]
-    return mask.to(output.device) > 0 if fits else None  # type: ignore[union-attr]
+    real = Positions(model).real_tokens(*_arguments(model, batch))
+    fits = real is not None and output.dim() >= 3 and real.shape == output.shape[:2]
+    return real.to(output.device) if real is not None and fits else None
 
 
 def token_ids(batch: Batch) -> Tensor | None:

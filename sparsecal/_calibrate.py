@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
+import torch
 from torch import nn
 
 from . import _distributed, _folder
@@ -13,7 +14,7 @@ from ._calibrator import survey
 from ._correct import learn_biases
 from ._errors import InputError, check_sparsity, warn
 from ._folder import PathLike
-from ._layers import Patterns, as_patterns
+from ._layers import Patterns, as_patterns, is_a
 from ._passes import Job, count_dense, make_exact, recount
 from ._precision import check_precision
 from ._record import Allocation, Settings
@@ -21,8 +22,6 @@ from ._result import Result, differences, read_state
 from ._sensitivity import Loss, measure_sensitivities
 from ._sparsify import require_dense
 from ._stream import Stream
-
-_REFINING_ROUNDS = 2
 
 
 def calibrate(
@@ -91,7 +90,7 @@ def run(
     progress: Progress = silent,
     strict: bool = False,
 ) -> Result:
-    """`calibrate`, with a progress display. If `strict`, a failed write is an error."""
+    """`calibrate`, with a progress display. If `strict`, a run that writes nothing is an error."""
     rank, ranks = _distributed.rank_and_size() if distributed else (0, 1)
     check_request(settings, overwrite=overwrite, resume=resume, loss=loss)
     settings = _completed(settings, ranks)
@@ -103,6 +102,13 @@ def run(
     if isinstance(batches, Iterator) and (settings.exact or settings.refine):
         batches = list(batches)  # there will be more than one pass
     sites, skipped, settings = survey(model, settings)
+    if strict and all(layer.name in skipped for site in sites for layer in site.layers):
+        raise InputError("include and exclude leave no layer to calibrate")
+    is_sharded = any(is_a(each, "torch.distributed.fsdp.FSDPModule") for each in model.modules())
+    if is_sharded and (settings.correct or settings.allocate != "uniform"):
+        raise InputError(
+            "allocate and correct need the whole model on each rank, not FSDP's shards"
+        )
     job = Job(model, batches, sites, skipped, settings.simulate, progress, rank, ranks)
     folder = None if output is None else Path(output).absolute()
 
@@ -209,17 +215,19 @@ def _count(job: Job, stream: Stream) -> Result:
 def _improve(job: Job, result: Result, settings: Settings, loss: Loss | None) -> Result:
     def as_wanted(result: Result) -> Result:
         done = replace(settings, steps=result._settings.steps)
-        return Result(result._records, done, result._history)
+        return Result(result._records, done, result._history.frozen())
 
     result, masks = as_wanted(result), None
     if settings.allocate == "sensitivity":
-        result = measure_sensitivities(job, result, loss)
-    if settings.refine:
-        for _ in range(_REFINING_ROUNDS):
-            masks, result = result, recount(job, result)
+        with torch.inference_mode(False):
+            result = measure_sensitivities(job, result, loss)
+    elif settings.refine:
+        result = recount(job, result)
     if settings.correct:
-        masks = learn_biases(job, result)
-        result = recount(job, masks)
+        with torch.inference_mode(False), torch.no_grad():
+            result = learn_biases(job, result)
+    if settings.refine:  # each stage above leaves counts that are close; this one settles them
+        masks, result = result, recount(job, result)
     return make_exact(job, result, masks) if settings.exact else result
 
 
@@ -231,5 +239,4 @@ def _finish(result: Result, folder: Path, stream: Stream) -> None:
     result._write(folder)
     if stream.rank is not None:
         _folder.write_bytes(folder / _folder.HISTORY, result._history.read())
-        result._history.path = folder / _folder.HISTORY
         _folder.remove_ranks(folder)

@@ -177,12 +177,11 @@ class Calibrator:
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
         """Replace the counts with those of `state_dict`."""
-        if not isinstance(state_dict.get("calibration"), Tensor):
-            raise InputError("this is not a Calibrator's state_dict: it has no 'calibration'")
-        data = state_dict["calibration"].cpu().numpy().tobytes()
-        records, settings = _format.decode(data, "the state_dict")
+        records, settings = decode_state(state_dict)
         _check_same_layers(records, self._recorder.committed().records)
         self._recorder.restore(records, settings.steps)
+        # It is the same run, though training has moved the weights since it began.
+        self._stream.settings = replace(self._stream.settings, fingerprint=settings.fingerprint)
 
     def close(self) -> None:
         """Remove the hooks and write the last values. `result` still works afterwards."""
@@ -203,6 +202,12 @@ class Calibrator:
     def _snapshot(self) -> Result:
         self._recorder.commit()
         return self._stream.result(self._recorder.committed())
+
+
+def decode_state(state_dict: Mapping[str, Tensor]) -> tuple[list[Record], Settings]:
+    if not isinstance(state_dict.get("calibration"), Tensor):
+        raise InputError("this is not a Calibrator's state_dict: it has no 'calibration'")
+    return _format.decode(state_dict["calibration"].cpu().numpy().tobytes(), "the state_dict")
 
 
 def _check_same_layers(stored: Sequence[Record], own: Sequence[Record]) -> None:

@@ -48,6 +48,12 @@ def concerns(
     thresholds: Mapping[str, float],
     gaps: Mapping[str, float],
 ) -> Iterator[Concern]:
+    if all(record.skipped for record in records):
+        yield Concern("every layer is skipped, so there are no thresholds", True)
+        return
+    if settings.refined_for is not None:
+        text = f"the counts were taken behind the masks for {settings.refined_for}"
+        yield Concern(f"{text}: measure what this target achieves", False)
     if not any(record.observed or record.seen for record in records):
         yield Concern(
             "no layer saw any input (no forward pass ran), so there are no thresholds", True
@@ -95,7 +101,7 @@ def concerns(
         achieved = {r: r.seen.sparsity_at(thresholds[r.layer.name]) for r in observed}
         yield from _about(
             [r for r in observed if abs(achieved[r] - settings.sparsity) > _OFF_TARGET],
-            f"ties or too few values put the sparsity more than {_OFF_TARGET} off the target in {{}}",
+            f"ties or too few values put the sparsity over {_OFF_TARGET} off the target in {{}}",
         )
     yield from _about(
         [r for r in observed if r.seen.count < _FEW_ROWS * r.layer.in_features],

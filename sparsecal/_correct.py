@@ -9,11 +9,10 @@ from torch import Tensor
 
 from ._batches import Batch, forward, frozen, is_over_vocabulary, main_output, real_tokens
 from ._errors import InputError
-from ._hooks import Tap
 from ._layers import Site
 from ._mask import Mask
-from ._passes import DENSE_PREFIX, Job, with_counts_of
-from ._positions import Positions, Rows
+from ._passes import Job, with_counts_of
+from ._positions import Rows
 from ._result import Result
 from ._sparsify import build_masks
 from ._visitor import Order, Visitor
@@ -33,11 +32,7 @@ class _OutputSize(Visitor):
 
 
 class _Learning(Visitor):
-    """A mask with a bias in training, and a gradient that passes straight through.
-
-    The true gradient is blind to inputs that cross the threshold. Averaged over the inputs, with
-    those jumps counted, a mask's slope is close to 1.
-    """
+    """A mask with a bias in training."""
 
     order = Order.MASK
     changes_output = True
@@ -46,7 +41,7 @@ class _Learning(Visitor):
         self.mask, mask.bias = mask, bias
 
     def before(self, x: Tensor, rows: Rows) -> Tensor:
-        return x + (self.mask.before(x.detach(), rows) - x.detach())
+        return x - self.mask.dropped(x, rows)
 
     def after(self, y: Tensor, rows: Rows) -> Tensor:
         return self.mask.after(y, rows)
@@ -74,7 +69,7 @@ def _output_sizes(job: Job, sites: list[Site]) -> list[float]:
 
 def _distance(job: Job, batch: Batch, dense: Tensor, sparse: Tensor) -> Tensor:
     """KL divergence for a language model, relative squared error for any other."""
-    is_language, real = is_over_vocabulary(job.model, dense), real_tokens(batch, dense)
+    is_language, real = is_over_vocabulary(job.model, dense), real_tokens(job.model, batch, dense)
     dense, sparse = (
         each.float() if real is None else each[real].float() for each in (dense, sparse)
     )
@@ -108,7 +103,7 @@ def learn_biases(job: Job, result: Result) -> Result:
     optimiser = torch.optim.Adam(groups, betas=(0.8, 0.99), eps=1e-12)
     steps = _ROUNDS * _STEPS_A_ROUND
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1.0, 0.0, steps)
-    batches, latest, positions = _endless(job), result, Positions(job.model, DENSE_PREFIX)
+    batches, latest = _endless(job), result
 
     for step in job.progress(range(steps), "learning biases"):
         if step % _STEPS_A_ROUND == 0:
@@ -116,8 +111,7 @@ def learn_biases(job: Job, result: Result) -> Result:
             learning = {site: _Learning(mask, biases[site]) for site, mask in masks.items()}
         if (batch := next(batches, None)) is not None:
             dense = main_output(forward(job.model, batch))
-            visiting = job.visiting(recorder.counters, prefix=DENSE_PREFIX)
-            with visiting, Tap(positions, learning), frozen(job.model):
+            with job.visiting(recorder.counters, learning), frozen(job.model):
                 sparse = main_output(forward(job.model, batch))
                 _distance(job, batch, dense, sparse).backward(inputs=list(biases.values()))
         _add_up_gradients(job, list(biases.values()))

@@ -186,7 +186,7 @@ def _compare(
     into: _Score, model: nn.Module, batch: Batch, dense: Any, sparse: Any, metric: Metric | None
 ) -> None:
     expected, got = main_output(dense), main_output(sparse)
-    real = real_tokens(batch, expected)
+    real = real_tokens(model, batch, expected)
     if metric is not None:
         examples, moved = len(expected) if expected.dim() else 1, to_device(model, batch)
         into.sums["examples"] += examples

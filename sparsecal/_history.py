@@ -57,6 +57,10 @@ class History:
         data = self.path.read_bytes() if self.path.exists() else b""
         return data[: data.rfind(b"\n") + 1]
 
+    def frozen(self) -> "History":
+        """A copy that no later write changes."""
+        return History(data=self.read())
+
     def to_frame(self) -> "pd.DataFrame":
         import pandas as pd
 
@@ -64,4 +68,4 @@ class History:
             rows = [json.loads(line) for line in self.read().splitlines() if line.strip()]
             return pd.DataFrame(rows, columns=list(COLUMNS))
         except (ValueError, TypeError) as error:
-            raise InputError(f"{self.path} is corrupt: {error}") from error
+            raise InputError(f"the run's history.jsonl is corrupt: {error}") from error

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -91,10 +91,20 @@ def unwrap(model: nn.Module, peft: bool = True) -> nn.Module:
     return model
 
 
+def _active_copy(wrapper: Any) -> nn.Module:
+    """PEFT keeps a module that it trains whole beside the original, and calls one of them."""
+    copies = wrapper.modules_to_save
+    active = [name for name in wrapper.active_adapters if name in copies]
+    return copies[active[0]] if active and not wrapper.disable_adapters else wrapper.original_module
+
+
 def _walk(module: nn.Module, name: str, seen: set[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
     if module in seen:
         return
     seen.add(module)
+    if is_a(module, "peft.utils.other.ModulesToSaveWrapper"):
+        yield from _walk(_active_copy(module), name, seen)
+        return
     yield name, module
     wrapped = _wrapped_child(module)
     for key, child in module.named_children():
@@ -149,9 +159,15 @@ def _roles(model: nn.Module, modules: Sequence[tuple[str, nn.Module]]) -> dict[n
     if is_transformers_model(inner):
         heads += [module for name, module in modules if name in _HEAD_NAMES]
         heads.append(inner.get_output_embeddings() or nn.Identity())  # type: ignore[operator]
+    else:  # a plain language model's head is its last linear layer, as wide as its vocabulary
+        sizes = {m.num_embeddings for _, m in modules if isinstance(m, nn.Embedding)}
+        last = [module for _, module in modules if isinstance(module, nn.Linear)][-1:]
+        heads += [module for module in last if module.out_features in sizes]
     for head in heads:
         roles |= dict.fromkeys(head.modules(), "head")
-    for _, module in modules:
+    for name, module in modules:
+        if "router" in name.split(".") and isinstance(module, nn.Linear):
+            roles[module] = "router"
         roles |= dict.fromkeys(_routers(module), "router")
         if _wrapped_child(module) == "base_layer":
             adapters = set(module.modules()) - set(module.get_submodule("base_layer").modules())

@@ -71,6 +71,14 @@ class Mask(Visitor):
             x = x.masked_fill(small if rows.dense is None else small & ~rows.dense[..., None], 0)
         return x.clamp(-bound, bound) if self.clips else x  # type: ignore[arg-type]
 
+    def dropped(self, x: Tensor, rows: Rows) -> Tensor:
+        """What the mask takes away, as a constant: `x - dropped` passes gradients straight through.
+
+        The true gradient is blind to inputs that cross the threshold. Averaged over the inputs,
+        with those jumps counted, a mask's slope is close to 1.
+        """
+        return x.detach() - self.before(x.detach(), rows)
+
     def after(self, y: Tensor, rows: Rows) -> Tensor:
         assert self.bias is not None
         if y.is_nested:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -61,16 +61,15 @@ class Job:
 
     @contextmanager
     def visiting(
-        self, visitors: Mapping[Site, Visitor], masks: Result | None = None, prefix: int = 0
+        self, visitors: Mapping[Site, Visitor], masks: Mapping[Site, Visitor] | None = None
     ) -> Iterator[None]:
-        """Attach the visitors, with any rounding, and with the masks of an earlier result."""
-        with ExitStack() as stack:
-            if masks is not None:
-                prefix = DENSE_PREFIX
-                on = build_masks(self.sites, masks)
-                stack.enter_context(Tap(Positions(self.model, prefix), on))
-            stack.enter_context(Tap(Positions(self.model, prefix), visitors))
-            stack.enter_context(rounding(self.model, self.sites, self.simulate))
+        """Attach the visitors, and any rounding. Behind masks, they skip the dense prefix."""
+        prefix = 0 if masks is None else DENSE_PREFIX
+        with (
+            Tap(Positions(self.model, prefix), visitors),
+            Tap(Positions(self.model, prefix), masks) if masks else nullcontext(),
+            rounding(self.model, self.sites, self.simulate),
+        ):
             yield
 
 
@@ -102,7 +101,7 @@ def count_dense(job: Job, stream: Stream) -> None:
 def recount(job: Job, result: Result) -> Result:
     """Count again with the result's masks on, since masks change what later layers see."""
     recorder = job.new_recorder()
-    with job.visiting(recorder.counters, masks=result):
+    with job.visiting(recorder.counters, build_masks(job.sites, result)):
         for number, batch in job.numbered("refining"):
             recorder.turn_to(number)
             forward(job.model, batch)
@@ -153,7 +152,7 @@ def make_exact(job: Job, result: Result, masks: Result | None) -> Result:
         for site in job.sites
         if any(layer.name in bins for layer in site.layers)
     }
-    with job.visiting(readers, masks):
+    with job.visiting(readers, None if masks is None else build_masks(job.sites, masks)):
         for _, batch in job.numbered("making exact"):
             forward(job.model, batch)
     own = {

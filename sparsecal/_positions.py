@@ -15,10 +15,13 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.module_tracker import ModuleTracker
 
+from ._errors import InputError
 from ._layers import Site, is_transformers_model, unwrap
 
 _TRACKER = ModuleTracker()
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by model and by release
+_MANY = 1 << 30  # the length of a cache that only tells that it is not empty
+_TORCH_MASKS = ("tgt_key_padding_mask", "src_key_padding_mask")
 IGNORED_LABEL = -100
 
 
@@ -50,6 +53,8 @@ class _Scope(NamedTuple):
     memory_real: Tensor | None = None
     head_tokens: slice | Tensor | None = None  # transformers' logits_to_keep
     seq2seq: bool = False
+    sequence_first: bool = False
+    with_cached: Tensor | None = None  # [batch, cached + tokens]: `real`, from the sequence's start
     serves_inner_models: bool = False  # it has read the tokens that a model inside it gets
 
 
@@ -75,32 +80,47 @@ def _unless_all(rows: Tensor | None, value: bool) -> Tensor | None:
     return None if bool((rows == value).all()) else rows
 
 
-def _fit(per_token: Tensor | None, x: Tensor) -> Tensor | None:
+def _fit(per_token: Tensor | None, x: Tensor, sequence_first: bool) -> Tensor | None:
     """[batch, tokens] laid over the rows of x, or None if x has no such axes."""
     if per_token is None:
         return None
     per_token, shape = per_token.to(x.device), x.shape[:-1]
     if len(shape) == 1:
         return per_token.flatten() if shape[0] == per_token.numel() else None
+    if sequence_first and shape == per_token.T.shape:
+        return per_token.T
     if len(shape) >= 2 and shape[:2] == per_token.shape:
         return per_token.reshape(*per_token.shape, *[1] * (len(shape) - 2)).expand(shape)
+    if len(shape) == 3 and shape[::2] == per_token.shape:  # [batch, heads, tokens]
+        return per_token[:, None].expand(shape)
     return per_token.T if shape == per_token.T.shape else None
 
 
 def _cached_tokens(arguments: Mapping[str, Any]) -> int | Tensor:
     cache = _first(arguments, *_CACHE_NAMES)
     if not hasattr(cache, "get_seq_length"):
-        return 0
+        return _MANY if isinstance(arguments.get("state"), list) else 0
     try:
         return cache.get_seq_length()
     except ValueError:  # some recurrent models' caches keep no length
-        return 1 << 30 if cache.has_previous_state() else 0
+        return _MANY if cache.has_previous_state() else 0
 
 
 def _ending_now(mask: Tensor, tokens: int, past: int | Tensor) -> Tensor:
     """A static cache's mask runs on to the cache's capacity: move that blank tail to the front."""
     columns = torch.arange(mask.shape[1], device=mask.device) + (past + tokens - mask.shape[1])
     return mask[:, columns.clamp(0, mask.shape[1] - 1)] * (columns >= 0)
+
+
+def _with_cached(arguments: Mapping[str, Any], tokens: Tensor | None, mask: Any) -> Tensor | None:
+    if tokens is None or torch.compiler.is_compiling():
+        return None
+    if _is_matrix(mask):
+        return mask > 0
+    past = _cached_tokens(arguments)
+    if not isinstance(past, int) or past in (0, _MANY):
+        return None
+    return tokens.new_ones((), dtype=torch.bool).expand(len(tokens), past + tokens.shape[1])
 
 
 def _attends_to_itself(mask: Any, tokens: int, past: int | Tensor) -> Tensor | None:
@@ -125,7 +145,14 @@ def is_causal(model: nn.Module) -> bool | None:
         return any(flag is True for flag in flags)
     if hasattr(config, "is_decoder"):
         return bool(config.is_decoder or getattr(config, "is_encoder_decoder", False))
-    return bool(set(_CACHE_NAMES) & set(_parameters(model)))
+    from transformers.models.auto import modeling_auto as auto
+
+    kind = config.model_type
+    return bool(set(_CACHE_NAMES) & set(_parameters(model))) or (
+        kind in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        and kind not in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        and not config.is_encoder_decoder
+    )
 
 
 def _parameters(module: nn.Module) -> list[str]:
@@ -139,7 +166,13 @@ class _Owner:
         self.parameters = _parameters(module)
         self.is_model = is_root or is_transformers_model(module)
         self.causal = is_causal(unwrap(module))
-        self.seq2seq = "decoder_input_ids" in self.parameters
+        self.torch_mask = next((name for name in _TORCH_MASKS if name in self.parameters), None)
+        self.seq2seq = bool({"decoder_input_ids", "tgt_key_padding_mask"} & set(self.parameters))
+        self.sequence_first = self.torch_mask is not None and any(
+            isinstance(each, nn.MultiheadAttention) and not each.batch_first
+            for each in module.modules()
+        )
+        self.module = module
         self.replay = _NO_SCOPE  # what its layers saw in the forward pass being recomputed
 
     def tokens(self, arguments: Mapping[str, Any]) -> Tensor | None:
@@ -154,6 +187,8 @@ class _Owner:
         return found if isinstance(found, Tensor) and found.dim() >= 2 else None
 
     def mask(self, arguments: Mapping[str, Any]) -> Any:
+        if _is_matrix(padding := arguments.get(self.torch_mask or "")):
+            return padding == 0  # torch.nn marks the padding, not the tokens
         if self.seq2seq:
             mask, labels = arguments.get("decoder_attention_mask"), arguments.get("labels")
             if mask is None and _is_matrix(labels):  # collators mark padding in the labels alone
@@ -161,15 +196,15 @@ class _Owner:
                 if scored.shape == self.tokens(arguments).shape[:2]:  # type: ignore[union-attr]
                     return scored.flip(1).cumsum(1).flip(1) > 0  # up to the last scored token
             return mask
-        if _is_matrix(padding := arguments.get("src_key_padding_mask")):
-            return padding == 0  # torch.nn marks the padding, not the tokens
-        return arguments.get("attention_mask")
+        mask = arguments.get("attention_mask")
+        is_additive = not self.is_model and _is_matrix(mask) and mask.is_floating_point()
+        return None if is_additive else mask  # a model's own form of the mask that it was given
 
 
 def _opens_scope(module: nn.Module) -> bool:
     # A stack of blocks counts too: a speech model gives it a mask shorter than the audio's.
     is_stack = any(isinstance(child, nn.ModuleList) for child in module.children())
-    takes_mask = is_stack and {"attention_mask", "src_key_padding_mask"} & set(_parameters(module))
+    takes_mask = is_stack and {"attention_mask", *_TORCH_MASKS} & set(_parameters(module))
     return bool(takes_mask) or is_transformers_model(module)
 
 
@@ -179,6 +214,7 @@ class Positions:
     def __init__(self, model: nn.Module, dense_prefix: int = 0) -> None:
         self.dense_prefix = dense_prefix
         self.given_mask: Tensor | None = None
+        self.removed = False
         self.owners: dict[nn.Module, _Owner] = {}
         self._enclosing: dict[nn.Module, _Owner] = {}
         self._local = threading.local()
@@ -223,16 +259,18 @@ class Positions:
             # as the gradient reaches it.
             for leaf in tree_leaves(output):
                 if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
-                    leaf.register_hook(partial(_restore, owner, scope))
+                    leaf.register_hook(partial(self._restore, owner, scope))
         return len(stack) == 0
 
     def _read(self, owner: _Owner, arguments: Mapping[str, Any], outer: _Scope | None) -> _Scope:
         mask, memory = owner.mask(arguments), arguments.get("encoder_hidden_states")
         if outer is not None and not _is_matrix(mask):
-            if not owner.is_model or (mask is not None and outer.serves_inner_models):
-                return outer  # the same tokens, with the mask already prepared for attention
-            if mask is None and outer.seq2seq and memory is not None:
-                mask = outer.real
+            is_part = not (owner.is_model or owner.seq2seq or outer.seq2seq)
+            if is_part or (mask is not None and outer.serves_inner_models):
+                # The same tokens, with the mask already prepared for attention.
+                return outer._replace(sequence_first=True) if owner.sequence_first else outer
+            if mask is None and outer.seq2seq and (owner.seq2seq or memory is not None):
+                mask = outer.real  # on the way to the decoder
         if mask is None:
             mask = self.given_mask
 
@@ -260,6 +298,8 @@ class Positions:
             memory_real=memory_mask > 0 if _is_matrix(memory_mask) else None,
             head_tokens=slice(-keep, None) if isinstance(keep, int) else keep,
             seq2seq=owner.seq2seq,
+            sequence_first=owner.sequence_first,
+            with_cached=_with_cached(arguments, tokens, mask) if owner.causal else None,
             serves_inner_models=not owner.seq2seq and (real is not None or dense is not None),
         )
 
@@ -297,19 +337,36 @@ class Positions:
         real, dense = scope.real, scope.dense
         if scope.memory is not None and _is_memory(x, scope):
             real, dense = scope.memory_real, None
+        elif x.dim() == 4 and _is_whole_cache(x, scope.with_cached):
+            real = scope.with_cached
+            dense = real & (real.cumsum(1) <= self.dense_prefix)  # type: ignore[union-attr, operator]
         if (real is None and dense is None) or x.is_nested:
             return _EVERY_ROW
         if scope.head_tokens is not None and site.layers[0].role == "head":
             real = None if real is None else real[:, scope.head_tokens]
             dense = None if dense is None else dense[:, scope.head_tokens]
-        fitted = _fit(real, x)
+        fitted = _fit(real, x, scope.sequence_first)
         # One row a sequence, as a pooler gets, holds no padding.
         unmatched = real is not None and fitted is None and x.shape[:-1] != real.shape[:1]
-        return Rows(fitted, _fit(dense, x), None, unmatched)
+        return Rows(fitted, _fit(dense, x, scope.sequence_first), None, unmatched)
+
+    def _restore(self, owner: _Owner, scope: _Scope, _: Tensor) -> None:
+        if self.removed and getattr(owner.module, "gradient_checkpointing", False):
+            raise InputError(
+                "the masks were removed before backward, so gradient checkpointing would recompute "
+                "the layers without them: call backward while they are on"
+            )
+        owner.replay = scope
+
+    def real_tokens(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensor | None:
+        """[batch, tokens] of the model's output for these arguments: False at padding."""
+        root = next(iter(self.owners.values()))
+        return self._read(root, dict(zip(root.parameters, args, strict=False), **kwargs), None).real
 
 
-def _restore(owner: _Owner, scope: _Scope, _: Tensor) -> None:
-    owner.replay = scope
+def _is_whole_cache(x: Tensor, with_cached: Tensor | None) -> bool:
+    """Latent attention expands its cache, [batch, 1, every token so far, rank], at each step."""
+    return with_cached is not None and not x.is_nested and x.shape[:3] == with_cached[:, None].shape
 
 
 def _is_memory(x: Tensor, scope: _Scope) -> bool:

@@ -27,6 +27,7 @@ class Settings:
     refine: bool = False
     allocate: Allocation = "uniform"
     correct: bool = False
+    refined_for: float | None = None  # the target whose masks were on, if it was another
     steps: int = 0
     finished: bool = True
     # What a resumed run must repeat, and what later commands remember: samples, seed, ranks...
@@ -36,7 +37,8 @@ class Settings:
     def method(self) -> str:
         if self.sparsity is None:
             return "unknown"
-        flags = {"exact": self.exact, "refined": self.refine, "corrected": self.correct}
+        refined = "refined" if self.refined_for is None else f"refined for {self.refined_for}"
+        flags = {"exact": self.exact, refined: self.refine, "corrected": self.correct}
         return ", ".join([self.allocate, *(name for name, is_on in flags.items() if is_on)])
 
 

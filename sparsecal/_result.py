@@ -136,6 +136,9 @@ class Result:
                 )
         if found := differences(self, other):
             raise InputError(f"these runs cannot be merged, as they differ in {'; '.join(found)}")
+        tokens = self._settings.recipe.get("tokens")
+        if tokens and tokens == other._settings.recipe.get("tokens") and self._settings.finished:
+            warn("both runs saw the very same tokens, which now count double")
         if self._settings.exact or other._settings.exact:
             warn("the merged run is no longer exact: its thresholds may be up to 0.4% low")
         return pool([self, other])
@@ -207,7 +210,11 @@ class Result:
         self._require_counts("give another sparsity")
         settings = replace(self._settings, allocate=allocate, exact=False, correct=False)
         records = (replace(record, bias=None) for record in self._records)
-        return Result(records, replace(settings, sparsity=check_sparsity(sparsity)))
+        sparsity = check_sparsity(sparsity)
+        if settings.refine:
+            masked_at = self.sparsity if settings.refined_for is None else settings.refined_for
+            settings = replace(settings, refined_for=None if masked_at == sparsity else masked_at)
+        return Result(records, replace(settings, sparsity=sparsity))
 
     def _warn(self) -> None:
         for concern in self._findings:
@@ -279,7 +286,7 @@ def pool(results: Sequence[Result]) -> Result:
 
 def read_state(folder: Path) -> Result:
     path = folder / _folder.STATE
-    history = History(folder / _folder.HISTORY)
+    history = History(folder / _folder.HISTORY).frozen()
     return Result(*_format.decode(path.read_bytes(), path), history, folder)
 
 

@@ -1,7 +1,7 @@
 """How much the loss cares about each layer's small inputs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,46 +18,52 @@ from ._batches import (
     to_device,
 )
 from ._errors import InputError, name_some, warn
+from ._layers import Layer, Site
 from ._mask import Mask
-from ._passes import DENSE_PREFIX, Job
+from ._passes import Job, with_counts_of
 from ._positions import Rows
 from ._recorder import row_groups
 from ._result import Result
 from ._sparsify import build_masks
 from ._statistic import Histogram
-from ._visitor import Visitor
+from ._visitor import Order, Visitor
 
 Loss = Callable[[Any, Any], Tensor]
 
+_ROUNDS = 3
+
 
 class _Probe(Visitor):
-    """Weighs what a trial mask would drop at a site against the gradient there.
+    """Masks a site, and weighs what the mask drops against the gradient there.
 
     Per token, dropping d changes the loss by about gradient . d. Squaring that sum, rather than
     each of its terms, keeps the ways in which a token's errors add up or cancel.
     """
 
-    def __init__(self, trial: Mask, anchor: Tensor) -> None:
-        self.trial, self.anchor = trial, anchor
-        self.sums = torch.zeros(len(trial.chosen), 2, dtype=torch.float64)  # harm, energy
+    order = Order.MASK
+
+    def __init__(self, mask: Mask, anchor: Tensor) -> None:
+        self.mask, self.anchor = mask, anchor
+        self.sums = torch.zeros(len(mask.chosen), 2, dtype=torch.float64)  # harm, energy
 
     def before(self, x: Tensor, rows: Rows) -> Tensor:
-        # A tensor of its own: q, k and v share an input, and each needs its own gradient.
-        own, x = x + self.anchor, x.detach()
+        # The anchor makes it a tensor of its own: q, k and v each need their own gradient.
+        dropped = self.mask.dropped(x, rows)
+        own, group = x - dropped + self.anchor, row_groups(rows)
         if own.requires_grad:
-            own.register_hook(lambda gradient: self._add(x, rows, gradient))
+            own.register_hook(lambda gradient: self._add(dropped.float(), group, gradient.float()))
         return own
 
-    def _add(self, x: Tensor, rows: Rows, gradient: Tensor) -> None:
-        dropped, group = (x - self.trial.before(x, rows)).float(), row_groups(rows)
-        harm = (gradient * dropped).sum(-1).flatten().cpu().double().square()
-        sums = torch.stack([harm, dropped.square().sum(-1).flatten().cpu().double()], 1)
+    def _add(self, dropped: Tensor, group: Tensor | None, gradient: Tensor) -> None:
+        harm, energy = (torch.linalg.vecdot(dropped, other) for other in (gradient, dropped))
+        sums = torch.stack([harm, energy], -1).view(-1, 2).cpu().double()
+        sums[:, 0].square_()
         group = torch.zeros(len(sums), dtype=torch.long) if group is None else group.cpu()
         self.sums.index_add_(0, group[group >= 0], sums[group >= 0])
 
 
 def _trial_threshold(seen: Histogram) -> float:
-    """Drops the smaller half of the non-zero inputs, whatever the target, so it serves for all."""
+    """Drops the smaller half of the non-zero inputs, so that even behind a ReLU it drops some."""
     return seen.threshold((1 + seen.sparsity_at(0)) / 2) if seen.max else 0.0
 
 
@@ -67,7 +73,7 @@ def _own_label_loss(job: Job, output: Any, batch: Batch, seed: int) -> Tensor:
     logits = main_output(output)
     if not is_over_vocabulary(job.model, logits):
         raise InputError("allocate='sensitivity' needs loss= for a model that is no language model")
-    real = real_tokens(batch, logits)
+    real = real_tokens(job.model, batch, logits)
     logits = (logits.flatten(0, 1) if real is None else logits[real]).float()
     generator = torch.Generator().manual_seed(seed)
     draws = torch.rand(len(logits), 1, generator=generator).to(logits.device)
@@ -78,32 +84,55 @@ def _own_label_loss(job: Job, output: Any, batch: Batch, seed: int) -> Tensor:
     )
 
 
-def measure_sensitivities(job: Job, result: Result, loss: Loss | None) -> Result:
-    """Give each masked layer its harm for each unit of energy dropped, from half the batches."""
-    anchor = torch.zeros((), requires_grad=True)
-    trial = {r.layer.name: _trial_threshold(r.seen) for r in result._records if r.observed}
-    probes = {site: _Probe(mask, anchor) for site, mask in build_masks(job.sites, trial).items()}
-    with job.visiting(probes, prefix=DENSE_PREFIX), frozen(job.model):
-        for number, batch in job.numbered("measuring gradients"):
-            if number.bit_count() % 2:  # unlike number % 2, this leaves no rank idle
-                continue
-            output = forward(job.model, batch)
-            if loss is None:
-                value = _own_label_loss(job, output, batch, seed=number)
-            else:
-                value = loss(output, to_device(job.model, batch))
-            if not isinstance(value, Tensor) or value.numel() != 1 or not value.requires_grad:
-                raise InputError("loss must return a scalar tensor that depends on the output")
-            torch.autograd.grad(value, anchor)
+def _backpropagate(job: Job, batch: Batch, loss: Loss | None, anchor: Tensor, seed: int) -> None:
+    output = forward(job.model, batch)
+    if loss is None:
+        value = _own_label_loss(job, output, batch, seed)
+    else:
+        value = loss(output, to_device(job.model, batch))
+    if not isinstance(value, Tensor) or value.numel() != 1 or not value.requires_grad:
+        raise InputError("loss must return a scalar tensor that depends on the output")
+    torch.autograd.grad(value, anchor)
 
+
+def _harm_for_energy(job: Job, probes: Mapping[Site, _Probe]) -> dict[Layer, float]:
+    """Over all ranks, for the layers that had something dropped and a gradient."""
     sums = torch.cat([probe.sums for probe in probes.values()])
     harm, energy = torch.stack(job.gather(sums)).sum(0).T
     layers = (layer for site in probes for layer in site.layers)
-    measured = dict(zip(layers, (harm / energy).tolist(), strict=True))
-    usable = {layer: value for layer, value in measured.items() if 0 < value < math.inf}
-    if not usable:
+    ratios = zip(layers, (harm / energy).tolist(), strict=True)
+    return {layer: ratio for layer, ratio in ratios if 0 < ratio < math.inf}
+
+
+def measure_sensitivities(job: Job, dense: Result, loss: Loss | None) -> Result:
+    """Give each masked layer its harm for each unit of energy dropped.
+
+    That depends on the masks, so each round measures behind those that the last one led to, on
+    its share of the batches. It counts there too, which is a first refinement.
+    """
+    anchor, found = torch.zeros((), requires_grad=True), dict[Layer, float]()
+    thresholds = {r.layer.name: _trial_threshold(r.seen) for r in dense._records if r.observed}
+    can_share = dense._settings.steps > _ROUNDS
+    for turn in range(_ROUNDS):
+        masks, recorder = build_masks(job.sites, thresholds), job.new_recorder()
+        probes = {site: _Probe(mask, anchor) for site, mask in masks.items()}
+        with job.visiting(recorder.counters, probes), frozen(job.model):
+            for number, batch in job.numbered(f"gradients {turn + 1}/{_ROUNDS}"):
+                # Unlike the number itself, its bit count does not follow the rank.
+                if number.bit_count() % _ROUNDS == turn or not can_share:
+                    _backpropagate(job, batch, loss, anchor, seed=number * _ROUNDS + turn)
+        for layer, fresh in _harm_for_energy(job, probes).items():
+            found[layer] = math.sqrt(fresh * found.get(layer, fresh))  # a full step overshoots
+        counted = with_counts_of(job, dense, recorder)
+        records = [
+            replace(record, sensitivity=found.get(record.layer)) for record in counted._records
+        ]
+        result = Result(records, dense._settings, dense._history)
+        thresholds = result.thresholds()
+
+    if not found:
         raise InputError("the loss gives no layer a finite gradient other than zero")
-    if blind := [layer.name for layer in measured if layer.name in trial and layer not in usable]:
+    wanted = (r for r in records if r.observed and r.layer.masked_by_default)
+    if blind := [record.layer.name for record in wanted if record.sensitivity is None]:
         warn(f"no usable gradient reached {name_some(blind)}; they get the uniform target")
-    records = (replace(record, sensitivity=usable.get(record.layer)) for record in result._records)
-    return Result(records, result._settings, result._history)
+    return result

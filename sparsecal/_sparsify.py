@@ -51,7 +51,7 @@ class Sparsified:
         """Put the model back as it was."""
         if self._tap is not None:
             self._tap.remove()
-            self._tap = None
+            self._tap, self._positions.removed = None, True
             if self._undo is not None:
                 self._undo()
             forget_compiled_graphs()

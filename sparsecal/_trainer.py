@@ -9,11 +9,11 @@ import safetensors.torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
-from ._calibrator import Calibrator
+from ._calibrator import Calibrator, decode_state
 from ._errors import InputError, check_sparsity, warn
 from ._folder import PathLike, write_bytes
 from ._layers import Patterns
-from ._result import Result
+from ._result import Result, differences, load
 
 
 class CalibrationCallback(TrainerCallback):
@@ -54,6 +54,16 @@ class CalibrationCallback(TrainerCallback):
         checkpoint = Path(str(args.output_dir), f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
         return checkpoint / f"sparsecal_state_{args.process_index}.safetensors"
 
+    def _holds_this_run(self, saved: Path) -> bool:
+        """Whether the output folder was written by the training that saved this state."""
+        if self._output is None:
+            return False
+        try:
+            stored = load(self._output)
+        except InputError:
+            return False
+        return not differences(stored, Result(*decode_state(safetensors.torch.load_file(saved))))
+
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
@@ -61,17 +71,20 @@ class CalibrationCallback(TrainerCallback):
         resuming = state.global_step > 0 and saved.exists()
         if state.global_step > 0 and not resuming:
             warn(f"{saved} does not exist, so the counts start afresh")
+        continuing = resuming and self._holds_this_run(saved)
         self._final = None
         self._calibrator = Calibrator(
             kwargs["model"],
             self._sparsity,
             self._output,
-            overwrite=self._overwrite or resuming,
+            overwrite=self._overwrite or continuing,
             include=self._include,
             exclude=self._exclude,
         )
         if resuming:
             self._calibrator.load_state_dict(safetensors.torch.load_file(saved))
+        if continuing:
+            self._calibrator._stream.continue_files()
         self.on_step_end(args, state, control)
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:

@@ -38,6 +38,19 @@ _FAMILIES = {
         _DECODER | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     ),
     "gpt_oss": ("GptOssForCausalLM", _EXPERTS),
+    "bart": (
+        "BartForConditionalGeneration",
+        {"vocab_size": VOCABULARY, "d_model": 32, "encoder_layers": 1, "decoder_layers": 1}
+        | {"encoder_ffn_dim": 48, "decoder_ffn_dim": 48, "init_std": 0.2},
+    ),
+    "deepseek": (
+        "DeepseekV3ForCausalLM",
+        _SIZES
+        | {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "v_head_dim": 8}
+        | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 4},
+    ),
+    "rwkv": ("RwkvForCausalLM", _SIZES),
+    "longformer": ("LongformerForMaskedLM", _SIZES | {"attention_window": 4}),
     "bert": ("BertForMaskedLM", _SIZES),
     "t5": (
         "T5ForConditionalGeneration",
@@ -137,7 +150,7 @@ def masked_by_hand(model, thresholds, prefix=1, zeros=None):
     """Masks for unpadded [batch, tokens, width] inputs. `zeros` collects each call's share."""
 
     def mask(name, x):
-        if name == "lm_head" or name not in thresholds:
+        if name in ("lm_head", "head") or name not in thresholds:
             return x
         keep = x.abs() >= thresholds[name]
         keep[:, :prefix] = True

@@ -115,6 +115,11 @@ def test_bad_input_gets_one_line(cli, checkpoint, tmp_path, monkeypatch, flags, 
     assert [path.name for path in tmp_path.iterdir()] == ["short.txt"]
 
 
+def test_a_selection_of_no_layers_fails(cli, checkpoint, tmp_path):
+    status, _, errors = cli("run", "-m", checkpoint, *SMALL, "--include", "typo", "-o", tmp_path)
+    assert status == 2 and "'typo' matches no" in errors and "no layer to calibrate" in errors
+
+
 def test_a_corrupt_run_gets_one_line(cli, run):
     (run / "calibration.safetensors").write_bytes(b"not a run")
     for command in ("show", "eval", "sweep", "merge"):
@@ -126,6 +131,8 @@ def test_merge(cli, checkpoint, run, tmp_path):
     cli("run", "-m", checkpoint, *SMALL, "--seed", 1, "-s", 0.6, "-o", tmp_path / "b")
     status, _, errors = cli("merge", run, tmp_path / "b", "-o", tmp_path / "both")
     assert status == 2 and "sparsity (0.5 and 0.6)" in errors
+    cli("run", "-m", checkpoint, *SMALL, "-o", tmp_path / "twin")
+    assert "count double" in cli("merge", run, tmp_path / "twin", "-o", tmp_path / "twice")[2]
     assert "twice" in cli("merge", run, run)[2]
     assert cli("merge", run, tmp_path / "b", "-s", 0.5, "-o", tmp_path / "both")[0] == 0
     assert_same(load(tmp_path / "both"), load(run).merge(load(tmp_path / "b").with_sparsity(0.5)))
@@ -137,7 +144,8 @@ def test_eval_prints_and_stores_what_the_api_gives(cli, checkpoint, run):
     expected = evaluate(model, run, first_windows(checkpoint, SCORING_TEXT))
     printed = cli("eval", run, *SMALL, "--sampling", "first")[1]
     assert f"{expected.perplexity:.2f}" in printed
-    for flags in (["--clip"], ["-s", 0.2], ["--simulate", "bf16"]):  # not the run as it stands
+    other = save_checkpoint(tiny("llama", seed=1, vocab_size=300), run.parent / "other")
+    for flags in (["--clip"], ["-s", 0.2], ["--simulate", "bf16"], ["-m", other]):
         assert "not stored" in cli("eval", run, *SMALL, *flags)[2]
     assert load(run).evaluation.kl == pytest.approx(expected.kl)
     assert "calibrated on" in cli("eval", run, *SMALL, "-d", CALIBRATION_TEXT)[2]

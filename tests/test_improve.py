@@ -64,6 +64,20 @@ def test_allocation_loses_less_and_answers_other_targets(device, family, tmp_pat
     other = load(tmp_path).with_sparsity(0.3)
     assert other.thresholds() == result.thresholds(0.3)
     assert other.achieved_sparsity == pytest.approx(0.3, abs=0.002)
+    assert any("behind the masks for 0.5" in text for text in other.warnings)
+
+
+def test_a_data_loaders_labels_reach_the_loss_even_in_inference_mode():
+    data = torch.utils.data.TensorDataset(torch.randn(64, 16), torch.randint(8, (64,)))
+    model, loader = mlp(), torch.utils.data.DataLoader(data, 16)
+    with torch.inference_mode():
+        result = calibrate(
+            model,
+            loader,
+            allocate="sensitivity",
+            loss=lambda output, batch: nn.functional.cross_entropy(output, batch[1]),
+        )
+    assert result.to_frame()["sensitivity"].gt(0).all()
 
 
 def test_a_learned_bias_lowers_the_error_and_is_stored(device, tmp_path):

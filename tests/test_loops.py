@@ -225,5 +225,11 @@ def test_the_trainer_callback_logs_skips_evaluation_and_resumes(tmp_path):
     summaries = [logs for logs in logged if "sparsecal/max_value" in logs]
     assert len(summaries) == 2
     assert summaries[-1]["sparsecal/max_value"] == max(whole.max_values().values())
+    history = (tmp_path / "run" / "history.jsonl").read_text()
     assert_close(train(str(tmp_path / "checkpoint-2")), whole)
+    assert (tmp_path / "run" / "history.jsonl").read_text().startswith(history)
+    assert len(load(tmp_path / "run").history()) > len(history.splitlines())
     assert counts(load(tmp_path / "run")) == counts(whole)
+    calibrate(mlp(), [torch.randn(16)], output=tmp_path / "run", overwrite=True)
+    with pytest.raises(InputError, match="already holds a run"):
+        train(str(tmp_path / "checkpoint-2"))

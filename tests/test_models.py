@@ -19,7 +19,7 @@ from torch import nn
 
 from sparsecal import Calibrator, InputError, SparsecalWarning, calibrate, evaluate, sparsify
 
-DENSE = ["llama", "qwen", "gemma", "phi3", "gpt2", "opt", "bloom", "bert"]
+DENSE = ["llama", "qwen", "gemma", "phi3", "gpt2", "opt", "bloom", "deepseek", "bert"]
 EXPERTS = ["mixtral", "qwen_moe", "gpt_oss"]
 
 
@@ -57,16 +57,40 @@ def test_padding_is_left_out(family, side):
 
 
 @pytest.mark.parametrize("from_labels", [False, True])
-def test_encoder_decoder_and_cross_attention_each_have_their_own_mask(from_labels):
+@pytest.mark.parametrize("family", ["t5", "bart"])
+def test_encoder_decoder_and_cross_attention_each_have_their_own_mask(family, from_labels):
     # Both sides are padded to one length, so only the masks tell them apart.
-    model, sources, targets = tiny("t5"), ragged(12, 5, 9), ragged(3, 12, 6)
+    model, sources, targets = tiny(family), ragged(12, 5, 9), ragged(3, 12, 6)
     decoder, key = padded(targets), "labels" if from_labels else "decoder_input_ids"
     if from_labels:
         side = {key: decoder["input_ids"].masked_fill(decoder["attention_mask"] == 0, -100)}
     else:
         side = {f"decoder_{name}": value for name, value in decoder.items()}
     alone = [{"input_ids": s[None], key: t[None]} for s, t in zip(sources, targets, strict=True)]
-    assert_close(calibrate(model, [padded(sources) | side]), calibrate(model, alone))
+    result = calibrate(model, [padded(sources) | side])
+    assert_close(result, calibrate(model, alone))
+    assert evaluate(model, result, [padded(sources) | side]).tokens == 3 + 12 + 6
+
+
+@pytest.mark.filterwarnings("ignore:.*unobserved")
+def test_a_stacks_own_additive_mask_is_not_taken_for_padding():
+    result = calibrate(tiny("longformer"), [padded(ragged(20, 8, 12))])
+    assert counts(result)["longformer.encoder.layer.0.intermediate.dense"] == 40 * 32
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("target_length", [8, 5])
+def test_stock_sequence_first_transformer_with_as_many_tokens_as_sequences(target_length):
+    model = nn.Transformer(16, 2, 1, 1, 24, dropout=0).eval()
+    tokens_before = torch.arange(8).expand(8, 8)
+    batch = {"src": torch.randn(8, 8, 16), "tgt": torch.randn(8, 8, 16)}
+    batch["src_key_padding_mask"] = tokens_before >= 3
+    if target_length < 8:
+        batch["tgt_key_padding_mask"] = tokens_before >= target_length
+    thresholds, seen = calibrate(model, [batch], exact=True).thresholds(), inputs_of(model, [batch])
+    for stack, length in (("encoder", 3), ("decoder", target_length)):
+        name = f"{stack}.layers.0.linear1"
+        assert thresholds[name] == by_sort(seen[name].view(8, 8, 16)[:length], 0.5)
 
 
 def test_a_positional_or_prepared_mask_counts_too():
@@ -187,7 +211,9 @@ def test_lora_layers_keep_their_names_and_adapters_stay_dense():
     from peft import LoraConfig, get_peft_model
 
     base, sequences = tiny("llama"), ragged(20, 7, 13)
-    config = LoraConfig(r=4, target_modules=["q_proj"], task_type="CAUSAL_LM")
+    config = LoraConfig(
+        r=4, target_modules=["q_proj"], modules_to_save=["lm_head"], task_type="CAUSAL_LM"
+    )
     model = get_peft_model(copy.deepcopy(base), config)  # starts as the identity
     result, plain = (calibrate(each, [padded(sequences)]) for each in (model, base))
     assert plain.thresholds().items() <= result.thresholds().items()

@@ -10,7 +10,18 @@ from torch import nn
 
 from sparsecal import Calibrator, InputError, calibrate, evaluate, sparsify
 
-CAUSAL = ["llama", "qwen", "gemma", "phi3", "gpt2", "opt", "bloom", "mixtral", "gpt_oss"]
+CAUSAL = [
+    "llama",
+    "qwen",
+    "gemma",
+    "phi3",
+    "gpt2",
+    "opt",
+    "bloom",
+    "mixtral",
+    "gpt_oss",
+    "deepseek",
+]
 
 
 def identity(width, dtype=torch.float32):
@@ -20,7 +31,7 @@ def identity(width, dtype=torch.float32):
 
 
 @pytest.mark.parametrize("prefix", [0, 1, 3])
-@pytest.mark.parametrize("family", ["llama", "gpt2", "bloom"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "bloom", "rwkv"])
 def test_masks_equal_plain_hooks_and_leave_no_trace(device, family, prefix):
     model, ids = tiny(family).to(device), tokens()[0].to(device)
     result, dense, hooks = calibrate(model, [ids]), model(ids).logits, hook_count(model)
@@ -92,9 +103,9 @@ def test_static_and_no_cache_decode_alike(family):
         torch.testing.assert_close(logits, plain, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["llama", "mamba"])
+@pytest.mark.parametrize("family", ["llama", "mamba", "rwkv", "deepseek"])
 def test_a_hand_written_decoding_loop_with_no_mask(family):
-    model, ids = tiny(family).double(), tokens()[0]
+    model, ids = tiny(family).double(), tokens()[0][:1]
     with sparsify(model, calibrate(model, [ids])), torch.no_grad():
         output = model(ids[:, :-1], use_cache=True)
         name, cache = next((key, value) for key, value in output.items() if key != "logits")
@@ -121,10 +132,11 @@ def test_an_encoder_is_masked_whole():
 
 
 def test_a_plain_module_called_with_token_ids_counts_as_causal():
-    model, ids = nn.Sequential(nn.Embedding(97, 8), nn.Linear(8, 97)), tokens()[0]
+    model = nn.Sequential(nn.Embedding(97, 8), nn.Linear(8, 8), nn.Linear(8, 97))
+    ids = tokens()[0]
     with masked_by_hand(model, {"1": 0.7}):
         expected = model(ids)
-    with sparsify(model, {"1": 0.7}):
+    with sparsify(model, {"1": 0.7, "2": 0.7}):  # the second is its head
         assert torch.equal(model(ids), expected)
 
 
@@ -168,6 +180,15 @@ def test_gradients_under_checkpointing_with_two_passes_before_one_backward(famil
         expected = gradients()
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         torch.testing.assert_close(gradients(), expected)
+
+
+def test_backward_after_the_masks_are_gone_is_refused_under_checkpointing():
+    model, ids = tiny("llama").train(), tokens()[0]
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    with sparsify(model, calibrate(model, [ids])):
+        loss = model(ids, labels=ids).loss
+    with pytest.raises(InputError, match="removed before backward"):
+        loss.backward()
 
 
 def test_a_compiled_model_follows_the_masks_on_and_off():

@@ -10,7 +10,7 @@ from .._errors import warn
 from .._folder import EVALUATION
 from . import options as o
 from .console import note, print_json, print_table, progress
-from .inputs import Text, load_model, open_checkpoint, open_run
+from .inputs import Text, is_other_model, load_model, open_checkpoint, open_run
 
 if TYPE_CHECKING:
     from .._result import Result
@@ -90,7 +90,7 @@ def evaluate(
     else:
         shares = scores.layer_sparsity.items() if layers else ()
         print_table([*((name, f"{share:.4f}") for name, share in shares), *_rows(scores)], left=2)
-    altered = clip or include or exclude or dense_prefix != 1
+    altered = clip or include or exclude or dense_prefix != 1 or is_other_model(result, checkpoint)
     altered = altered or scores.simulate != result._settings.simulate
     if result._folder is None and result.sparsity is None:
         note(f"These scores are not stored: {run} is no folder of sparsecal's.")

@@ -83,6 +83,10 @@ def open_checkpoint(result: "Result", model: str | None, trust_remote_code: bool
     return Checkpoint(result.model, trust_remote_code)
 
 
+def is_other_model(result: "Result", checkpoint: "Checkpoint") -> bool:
+    return bool(result._settings.recipe.get("pretrained")) and checkpoint.name != result.model
+
+
 def load_model(
     checkpoint: "Checkpoint",
     dtype: str,

@@ -12,7 +12,15 @@ from .._folder import SWEEP
 from . import options as o
 from .console import note, print_json, print_table, progress
 from .evaluate import warn_if_seen
-from .inputs import Text, check_output, load_model, new_folder, open_checkpoint, open_run
+from .inputs import (
+    Text,
+    check_output,
+    is_other_model,
+    load_model,
+    new_folder,
+    open_checkpoint,
+    open_run,
+)
 
 if TYPE_CHECKING:
     from .._result import Result
@@ -144,4 +152,5 @@ def sweep(
         print_json({"rows": rows, "best": best, "folder": best and str(folder)})
     elif best is not None:
         print(f"\nThe highest target within {budget:.1%} is {best['target']}. Wrote {folder}")
-    (result if best is None else open_run(folder))._store(SWEEP, rows)
+    if not is_other_model(result, checkpoint):
+        (result if best is None else open_run(folder))._store(SWEEP, rows)
