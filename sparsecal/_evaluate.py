@@ -26,11 +26,12 @@ from ._hooks import Tap
 from ._layers import Patterns, Site, find_sites, unwrap
 from ._mask import Mask
 from ._passes import rounding
-from ._positions import IGNORED_LABEL, Positions, Rows, is_causal
+from ._positions import Positions, Rows
 from ._precision import check_precision
 from ._record import Allocation
 from ._recorder import row_groups
 from ._result import Result
+from ._scopes import IGNORED_LABEL, is_causal
 from ._scores import Evaluation
 from ._sparsify import Thresholds, as_result, build_masks, check_prefix, require_dense
 from ._statistic import countable

@@ -4,11 +4,10 @@ A linear layer sees a bare tensor. The facts are in the arguments of the model, 
 decoder around it, so hooks on those keep a stack of scopes for the layers to consult.
 """
 
-import inspect
 import threading
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +15,10 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.module_tracker import ModuleTracker
 
 from ._errors import InputError
-from ._layers import Site, is_transformers_model, unwrap
+from ._layers import Site, unwrap
+from ._scopes import NO_SCOPE, Owner, Scope, opens_scope
 
 _TRACKER = ModuleTracker()
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by model and by release
-_MANY = 1 << 30  # the length of a cache that only tells that it is not empty
-_TORCH_MASKS = ("tgt_key_padding_mask", "src_key_padding_mask")
-IGNORED_LABEL = -100
 
 
 def in_backward() -> bool:
@@ -46,38 +42,7 @@ class Rows(NamedTuple):
         return ~self.dense if self.real is None else self.real & ~self.dense
 
 
-class _Scope(NamedTuple):
-    real: Tensor | None = None  # [batch, tokens]
-    dense: Tensor | None = None  # [batch, tokens]
-    memory: Tensor | None = None  # the encoder's output, which cross-attention reads
-    memory_real: Tensor | None = None
-    head_tokens: slice | Tensor | None = None  # transformers' logits_to_keep
-    seq2seq: bool = False
-    sequence_first: bool = False
-    with_cached: Tensor | None = None  # [batch, cached + tokens]: `real`, from the sequence's start
-    serves_inner_models: bool = False  # it has read the tokens that a model inside it gets
-
-
 _EVERY_ROW = Rows()
-_NO_SCOPE = _Scope()
-
-
-def _first(arguments: Mapping[str, Any], *names: str) -> Any:
-    for name in names:
-        if arguments.get(name) is not None:
-            return arguments[name]
-    return None
-
-
-def _is_matrix(value: Any) -> TypeGuard[Tensor]:
-    return isinstance(value, Tensor) and value.dim() == 2
-
-
-def _unless_all(rows: Tensor | None, value: bool) -> Tensor | None:
-    """None in place of a uniform tensor, where looking is free: it spares every layer work."""
-    if rows is None or torch.compiler.is_compiling() or not rows.is_cpu:
-        return rows
-    return None if bool((rows == value).all()) else rows
 
 
 def _fit(per_token: Tensor | None, x: Tensor, sequence_first: bool) -> Tensor | None:
@@ -96,118 +61,6 @@ def _fit(per_token: Tensor | None, x: Tensor, sequence_first: bool) -> Tensor | 
     return per_token.T if shape == per_token.T.shape else None
 
 
-def _cached_tokens(arguments: Mapping[str, Any]) -> int | Tensor:
-    cache = _first(arguments, *_CACHE_NAMES)
-    if not hasattr(cache, "get_seq_length"):
-        return _MANY if isinstance(arguments.get("state"), list) else 0
-    try:
-        return cache.get_seq_length()
-    except ValueError:  # some recurrent models' caches keep no length
-        return _MANY if cache.has_previous_state() else 0
-
-
-def _ending_now(mask: Tensor, tokens: int, past: int | Tensor) -> Tensor:
-    """A static cache's mask runs on to the cache's capacity: move that blank tail to the front."""
-    columns = torch.arange(mask.shape[1], device=mask.device) + (past + tokens - mask.shape[1])
-    return mask[:, columns.clamp(0, mask.shape[1] - 1)] * (columns >= 0)
-
-
-def _with_cached(arguments: Mapping[str, Any], tokens: Tensor | None, mask: Any) -> Tensor | None:
-    if tokens is None or torch.compiler.is_compiling():
-        return None
-    if _is_matrix(mask):
-        return mask > 0
-    past = _cached_tokens(arguments)
-    if not isinstance(past, int) or past in (0, _MANY):
-        return None
-    return tokens.new_ones((), dtype=torch.bool).expand(len(tokens), past + tokens.shape[1])
-
-
-def _attends_to_itself(mask: Any, tokens: int, past: int | Tensor) -> Tensor | None:
-    """The real tokens according to a prepared [batch, heads, queries, keys] mask."""
-    if isinstance(mask, Mapping):
-        mask = mask.get("full_attention", next(iter(mask.values()), None))
-    if not isinstance(mask, Tensor) or mask.dim() not in (3, 4):
-        return None
-    mask = (mask[:, 0] if mask.dim() == 4 else mask).expand(-1, tokens, -1)
-    queries = torch.arange(tokens, device=mask.device)
-    own = mask[:, queries, (queries + past).clamp(max=mask.shape[-1] - 1)]
-    return own > -1 if own.is_floating_point() else own > 0
-
-
-def is_causal(model: nn.Module) -> bool | None:
-    """Whether a transformers model reads left to right. None for any other module."""
-    if not is_transformers_model(model):
-        return None
-    config: Any = model.config
-    flags = [vars(m)["is_causal"] for m in model.modules() if "is_causal" in vars(m)]
-    if flags:
-        return any(flag is True for flag in flags)
-    if hasattr(config, "is_decoder"):
-        return bool(config.is_decoder or getattr(config, "is_encoder_decoder", False))
-    from transformers.models.auto import modeling_auto as auto
-
-    kind = config.model_type
-    return bool(set(_CACHE_NAMES) & set(_parameters(model))) or (
-        kind in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-        and kind not in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-        and not config.is_encoder_decoder
-    )
-
-
-def _parameters(module: nn.Module) -> list[str]:
-    return list(inspect.signature(type(module).forward).parameters)[1:]
-
-
-class _Owner:
-    """A module that opens a scope, and how to read its arguments."""
-
-    def __init__(self, module: nn.Module, is_root: bool) -> None:
-        self.parameters = _parameters(module)
-        self.is_model = is_root or is_transformers_model(module)
-        self.causal = is_causal(unwrap(module))
-        self.torch_mask = next((name for name in _TORCH_MASKS if name in self.parameters), None)
-        self.seq2seq = bool({"decoder_input_ids", "tgt_key_padding_mask"} & set(self.parameters))
-        self.sequence_first = self.torch_mask is not None and any(
-            isinstance(each, nn.MultiheadAttention) and not each.batch_first
-            for each in module.modules()
-        )
-        self.module = module
-        self.replay = _NO_SCOPE  # what its layers saw in the forward pass being recomputed
-
-    def tokens(self, arguments: Mapping[str, Any]) -> Tensor | None:
-        """A tensor whose first two axes are [batch, tokens] of this call."""
-        if self.seq2seq:
-            found = _first(arguments, "decoder_input_ids", "decoder_inputs_embeds", "labels")
-        else:
-            found = _first(arguments, "input_ids", "inputs_embeds")
-        if found is None and self.causal is None and arguments:
-            first = arguments.get(self.parameters[0])  # a plain module's token ids, by any name
-            found = first if _is_matrix(first) and not first.is_floating_point() else None
-        return found if isinstance(found, Tensor) and found.dim() >= 2 else None
-
-    def mask(self, arguments: Mapping[str, Any]) -> Any:
-        if _is_matrix(padding := arguments.get(self.torch_mask or "")):
-            return padding == 0  # torch.nn marks the padding, not the tokens
-        if self.seq2seq:
-            mask, labels = arguments.get("decoder_attention_mask"), arguments.get("labels")
-            if mask is None and _is_matrix(labels):  # collators mark padding in the labels alone
-                scored = labels != IGNORED_LABEL
-                if scored.shape == self.tokens(arguments).shape[:2]:  # type: ignore[union-attr]
-                    return scored.flip(1).cumsum(1).flip(1) > 0  # up to the last scored token
-            return mask
-        mask = arguments.get("attention_mask")
-        is_additive = not self.is_model and _is_matrix(mask) and mask.is_floating_point()
-        return None if is_additive else mask  # a model's own form of the mask that it was given
-
-
-def _opens_scope(module: nn.Module) -> bool:
-    # A stack of blocks counts too: a speech model gives it a mask shorter than the audio's.
-    is_stack = any(isinstance(child, nn.ModuleList) for child in module.children())
-    takes_mask = is_stack and {"attention_mask", *_TORCH_MASKS} & set(_parameters(module))
-    return bool(takes_mask) or is_transformers_model(module)
-
-
 class Positions:
     """Follows the model's calls through `enter` and `leave`, and answers `rows`."""
 
@@ -215,20 +68,20 @@ class Positions:
         self.dense_prefix = dense_prefix
         self.given_mask: Tensor | None = None
         self.removed = False
-        self.owners: dict[nn.Module, _Owner] = {}
-        self._enclosing: dict[nn.Module, _Owner] = {}
+        self.owners: dict[nn.Module, Owner] = {}
+        self._enclosing: dict[nn.Module, Owner] = {}
         self._local = threading.local()
         root = unwrap(model, peft=False)
         for module in root.modules():  # outer before inner, so the innermost wins
-            if module is root or _opens_scope(module):
-                self.owners[module] = owner = _Owner(module, module is root)
+            if module is root or opens_scope(module):
+                self.owners[module] = owner = Owner(module, module is root, dense_prefix)
                 self._enclosing |= dict.fromkeys(module.modules(), owner)
 
     @property
-    def _stack(self) -> tuple[tuple[_Owner, _Scope], ...]:
+    def _stack(self) -> tuple[tuple[Owner, Scope], ...]:
         return getattr(self._local, "stack", ())
 
-    def _outside(self, owner: _Owner) -> tuple[tuple[_Owner, _Scope], ...]:
+    def _outside(self, owner: Owner) -> tuple[tuple[Owner, Scope], ...]:
         # Cutting at the owner also drops what a KeyboardInterrupt left behind.
         stack = self._stack
         for depth, (open_owner, _) in enumerate(stack):
@@ -236,19 +89,19 @@ class Positions:
                 return stack[:depth]
         return stack
 
-    def enter(self, owner: _Owner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def enter(self, owner: Owner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         stack = self._outside(owner)
-        arguments = dict(zip(owner.parameters, args, strict=False)) | kwargs
+        arguments = owner.bind(args, kwargs)
         if in_backward():
             if owner.is_model:  # a checkpoint around the whole model hands over its arguments
-                owner.replay = self._read(owner, arguments, None)
+                owner.replay = owner.read(arguments, None, self.given_mask)
             return
-        scope = self._read(owner, arguments, stack[-1][1] if len(stack) > 0 else None)
+        scope = owner.read(arguments, stack[-1][1] if len(stack) > 0 else None, self.given_mask)
         if self.dense_prefix and torch.is_grad_enabled():
             owner.replay = scope
         self._local.stack = (*stack, (owner, scope))
 
-    def leave(self, owner: _Owner, output: Any) -> bool:
+    def leave(self, owner: Owner, output: Any) -> bool:
         """Close the scope, and say whether it was the outermost."""
         if in_backward() or len(self._stack) == 0:
             return False
@@ -262,70 +115,6 @@ class Positions:
                     leaf.register_hook(partial(self._restore, owner, scope))
         return len(stack) == 0
 
-    def _read(self, owner: _Owner, arguments: Mapping[str, Any], outer: _Scope | None) -> _Scope:
-        mask, memory = owner.mask(arguments), arguments.get("encoder_hidden_states")
-        if outer is not None and not _is_matrix(mask):
-            is_part = not (owner.is_model or owner.seq2seq or outer.seq2seq)
-            if is_part or (mask is not None and outer.serves_inner_models):
-                # The same tokens, with the mask already prepared for attention.
-                return outer._replace(sequence_first=True) if owner.sequence_first else outer
-            if mask is None and outer.seq2seq and (owner.seq2seq or memory is not None):
-                mask = outer.real  # on the way to the decoder
-        if mask is None:
-            mask = self.given_mask
-
-        tokens, real, dense = owner.tokens(arguments), None, None
-        if _is_matrix(mask):
-            is_static = getattr(_first(arguments, *_CACHE_NAMES), "is_compileable", False)
-            if is_static and tokens is not None and mask.shape[1] > tokens.shape[1]:
-                mask = _ending_now(mask, tokens.shape[1], _cached_tokens(arguments))
-            cached = 0 if tokens is None else mask.shape[1] - tokens.shape[1]
-            real = mask[:, cached:] > 0
-        elif tokens is not None and mask is not None:
-            real = _attends_to_itself(mask, tokens.shape[1], _cached_tokens(arguments))
-        if real is not None and tokens is not None and real.shape[0] == 1:
-            real = real.expand(tokens.shape[0], -1)
-        if self.dense_prefix and tokens is not None and owner.causal is not False:
-            dense = self._prefix(owner, arguments, tokens, mask, real)
-        elif outer is not None and not owner.is_model:
-            dense = outer.dense
-
-        memory_mask, keep = arguments.get("encoder_attention_mask"), arguments.get("logits_to_keep")
-        return _Scope(
-            real=_unless_all(real, True),
-            dense=_unless_all(dense, False),
-            memory=memory if isinstance(memory, Tensor) else None,
-            memory_real=memory_mask > 0 if _is_matrix(memory_mask) else None,
-            head_tokens=slice(-keep, None) if isinstance(keep, int) else keep,
-            seq2seq=owner.seq2seq,
-            sequence_first=owner.sequence_first,
-            with_cached=_with_cached(arguments, tokens, mask) if owner.causal else None,
-            serves_inner_models=not owner.seq2seq and (real is not None or dense is not None),
-        )
-
-    def _prefix(
-        self,
-        owner: _Owner,
-        arguments: Mapping[str, Any],
-        tokens: Tensor,
-        mask: Any,
-        real: Tensor | None,
-    ) -> Tensor:
-        """[batch, tokens]: True at the first `dense_prefix` real tokens of each sequence."""
-        batch, length = tokens.shape[:2]
-        count = torch.arange(length, device=tokens.device) + 1 if real is None else real.cumsum(1)
-        before = _cached_tokens(arguments)
-        if _is_matrix(mask):
-            covered = mask[:, : mask.shape[1] - length]  # the cached tokens, if it covers them
-            before = (covered > 0).sum(1, keepdim=True) if covered.shape[1] else before
-        dense = before + count <= self.dense_prefix
-        given = _first(arguments, "position_ids", "input_pos")
-        if isinstance(given, Tensor) and given.dim() <= 2 and not _is_matrix(mask):
-            # Packed sequences restart their positions, and a plain module has nothing else.
-            restarts = given < self.dense_prefix
-            dense = restarts if owner.causal is None else dense | restarts
-        return dense.expand(batch, length) if real is None else dense & real
-
     def rows(self, site: Site, x: Tensor) -> Rows:
         """What is known about the rows of x, which is about to enter the site."""
         if in_backward():
@@ -333,7 +122,7 @@ class Positions:
         elif len(stack := self._stack) > 0:
             scope = stack[-1][1]
         else:
-            scope = _NO_SCOPE if self.given_mask is None else _Scope(self.given_mask > 0)
+            scope = NO_SCOPE if self.given_mask is None else Scope(self.given_mask > 0)
         real, dense = scope.real, scope.dense
         if scope.memory is not None and _is_memory(x, scope):
             real, dense = scope.memory_real, None
@@ -350,7 +139,7 @@ class Positions:
         unmatched = real is not None and fitted is None and x.shape[:-1] != real.shape[:1]
         return Rows(fitted, _fit(dense, x, scope.sequence_first), None, unmatched)
 
-    def _restore(self, owner: _Owner, scope: _Scope, _: Tensor) -> None:
+    def _restore(self, owner: Owner, scope: Scope, _: Tensor) -> None:
         if self.removed and getattr(owner.module, "gradient_checkpointing", False):
             raise InputError(
                 "the masks were removed before backward, so gradient checkpointing would recompute "
@@ -361,7 +150,7 @@ class Positions:
     def real_tokens(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensor | None:
         """[batch, tokens] of the model's output for these arguments: False at padding."""
         root = next(iter(self.owners.values()))
-        return self._read(root, dict(zip(root.parameters, args, strict=False), **kwargs), None).real
+        return root.read(root.bind(args, kwargs), None, None).real
 
 
 def _is_whole_cache(x: Tensor, with_cached: Tensor | None) -> bool:
@@ -369,7 +158,7 @@ def _is_whole_cache(x: Tensor, with_cached: Tensor | None) -> bool:
     return with_cached is not None and not x.is_nested and x.shape[:3] == with_cached[:, None].shape
 
 
-def _is_memory(x: Tensor, scope: _Scope) -> bool:
+def _is_memory(x: Tensor, scope: Scope) -> bool:
     assert scope.memory is not None
     # In an export, comparing the shapes would tie the decoder's length to the encoder's.
     if x is scope.memory or torch.compiler.is_exporting() or x.shape != scope.memory.shape:

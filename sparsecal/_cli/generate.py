@@ -82,7 +82,7 @@ def generate(
 
     from .._decode_meter import Stopwatch, decoded_sparsity
     from .._layers import find_sites
-    from .._positions import is_causal
+    from .._scopes import is_causal
     from .._sparsify import Sparsified, build_masks
 
     precision = _own_dtype(checkpoint) if dtype == "auto" else dtype
