@@ -2,7 +2,7 @@
 
 python benchmarks/decode_generate.py                 # SmolLM2-135M, with the cost in perplexity
 python benchmarks/decode_generate.py --run FOLDER    # the same, with a run's thresholds
-python benchmarks/decode_generate.py --random-1b     # no download; needs 12 GB of memory
+python benchmarks/decode_generate.py --random-1b     # no download; needs 14 GB of memory
 """
 
 import argparse
@@ -38,18 +38,18 @@ def decode(model, prompt, tokens):
 def race(model, result, prompt, tokens, rounds):
     """{variant: tokens a second in each round}, and the sparsity achieved."""
     half = copy.deepcopy(model).bfloat16()
-    plain = {"fp32": model, "fp16": copy.deepcopy(half).half(), "bf16": half}
-    masks = {"unmasked": dict.fromkeys(result.thresholds(), 0.0), "sparse": result}
-    speeds = defaultdict(list)
-    for turn in range(rounds):
-        for name, each in plain.items():
-            speeds[name].append(decode(each, prompt, tokens)[1])
-        for name, thresholds in masks.items():
-            with sparsecal.sparsify(half, thresholds, kernels=True) as applied:
-                ids, speed = decode(half, prompt, tokens)
-                speeds[name].append(speed)
-                if (name, turn) == ("sparse", 0):
-                    achieved = decoded_sparsity(half, applied._masks, ids, PROMPT_TOKENS)
+    models = {"fp32": model, "fp16": copy.deepcopy(half).half()}
+    models |= {"bf16": half, "sparse": copy.deepcopy(half), "unmasked": copy.deepcopy(half)}
+    speeds, zeros = defaultdict(list), dict.fromkeys(result.thresholds(), 0.0)
+    with (
+        sparsecal.sparsify(models["unmasked"], zeros, kernels=True),
+        sparsecal.sparsify(models["sparse"], result, kernels=True) as applied,
+    ):
+        ids, _ = decode(models["sparse"], prompt, tokens)
+        achieved = decoded_sparsity(models["sparse"], applied._masks, ids, PROMPT_TOKENS)
+        for turn in range(rounds):
+            for name in list(models)[:: -1 if turn % 2 else 1]:
+                speeds[name].append(decode(models[name], prompt, tokens)[1])
     return speeds, achieved
 
 
@@ -79,7 +79,7 @@ def main():
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA_1B)).eval()
         ids = torch.randint(model.config.vocab_size, (6, 20))  # as long as what is timed
         result = sparsecal.calibrate(model, [ids], sparsity=0.5, refine=True)
-        report(*race(model, result, ids[:1, :PROMPT_TOKENS], tokens=12, rounds=3))
+        report(*race(model, result, ids[:1, :PROMPT_TOKENS], tokens=12, rounds=5))
         return
     model, held_out = load_model(), windows(4, SCORING_TEXT)
     if flags.run:
@@ -87,7 +87,7 @@ def main():
     else:
         result = sparsecal.calibrate(model, windows(4), sparsity=0.5, refine=True)
     prompt = held_out[0]["input_ids"][:, :PROMPT_TOKENS]
-    report(*race(model, result, prompt, tokens=32, rounds=9))
+    report(*race(model, result, prompt, tokens=16, rounds=17))
     scores = sparsecal.evaluate(model, result, held_out)
     print(
         f"perplexity, fp32: {scores.dense_perplexity:.2f} dense, {scores.perplexity:.2f} "

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from ._decode_norm import NormForward, is_llama_norm
+from ._decode_llama import fused_forwards
 from ._errors import warn
 from ._kernels import simd, use_triton
 from ._kernels.product import MAX_TOKENS, sparse_product, sparse_product_op, transposed
@@ -65,7 +65,7 @@ def dense_forward(module: nn.Module, input: Tensor) -> Tensor:
     return torch.cat([part.to(dtype) for part in parts], -1)
 
 
-class _SparseForward:
+class SparseForward:
     """One layer's forward: the kernel where it applies, and else the masked dense product."""
 
     def __init__(self, site: Site, mask: Mask, positions: Positions) -> None:
@@ -88,9 +88,21 @@ class _SparseForward:
         x = x if input is None else input  # Linear's name for it, or Conv1D's
         assert x is not None
         facts = self.positions.rows(self.site, x)
-        weight, bias = self.parameters.get("weight"), self.parameters.get("bias")
-        # The kernels check nothing. This runs hundreds of times a token, so it makes few calls.
-        if (
+        if self.suits(x):
+            rest = self.parameters.get("bias"), self.correction, facts.dense, *self.limits
+            if torch.compiler.is_compiling() or torch.jit.is_tracing():
+                rows = _rows(self.site.module)
+                if rows.is_contiguous() and (rows.dtype, rows.device) == (x.dtype, x.device):
+                    return self.op(x, rows, *rest)
+            elif self.is_current():
+                return self.kernel(x, self.rows, *rest)
+        y = dense_forward(self.site.module, self.mask.before(x, facts))
+        return self.mask.after(y, facts) if self.mask.changes_output else y
+
+    def suits(self, x: Tensor) -> bool:
+        """Whether the kernel, which checks nothing, gives what torch would."""
+        bias = self.parameters.get("bias")
+        return (
             type(x) is Tensor
             and x.dtype is self.dtype
             and (x.is_cpu if self.on_cpu else x.device == self.device)
@@ -98,19 +110,14 @@ class _SparseForward:
             and 0 < x.numel() <= MAX_TOKENS * self.inputs
             and x.shape[-1] == self.inputs
             and (bias is None or self._is_plain(bias))
-            and not (torch.is_grad_enabled() and _needs_gradient(x, weight, bias))
+            and not (torch.is_grad_enabled() and _needs_gradient(x, *self.parameters.values()))
             and not torch.is_autocast_enabled(self.device_type)
-        ):
-            threshold, bound = self.limits
-            if torch.compiler.is_compiling() or torch.jit.is_tracing():
-                rows = _rows(self.site.module)
-                if rows.is_contiguous() and (rows.dtype, rows.device) == (x.dtype, x.device):
-                    return self.op(x, rows, bias, self.correction, facts.dense, threshold, bound)
-            elif weight is not None and weight.data_ptr() == self.address:
-                rows = self.rows
-                return self.kernel(x, rows, bias, self.correction, facts.dense, threshold, bound)
-        y = dense_forward(self.site.module, self.mask.before(x, facts))
-        return self.mask.after(y, facts) if self.mask.changes_output else y
+        )
+
+    def is_current(self) -> bool:
+        """Whether the weight has been neither replaced, cast nor moved."""
+        weight = self.parameters.get("weight")
+        return weight is not None and weight.data_ptr() == self.address
 
     def _is_plain(self, bias: Tensor) -> bool:
         found = bias.dtype, bias.device, bias.shape, bias.stride()
@@ -212,6 +219,7 @@ def accelerate(
             "no masked layer suits the kernels, so nothing gets faster: they take plain linear "
             "layers in fp32, bf16 or fp16, on the CPU or, with SPARSECAL_TRITON=1, on CUDA"
         )
+    forwards: dict[nn.Module, SparseForward] = {}
     with ExitStack() as undo:  # unwinds at once if memory runs out part of the way
         undo.enter_context(unwrap(model).register_state_dict_post_hook(contiguous_state))
         for site in sites:
@@ -219,9 +227,9 @@ def accelerate(
             if not _rows(module).is_contiguous():
                 _flip(module.weight)  # type: ignore[arg-type]
                 undo.callback(_restore_layout, module)
-            forward = _SparseForward(site, masks.get(site, no_mask), positions)
-            _replace_forward(module, forward, undo)
-        if any(site.device.type == "cpu" for site in sites):
-            for module in filter(is_llama_norm, model.modules()):
-                _replace_forward(module, NormForward(module), undo)
+            forwards[module] = SparseForward(site, masks.get(site, no_mask), positions)
+            _replace_forward(module, forwards[module], undo)
+        if any(forward.on_cpu for forward in forwards.values()):
+            for module, fused in fused_forwards(model, forwards):
+                _replace_forward(module, fused, undo)
         return set(sites), undo.pop_all().close

@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import sparsecal
-from sparsecal import _decode, _decode_norm
+from sparsecal import _decode, _decode_llama
 from sparsecal._layers import find_sites
 from sparsecal._mask import Mask
 from sparsecal._sparsify import Sparsified
@@ -26,14 +26,20 @@ def no_grad():
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The shape of the weight in each call of the CPU kernel."""
-    seen, kernel = [], _decode.sparse_product
+    """The name of the CPU kernel that did each product."""
+    seen = []
 
-    def watched(x, rows, *rest):
-        seen.append(tuple(rows.shape))
-        return kernel(x, rows, *rest)
+    def watch(module, name, products):
+        kernel = getattr(module, name)
 
-    monkeypatch.setattr(_decode, "sparse_product", watched)
+        def watched(*arguments):
+            seen.extend([name] * products)
+            return kernel(*arguments)
+
+        monkeypatch.setattr(module, name, watched)
+
+    watch(_decode, "sparse_product", 1)
+    watch(_decode_llama, "gated_mlp", 3)
     return seen
 
 
@@ -296,13 +302,46 @@ def test_the_fused_norm_equals_that_of_transformers(dtype, width):
     norm.weight.normal_()
     x = torch.randn(width, 6).T * torch.tensor([0, 1e-4, 1, 100, torch.nan, torch.inf])[:, None]
     expected = norm(x.to(dtype))
-    found = _decode_norm.rms_norm(x.to(dtype), norm.weight, norm.variance_epsilon)
+    found = _decode_llama.rms_norm(x.to(dtype), norm.weight, norm.variance_epsilon)
     assert_close(found, expected, equal_nan=True)
 
 
-@pytest.mark.parametrize(("family", "fused"), [("llama", 5), ("qwen", 9), ("gemma", 0), ("t5", 0)])
-def test_only_llamas_formula_is_fused(family, fused):
-    assert sum(map(_decode_norm.is_llama_norm, tiny(family).modules())) == fused
+@pytest.mark.parametrize(("family", "fused"), [("llama", 7), ("qwen", 11), ("gemma", 0), ("t5", 0)])
+def test_only_llamas_formulas_are_fused(family, fused):
+    model = tiny(family)
+    with sparsecal.sparsify(model, dict.fromkeys(linears(model), 0.1), kernels=True):
+        assert sum(isinstance(m.forward, _decode_llama._Fused) for m in model.modules()) == fused
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_the_fused_mlp_equals_its_layers_and_yields_to_a_hook(dtype, calls):
+    mlp, x = tiny("llama").model.layers[0].mlp.to(dtype), torch.randn(2, 3, 32, dtype=dtype)
+    masks = {
+        site: Mask([0.2 * at], [1.0 + at], torch.randn(1, site.layers[0].out_features))
+        for at, site in enumerate(find_sites(mlp), 1)
+    }
+    with Sparsified(mlp, masks, 0, kernels=True):
+        fused = mlp(x)
+        with mlp.act_fn.register_forward_hook(lambda *_: None):
+            assert_close(fused, mlp(x))
+    assert calls == ["gated_mlp"] * 3 + ["sparse_product"] * 3
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda mlp: setattr(mlp, "act_fn", nn.ReLU()),
+        lambda mlp: setattr(mlp.up_proj, "bias", nn.Parameter(torch.ones(48))),
+        lambda mlp: setattr(mlp.down_proj, "weight", nn.Parameter(torch.ones(32, 48))),
+        lambda mlp: setattr(mlp.up_proj, "forward", mlp.gate_proj.forward),
+    ],
+)
+def test_the_fused_mlp_follows_changes(change):
+    mlp, x = tiny("llama").model.layers[0].mlp, torch.randn(1, 32)
+    change(expected := copy.deepcopy(mlp))
+    with sparsecal.sparsify(mlp, dict.fromkeys(linears(mlp), 0.0), kernels=True):
+        change(mlp)
+        assert_close(mlp(x), expected(x), **CLOSE)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])

@@ -108,7 +108,8 @@ def generate(
     tokenizer = checkpoint.tokenizer
     watch = Stopwatch(None if json else TextStreamer(tokenizer, skip_special_tokens=True))
     with nullcontext() if dense else Sparsified(network, masks, dense_prefix, kernels=True):
-        extend(ids[:, :1], 1)  # compiles the kernels before the clock starts
+        # A step past the dense prefix compiles every kernel, before the clock starts.
+        extend(ids[:, :1], min(dense_prefix + 1, max_new_tokens))
         out = extend(ids, max_new_tokens, watch)
         undecoded = max(ids.numel(), dense_prefix)
         achieved = None if dense else decoded_sparsity(network, masks, out, undecoded)

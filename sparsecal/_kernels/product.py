@@ -40,7 +40,7 @@ def sparse_product(
     x = x.contiguous()
     (*batch, inputs), width = x.shape, rows.shape[1]
     out = x.new_empty(*batch, width)  # twice as fast as with a tuple
-    _product(
+    product_at(
         simd.FORMATS[x.dtype],
         out.data_ptr(),
         x.data_ptr(),
@@ -204,7 +204,7 @@ def _finish(
 
 
 @njit(cache=True, nogil=True)
-def _product(
+def product_at(
     like: np.ndarray,
     out_at: int,
     x_at: int,

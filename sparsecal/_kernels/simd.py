@@ -4,12 +4,14 @@ numba has no half-precision type, so an array of uint16 stands for bf16 and one 
 Every index is a flat offset into a contiguous array, and none is checked.
 """
 
+import platform
 from typing import Any
 
 import numpy as np
 import torch
-from llvmlite import binding, ir
-from numba.core import cgutils, types
+from llvmlite import ir
+from numba.core import cgutils, config, types
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, register_model
 
 LANES = 32  # a cache line of 16-bit weights; LLVM cuts it into the registers that the CPU has
@@ -20,7 +22,8 @@ FORMATS: dict[torch.dtype, np.ndarray] = {
     torch.bfloat16: np.empty(0, np.uint16),
 }
 # Without F16C, an x86 build would call conversion routines that numba does not link.
-if binding.get_host_cpu_features().get("f16c", True):
+_features = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+if "+f16c" in _features or platform.machine().lower() in ("arm64", "aarch64"):
     FORMATS[torch.float16] = np.empty(0, np.int16)
 
 _I16, _I32, _F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
