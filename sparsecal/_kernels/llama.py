@@ -70,7 +70,7 @@ def _gated_mlp(
     threads: int,
     *matrices: Any,
 ) -> int:
-    def project(to: int, source: int, inputs: int, outputs: int, matrix: Any) -> None:
+    def project(to: Any, source: Any, inputs: int, outputs: int, matrix: Any) -> None:
         rows_at, correction_at, threshold, bound = matrix
         sizes = tokens, inputs, outputs
         product_at(
