@@ -6,44 +6,74 @@ python benchmarks/overhead.py forward | training | peers | allocate
 import argparse
 import copy
 import importlib.util
+import statistics
 import tempfile
+import time
 
 import numpy as np
 import torch
-from common import interleave, load_model, ratio, windows
+from common import interleave, load_model, ratio, seconds, windows
 
 import sparsecal
+from sparsecal import _stream
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("kind", choices=["forward", "training", "peers", "allocate"])
-parser.add_argument("--batches", type=int, default=8)
-parser.add_argument("--rounds", type=int, default=6)
+parser.add_argument("--batches", type=int, default=16)
+parser.add_argument("--rounds", type=int, default=2)
 options = parser.parse_args()
 model, batches = load_model(), windows(options.batches)
 optimiser = torch.optim.AdamW(model.parameters(), lr=1e-6)
 
 
 @torch.no_grad()
-def forward():
-    for batch in batches:
-        model(**batch)
+def forward(model, batch):
+    model(**batch)
 
 
-def train():
+def train(model, batch):
+    model(**batch, labels=batch["input_ids"]).loss.backward()
+    optimiser.step()
+    optimiser.zero_grad()
+
+
+def batch_by_batch(step):
+    """Alternates at every batch, since a shared machine's speed drifts within seconds.
+
+    The files are updated after every batch on this thread, so that none of their cost falls on
+    the plain side. Attaching and the last write are timed too.
+    """
+    _stream.UPDATE_SECONDS = 3600
+    twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    step(twin, batches[0])
+    plain, watched, fixed = [], [], 0.0
+    for _ in range(options.rounds):
+        with tempfile.TemporaryDirectory() as folder:
+            start = time.perf_counter()
+            calibrator = sparsecal.Calibrator(model, output=folder)
+            fixed += time.perf_counter() - start
+            for number, batch in enumerate(batches):
+                for is_watched in (number % 2, 1 - number % 2):
+                    if is_watched:
+                        took = seconds(lambda: step(model, batch))  # noqa: B023
+                        watched.append(took + seconds(calibrator._stream.update))
+                    else:
+                        plain.append(seconds(lambda: step(twin, batch)))  # noqa: B023
+            fixed += seconds(calibrator.close)
+    ratios = np.divide(watched, plain)
+    error = statistics.stdev(ratios) / len(ratios) ** 0.5
+    print(f"plain: {statistics.mean(plain):.2f} s a batch")
+    print(f"calibrating: {(sum(watched) + fixed) / sum(plain):.3f}x +- {error:.3f}")
+
+
+def sweep():
     for batch in batches:
-        model(**batch, labels=batch["input_ids"]).loss.backward()
-        optimiser.step()
-        optimiser.zero_grad()
+        forward(model, batch)
 
 
 def calibrate(**how):
     with tempfile.TemporaryDirectory() as folder:
         sparsecal.calibrate(model, batches, output=folder, **how)
-
-
-def with_calibrator(loop):
-    with tempfile.TemporaryDirectory() as folder, sparsecal.Calibrator(model, output=folder):
-        loop()
 
 
 def with_hooks(median):
@@ -53,7 +83,7 @@ def with_hooks(median):
 
     linears = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
     handles = [module.register_forward_pre_hook(hook) for module in linears]
-    forward()
+    sweep()
     for handle in handles:
         handle.remove()
 
@@ -66,27 +96,22 @@ def with_nncf():
     sparsify_activations(copy.deepcopy(model), nncf.Dataset(batches), targets)
 
 
-contenders = {
-    "forward": {
-        "plain": forward,
-        "calibrate": calibrate,
-        "Calibrator": lambda: with_calibrator(forward),
-    },
-    "training": {"plain": train, "Calibrator": lambda: with_calibrator(train)},
-    "allocate": {"plain": forward, "sensitivity": lambda: calibrate(allocate="sensitivity")},
-    "peers": {
-        "plain": forward,
-        "topk hooks (MNN)": lambda: with_hooks(torch.topk),
-        "kthvalue hooks": lambda: with_hooks(torch.kthvalue),
-        "np.partition hooks": lambda: with_hooks(lambda x, k: np.partition(x.numpy(), k)),
-    }
-    | ({"NNCF": with_nncf} if importlib.util.find_spec("nncf") else {}),
-}[options.kind]
+def sweep_by_sweep(contenders):
+    times = interleave({"plain": sweep} | contenders, options.rounds)
+    for name in contenders:
+        print(f"{name}: {ratio(times[name], times['plain'])}")
 
-sparsecal.calibrate(model, batches[:1])  # loads the compiled kernels
-if options.kind == "training":
-    train()  # allocates the optimiser's state
-times = interleave(contenders, options.rounds)
-print(f"plain: {min(times['plain']) / len(batches):.2f} s a batch")
-for name in list(contenders)[1:]:
-    print(f"{name}: {ratio(times[name], times['plain'])}")
+
+PEERS = {
+    "topk hooks (MNN)": lambda: with_hooks(torch.topk),
+    "kthvalue hooks": lambda: with_hooks(torch.kthvalue),
+    "np.partition hooks": lambda: with_hooks(lambda x, k: np.partition(x.numpy(), k)),
+} | ({"NNCF": with_nncf} if importlib.util.find_spec("nncf") else {})
+
+sparsecal.calibrate(model, (batches * 2)[:2])  # loads the compiled kernels
+if options.kind == "peers":
+    sweep_by_sweep(PEERS)
+elif options.kind == "allocate":
+    sweep_by_sweep({"sensitivity": lambda: calibrate(allocate="sensitivity")})
+else:
+    batch_by_batch(forward if options.kind == "forward" else train)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._evaluate import _ZeroCounter
+from ._evaluate import ZeroCounter
 from ._hooks import Tap
 from ._layers import Site
 from ._mask import Mask
@@ -40,7 +40,7 @@ class Stopwatch:
         return (self.tokens - 1) / (self._times[-1] - self._times[1]) if self.tokens > 1 else None
 
 
-class _MaskedZeros(_ZeroCounter):
+class _MaskedZeros(ZeroCounter):
     """Masks for itself, since a kernel's mask comes after every hook."""
 
     def __init__(self, site: Site, mask: Mask) -> None:

@@ -46,7 +46,7 @@ _TOKENS_AT_ONCE = 128  # bounds the [tokens, vocabulary] temporaries
 TARGETS = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7)
 
 
-class _ZeroCounter(Visitor):
+class ZeroCounter(Visitor):
     order = Order.MEASURE
 
     def __init__(self, site: Site) -> None:
@@ -79,7 +79,7 @@ class _Score:
 
     def __init__(self, masks: Mapping[Site, Mask]) -> None:
         self.masks = masks
-        self.counters = {site: _ZeroCounter(site) for site in masks}
+        self.counters = {site: ZeroCounter(site) for site in masks}
         self.sums: dict[str, float] = Counter()  # type: ignore[assignment]
 
     def add_outputs(self, dense: Tensor, sparse: Tensor, real: Tensor | None) -> None:

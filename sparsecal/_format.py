@@ -27,8 +27,8 @@ def _pack(values: np.ndarray) -> np.ndarray:
     """Deflate small integers, all first bytes before all second bytes: most of those are zero."""
     width = (int(values.max(initial=1)).bit_length() + 7) // 8
     planes = values.astype(values.dtype.newbyteorder("<"), copy=False).view(np.uint8)
-    planes = planes.reshape(len(values), values.itemsize)[:, :width].T
-    return np.frombuffer(zlib.compress(planes.tobytes(), level=1), np.uint8)
+    planes = np.concatenate([planes[byte :: values.itemsize] for byte in range(width)])
+    return np.frombuffer(zlib.compress(planes.data, level=1), np.uint8)
 
 
 def _unpack(packed: np.ndarray, size: int) -> np.ndarray:

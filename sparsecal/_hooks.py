@@ -40,6 +40,10 @@ def _input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     return args[0] if args else next(v for v in kwargs.values() if isinstance(v, Tensor))
 
 
+def _is_sharded(weight: Tensor | None) -> bool:
+    return not torch.compiler.is_compiling() and is_a(weight, "torch.distributed.tensor.DTensor")
+
+
 def forget_compiled_graphs() -> None:
     """A graph that `torch.compile` has already made would go on with the hooks it was made with."""
     if "torch._dynamo" in sys.modules:
@@ -94,9 +98,8 @@ class Tap:
     def _before(self, site: Site, visitor: Visitor, module: Any, args: Any, kwargs: Any) -> Any:
         x = _input(args, kwargs)
         # FSDP2 has gathered its weight by now; tensor parallelism never does.
-        if not torch.compiler.is_compiling() and is_a(
-            module._parameters.get("weight"), "torch.distributed.tensor.DTensor"
-        ):
+        weight = module._parameters.get("weight")
+        if type(weight) is not nn.Parameter and _is_sharded(weight):
             refuse_tensor_parallel(site.layers[0].name)
         seen = visitor.before(x, self._positions.rows(site, x))
         if seen is x:

@@ -93,7 +93,8 @@ def count_dense(job: Job, stream: Stream) -> None:
             # A commit waits for the device, so there it is rationed.
             if recorder.on_cpu or time.monotonic() > committed_at + _DEVICE_COMMIT_SECONDS:
                 recorder.commit()
-                committed_at = time.monotonic()
+                previous, committed_at = committed_at, time.monotonic()
+                stream.update_if_due_within(committed_at - previous)
             stream.raise_if_failed()
     recorder.commit()
 

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from ._kernels.histogram import count, new_table
+from ._kernels.histogram import LAYOUTS, count, new_table
 from ._layers import Site
 from ._positions import Rows, in_backward
 from ._record import Record
@@ -81,7 +81,8 @@ class _Counter(Visitor):
     def add(self, x: Tensor, group: Tensor | None, unmatched: bool) -> None:
         if not self.recorder.is_counting() or x.is_meta or x.numel() == 0:
             return
-        x = countable(x)
+        if not (type(x) is Tensor and x.is_cpu and x.dtype in LAYOUTS) or x.is_nested:
+            x = countable(x)
         if self.recorder.count_as is not None:
             x = x.to(self.recorder.count_as)
         key = x.device, x.dtype
@@ -229,12 +230,14 @@ class Recorder:
                     self._interval[name] = self._interval.get(name, EMPTY) + fresh
 
     def _with_pending(self) -> list[Record]:
+        if not self._pending:
+            return self._committed.records
         sites = (site for site, counter in self.counters.items() if counter.saw_padding)
-        padded = {layer for site in sites for layer in site.layers}
+        padded = {layer.name for site in sites for layer in site.layers}
         records = []
         for record in self._committed.records:
             if fresh := self._pending.get(record.layer.name):
                 half = fresh if self.first_half else EMPTY
-                record += Record(record.layer, fresh, half, saw_padding=record.layer in padded)
+                record += Record(record.layer, fresh, half, saw_padding=record.layer.name in padded)
             records.append(record)
         return records

@@ -1,6 +1,5 @@
 """The statistic: a histogram of magnitudes that needs no range and merges by addition."""
 
-import math
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property, lru_cache
@@ -10,18 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ._errors import InputError
 from ._kernels import runs
 from ._kernels.histogram import FP32_SHIFT, LAYOUTS
 
 
 @lru_cache
-def _kept_share(sparsity: float) -> Fraction:
-    return 1 - Fraction(str(sparsity))  # the decimal that was typed: 1 - 0.9 is 0.0999... in binary
+def _kept_share(sparsity: float) -> tuple[int, int]:
+    # From the decimal that was typed: in binary, 1 - 0.9 is 0.0999...
+    return (1 - Fraction(str(sparsity))).as_integer_ratio()
 
 
 def rank_of(sparsity: float, count: int) -> int:
     """How many of `count` values are kept; the threshold is the smallest of them."""
-    return max(1, math.floor(count * _kept_share(sparsity)))
+    numerator, denominator = _kept_share(sparsity)
+    return max(1, count * numerator // denominator)
 
 
 def countable(x: Tensor) -> Tensor:
@@ -29,6 +31,8 @@ def countable(x: Tensor) -> Tensor:
     x = x.detach()
     if x.is_nested:
         x = torch.cat([part.reshape(-1, part.shape[-1]) for part in x.unbind()])
+    if x.is_cpu and x.numel() and not x.data_ptr():  # the CPU kernel reads from the address
+        raise InputError(f"the values of a {type(x).__name__} cannot be counted: it has no memory")
     if x.dtype not in LAYOUTS:
         x = (x.abs() if x.is_complex() else x).float()
     return x.flatten(0, -2) if x.dim() > 1 else x[None]
@@ -53,13 +57,9 @@ class Histogram:
     def drained_from(cls, table: np.ndarray, dtype: torch.dtype) -> "Histogram":
         """Empty one group's table into a histogram."""
         layout = LAYOUTS[dtype]
-        peak, tail = int(table[-1]), table[layout.infinity >> layout.shift : -1]
-        indices, counts = runs.drain(table[: (peak >> layout.shift) + 1])
-        nonfinite = int(tail.sum())
-        if nonfinite or peak:
-            table[-1 - len(tail) :] = 0
-        largest = _fp32_bits(np.array([peak], np.uint32), dtype).view(np.float32).item()
-        return cls(_fp32_bits(indices << layout.shift, dtype), counts, largest, nonfinite)
+        bits, counts, nonfinite = runs.drain(table, layout.shift, layout.infinity)
+        bits = _fp32_bits(bits, dtype)
+        return cls(bits[:-1], counts, bits.view(np.float32).item(-1), nonfinite)
 
     def __bool__(self) -> bool:
         return bool(len(self.keys) or self.nonfinite)

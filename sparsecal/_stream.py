@@ -15,7 +15,7 @@ from ._record import Settings
 from ._recorder import Recorder, Snapshot
 from ._result import Result, load, read_state
 
-UPDATE_SECONDS = 1.5  # leaves half a second for the writing, within the promised two
+UPDATE_SECONDS = 1.6  # leaves time for the writing, within the promised two
 STATE_SECONDS = 25.0
 
 
@@ -48,6 +48,7 @@ class Stream:
         self._overwrite, self._driven, self._strict = overwrite, driven, strict
         self.claimed = self._state_is_stale = self._finished = False
         self._state_written_at = -math.inf
+        self._updated_at = time.monotonic()
         self._lock = threading.RLock()
         self._stop = threading.Event()
         self._at_exit: Finalize | None = None
@@ -79,7 +80,10 @@ class Stream:
         self._at_exit = Finalize(None, self.close, exitpriority=0)
 
     def _run(self) -> None:
-        while not self._stop.wait(UPDATE_SECONDS):
+        while not self._stop.wait(self._updated_at + UPDATE_SECONDS - time.monotonic()):
+            if time.monotonic() < self._updated_at + UPDATE_SECONDS:
+                continue  # the caller has made this update
+            self._updated_at = time.monotonic()
             if self.recorder.changed or self._state_is_stale or self.failure:
                 with suppress(SparsecalWarning):  # raised if the user turns warnings into errors
                     self.update()
@@ -94,6 +98,13 @@ class Stream:
         with self._lock:
             if not self.closed:
                 self._attempt(everything, final=False)
+
+    def update_if_due_within(self, seconds: float) -> None:
+        """For a caller that has just committed: an update now finds nothing left to drain."""
+        due_in = self._updated_at + UPDATE_SECONDS - time.monotonic()
+        if self.folder is not None and due_in < seconds < UPDATE_SECONDS:
+            self._updated_at = time.monotonic()
+            self.update()
 
     def _attempt(self, with_state: bool, final: bool) -> None:
         try:
@@ -111,7 +122,7 @@ class Stream:
         changed, recorder.changed = recorder.changed, False
         if not self._driven:
             recorder.commit()
-        snapshot = recorder.everything()
+        snapshot = recorder.everything() if self._driven else recorder.committed()
         has_counts = any(record.seen for record in snapshot.records)
         if not (has_counts or self.claimed or (final and self.rank is not None)):
             return

@@ -6,20 +6,22 @@ final slot holds the bits of the largest finite magnitude.
 """
 
 import math
+import threading
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from numba import njit
+from numba import carray, njit
 from torch import Tensor
 
 from . import use_triton
 from .runs import BLOCK, is_occupied
+from .simd import pointer
 from .threads import parallel_for
 
 FP32_SHIFT = 15  # keeps 8 bits of mantissa, so a bin is at most 2**-8 = 0.4% wide
 _CHUNK = 2048  # elements: few enough that the second look at them hits the L1 cache
-_MERGE_COST = 30_000  # folding in another thread's table takes as long as counting this many
+_MERGE_COST = 20_000  # folding in another thread's table takes as long as counting this many
 
 
 class Layout(NamedTuple):
@@ -75,17 +77,34 @@ def count_torch(x: Tensor, group: Tensor | None, table: Tensor) -> None:
 
 
 def count_numba(x: Tensor, group: Tensor | None, table: Tensor) -> None:
-    layout = LAYOUTS[x.dtype]
-    bits = x.contiguous().view(layout.integer).numpy()
+    """Takes x [..., width] as it is, since only its address matters."""
+    # Addresses, not arrays: after a matrix product the caches are cold, and every torch call
+    # spent on a view would cost about as much as counting 20,000 values.
+    layout, x, width = LAYOUTS[x.dtype], x.contiguous(), x.shape[-1]
+    rows, address = x.numel() // width, x.data_ptr()
     groups = _ONE_GROUP if group is None else group.contiguous().numpy()
-    parts = 1
-    if len(table) == 1:
-        worthwhile = min(torch.get_num_threads(), math.isqrt(bits.size // _MERGE_COST))
-        parts = max(worthwhile, 1 + (bits.size >> 30))  # a part's own counters have 32 bits
-    _count(bits, groups, table.numpy(), parts, layout.infinity)
+    parts, shape = 0, tuple(table.shape)  # with no parts, it counts straight into the table
+    if shape[0] == 1:
+        worthwhile = min(torch.get_num_threads(), math.isqrt(rows * width // _MERGE_COST))
+        parts = max(worthwhile, rows * width >> 29)  # a part's own counters have 32 bits
+    source = address, _INTEGERS[layout.integer], (rows, width)
+    _count(*source, groups, table.data_ptr(), shape, _SCRATCH.tables(parts), layout.infinity)
 
 
+class _Scratch(threading.local):
+    """A table for each thread, all zero between calls. Unlike a layer's, they stay in the cache."""
+
+    kept = np.zeros((0, LAYOUTS[torch.float32].bins + 1), np.int32)
+
+    def tables(self, count: int) -> np.ndarray:
+        if len(self.kept) < count:
+            self.kept = np.zeros((count, self.kept.shape[1]), np.int32)
+        return self.kept[:count]
+
+
+_SCRATCH = _Scratch()
 _ONE_GROUP = np.empty(0, np.int64)
+_INTEGERS = {torch.int32: np.empty(0, np.int32), torch.int16: np.empty(0, np.int16)}
 
 
 @njit(cache=True, nogil=True)
@@ -120,35 +139,45 @@ def _count_parts(
     end: int,
     bits: np.ndarray,
     groups: np.ndarray,
-    table: np.ndarray,
     scratch: np.ndarray,
+    occupied: np.ndarray,
     infinity: int,
 ) -> None:
-    parts = len(scratch) + 1
+    parts = len(scratch)
     for part in range(begin, end):
         rows = slice(len(bits) * part // parts, len(bits) * (part + 1) // parts)
-        if part == 0:
-            _count_rows(bits[rows], groups[rows], table, infinity)
-        else:
-            scratch[part - 1] = 0
-            _count_rows(bits[rows], groups[rows], scratch[part - 1 : part], infinity)
+        _count_rows(bits[rows], groups[rows], scratch[part : part + 1], infinity)
+        # Found here, since reading a whole table out of another core's cache is slow.
+        for block in range(occupied.shape[1]):
+            occupied[part, block] = is_occupied(scratch[part][block * BLOCK :][:BLOCK])
 
 
 @njit(cache=True, nogil=True)
-def _add(total: np.ndarray, counts: np.ndarray) -> None:
+def _move(counts: np.ndarray, total: np.ndarray) -> None:
     for i in range(len(counts)):
         total[i] += counts[i]
+    counts[:] = 0
 
 
 @njit(cache=True, nogil=True)
 def _count(
-    bits: np.ndarray, groups: np.ndarray, table: np.ndarray, parts: int, infinity: int
+    address: int,
+    like: np.ndarray,
+    shape: tuple[int, int],
+    groups: np.ndarray,
+    table_address: int,
+    table_shape: tuple[int, int],
+    scratch: np.ndarray,
+    infinity: int,
 ) -> None:
-    scratch = np.empty((parts - 1, table.shape[1]), np.int32)
-    parallel_for(_count_parts, parts, (bits, groups, table, scratch, infinity))
-    for own in scratch:
-        for start in range(0, len(own) - 1, BLOCK):
-            block = own[start : start + BLOCK]
-            if is_occupied(block):
-                _add(table[0, start : start + BLOCK], block)
-        table[0, -1] = max(table[0, -1], own[-1])
+    bits = carray(pointer(address, like), shape)
+    table = carray(pointer(table_address, groups), table_shape)  # int64, like the groups
+    if len(scratch) == 0:
+        _count_rows(bits, groups, table, infinity)
+        return
+    occupied = np.empty((len(scratch), table.shape[1] // BLOCK), np.bool_)
+    parallel_for(_count_parts, len(scratch), (bits, groups, scratch, occupied, infinity))
+    for part, own in enumerate(scratch):
+        for block in np.flatnonzero(occupied[part]):
+            _move(own[block * BLOCK :][:BLOCK], table[0][block * BLOCK :])
+        table[0, -1], own[-1] = max(table[0, -1], own[-1]), 0
