@@ -45,7 +45,7 @@ def test_format_version_1_opens_whole():
     assert counts(result) == {"0": 2560, "2": 3840}
     assert result.to_frame()["sensitivity"].notna().all() and len(result.history()) == 2
     assert [len(record.bias) for record in result._records] == [24, 8]
-    assert result.evaluation.output_error > 0
+    assert result.evaluation.output_error > 0 and len(result.sweep_frame()) == 2
 
 
 def test_a_run_is_replaced_only_with_overwrite(tmp_path, batches):
