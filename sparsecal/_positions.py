@@ -70,11 +70,13 @@ class Positions:
         self.removed = False
         self.owners: dict[nn.Module, Owner] = {}
         self._enclosing: dict[nn.Module, Owner] = {}
+        self._parents: dict[Owner, Owner | None] = {}
         self._local = threading.local()
         root = unwrap(model, peft=False)
         for module in root.modules():  # outer before inner, so the innermost wins
             if module is root or opens_scope(module):
                 self.owners[module] = owner = Owner(module, module is root, dense_prefix)
+                self._parents[owner] = self._enclosing.get(module)
                 self._enclosing |= dict.fromkeys(module.modules(), owner)
 
     @property
@@ -93,8 +95,9 @@ class Positions:
         stack = self._outside(owner)
         arguments = owner.bind(args, kwargs)
         if in_backward():
-            if owner.is_model:  # a checkpoint around the whole model hands over its arguments
-                owner.replay = owner.read(arguments, None, self.given_mask)
+            # The checkpoint lies around this module, so its first call may have left no replay.
+            parent = self._parents.get(owner)
+            owner.replay = owner.read(arguments, parent.replay if parent else None, self.given_mask)
             return
         scope = owner.read(arguments, stack[-1][1] if len(stack) > 0 else None, self.given_mask)
         if self.dense_prefix and torch.is_grad_enabled():

@@ -1,5 +1,6 @@
 import copy
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import hook_count, hooked, inputs_of, masked_by_hand, mlp, padded, tiny, tokens
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from sparsecal import Calibrator, InputError, calibrate, evaluate, sparsify
 
@@ -180,6 +182,30 @@ def test_gradients_under_checkpointing_with_two_passes_before_one_backward(famil
         expected = gradients()
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         torch.testing.assert_close(gradients(), expected)
+
+
+def test_a_reentrant_checkpoint_around_a_block_that_takes_the_mask_itself():
+    model, ids = tiny("t5", use_cache=False, dropout_rate=0), tokens()[0]
+    batch, blocks = {"input_ids": ids, "labels": ids}, model.decoder.block
+
+    def gradient():
+        model(**batch).loss.backward()
+        return model.shared.weight.grad.clone()
+
+    with sparsify(model, calibrate(model, [batch])):
+        expected = gradient()
+        model.zero_grad()
+        blocks[1] = Checkpointed(blocks[1])
+        torch.testing.assert_close(gradient(), expected)
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, block):
+        super().__init__()
+        self.block = block
+
+    def forward(self, *args, **kwargs):
+        return checkpoint(partial(self.block, **kwargs), *args, use_reentrant=True)
 
 
 def test_backward_after_the_masks_are_gone_is_refused_under_checkpointing():
