@@ -16,10 +16,11 @@ from ._visitor import Visitor
 
 
 def inert(*_: Any) -> None:
-    """A copied model's hooks. Pickled models name this function, so it stays where it is."""
+    """A copied model's hooks. A copy that is pickled names this function, so it stays here."""
 
 
 def make_inert() -> Callable[..., None]:
+    """Pickled models name this function, so it stays where it is."""
     return inert
 
 
