@@ -8,13 +8,14 @@ from typing import Any
 
 from sparsecal._errors import InputError, warn
 from sparsecal._model.fingerprint import has_other_weights
+from sparsecal._model.scopes import decodes_tokens
 from sparsecal._model.sites import Site
 from sparsecal._result import Result, run_of
 from sparsecal._run.files import PathLike
 from sparsecal._run.layer import Layer
 from sparsecal._run.manifest import MANIFEST, is_export, read_manifest
 from sparsecal._run.patterns import Patterns, as_patterns
-from sparsecal._run.plan import Plan, fit_rules, make_plan
+from sparsecal._run.plan import PROMPT, DensePrefix, Plan, fit_rules, make_plan
 from sparsecal._run.run import Run
 
 # A result, a plan, a run's or an export's folder, or {layer name: threshold}.
@@ -25,7 +26,7 @@ def resolve_plan(
     source: Thresholds | Run,
     sites: Sequence[Site],
     *,
-    dense_prefix: int | None = None,
+    dense_prefix: DensePrefix | None = None,
     clip: bool | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
@@ -39,6 +40,11 @@ def resolve_plan(
     }
     given = {name: value for name, value in options.items() if value is not None}
     plan = _plan_for(source, [layer for site in sites for layer in site.layers], given)
+    if plan.dense_prefix == PROMPT and not decodes_tokens(sites[0].model):
+        raise InputError(
+            f"with dense_prefix={PROMPT!r} nothing would be masked, since "
+            f"{type(sites[0].model).__name__} does not decode tokens one at a time: give a number"
+        )
     if has_other_weights(sites, plan.fingerprint):
         warn(
             "the model has other weights than the run was calibrated on, as after fine-tuning, "

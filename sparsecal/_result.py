@@ -9,7 +9,7 @@ from sparsecal._errors import InputError
 from sparsecal._run.concerns import concerns
 from sparsecal._run.files import SWEEP, PathLike
 from sparsecal._run.merge import merge
-from sparsecal._run.plan import DEFAULT_DENSE_PREFIX, Plan, make_plan
+from sparsecal._run.plan import DEFAULT_DENSE_PREFIX, DensePrefix, Plan, make_plan
 from sparsecal._run.run import Run
 from sparsecal._run.scores import Evaluation, read_scores, stored_evaluation
 from sparsecal._run.store import load_run, save_run
@@ -101,7 +101,7 @@ class Result:
     def plan(
         self,
         *,
-        dense_prefix: int = DEFAULT_DENSE_PREFIX,
+        dense_prefix: DensePrefix = DEFAULT_DENSE_PREFIX,
         clip: bool = False,
         include: str | Iterable[str] | None = None,
         exclude: str | Iterable[str] | None = None,
@@ -109,7 +109,8 @@ class Result:
         """Decide once how the thresholds are applied, for `sparsify`, `evaluate` and the exports.
 
         Args:
-            dense_prefix: How many tokens at the start of each sequence stay dense.
+            dense_prefix: How many tokens at the start of each sequence stay dense. With "prompt",
+                only the tokens that are decoded one at a time are masked.
             clip: Also clamp each masked layer's input to plus or minus its max value.
             include: Globs. Mask only these layers, which may be the head, routers or adapters.
             exclude: Globs. Leave these layers dense.

@@ -13,7 +13,7 @@ from sparsecal._model.positions import Positions
 from sparsecal._model.sites import find_sites
 from sparsecal._resolve import Thresholds, resolve_plan
 from sparsecal._run.patterns import Patterns
-from sparsecal._run.plan import Plan
+from sparsecal._run.plan import DEFAULT_DENSE_PREFIX, PROMPT, DensePrefix, Plan
 from sparsecal._training.hold import Hold
 
 
@@ -22,7 +22,9 @@ class Sparsified:
 
     def __init__(self, model: nn.Module, plan: Plan, kernels: bool, hold: bool = False) -> None:
         self._plan, self._in_block = plan, False
-        sites, positions = find_sites(model), Positions(model, plan.dense_prefix)
+        # Training decodes nothing, so its tokens stand in for the decoded ones.
+        prefix = DEFAULT_DENSE_PREFIX if hold and plan.dense_prefix == PROMPT else plan.dense_prefix
+        sites, positions = find_sites(model), Positions(model, prefix)
         self._hold = Hold(model, sites, plan, positions) if hold else None
         masks = build_masks(sites, plan)
         self._replace_earlier(model)
@@ -89,7 +91,7 @@ def sparsify(
     model: nn.Module,
     result: Thresholds,
     *,
-    dense_prefix: int | None = None,
+    dense_prefix: DensePrefix | None = None,
     clip: bool | None = None,
     kernels: bool = False,
     hold: bool = False,

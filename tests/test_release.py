@@ -10,12 +10,14 @@ from pathlib import Path
 import pytest
 import torch
 import typer
+from safetensors.torch import load_file
 from torch import nn
 
 import sparsecal
 from sparsecal._cli import app
 
 RELEASE = Path(__file__).parent / "fixtures" / "release_5457fc9"
+SECOND_RELEASE = RELEASE.with_name("release_3060e90")
 SURFACE = json.loads((RELEASE / "surface.json").read_text())
 # None now stands for these defaults, so that a Plan can tell a given argument from a missing one.
 LEFT_TO_THE_PLAN = {"dense_prefix": "1", "clip": "False"}
@@ -91,3 +93,15 @@ def test_an_allocated_and_corrected_run_gives_what_it_gave(model, expected, tmp_
         assert sparsecal.load(folder).thresholds() == stored
         with sparsecal.sparsify(model, folder):
             torch.testing.assert_close(model(expected["batches"][0]), expected["corrected"])
+
+
+@pytest.mark.parametrize("name", ["plain", "int4"])
+def test_a_pickle_of_a_loaded_export_gives_what_it_gave(name):
+    model = torch.load(SECOND_RELEASE / f"{name}.pt", weights_only=False)
+    stored = load_file(SECOND_RELEASE / "expected.safetensors")
+    torch.testing.assert_close(model(stored["ids"]).logits, stored[name], rtol=1e-4, atol=1e-4)
+
+
+def test_a_plan_of_version_1_opens():
+    plan = sparsecal.Plan.from_dict(json.loads((SECOND_RELEASE / "plan.json").read_text()))
+    assert plan == sparsecal.load(RELEASE.with_name("v2")).plan(dense_prefix=2, clip=True)

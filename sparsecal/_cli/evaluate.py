@@ -14,7 +14,6 @@ from sparsecal._cli.inputs import (
     load_model,
     open_checkpoint,
     open_run,
-    with_weights,
 )
 from sparsecal._data import SCORING_TEXT, Source
 from sparsecal._errors import warn
@@ -42,8 +41,22 @@ def is_runs_own(result: Run, checkpoint: "Checkpoint", model: Any) -> bool:
     return not (is_changed or is_other_model(result, checkpoint))
 
 
+def described(
+    scores: "Evaluation", text: Text, checkpoint: "Checkpoint", model: Any, dtype: str
+) -> "Evaluation":
+    """With the name of the data, and the bits that `generate` would read with the same flags."""
+    from sparsecal._data.placement import DTYPES
+
+    bits = scores.bits_read
+    if bits and not scores.weights and dtype == "auto":  # scoring may widen a 16-bit model
+        bits *= DTYPES.get(checkpoint.own_dtype, model.dtype).itemsize / model.dtype.itemsize
+    return replace(scores, data=text.source.describe(), bits_read=bits)
+
+
 def _rows(scores: "Evaluation") -> list[tuple[str, str]]:
     rows = [("sparsity", f"{scores.sparsity:.4f}")]
+    if scores.bits_read is not None:
+        rows.append(("bits read a weight", f"{scores.bits_read:.2f}"))
     if scores.perplexity and scores.dense_perplexity:
         increase = scores.perplexity / scores.dense_perplexity - 1
         rows.append(("dense perplexity", f"{scores.dense_perplexity:.2f}"))
@@ -94,15 +107,14 @@ def evaluate(
     result, device = open_run(run, sparsity), device_for(weights, device)
     warn_if_seen(result, text)
     checkpoint = open_checkpoint(result, model, trust_remote_code)
-    batches = checkpoint.batches(text.windows(checkpoint), batch_size)
+    batches = checkpoint.batches(text.windows(checkpoint, dense_prefix), batch_size)
 
     from sparsecal._scoring import evaluate as scoring
 
     loaded = load_model(checkpoint, dtype, device, max_memory)
     is_own = is_runs_own(result, checkpoint, loaded)
-    scored, reference = with_weights(loaded, weights)
     scores = scoring.evaluate(
-        scored,
+        loaded,
         Result(result),
         progress(batches, "scoring"),
         dense_prefix=dense_prefix,
@@ -110,9 +122,9 @@ def evaluate(
         include=include,
         exclude=exclude,
         simulate=simulate,
-        reference=reference,
+        weights=weights,
     )
-    scores = replace(scores, data=text.source.describe(), weights=weights)
+    scores = described(scores, text, checkpoint, loaded, dtype)
     if json:
         print_json(asdict(scores))
     else:

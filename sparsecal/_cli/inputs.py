@@ -11,6 +11,7 @@ from sparsecal._cli.console import note
 from sparsecal._data import Source, Windows, draw_windows
 from sparsecal._errors import InputError, check_sparsity, warn
 from sparsecal._run.files import check_free, write_error
+from sparsecal._run.plan import PROMPT, DensePrefix
 from sparsecal._run.run import Run
 from sparsecal._run.store import load_run
 
@@ -39,9 +40,10 @@ class Text:
         source.check()
         return replace(self, source=source)
 
-    def windows(self, checkpoint: "Checkpoint") -> Windows:
+    def windows(self, checkpoint: "Checkpoint", dense_prefix: DensePrefix = 1) -> Windows:
+        marks_replies = dense_prefix == PROMPT and not checkpoint.config.is_encoder_decoder
         windows = draw_windows(
-            self.source,
+            replace(self.source, marks_replies=marks_replies),
             checkpoint.tokenizer,
             count=self.count,
             length=checkpoint.seq_len(self.seq_len),
@@ -110,21 +112,8 @@ def load_model(
 
 
 def device_for(weights: str | None, device: str | None) -> str | None:
-    """Rounded weights need the CPU, so that becomes the default, and any other an error."""
-    from sparsecal._decode.packed import check_weights
-
-    check_weights(weights, device)
-    return "cpu" if weights else device
-
-
-def with_weights(model: Any, weights: Literal["int8", "int4"] | None) -> tuple[Any, Any]:
-    """The model to mask, and the one to score it against: None if that is the same."""
-    from sparsecal._decode.packed import rounded_copy
-
-    if weights is None:
-        return model, None
-    note(f"Rounding the weights to {weights}.")
-    return rounded_copy(model, weights), model
+    """Rounded weights have their kernels on the CPU, so that becomes the default."""
+    return device or ("cpu" if weights else None)
 
 
 def new_folder() -> Path:

@@ -1,9 +1,13 @@
 """Flags that several commands share."""
 
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
+
+from sparsecal._run import widths
+from sparsecal._run.plan import MAX_DENSE_PREFIX, PROMPT, check_dense_prefix
 
 RunFolder = Annotated[Path, Argument(help="A run's folder.", show_default=False)]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
@@ -71,10 +75,23 @@ Simulate = Annotated[
     Option(help="Round every linear input as a device would."),
 ]
 Clip = Annotated[bool, Option("--clip", help="Also clamp inputs to their max values.")]
+
+
+def _dense_prefix(text: str) -> int | str:
+    with suppress(ValueError):
+        return check_dense_prefix(text if text == PROMPT else int(text))
+    raise BadParameter(f"give {PROMPT} or a number from 0 to {MAX_DENSE_PREFIX:,}, not {text!r}")
+
+
 DensePrefix = Annotated[
-    int, Option(min=0, help="Tokens at the start of a sequence that stay dense.")
+    Any,
+    Option(
+        parser=_dense_prefix,
+        metavar="N|prompt",
+        help="Tokens at the start of a sequence that stay dense. prompt: all but the decoded ones.",
+    ),
 ]
 Weights = Annotated[
-    Literal["int8", "int4"] | None,
+    widths.Weights | None,
     Option(help="Round the weights, for the CPU. By default, they stay as they are stored."),
 ]

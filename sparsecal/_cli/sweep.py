@@ -10,7 +10,7 @@ from typer import Option
 
 from sparsecal._cli import options as o
 from sparsecal._cli.console import note, print_json, print_table, progress
-from sparsecal._cli.evaluate import is_runs_own, warn_if_seen
+from sparsecal._cli.evaluate import described, is_runs_own, warn_if_seen
 from sparsecal._cli.inputs import (
     Text,
     check_output,
@@ -19,7 +19,6 @@ from sparsecal._cli.inputs import (
     new_folder,
     open_checkpoint,
     open_run,
-    with_weights,
 )
 from sparsecal._data import SCORING_TEXT, Source
 from sparsecal._errors import InputError, check_sparsity
@@ -36,6 +35,7 @@ _COLUMNS = {
     "target": "g",
     "allocate": "",
     "sparsity": ".3f",
+    "bits_read": ".2f",
     "perplexity": ".2f",
     "dense_perplexity": ".2f",
     "kl": ".4f",
@@ -141,6 +141,7 @@ def sweep(
     exclude: o.Exclude = None,
     data: o.Data = None,
     weights: o.Weights = None,
+    dense_prefix: o.DensePrefix = 1,
     dataset: o.Dataset = None,
     dataset_config: o.DatasetConfig = None,
     split: o.Split = None,
@@ -177,6 +178,7 @@ def sweep(
     result, device = open_run(run), device_for(weights, device)
     warn_if_seen(result, text)
 
+    from sparsecal._scoring.evaluate import with_weights
     from sparsecal._scoring.sweep import TARGETS, score_runs, sweep_rows, variants
 
     # The layers are chosen in the run itself, so that the one that is written needs no flags.
@@ -187,15 +189,16 @@ def sweep(
     if isinstance(result.settings.sparsity, tuple):
         note("The sweep gives the whole model one target, in place of the run's globs.")
     checkpoint = open_checkpoint(result, model, trust_remote_code)
-    batches = checkpoint.batches(text.windows(checkpoint), batch_size)
+    batches = checkpoint.batches(text.windows(checkpoint, dense_prefix), batch_size)
     loaded = load_model(checkpoint, dtype, device, max_memory)
-    masked, reference = with_weights(loaded, weights)
+    masked, reference = with_weights(loaded, None, weights)
     chosen = _naming(chosen, checkpoint.name)
 
     def score(runs: list[Run], label: str) -> list[Scored]:
-        scores = score_runs(masked, runs, progress(batches, label), reference=reference)
-        described = (replace(each, data=text.source.describe(), weights=weights) for each in scores)
-        return list(zip(runs, described, strict=True))
+        shown = progress(batches, label)
+        scores = score_runs(masked, runs, shown, reference=reference, dense_prefix=dense_prefix)
+        found = (described(each, text, checkpoint, loaded, dtype) for each in scores)
+        return list(zip(runs, found, strict=True))
 
     if budget is None:
         scored, best = score(candidates, "scoring"), None
@@ -203,15 +206,16 @@ def sweep(
         scored, best = _search(
             lambda at: score(variants(chosen, [at])[:1], f"scoring {at}")[0], budget
         )
-    about = {"data": text.source.describe()} | ({"weights": weights} if weights else {})
-    rows = [row | about for row in sweep_rows(scored)]
+    flags: Row = {"weights": weights} if weights else {}  # that a run does not remember
+    flags |= {} if dense_prefix == 1 else {"dense_prefix": dense_prefix}
+    rows = [row | {"data": text.source.describe()} | flags for row in sweep_rows(scored)]
     if not json:
         _print_rows(rows)
     if budget is not None and best is None:
         raise InputError(f"even sparsity 0.01 costs more than {budget}")
     if best is not None:
         _write(best, rows, folder, overwrite, is_runs_own(chosen, checkpoint, loaded))
-    elif weights or include or exclude or not is_runs_own(result, checkpoint, loaded):
+    elif flags or include or exclude or not is_runs_own(result, checkpoint, loaded):
         note("These scores are not stored: they are not those of the run as it stands.")
     else:
         write_scores(result, SWEEP, rows)
@@ -220,5 +224,6 @@ def sweep(
         print_json({"rows": rows, "best": best_row, "folder": best and str(folder)})
     elif best_row:
         print(f"\nThe highest target within {budget} is {best_row['target']}. Wrote {folder}")
-        if weights:
-            note(f"Give eval, generate and export --weights {weights}, to get what was scored.")
+        if flags:
+            given = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in flags.items())
+            note(f"Give eval, generate and export {given}, to get what was scored.")

@@ -13,16 +13,12 @@ from torch import Tensor
 from transformers.models.auto import modeling_auto as auto
 
 from sparsecal._data import adapter
-from sparsecal._data.placement import DTYPES, Placement, first_line
+from sparsecal._data.placement import DTYPES, Placement, first_line, is_emulated
 from sparsecal._data.pretokenized import IGNORED_LABEL
 from sparsecal._data.windows import PADDING, Windows
 from sparsecal._errors import InputError, name_some, require, warn
 
 DEFAULT_SEQ_LEN = 512
-_FAST_WITH = {
-    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
-    torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
-}
 _PACKAGES = {"compressed-tensors": "compressed_tensors", "bitsandbytes": "bitsandbytes"}
 _GGUF = (
     "{} is in GGUF, llama.cpp's format, which sparsecal does not read: give the Hub id or folder"
@@ -181,7 +177,7 @@ class Checkpoint:
         if placement.dtype != "auto":
             return DTYPES[placement.dtype]
         own, on_cpu = self._whole.dtype, placement.first_device.type == "cpu"
-        is_slow = own in _FAST_WITH and on_cpu and _is_slow(own)
+        is_slow = on_cpu and is_emulated(own)
         widen = is_slow and placement.fits(self._parameter_count, torch.float32)
         return torch.float32 if widen else "auto"
 
@@ -225,12 +221,6 @@ class Checkpoint:
         if getattr(self.config.get_text_config(), "use_cache", False):
             arguments["use_cache"] = False
         return arguments
-
-
-def _is_slow(dtype: torch.dtype) -> bool:
-    """Whether this CPU lacks instructions for the dtype, in which case torch emulates it."""
-    flags = torch.cpu.get_capabilities()
-    return not any(flags.get(flag) for flag in _FAST_WITH[dtype])
 
 
 def _located(name: str) -> str:

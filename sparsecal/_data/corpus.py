@@ -26,8 +26,13 @@ Candidate = np.ndarray | Example
 @dataclass(frozen=True)
 class Window:
     ids: np.ndarray
-    is_reply: np.ndarray | None = None  # looked for only under --assistant-only
+    is_reply: np.ndarray | None = None  # looked for only if the source asks
     is_cut: bool = False
+
+    @property
+    def has_reply(self) -> bool:
+        """Nothing predicts a window's first token, so that one does not count."""
+        return self.is_reply is not None and bool(self.is_reply[1:].any())
 
 
 class Corpus:
@@ -112,9 +117,7 @@ class Corpus:
             ids, is_reply = self._tokenize(candidate)
             if ids[: len(self.prefix)] != self.prefix:
                 ids, is_reply = self.prefix + ids, [False] * len(self.prefix) + is_reply
-        marks = (
-            np.array(is_reply, dtype=bool)[: self.length] if self.source.assistant_only else None
-        )
+        marks = np.array(is_reply, dtype=bool)[: self.length] if self.source.finds_replies else None
         return Window(np.array(ids[: self.length], dtype=np.int64), marks, len(ids) > self.length)
 
     def _checked(self, example: Example) -> Example:
@@ -123,7 +126,7 @@ class Corpus:
         return example
 
     def _tokenize(self, example: Chat | Passage) -> tuple[list[int], list[bool]]:
-        """The ids, and under --assistant-only which of them are replies."""
+        """The ids, and, if the source asks, which of them are replies."""
         if isinstance(example, Chat) and not (self.template.exists or example.needs_template):
             self.findings.warnings.add(
                 "the model has no chat template, so prompts and replies are joined as plain text"
@@ -139,14 +142,14 @@ class Corpus:
         text = self.template.render(example)
         self._check_tools(example, text)
         ids = self.encode(text)
-        if self.source.assistant_only and (marks := self.template.marked_replies(example)):
+        if self.source.finds_replies and (marks := self.template.marked_replies(example)):
             return ids, marks
         return ids, self._mark(text, ids, self.template.find_replies(example, text))
 
     def _mark(self, text: str, ids: list[int], spans: Iterable[Span]) -> list[bool]:
         """True for each token that overlaps a span, as far as a window reaches."""
         marks = [False] * len(ids)
-        for start, end in spans if self.source.assistant_only else ():
+        for start, end in spans if self.source.finds_replies else ():
             first = common_length(self.encode(text[:start]), ids)
             if first >= self.length:
                 break

@@ -62,7 +62,7 @@ class _Record:
         # The Responses API keeps its formatting options under `text`.
         text = decoded(values.get("text")) if "output" in values else values.get("text")
         has_text = "text" in values and not isinstance(text, dict)
-        if has_text and not source.assistant_only:
+        if has_text and not source.finds_replies:
             return self._single("text")
         if chat := next((name for name in columns.CHATS if name in values), None):
             return self._single(chat)

@@ -12,6 +12,10 @@ import torch
 from sparsecal._errors import InputError, require
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_FAST_WITH = {
+    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
+    torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
+}
 _SIZE_UNITS = {"": 1, "b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12}
 _SIZE_UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 
@@ -39,6 +43,12 @@ class Placement:
             devices = (*range(torch.accelerator.device_count()), "cpu")
             options["max_memory"] = dict.fromkeys(devices, parse_size(self.max_memory))
         return options | {"offload_folder": _offload_directory().name}
+
+
+def is_emulated(dtype: torch.dtype) -> bool:
+    """Whether this CPU has no instructions for the dtype, which makes torch's products slow."""
+    flags = torch.cpu.get_capabilities()
+    return dtype in _FAST_WITH and not any(flags.get(flag) for flag in _FAST_WITH[dtype])
 
 
 def check_placement(placement: Placement) -> None:

@@ -30,6 +30,11 @@ class Source:
     text_column: str | Sequence[str] | None = None
     encoding: str | None = None  # None is UTF-8, with or without a byte-order mark
     assistant_only: bool = False  # only the replies are scored
+    marks_replies: bool = False  # in the same way, but text that has no reply is kept too
+
+    @property
+    def finds_replies(self) -> bool:
+        return self.assistant_only or self.marks_replies
 
     @property
     def columns(self) -> tuple[str, ...]:

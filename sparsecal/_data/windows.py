@@ -30,7 +30,7 @@ PADDING = -1
 @dataclass(frozen=True)
 class Windows:
     ids: np.ndarray  # int64 [windows, tokens]; PADDING follows an example that is shorter
-    labels: np.ndarray | None  # under --assistant-only: the replies' ids, and -100 elsewhere
+    labels: np.ndarray | None  # if replies were asked for and found: -100 outside them
     length: int  # the most tokens that a window may hold
     layout: str  # what was recognised in the source, in words
     cut: int  # how many examples were longer than a window
@@ -160,8 +160,7 @@ def _too_little(corpus: Corpus) -> InputError:
 
 
 def _with_replies(windows: list[Window], length: int) -> list[Window]:
-    # Nothing predicts a window's first token.
-    kept = [w for w in windows if w.is_reply is not None and w.is_reply[1:].any()]
+    kept = [window for window in windows if window.has_reply]
     problem = f"no reply within their first {length} tokens"
     if not kept:
         raise InputError(f"the chats have {problem}: give a longer --seq-len")
@@ -184,10 +183,11 @@ def _warn(corpus: Corpus, windows: list[Window]) -> None:
 
 def _stack(windows: list[Window], corpus: Corpus) -> Windows:
     ids = np.full((len(windows), max(len(w.ids) for w in windows)), PADDING, dtype=np.int64)
-    labels = np.full_like(ids, IGNORED_LABEL) if corpus.source.assistant_only else None
+    labels = np.full_like(ids, IGNORED_LABEL) if any(w.has_reply for w in windows) else None
     for row, window in enumerate(windows):
         ids[row, : len(window.ids)] = window.ids
-        if labels is not None and window.is_reply is not None:
-            labels[row, : len(window.ids)] = np.where(window.is_reply, window.ids, IGNORED_LABEL)
+        if labels is not None:
+            is_labelled: Any = window.is_reply if window.has_reply else True
+            labels[row, : len(window.ids)] = np.where(is_labelled, window.ids, IGNORED_LABEL)
     cut = sum(window.is_cut for window in windows)
     return Windows(ids, labels, corpus.length, corpus.findings.describe_layouts(), cut)

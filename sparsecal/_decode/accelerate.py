@@ -44,9 +44,17 @@ def accelerate(
 ) -> Iterator[Collection[Site]]:
     """Take over the sites that a kernel can serve, masks included, and yield those sites."""
     inner, forwards = unwrap(model), {}
+    packed = (m for m in inner.modules() if isinstance(m, PackedLinear))
+    if away := next((layer for layer in packed if not layer.rows.is_cpu), None):
+        warn(
+            f"rounded weights gain no speed on {away.rows.device}, where every product unpacks "
+            "them: their kernels need the CPU"
+        )
+        yield ()
+        return
     on_gpu = _wants_gpu_step(inner)
     sites, no_mask = choose_sites(model, find_sites(model), masks, on_gpu), Mask([0.0])
-    if not any(site in masks for site in sites):
+    if not any(site in masks and any(masks[site].chosen) for site in sites):
         warn(
             "no masked layer suits the kernels, so nothing gets faster: they take plain linear "
             "layers in fp32, bf16 or fp16 on a CPU, and Llama-shaped models on a CUDA GPU"

@@ -87,7 +87,7 @@ class FusedForward:
         # Positions that restart, as in packed sequences, count only where there is no mask.
         tokens_before = min(seen, position) if kwargs.get("attention_mask") is None else seen
         assert callable(self._step)
-        logits = self._step(token, position, slots, tokens_before < self._positions.dense_prefix)
+        logits = self._step(token, position, slots, tokens_before < self._positions.first_dense)
         slots.filled += 1
         return logits
 

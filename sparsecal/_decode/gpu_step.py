@@ -13,8 +13,8 @@ from sparsecal._kernels.cuda.step import POSITION, TOKEN, Matrix, Scratch, atten
 
 
 def _matrix(layer: SparseForward) -> Matrix:
-    _, *operands = layer.operands(layer.rows.dtype)
-    return Matrix(layer.rows, *operands)
+    _, bias, learned_bias, threshold, bound, *_ = layer.operands(layer.rows.dtype)
+    return Matrix(layer.rows, bias, learned_bias, threshold, bound)
 
 
 class GpuStep:

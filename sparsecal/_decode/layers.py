@@ -10,17 +10,18 @@ from torch import Tensor, nn
 
 from sparsecal._decode.layout import (
     dense_forward,
+    is_plain_bias,
     is_plain_linear,
     needs_gradient,
     own_forward,
     weight_rows,
 )
-from sparsecal._decode.packed import PackedLinear
+from sparsecal._decode.packed import PROMPT_TOKENS, PackedLinear
 from sparsecal._decode.watch import view_of
 from sparsecal._hooks.mask import Mask
-from sparsecal._kernels.cpu import simd
+from sparsecal._kernels.cpu import prompt, simd
 from sparsecal._kernels.cpu.product import MAX_TOKENS, sparse_product, sparse_product_op
-from sparsecal._model.positions import Positions
+from sparsecal._model.positions import Positions, Rows
 from sparsecal._model.sites import Site
 
 
@@ -46,7 +47,7 @@ class SparseForward:
         x = x if input is None else input  # Linear's name for it, or Conv1D's
         assert x is not None
         facts = self.positions.rows(self.site, x)
-        if self._suits(x):
+        if self._suits(x, facts):
             if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
                 if self._is_current():
                     return sparse_product(x, facts.dense, self.rows, *self.operands(x.dtype))
@@ -54,31 +55,31 @@ class SparseForward:
                 rows = weight_rows(self.module)
                 if rows.is_contiguous() and (rows.dtype, rows.device) == (x.dtype, x.device):
                     return sparse_product_op(x, facts.dense, rows, *self.operands(x.dtype))
-        y = self._dense_forward(self.module, self.mask.before(x, facts))
+        masked = self.mask.before(x, facts)
+        y = self._dense_forward(self.module, masked, **self.mask.arguments(masked, facts))
         return self.mask.after(y, facts) if self.mask.changes_output else y
 
     def operands(self, dtype: torch.dtype) -> tuple[Any, ...]:
         """The arguments of `sparse_product` that follow the rows."""
-        limits = self.mask.threshold[dtype], self.mask.bound[dtype]
+        mask = self.mask
+        limits = mask.threshold[dtype], mask.bound[dtype], mask.second[dtype], mask.second_of_mean
         return self.scales, self.module._parameters.get("bias"), self.learned_bias, *limits
 
     def takes(self, dtype: torch.dtype) -> bool:
         """Whether the weight and the bias are what a kernel needs for inputs of this dtype."""
         bias = self.module._parameters.get("bias")
-        return dtype in self.dtypes and (
-            bias is None
-            or (bias.dtype, bias.device, bias.shape, bias.stride())
-            == (dtype, self.rows.device, (self.outputs,), (1,))
-        )
+        return dtype in self.dtypes and is_plain_bias(bias, dtype, self.rows.device, self.outputs)
 
-    def _suits(self, x: Tensor) -> bool:
-        """Whether the kernel, which checks nothing, gives what torch would."""
+    def _suits(self, x: Tensor, facts: Rows) -> bool:
+        """Whether the kernel, which checks nothing, gives what torch would, and is the fastest."""
+        is_prompt = self.is_packed and facts.dense is not None and x.dtype in prompt.DTYPES
+        most_tokens = PROMPT_TOKENS - 1 if is_prompt else MAX_TOKENS
         return (
             type(x) is Tensor
             and x.is_cpu
             and self.rows.is_cpu
             and not x.is_nested
-            and 0 < x.numel() <= MAX_TOKENS * self.inputs
+            and 0 < x.numel() <= most_tokens * self.inputs
             and x.shape[-1] == self.inputs
             and self.takes(x.dtype)
             and not needs_gradient(x, *self.module._parameters.values())

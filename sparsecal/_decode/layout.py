@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from sparsecal._data.placement import is_emulated
+from sparsecal._decode.long_product import widened_product
 from sparsecal._kernels.cpu.product import transposed
 from sparsecal._model.wrappers import is_a
-
-_WIDENED_WEIGHTS = 1 << 22  # bounds the fp32 copy that a long 16-bit product makes
 
 
 def weight_rows(module: nn.Module) -> Tensor:
@@ -46,6 +46,14 @@ def is_plain_linear(module: nn.Module) -> bool:
     )
 
 
+def is_plain_bias(
+    bias: Tensor | None, dtype: torch.dtype, device: torch.device, outputs: int
+) -> bool:
+    """Whether a kernel, which checks nothing, can read this bias."""
+    wanted = dtype, device, (outputs,), (1,)
+    return bias is None or (bias.dtype, bias.device, bias.shape, bias.stride()) == wanted
+
+
 def _flip(weight: Tensor) -> None:
     """Change between the two layouts of a matrix, keeping the parameter, its shape and values."""
     with torch.inference_mode(weight.is_inference()):
@@ -71,16 +79,7 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-def _is_native(dtype: torch.dtype) -> bool:
-    """Whether oneDNN multiplies this dtype on this CPU."""
-    if dtype not in (torch.bfloat16, torch.float16):
-        return True
-    kind = "bf16" if dtype == torch.bfloat16 else "fp16"
-    probe = f"_is_mkldnn_{kind}_supported"
-    return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, probe)()
-
-
-_EMULATED = {dtype for dtype in (torch.bfloat16, torch.float16) if not _is_native(dtype)}
+_EMULATED = {dtype for dtype in (torch.bfloat16, torch.float16) if is_emulated(dtype)}
 
 
 def dense_forward(module: nn.Module, input: Tensor) -> Tensor:
@@ -93,14 +92,10 @@ def dense_forward(module: nn.Module, input: Tensor) -> Tensor:
     dtype = torch.get_autocast_dtype("cpu") if autocast else weight.dtype
     if not x.is_cpu or dtype not in _EMULATED:
         return linear(x, weight, bias)
-    if autocast or x.dtype != dtype or x.is_nested or needs_gradient(x, weight, bias):
+    is_plain = x.dtype == dtype and not x.is_nested and x.shape[-1] == weight.shape[1]
+    if autocast or not is_plain or needs_gradient(x, weight, bias):
         return linear(x, weight.contiguous(), bias)
-    wide, step = x.float(), max(1, _WIDENED_WEIGHTS // weight.shape[1])
-    parts = [
-        linear(wide, part.float(), None if bias is None else bias[at * step :][:step].float())
-        for at, part in enumerate(weight.split(step))
-    ]
-    return torch.cat([part.to(dtype) for part in parts], -1)
+    return widened_product(x, weight.T, bias)
 
 
 def contiguous_state(_: nn.Module, state: dict[str, Any], prefix: str, __: Any) -> None:

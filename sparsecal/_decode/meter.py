@@ -10,6 +10,7 @@ from sparsecal._hooks.mask import Mask, build_masks
 from sparsecal._hooks.tap import Tap
 from sparsecal._hooks.zeros import ZeroCounter
 from sparsecal._model.positions import Positions, Rows
+from sparsecal._model.prompt import as_if_decoded, first_dense
 from sparsecal._model.sites import Site, find_sites
 from sparsecal._run.plan import Plan
 
@@ -63,8 +64,10 @@ def decoded_sparsity(model: nn.Module, plan: Plan, ids: Tensor, prompt_length: i
     The model has these masks on. One more pass replays the steps, since counting would slow them.
     """
     masks = build_masks(find_sites(model), plan)
-    counters = {site: _MaskedZeros(site, mask) for site, mask in masks.items()}
-    with Tap(Positions(model, max(prompt_length, plan.dense_prefix)), counters):
+    counters = {site: _MaskedZeros(site, mask) for site, mask in masks.items() if any(mask.chosen)}
+    decoded = torch.arange(ids.shape[1] - 1, device=ids.device)[None] >= prompt_length
+    counting = Positions(model, max(prompt_length, first_dense(plan.dense_prefix)))
+    with Tap(counting, counters), as_if_decoded(decoded):
         model(ids[:, :-1], use_cache=False)
     skipped = total = 0
     for site, counter in counters.items():

@@ -1,26 +1,23 @@
-"""Layers that hold int8 or int4 weights, and turning a model's layers into them."""
+"""Layers that hold rounded weights, and turning a model's layers into them."""
 
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sparsecal._decode.layout import is_plain_linear, weight_rows
+from sparsecal._decode.layout import is_plain_bias, is_plain_linear, needs_gradient, weight_rows
+from sparsecal._decode.long_product import suits_matrix_unit, unpacked_product
 from sparsecal._errors import InputError, name_some, warn
-from sparsecal._kernels.cpu import packing, simd
+from sparsecal._kernels.cpu import packing, prompt, simd
 from sparsecal._kernels.cpu.product import MAX_TOKENS, sparse_product
-from sparsecal._kernels.cpu.tiles import TILE, TILE_BYTES
-from sparsecal._model.sites import find_sites
+from sparsecal._kernels.unpack import weights_of
+from sparsecal._model.sites import find_sites, rounded_to
 from sparsecal._model.wrappers import is_transformers_model
+from sparsecal._run.widths import WIDTHS, Weights, Width
 
-Weights = Literal["int8", "int4"]
-
-_BITS = {"int8": 8, "int4": 4}
-_HEAD_BITS = 8  # at 4 bits the head alone would cost as much quality as all the other layers
-_UNPACKED_WEIGHTS = 1 << 21  # bounds the fp32 copy that a long product makes
-_CPU_ONLY = "int8 and int4 weights run on the CPU only: choose that device, or plain weights"
+PROMPT_TOKENS = 4  # from this many unmasked tokens on, the prompt's kernel is the faster one
 
 
 class _NoWeightError(InputError, AttributeError):
@@ -28,72 +25,83 @@ class _NoWeightError(InputError, AttributeError):
 
 
 class PackedLinear(nn.Module):
-    """A linear layer on int8 or int4 weights, in the layout of `_kernels/cpu/tiles.py`.
+    """A linear layer on rounded weights, in the layout of `_kernels/cpu/tiles.py`.
 
     Its buffers are integers, so that casting the model to another dtype leaves them alone.
     """
 
-    rows: Tensor  # uint8 [inputs, bytes]
+    rows: Tensor  # uint8 [inputs * rows per input, bytes]
     scales: Tensor  # int16 [outputs]: the bits of each output's bf16 scale
 
-    def __init__(self, inputs: int, outputs: int, bits: int, bias: nn.Parameter | None) -> None:
+    def __init__(self, inputs: int, outputs: int, weights: Weights, bias: nn.Parameter | None):
         super().__init__()
-        self.in_features, self.out_features, self.bits = inputs, outputs, bits
-        shape = inputs, packing.tile_count(outputs) * TILE_BYTES[bits]
+        self.in_features, self.out_features, self.weights = inputs, outputs, weights
+        shape = packing.packed_shape(inputs, outputs, self.width)
         self.register_buffer("rows", torch.empty(shape, dtype=torch.uint8, device="meta"))
         self.register_buffer("scales", torch.empty(outputs, dtype=torch.int16, device="meta"))
         self.register_parameter("bias", bias)
 
-    def forward(self, input: Tensor) -> Tensor:
-        x, bias = input, self._parameters["bias"]
-        if not (x.is_cpu and self.rows.is_cpu):
-            raise InputError(_CPU_ONLY)
-        if self._suits_kernel(x):
-            y = sparse_product(x, None, self.rows, self.scales, None, None, 0.0, torch.inf)
-            return y if bias is None else y + bias.to(y.dtype)
-        # The same weights that the kernel reads, exactly, a few tiles at a time.
-        step, wide = max(1, _UNPACKED_WEIGHTS // self.in_features // TILE) * TILE, x.float()
-        y = x.new_empty((*x.shape[:-1], self.out_features))
-        for first in range(0, self.out_features, step):
-            last = min(first + step, self.out_features)
-            part = wide @ packing.unpack_op(self.rows, self.scales, first, last)
-            y[..., first:last] = part if bias is None else part + bias[first:last]
-        return y
+    @property
+    def width(self) -> Width:
+        return WIDTHS[self.weights]
 
-    def _suits_kernel(self, x: Tensor) -> bool:
+    def forward(self, input: Tensor, second_input: Tensor | None = None) -> Tensor:
+        """`second_input` is what multiplies the second rows, if that is not the whole input."""
+        if input.shape[-1] != self.in_features:
+            raise RuntimeError(f"this layer has {self.in_features} inputs, not {input.shape[-1]}")
+        x = input if second_input is None else torch.cat([input, second_input], -1)
+        rows, scales, bias = self.rows, self.scales, self._parameters["bias"]
+        if self._suits_kernels(x):
+            tokens = x.shape[:-1].numel()
+            if tokens >= PROMPT_TOKENS and x.dtype in prompt.DTYPES and not suits_matrix_unit(x):
+                return prompt.prompt_product(x, rows, scales, bias)
+            if tokens <= MAX_TOKENS:
+                return sparse_product(x, None, rows, scales, bias, None, 0.0, torch.inf)
+        return unpacked_product(x, rows, scales, bias)
+
+    def _suits_kernels(self, x: Tensor) -> bool:
+        bias = self._parameters["bias"]
         return (
-            not (torch.compiler.is_compiling() or x.requires_grad)
+            not (torch.compiler.is_compiling() or needs_gradient(x, bias))
             and type(x) is Tensor
+            and x.is_cpu
             and x.dtype in simd.FORMATS
-            and x.shape[-1] == self.in_features
-            and 0 < x.numel() <= MAX_TOKENS * self.in_features
+            and x.numel() > 0
             and self.is_whole()
+            and is_plain_bias(bias, x.dtype, x.device, self.out_features)
         )
 
     def is_whole(self) -> bool:
         """Whether the buffers are still what a kernel, which checks nothing, takes them for."""
         rows, scales = self.rows, self.scales
-        row_bytes = packing.tile_count(self.out_features) * TILE_BYTES[self.bits]
+        shape = packing.packed_shape(self.in_features, self.out_features, self.width)
         return (
-            (rows.dtype, rows.shape) == (torch.uint8, (self.in_features, row_bytes))
+            (rows.dtype, rows.shape) == (torch.uint8, shape)
             and (scales.dtype, scales.shape) == (torch.int16, (self.out_features,))
             and all(each.is_cpu and each.is_contiguous() for each in (rows, scales))
         )
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "bits" in state:  # pickled by release 3060e90
+            state["weights"] = f"int{state.pop('bits')}"
+        super().__setstate__(state)
+
     def __getattr__(self, name: str) -> Any:
         if name == "weight":
             raise _NoWeightError(
-                f"an int{self.bits} layer has no `weight`, which this code reads: "
+                f"an {self.weights} layer has no `weight`, which this code reads: "
                 "use the checkpoint's own weights"
             )
         return super().__getattr__(name)
 
     def extra_repr(self) -> str:
-        return f"{self.in_features} -> {self.out_features}, int{self.bits}"
+        return f"{self.in_features} -> {self.out_features}, {self.weights}"
 
 
 class PackedEmbedding(nn.Module):
-    """An embedding that was tied to the output head, and now reads the head's int8 weights."""
+    """An embedding that was tied to the output head, and now reads the head's rounded weights."""
+
+    like: Tensor
 
     def __init__(self, head: PackedLinear, dtype: torch.dtype) -> None:
         super().__init__()
@@ -104,26 +112,18 @@ class PackedEmbedding(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         (head,) = self.heads
-        if not (input.is_cpu and head.rows.is_cpu):
-            raise InputError(_CPU_ONLY)
-        return packing.look_up(head.rows, head.scales, input, self._buffers["like"].dtype)  # type: ignore[union-attr]
-
-
-def check_weights(weights: str | None, device: str | torch.device | None = None) -> None:
-    if weights not in (None, *_BITS):
-        raise InputError(f"weights must be 'int8', 'int4' or None, not {weights!r}")
-    if weights is not None and str(device or "cpu").partition(":")[0] != "cpu":
-        raise InputError(_CPU_ONLY)
+        found = weights_of(head.rows, head.scales, input.flatten())  # [rows, tokens]
+        found = found.unflatten(0, (-1, self.embedding_dim)).sum(0).T.contiguous()
+        return found.view(*input.shape, self.embedding_dim).to(self.like.dtype)
 
 
 def packed_weights(model: nn.Module) -> Weights | None:
     """What `pack_model` was given for this model, or None if it has no packed layer."""
-    bits = {module.bits for module in model.modules() if isinstance(module, PackedLinear)}
-    return None if not bits else "int4" if 4 in bits else "int8"
+    return rounded_to(find_sites(model))
 
 
-def packable(model: nn.Module, weights: Weights) -> Iterator[tuple[str, int]]:
-    """The name and the bits of each layer that `pack_model` replaces."""
+def packable(model: nn.Module, weights: Weights) -> Iterator[tuple[str, Weights]]:
+    """The name and the width of each layer that `pack_model` replaces."""
     names, left = {module: name for name, module in model.named_modules()}, set()
     for site in find_sites(model):
         role = site.layers[0].role
@@ -132,16 +132,16 @@ def packable(model: nn.Module, weights: Weights) -> Iterator[tuple[str, int]]:
         if site.obstacle or not is_plain_linear(site.module):
             left.add(names[site.module])
         else:
-            yield names[site.module], _HEAD_BITS if role == "head" else _BITS[weights]
+            yield names[site.module], WIDTHS[weights].head if role == "head" else weights
     if left:
         warn(f"these are no plain linear layers, and keep their weights: {name_some(sorted(left))}")
 
 
-def replace_layer(model: nn.Module, name: str, bits: int) -> PackedLinear:
+def replace_layer(model: nn.Module, name: str, weights: Weights) -> PackedLinear:
     """Put an empty packed layer in a layer's place, and in that of an embedding tied to it."""
     old: Any = model.get_submodule(name)
     (inputs, outputs), dtype = weight_rows(old).shape, weight_rows(old).dtype
-    new = PackedLinear(inputs, outputs, bits, old.bias).train(old.training)
+    new = PackedLinear(inputs, outputs, weights, old.bias).train(old.training)
     for parent in list(model.modules()):
         for key, child in list(parent._modules.items()):
             if child is old:
@@ -165,13 +165,13 @@ def pack_model(
     chosen = list(packable(model, weights))
     if not chosen:
         raise InputError(f"{type(model).__name__} has no plain linear layer to round to {weights}")
-    for name, bits in chosen:
+    for name, own in chosen:
         weight: Any = model.get_submodule(name).weight
-        rows, scales = packing.pack(weight_rows(model.get_submodule(name)).T.cpu(), bits)
+        rows, scales = packing.pack(weight_rows(model.get_submodule(name)).T.cpu(), WIDTHS[own])
         if not scales.view(torch.bfloat16).isfinite().all():
             raise InputError(f"{name} cannot be rounded to {weights}: a weight is NaN or infinite")
-        layer = replace_layer(model, name, bits)
-        layer.rows, layer.scales = rows, scales
+        layer = replace_layer(model, name, own)
+        layer.rows, layer.scales = rows.to(weight.device), scales.to(weight.device)
         if not any(weight is each for each in model.parameters()):
             release(weight)
     forget_lost_ties(model)

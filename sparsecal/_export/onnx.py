@@ -23,6 +23,7 @@ from sparsecal._model.sites import is_transformers_model, unwrap
 from sparsecal._resolve import Thresholds
 from sparsecal._run.files import PathLike
 from sparsecal._run.patterns import Patterns
+from sparsecal._run.plan import PROMPT, DensePrefix
 from sparsecal._sparsify import sparsify
 
 OPSET = 18  # the oldest that torch writes directly, so the one that most runtimes read
@@ -169,7 +170,7 @@ def export_onnx(
     path: PathLike,
     clip: bool | None = None,
     *,
-    dense_prefix: int | None = None,
+    dense_prefix: DensePrefix | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
 ) -> list[Path]:
@@ -197,7 +198,12 @@ def export_onnx(
     require_dense(model, "an export")
     with sparsify(
         model, result, dense_prefix=dense_prefix, clip=clip, include=include, exclude=exclude
-    ):
+    ) as masks:
+        if masks.plan().dense_prefix == PROMPT:
+            raise InputError(
+                f"an ONNX graph has no cache and decodes nothing, so with dense_prefix={PROMPT!r} "
+                "it would be dense: give a number"
+            )
         program = trace(model, example)
     with _exporter_errors(model):
         tidy(program.model)

@@ -64,7 +64,7 @@ def _forward(
     def rows_of(handle: Handle) -> Rows:
         rows = handle.positions.rows(handle.site, hidden_states)
         real, dense = (None if each is None else each[token] for each in (rows.real, rows.dense))
-        return Rows(real, dense, expert, rows.unmatched)
+        return Rows(real, dense, expert, rows.unmatched, rows.is_prompt)
 
     def visit(product: str, x: Tensor) -> Tensor:
         return module.config.visit(

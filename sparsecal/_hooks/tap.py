@@ -84,12 +84,14 @@ class Tap:
         weight = module._parameters.get("weight")
         if type(weight) is not nn.Parameter and _is_sharded(weight):
             refuse_tensor_parallel(site.layers[0].name)
-        seen = visitor.before(x, self._positions.rows(site, x))
-        if seen is x:
+        rows = self._positions.rows(site, x)
+        seen = visitor.before(x, rows)
+        more = visitor.arguments(seen, rows)
+        if seen is x and not more:
             return None
         if args:
-            return (seen, *args[1:]), kwargs
-        return args, {key: seen if value is x else value for key, value in kwargs.items()}
+            return (seen, *args[1:]), kwargs | more
+        return args, {key: seen if value is x else value for key, value in kwargs.items()} | more
 
     def _after(self, site: Site, visitor: Visitor, _: Any, args: Any, kwargs: Any, y: Any) -> Any:
         return visitor.after(y, self._positions.rows(site, _input(args, kwargs)))

@@ -24,6 +24,10 @@ class Visitor:
         """The input that the product gets instead of x."""
         return x
 
+    def arguments(self, x: Tensor, rows: Rows) -> dict[str, Tensor]:
+        """Further keyword arguments for the layer, given what `before` returned."""
+        return {}
+
     def after(self, y: Tensor, rows: Rows) -> Tensor:
         """The output that the model gets instead of y. Called only if `changes_output`."""
         return y

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from inspect import Parameter, signature
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sparsecal._errors import InputError
 from sparsecal._model.positions import Positions
+from sparsecal._model.scopes import IGNORED_LABEL
 from sparsecal._model.sites import device_of, vocabulary_sizes
 from sparsecal._model.wrappers import is_a, unwrap
 
@@ -122,6 +123,37 @@ def real_tokens(model: nn.Module, batch: Batch, output: Tensor) -> Tensor | None
     real = Positions(model).real_tokens(*_arguments(model, batch))
     fits = real is not None and output.dim() >= 3 and real.shape == output.shape[:2]
     return real.to(output.device) if real is not None and fits else None
+
+
+class Replay(NamedTuple):
+    """How whole sequences stand for a generation whose prompt is dense. Each is [batch, tokens]."""
+
+    decoded: Tensor  # the tokens that are masked
+    counted: Tensor  # the positions whose output may be scored
+
+
+def replay_of(model: nn.Module, batch: Batch) -> Replay:
+    """The decoded tokens are the labelled ones, as a chat's replies are, or all of a decoder's.
+
+    A sequence whose labels leave nothing out has no prompt of its own, so its first half is one.
+    """
+    positions, arguments = Positions(model), _arguments(model, batch)
+    tokens, real = positions.tokens(*arguments), positions.real_tokens(*arguments)
+    if tokens is None:
+        raise InputError("a batch needs token ids or embeddings, to tell its prompt from the rest")
+    real = tokens.new_ones(tokens.shape[:2], dtype=torch.bool) if real is None else real
+    if getattr(getattr(unwrap(model), "config", None), "is_encoder_decoder", False):
+        return Replay(real, real)
+    second_half = real & (real.cumsum(1) > real.sum(1, keepdim=True) // 2)
+    labels = batch.get("labels") if isinstance(batch, Mapping) else None
+    if not isinstance(labels, Tensor) or labels.shape != real.shape:
+        return Replay(second_half, second_half)
+    is_labelled = labels != IGNORED_LABEL
+    # Nothing predicts a first token, so some collators leave out its label.
+    has_prompt = (real & ~is_labelled & (real.cumsum(1) > 1)).any(1, keepdim=True)
+    return Replay(
+        torch.where(has_prompt, real & is_labelled, second_half), has_prompt | second_half
+    )
 
 
 def token_ids(batch: Batch) -> Tensor | None:

@@ -15,10 +15,12 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.module_tracker import ModuleTracker
 
 from sparsecal._errors import InputError
+from sparsecal._model.prompt import first_dense
 from sparsecal._model.routing import routing_owners
 from sparsecal._model.scopes import NO_SCOPE, Owner, Scope, opens_scope
 from sparsecal._model.sites import Site
 from sparsecal._model.wrappers import unwrap
+from sparsecal._run.plan import PROMPT, DensePrefix
 
 _TRACKER = ModuleTracker()
 
@@ -35,6 +37,7 @@ class Rows(NamedTuple):
     dense: Tensor | None = None  # True in a sequence's dense prefix; None if there is none
     expert: Tensor | None = None  # the expert that each row goes to
     unmatched: bool = False  # there is padding, but its mask does not fit this input
+    is_prompt: bool = False  # every row is dense, so that a mask has nothing to do
 
     @property
     def maskable(self) -> Tensor | None:
@@ -75,8 +78,8 @@ def _fit(per_token: Tensor | None, x: Tensor, sequence_first: bool) -> Tensor | 
 class Positions:
     """Follows the model's calls through `enter` and `leave`, and answers `rows`."""
 
-    def __init__(self, model: nn.Module, dense_prefix: int = 0) -> None:
-        self.dense_prefix = dense_prefix
+    def __init__(self, model: nn.Module, dense_prefix: DensePrefix = 0) -> None:
+        self.first_dense, self._keeps_prompt = first_dense(dense_prefix), dense_prefix == PROMPT
         self.only: Tensor | None = None  # [batch, tokens] of the output: the rest counts as padding
         self.removed = False
         self.owners: dict[nn.Module, Owner] = {}
@@ -124,7 +127,7 @@ class Positions:
         scope = owner.read(arguments, stack[-1][1] if len(stack) > 0 else None, self.given_mask)
         if self.only is not None and not owner.reads_values:
             scope = _narrowed(scope, self.only, in_seq2seq=any(each.seq2seq for _, each in stack))
-        if self.dense_prefix and torch.is_grad_enabled():
+        if self.first_dense and torch.is_grad_enabled():
             owner.replay = scope
         self._local.stack = (*stack, (owner, scope))
 
@@ -134,7 +137,7 @@ class Positions:
             return False
         scope = self._stack[-1][1]
         self._local.stack = stack = self._outside(owner)
-        if self.dense_prefix and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        if self.first_dense and torch.is_grad_enabled() and not torch.compiler.is_compiling():
             # Several forward passes may precede one backward. Each puts its own scope back
             # as the gradient reaches it.
             for leaf in tree_leaves(output):
@@ -150,6 +153,13 @@ class Positions:
             scope = stack[-1][1]
         else:
             scope = NO_SCOPE if self.given_mask is None else Scope(self.given_mask > 0)
+        found = self._rows_in(scope, site, x)
+        if self._keeps_prompt and not x.is_nested and _is_prompt(x, scope, found):
+            dense = x.new_ones((), dtype=torch.bool).expand(x.shape[:-1])
+            return found._replace(dense=dense, is_prompt=True)
+        return found
+
+    def _rows_in(self, scope: Scope, site: Site, x: Tensor) -> Rows:
         real, dense = scope.real, scope.dense
         if scope.lost:
             return _UNMATCHED
@@ -162,7 +172,7 @@ class Positions:
                 return Rows(_fit(real, x, False), _fit(dense, x, False), unmatched=True)
         elif x.dim() == 4 and _is_whole_cache(x, scope.with_cached):
             real = scope.with_cached
-            dense = real & (real.cumsum(1) <= self.dense_prefix)  # type: ignore[union-attr, operator]
+            dense = real & (real.cumsum(1) <= self.first_dense)  # type: ignore[union-attr, operator]
         if (real is None and dense is None) or x.is_nested:
             return _EVERY_ROW
         if scope.head_tokens is not None and site.layers[0].role == "head":
@@ -181,10 +191,30 @@ class Positions:
             )
         owner.replay = scope
 
+    def tokens(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensor | None:
+        """A tensor whose first two axes are [batch, tokens] of the output, if they are known."""
+        root = next(iter(self.owners.values()))
+        return root.tokens(root.bind(args, kwargs))
+
     def real_tokens(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensor | None:
         """[batch, tokens] of the model's output for these arguments: False at padding."""
         root = next(iter(self.owners.values()))
         return root.read(root.bind(args, kwargs), None, None).real
+
+
+def _is_prompt(x: Tensor, scope: Scope, rows: Rows) -> bool:
+    """Whether no row of x is a decoded token's. An encoder's and an image's rows never are."""
+    if not scope.may_decode or (scope.memory is not None and _is_memory(x, scope)):
+        return True
+    # Latent attention's cache mixes the prompt with the later tokens, and does not say which.
+    whole = scope.dense if scope.with_cached is None else scope.with_cached
+    if x.dim() == 4 and _is_whole_cache(x, whole):
+        return True
+    if scope.dense is None:
+        return False
+    if rows.dense is None:
+        return True
+    return rows.dense.is_cpu and not torch.compiler.is_compiling() and bool(rows.dense.all())
 
 
 def _narrowed(scope: Scope, only: Tensor, in_seq2seq: bool) -> Scope:

@@ -11,6 +11,7 @@ from sparsecal._errors import warn
 from sparsecal._model.arguments import Arguments
 from sparsecal._model.experts import gates, listed_experts
 from sparsecal._model.scopes import NO_SCOPE, Owner, Scope, opens_scope
+from sparsecal._run.plan import DensePrefix
 
 _COLUMNS = 32  # of a row, which are enough to tell it from the others
 
@@ -55,7 +56,7 @@ def _note_tokens(scope: Scope, x: Tensor | None) -> None:
 class _Block(Owner):
     """The module that holds the experts and deals the tokens out."""
 
-    def __init__(self, module: nn.Module, is_root: bool, dense_prefix: int) -> None:
+    def __init__(self, module: nn.Module, is_root: bool, dense_prefix: DensePrefix) -> None:
         super().__init__(module, is_root, dense_prefix)
         self.has_own_scope = is_root or opens_scope(module)
 
@@ -94,7 +95,7 @@ class _Expert(Owner):
                     None if each is None else each.to(x.device).flatten()[token].view(shape)
                     for each in (scope.real, scope.dense)
                 )
-                return Scope(real, dense)
+                return Scope(real, dense, may_decode=scope.may_decode)
         if x.shape[:-1] == known.shape:
             return scope  # every expert gets every token
         if scope.dense is not None and not torch.compiler.is_compiling():
@@ -102,10 +103,10 @@ class _Expert(Owner):
                 "the rows that the experts get are no copies of their block's tokens, so the "
                 "dense prefix cannot be found there, and is masked too"
             )
-        return Scope(lost=scope.real is not None)
+        return Scope(lost=scope.real is not None, may_decode=scope.may_decode)
 
 
-def routing_owners(root: nn.Module, dense_prefix: int) -> dict[nn.Module, Owner]:
+def routing_owners(root: nn.Module, dense_prefix: DensePrefix) -> dict[nn.Module, Owner]:
     owners: dict[nn.Module, Owner] = {}
     for block in root.modules():
         if experts := [each for _, each in listed_experts(block)]:

@@ -18,7 +18,9 @@ from sparsecal._model.arguments import (
     real_in_prepared,
     with_cached,
 )
+from sparsecal._model.prompt import decoded_among, first_dense
 from sparsecal._model.wrappers import is_transformers_model, unwrap
+from sparsecal._run.plan import PROMPT, DensePrefix
 
 _TORCH_MASKS = ("tgt_key_padding_mask", "src_key_padding_mask")
 _MEMORY_MASKS = ("encoder_attention_mask", "encoder_hidden_states_mask")
@@ -43,6 +45,7 @@ class Scope(NamedTuple):
     serves_inner_models: bool = False  # a model inside it gets the same tokens, so reuses it
     routed: list[Tensor] | None = None  # what a block of experts deals out; see routing.py
     lost: bool = False  # there is padding, but these rows could not be traced to their tokens
+    may_decode: bool = False  # its tokens come left to right, so some may be decoded ones
 
 
 NO_SCOPE = Scope()
@@ -75,6 +78,12 @@ def is_causal(model: nn.Module) -> bool | None:
     )
 
 
+def decodes_tokens(model: nn.Module) -> bool:
+    """Whether this model, or one inside it, may be given its tokens one at a time."""
+    flags = [is_causal(module) for module in model.modules() if is_transformers_model(module)]
+    return any(flags) if flags else any(isinstance(m, nn.Embedding) for m in model.modules())
+
+
 def _parameters(module: nn.Module) -> list[str]:
     return list(inspect.signature(type(module).forward).parameters)[1:]
 
@@ -84,8 +93,8 @@ class Owner:
 
     reads_values = False  # whether it must see its input before any mask does
 
-    def __init__(self, module: nn.Module, is_root: bool, dense_prefix: int) -> None:
-        self.dense_prefix = dense_prefix
+    def __init__(self, module: nn.Module, is_root: bool, dense_prefix: DensePrefix) -> None:
+        self.dense_prefix, self.keeps_prompt = first_dense(dense_prefix), dense_prefix == PROMPT
         self.parameters = _parameters(module)
         self.is_model = is_root or is_transformers_model(module)
         self.causal = is_causal(unwrap(module))
@@ -154,10 +163,12 @@ class Owner:
             real = real_in_prepared(arguments, mask, tokens, past)
         if real is not None and tokens is not None and real.shape[0] == 1:
             real = real.expand(tokens.shape[0], -1)
-        if self.dense_prefix and tokens is not None and self.causal is not False:
+        may_decode = tokens is not None and self.causal is not False
+        if self.dense_prefix and tokens is not None and may_decode:
             dense = self._prefix(arguments, tokens, mask, real, past)
+            dense = dense | ~decoded_among(tokens) if self.keeps_prompt else dense
         elif outer is not None and not self.is_model:
-            dense = outer.dense
+            dense, may_decode = outer.dense, outer.may_decode
 
         keep = arguments.get("logits_to_keep")
         is_cached = self.causal and tokens is not None
@@ -169,6 +180,7 @@ class Owner:
             sequence_first=self.sequence_first,
             with_cached=with_cached(tokens, mask, past) if is_cached else None,  # type: ignore[arg-type]
             serves_inner_models=not self.seq2seq and (real is not None or dense is not None),
+            may_decode=may_decode,
         )
         return self._with_memory(scope, arguments)
 

@@ -1,7 +1,7 @@
 """Finds a model's linear products, and gives each its plain name."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
@@ -20,6 +20,7 @@ from sparsecal._model.wrappers import (
     unwrap,
 )
 from sparsecal._run.layer import Layer, Role
+from sparsecal._run.widths import Weights, Width
 
 _NOT_LINEAR = (nn.Embedding, nn.EmbeddingBag, nn.modules.conv._ConvNd, nn.LayerNorm)
 _FEATURE_NAMES = (("in_features", "out_features"), ("infeatures", "outfeatures"))
@@ -45,6 +46,22 @@ class Site:
     @property
     def device(self) -> torch.device:
         return device_of(self.module)
+
+    @property
+    def width(self) -> Width | None:
+        """What sparsecal has rounded its weights to, if anything."""
+        found = getattr(self.module, "width", None)
+        return found if isinstance(found, Width) else None
+
+    @property
+    def has_second_rows(self) -> bool:
+        return self.width is not None and self.width.rows_per_input > 1
+
+
+def rounded_to(sites: Iterable[Site]) -> Weights | None:
+    """The `weights` that a model was given, or None if none of its layers is rounded."""
+    widths = [site.width for site in sites if site.width]
+    return min(widths, key=lambda width: width.bits).name if widths else None  # a head may be wider
 
 
 def device_of(module: nn.Module) -> torch.device:

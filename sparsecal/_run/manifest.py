@@ -9,11 +9,12 @@ from typing import Any
 from sparsecal._errors import InputError
 from sparsecal._run.files import PathLike, write_json
 from sparsecal._run.plan import Plan
+from sparsecal._run.widths import Weights
 
 MANIFEST = "sparsecal.json"
 CODE_FILE = "configuration_sparsecal.py"
 STAGING = ".sparsecal-unfinished-"  # how the folder of an export that is being written begins
-VERSION = 1
+VERSION = 2
 _MAX_BYTES = 1 << 30  # the plan of 30,000 layers with learned biases takes half of this
 
 
@@ -31,7 +32,7 @@ class Origin:
 class Manifest:
     plan: Plan
     origin: Origin
-    packed: dict[str, int]  # the bits of each layer with int8 or int4 weights
+    packed: dict[str, Weights]  # the width of each layer with rounded weights
     tied: dict[str, str]  # for each embedding that reads a packed head, that head
     values: int  # how many numbers the model's state holds
     checksums: dict[str, str]  # the CRC-32 of each file of weights
@@ -86,6 +87,8 @@ def read_manifest(path: Path) -> Manifest:
         check_version(stored["version"], path)
         if stored.pop("crc32") != _own_checksum(stored):
             raise ValueError("its checksum does not match")
+        if stored["version"] == 1:
+            stored["packed"] = {name: f"int{bits}" for name, bits in stored["packed"].items()}
         rest = (stored[key] for key in ("packed", "tied", "values", "checksums"))
         return Manifest(Plan.from_dict(stored["plan"]), Origin(**stored["origin"]), *rest)
     except InputError:

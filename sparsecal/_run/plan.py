@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from difflib import get_close_matches
 from numbers import Real
-from typing import Any, get_args
+from typing import Any, Final, Literal, get_args
 
 import numpy as np
 
@@ -16,10 +16,21 @@ from sparsecal._run.mnn import renamed_for
 from sparsecal._run.patterns import Patterns, as_patterns, skip_reasons
 from sparsecal._run.run import Run
 
+DensePrefix = int | Literal["prompt"]
+PROMPT: Final = "prompt"  # only the tokens that are decoded one at a time are masked
 DEFAULT_DENSE_PREFIX = 1
 MAX_DENSE_PREFIX = 1 << 30
-_VERSION = 1
+_VERSION = 2  # the dense prefix of version 1 is always a number
 _BIAS_DTYPE = "<f4"
+
+
+def check_dense_prefix(prefix: Any) -> DensePrefix:
+    if prefix != PROMPT and not (isinstance(prefix, int) and 0 <= prefix <= MAX_DENSE_PREFIX):
+        raise InputError(
+            f"dense_prefix must be a whole number from 0 to {MAX_DENSE_PREFIX:,}, or {PROMPT!r}, "
+            f"not {prefix!r}"
+        )
+    return prefix
 
 
 @dataclass(frozen=True)
@@ -53,7 +64,7 @@ class Plan:
     be pickled or, through `to_dict`, stored as JSON.
 
     Attributes:
-        dense_prefix: How many tokens at the start of each sequence stay dense.
+        dense_prefix: How many tokens at the start of each sequence stay dense, or "prompt".
         clip: Whether inputs are also clamped to their layer's max value.
         include, exclude: The globs that chose the layers.
 
@@ -64,7 +75,7 @@ class Plan:
     """
 
     rules: tuple[Rule, ...]
-    dense_prefix: int = DEFAULT_DENSE_PREFIX
+    dense_prefix: DensePrefix = DEFAULT_DENSE_PREFIX
     clip: bool = False
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
@@ -74,12 +85,7 @@ class Plan:
     run: Run | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
-        prefix = self.dense_prefix
-        if not isinstance(prefix, int) or not 0 <= prefix <= MAX_DENSE_PREFIX:
-            raise InputError(
-                f"dense_prefix must be a whole number from 0 to {MAX_DENSE_PREFIX:,}, "
-                f"not {prefix!r}"
-            )
+        check_dense_prefix(self.dense_prefix)
         if not self.rules:
             raise InputError(
                 "there is no layer to mask: none has a threshold, but for those that are excluded "
@@ -147,7 +153,7 @@ class Plan:
         return Plan.from_dict, (self.to_dict(),)  # so that a pickle names nothing private
 
     def __repr__(self) -> str:
-        options = f"dense_prefix={self.dense_prefix}, clip={self.clip}"
+        options = f"dense_prefix={self.dense_prefix!r}, clip={self.clip}"
         return f"<Plan: {len(self.rules)} layers, {options}>"
 
 
@@ -221,7 +227,7 @@ def make_plan(
     source: Run | Mapping[str, float],
     layers: Sequence[Layer] | None = None,
     *,
-    dense_prefix: int = DEFAULT_DENSE_PREFIX,
+    dense_prefix: DensePrefix = DEFAULT_DENSE_PREFIX,
     clip: bool = False,
     include: Patterns = None,
     exclude: Patterns = None,
@@ -244,6 +250,13 @@ def make_plan(
     )
     origin = (run.settings.simulate, run.settings.fingerprint, run) if run else ()
     return Plan(chosen, dense_prefix, bool(clip), include, exclude, *origin)
+
+
+def mean_sparsity(plan: Plan) -> float | None:
+    """Of the masked layers in calibration, by weight count. None for bare thresholds."""
+    known = [(r.sparsity, r.layer.weights) for r in plan.rules if r.sparsity is not None]
+    total = sum(weights for _, weights in known)
+    return sum(share * weights for share, weights in known) / total if total else None
 
 
 def options_of(plan: Plan) -> dict[str, Any]:

@@ -45,7 +45,9 @@ class Evaluation:
     data: str = ""
     simulate: str | None = None
     weights: str | None = None
-    """What `--weights` rounded the masked model's weights to."""
+    """What the masked model's weights were rounded to."""
+    bits_read: float | None = None
+    """For each weight of the masked layers, while decoding. Steps and second rows are included."""
     layer_sparsity: dict[str, float] = field(default_factory=dict, repr=False)
 
 

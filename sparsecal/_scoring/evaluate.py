@@ -1,6 +1,7 @@
 """Measures what the masks cost, against the dense model on the same batches."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,15 +17,18 @@ from sparsecal._model.batches import (
     evaluating,
     forward,
     main_output,
+    replay_of,
     to_device,
 )
 from sparsecal._model.positions import Positions
-from sparsecal._model.sites import Site, find_sites
+from sparsecal._model.prompt import as_if_decoded
+from sparsecal._model.sites import Site, find_sites, rounded_to
 from sparsecal._model.wrappers import unwrap
 from sparsecal._resolve import Thresholds, resolve_plan
 from sparsecal._run.patterns import Patterns
-from sparsecal._run.plan import DEFAULT_DENSE_PREFIX, Plan
+from sparsecal._run.plan import DEFAULT_DENSE_PREFIX, PROMPT, DensePrefix, Plan
 from sparsecal._run.scores import Evaluation
+from sparsecal._run.widths import Weights, check_weights
 from sparsecal._scoring.tally import Tally
 from sparsecal._scoring.tokens import Scored, scored_tokens
 
@@ -37,12 +41,13 @@ def evaluate(
     batches: Iterable[Batch],
     *,
     metric: Metric | None = None,
-    dense_prefix: int | None = None,
+    dense_prefix: DensePrefix | None = None,
     clip: bool | None = None,
     include: Patterns = None,
     exclude: Patterns = None,
     simulate: str | None = None,
     reference: nn.Module | None = None,
+    weights: Weights | None = None,
 ) -> Evaluation:
     """Run each batch dense and masked, and compare the two.
 
@@ -53,9 +58,11 @@ def evaluate(
         result: A result, a plan, a run's folder or a {name: threshold} mapping. None adds no masks.
         batches: Data that calibration did not see. Where `labels` are -100, no figure counts.
         metric: `metric(output, batch)` adds a figure of your own, averaged over examples.
-        dense_prefix, clip, include, exclude: As for `sparsify`.
+        dense_prefix, clip, include, exclude: As for `sparsify`. With a dense prompt, a sequence's
+            labelled tokens are masked and scored, or else its second half.
         simulate: Round the masked model's linear inputs. By default, as the run did.
         reference: The dense side, if that is another model, such as the one before fine-tuning.
+        weights: Round the masked side's weights, as `load_model` would. The model is left as it is.
 
     Example:
         >>> scores = sparsecal.evaluate(model, result, batches)
@@ -64,6 +71,7 @@ def evaluate(
         >>> sparsecal.evaluate(model, None, batches, reference=model).kl
         0.0
     """
+    check_weights(weights)
     sites, plan = find_sites(model), None
     if result is not None:
         plan = resolve_plan(
@@ -72,13 +80,24 @@ def evaluate(
         simulate = simulate or plan.simulate
     elif clip or include or exclude:
         raise InputError("clip, include and exclude shape the masks, so they need a result")
-    options: dict[str, Any] = {"metric": metric, "simulate": simulate, "reference": reference}
-    return score(model, sites, [plan], batches, **options)[0]
+    model, reference = with_weights(model, reference, weights)
+    return score(model, [plan], batches, metric=metric, simulate=simulate, reference=reference)[0]
+
+
+def with_weights(
+    model: nn.Module, reference: nn.Module | None, weights: Weights | None
+) -> tuple[nn.Module, nn.Module | None]:
+    """The model to mask, and the one to score it against: None if that is the same."""
+    if weights is None:
+        return model, reference
+    from sparsecal._decode.packed import rounded_copy  # late, since its kernels are slow to import
+
+    require_dense(model, "scoring")
+    return rounded_copy(model, weights), model if reference is None else reference
 
 
 def score(
     model: nn.Module,
-    sites: Sequence[Site],
     plans: Sequence[Plan | None],
     batches: Iterable[Batch],
     *,
@@ -91,6 +110,7 @@ def score(
     check_precision(simulate)
     require_dense(model, "scoring")
     reference = model if reference is None else _checked(reference, model)
+    sites = find_sites(model)
     prefix = DEFAULT_DENSE_PREFIX if plans[0] is None else plans[0].dense_prefix
     masking, counting = Positions(model, prefix), Positions(model, prefix)
     tallies = [Tally(build_masks(sites, plan) if plan else _no_masks(sites)) for plan in plans]
@@ -98,7 +118,10 @@ def score(
     with evaluating(model), evaluating(reference):
         for batch in batches:
             dense = forward(reference, batch)
-            scored = scored_tokens(reference, batch, main_output(dense))
+            scored, decoded = scored_tokens(reference, batch, main_output(dense)), None
+            if prefix == PROMPT:
+                decoded, counted = replay_of(reference, batch)
+                scored = scored.among(counted)
             if scored.by_labels and scored.kept is not None and not scored.kept.any():
                 problem = problem and "there is no token to score: every label is -100"
                 continue
@@ -108,6 +131,7 @@ def score(
                     Tap(masking, tally.masks),
                     Tap(counting, tally.counters),
                     rounding(model, sites, simulate),
+                    as_if_decoded(decoded),
                 ):
                     sparse = forward(model, batch)
                 _compare(tally, main_output(dense), main_output(sparse), scored)
@@ -117,7 +141,7 @@ def score(
                     tally.add_metric(*(float(metric(*side)) for side in sides), examples=examples)
     if problem:
         raise InputError(problem)
-    return [tally.evaluation(simulate) for tally in tallies]
+    return [replace(tally.evaluation(simulate), weights=rounded_to(sites)) for tally in tallies]
 
 
 def _checked(reference: nn.Module, model: nn.Module) -> nn.Module:

@@ -12,10 +12,12 @@ from sparsecal._hooks.precision import rounding
 from sparsecal._hooks.tap import Tap
 from sparsecal._hooks.visitor import Order, Visitor
 from sparsecal._kernels.count import countable
-from sparsecal._model.batches import Batch, check_batches, evaluating, forward
+from sparsecal._model.batches import Batch, check_batches, evaluating, forward, replay_of
 from sparsecal._model.positions import Positions, Rows, row_groups
+from sparsecal._model.prompt import as_if_decoded
 from sparsecal._model.sites import Site, find_sites
 from sparsecal._resolve import Thresholds, resolve_plan
+from sparsecal._run.plan import PROMPT
 
 
 class _KeptCounter(Visitor):
@@ -66,7 +68,9 @@ def firing_rates(
         rounding(model, sites, plan.simulate),
     ):
         for batch in batches:
-            forward(model, batch)
+            decoded = replay_of(model, batch).decoded if plan.dense_prefix == PROMPT else None
+            with as_if_decoded(decoded):
+                forward(model, batch)
     rates = {
         layer.name: (counter.kept[row] / counter.tokens[row]).cpu()
         for site, counter in counters.items()

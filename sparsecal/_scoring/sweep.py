@@ -16,7 +16,8 @@ from sparsecal._run.plan import Plan, make_plan, options_of
 from sparsecal._run.run import Run
 from sparsecal._run.scores import Evaluation
 from sparsecal._run.settings import Allocation
-from sparsecal._scoring.evaluate import Metric, score
+from sparsecal._run.widths import Weights, check_weights
+from sparsecal._scoring.evaluate import Metric, score, with_weights
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -37,9 +38,7 @@ def score_runs(
     layers = [layer for site in sites for layer in site.layers]
     first = resolve_plan(runs[0], sites, **options)  # checks the weights, once for all
     plans = [first, *(make_plan(run, layers, **options_of(first)) for run in runs[1:])]
-    return score(
-        model, sites, plans, batches, metric=metric, simulate=first.simulate, reference=reference
-    )
+    return score(model, plans, batches, metric=metric, simulate=first.simulate, reference=reference)
 
 
 def sweep_rows(scored: Iterable[tuple[Run, Evaluation]]) -> list[dict[str, Any]]:
@@ -71,6 +70,7 @@ def sweep(
     *,
     metric: Metric | None = None,
     reference: nn.Module | None = None,
+    weights: Weights | None = None,
 ) -> "pd.DataFrame":
     """Score several targets from the stored counts: one row for each target and allocation.
 
@@ -81,7 +81,7 @@ def sweep(
         result: A result, a run's folder, or a plan, whose options then hold for every target.
         batches: Data that calibration did not see. It is read once.
         sparsities: The targets, each one for the whole model.
-        metric, reference: As for `evaluate`.
+        metric, reference, weights: As for `evaluate`.
 
     Example:
         >>> frame = sparsecal.sweep(model, result, batches, [0.3, 0.6])
@@ -90,7 +90,9 @@ def sweep(
     """
     import pandas as pd
 
+    check_weights(weights)
     runs = variants(run_of(result), sparsities)
+    model, reference = with_weights(model, reference, weights)
     options = options_of(result) if isinstance(result, Plan) else {}
     scores = score_runs(model, runs, batches, metric, reference, **options)
     return pd.DataFrame(sweep_rows(zip(runs, scores, strict=True)))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from sparsecal._errors import InputError, warn
 from sparsecal._hooks.mask import Mask
 from sparsecal._hooks.zeros import ZeroCounter
+from sparsecal._model.positions import Rows
 from sparsecal._model.scopes import IGNORED_LABEL
 from sparsecal._model.sites import Site
 from sparsecal._run.scores import Evaluation
@@ -18,12 +19,39 @@ from sparsecal._run.scores import Evaluation
 _TOKENS_AT_ONCE = 128  # bounds the [tokens, vocabulary] temporaries
 
 
+class _ReadCounter(ZeroCounter):
+    """Also counts the zeros that multiply a layer's second rows, if it has any."""
+
+    def __init__(self, site: Site, mask: Mask) -> None:
+        super().__init__(site)
+        self._site, self._mask = site, mask
+        self._seconds = ZeroCounter(site) if site.has_second_rows else None
+
+    def before(self, x: Tensor, rows: Rows) -> Tensor:
+        if self._seconds:
+            self._seconds.before(self._mask.arguments(x, rows).get("second_input", x), rows)
+        return super().before(x, rows)
+
+    def bits_read(self) -> list[float]:
+        """For each weight, in each layer of the site. NaN for another library's quantised ones."""
+        zeros, elements = self.totals[:, 1:].double()
+        rows = 1 - zeros / elements
+        if self._seconds:
+            rows += 1 - self._seconds.totals[0, 1:] / elements
+        if width := self._site.width:
+            return (rows * width.row_bits).tolist()
+        weight = getattr(self._site.module, self._site.product or "weight", None)
+        if isinstance(weight, Tensor) and weight.is_floating_point():
+            return (rows * 8 * weight.itemsize).tolist()
+        return [math.nan] * len(rows)
+
+
 class Tally:
     """Running sums for one set of masks."""
 
     def __init__(self, masks: Mapping[Site, Mask]) -> None:
         self.masks = masks
-        self.counters = {site: ZeroCounter(site) for site in masks}
+        self.counters = {site: _ReadCounter(site, mask) for site, mask in masks.items()}
         self.sums: dict[str, float] = Counter()  # type: ignore[assignment]
 
     def add_outputs(self, dense: Tensor, sparse: Tensor, real: Tensor | None) -> None:
@@ -84,6 +112,12 @@ class Tally:
         if self.masks and not shares:
             raise InputError("no input reached a masked layer, outside padding and dense prefix")
         weights = sum(layer.weights for layer in shares) or 1
+        bits = sum(
+            each * layer.weights
+            for site, counter in self.counters.items()
+            for layer, each in zip(site.layers, counter.bits_read(), strict=True)
+            if layer in shares
+        )
         figures: dict[str, Any] = self._language_figures()
         if sums["norm"]:
             figures["output_error"] = math.sqrt(sums["error"] / sums["norm"])
@@ -96,5 +130,6 @@ class Tally:
             layer_sparsity={layer.name: share for layer, share in shares.items()},
             tokens=int(sums["tokens"]),
             simulate=simulate,
+            bits_read=bits / weights if shares and math.isfinite(bits) else None,
             **figures,
         )

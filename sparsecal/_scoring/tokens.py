@@ -18,6 +18,11 @@ class Scored(NamedTuple):
     targets: Tensor | None = None  # for a language model; IGNORED_LABEL where there is none
     by_labels: bool = False  # whether labels leave out more than the padding
 
+    def among(self, counted: Tensor) -> "Scored":
+        if self.kept is None or self.kept.shape != counted.shape:
+            return self  # an output with no token axis
+        return self._replace(kept=self.kept & counted.to(self.kept.device))
+
 
 def scored_tokens(model: nn.Module, batch: Batch, output: Tensor) -> Scored:
     real = real_tokens(model, batch, output)

@@ -17,7 +17,6 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from sparsecal._decode.packed import (
     PackedEmbedding,
     PackedLinear,
-    check_weights,
     forget_lost_ties,
     replace_layer,
 )
@@ -72,8 +71,6 @@ class _Quantizer(HfQuantizer):
     def update_device_map(self, device_map: Any) -> Any:
         if self.quantization_config.weights and device_map == "auto":
             return {"": "cpu"}
-        for device in device_map.values() if isinstance(device_map, dict) else ():
-            check_weights(self.quantization_config.weights, device)
         return device_map
 
     def _process_model_before_weight_loading(
@@ -84,10 +81,10 @@ class _Quantizer(HfQuantizer):
         if {file.name: checksum(file) for file in files} != manifest.checksums:
             raise InputError(f"{model.name_or_path} is damaged: its weights are not those exported")
         try:
-            for name, bits in manifest.packed.items():
+            for name, weights in manifest.packed.items():
                 placeholder = model.get_submodule(name).weight.detach().to("meta")
                 # Some models initialise their layers' weights by name, even while they load.
-                vars(replace_layer(model, name, bits))["weight"] = placeholder
+                vars(replace_layer(model, name, weights))["weight"] = placeholder
             for name, head in manifest.tied.items():
                 model.set_submodule(
                     name, PackedEmbedding(model.get_submodule(head), model.dtype), strict=True
@@ -104,8 +101,9 @@ class _Quantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         for module in model.modules():
-            if isinstance(module, PackedLinear):  # out of the mapped file, into huge pages
+            if isinstance(module, PackedLinear):
                 del module.weight
+            if isinstance(module, PackedLinear) and module.rows.is_cpu:  # into huge pages
                 mapped, module.rows = module.rows, allocate(module.rows.shape, torch.uint8)
                 module.rows.copy_(mapped)
                 release(mapped)

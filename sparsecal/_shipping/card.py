@@ -4,12 +4,13 @@ import re
 from pathlib import PurePath, PureWindowsPath
 
 from sparsecal._run.manifest import Origin
-from sparsecal._run.plan import Plan
+from sparsecal._run.plan import Plan, mean_sparsity
 from sparsecal._run.scores import stored_evaluation
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _FIGURES = {
     "sparsity": ("sparsity", ".3f"),
+    "bits_read": ("bits read for each weight", ".2f"),
     "kl": ("KL to the dense model", ".4f"),
     "top1_agreement": ("top-1 agreement", ".1%"),
     "perplexity": ("perplexity", ".2f"),
@@ -50,11 +51,10 @@ def _code(text: str) -> str:
 
 
 def card(plan: Plan, origin: Origin, weights: str | None) -> str:
-    known = [rule for rule in plan.rules if rule.sparsity is not None]
-    zeros = sum((rule.sparsity or 0) * rule.layer.weights for rule in known)
+    sparsity = mean_sparsity(plan)
     facts = {
         "made from": origin.model and _code(origin.model),
-        "sparsity in calibration": known and f"{zeros / sum(r.layer.weights for r in known):.3f}",
+        "sparsity in calibration": sparsity is not None and f"{sparsity:.3f}",
         "method": origin.method,
         "calibration data": origin.data and _code(origin.data),
         "masked layers": len(plan.rules),

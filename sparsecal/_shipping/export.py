@@ -15,8 +15,6 @@ from torch import nn
 from sparsecal._decode.packed import (
     PackedEmbedding,
     PackedLinear,
-    Weights,
-    check_weights,
     packed_weights,
     rounded_copy,
 )
@@ -41,6 +39,7 @@ from sparsecal._run.manifest import (
     write_manifest,
 )
 from sparsecal._run.plan import Plan, make_plan
+from sparsecal._run.widths import Weights, check_weights
 from sparsecal._shipping.card import card, origin_of
 
 MODEL_TYPE = "sparsecal"
@@ -80,7 +79,7 @@ def export_hf(
         model: A transformers model, which is left as it is. Merge any LoRA adapter first.
         result: A result, a run's folder or, to choose layers or clipping, a plan.
         folder: Where to write. It must be new or empty, unless `overwrite` is set.
-        weights: "int8" or "int4" to round the weights, for the CPU. None keeps the model's own.
+        weights: "int8", "int4" or "int4+4" rounds the weights, for the CPU. None keeps them.
         tokenizer: The tokenizer to save. By default, the one stored with the model's checkpoint.
         overwrite: Replace the files of an earlier export.
 
@@ -158,7 +157,7 @@ def write_folder(
         manifest = Manifest(
             replace(plan, fingerprint=None),  # the checksums tie it to its weights
             origin,
-            {name: m.bits for m, name in names.items() if isinstance(m, PackedLinear)},
+            {name: m.weights for m, name in names.items() if isinstance(m, PackedLinear)},
             {name: names[m.heads[0]] for name, m in every_name if isinstance(m, PackedEmbedding)},
             state_size(saved),
             {path.name: checksum(path) for path in sorted(staging.glob("*.safetensors"))},

@@ -12,7 +12,6 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from sparsecal._decode.packed import check_weights, packed_weights
 from sparsecal._hooks.applied import applied_to
 from sparsecal._model.fingerprint import fingerprint
 from sparsecal._model.sites import find_sites
@@ -56,7 +55,6 @@ def convert(model: Any, function: Callable[[Tensor], Tensor], recurse: bool = Tr
     """
     before = torch.empty(0, dtype=model.dtype, device=model.device)
     after, masks = function(before), applied_to(model)
-    check_weights(packed_weights(model), after.device)
     if (
         masks is None
         or masks not in _OURS

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from sparsecal._data.placement import DTYPES, Placement
-from sparsecal._decode.packed import Weights, check_weights, pack_model, packed_weights
+from sparsecal._decode.packed import pack_model, packed_weights
 from sparsecal._errors import InputError
 from sparsecal._hooks.applied import applied_to
 from sparsecal._model.sites import find_sites
@@ -16,6 +16,7 @@ from sparsecal._result import Result, run_of
 from sparsecal._run.files import PathLike
 from sparsecal._run.manifest import MANIFEST, is_export, read_manifest
 from sparsecal._run.plan import Plan
+from sparsecal._run.widths import Weights, check_weights
 from sparsecal._shipping.export import origin_for
 from sparsecal._shipping.finish import release, switch_on
 
@@ -33,8 +34,8 @@ def load_model(
 
     Args:
         source: An exported folder; or a run's folder, a result or a plan.
-        weights: "int8" or "int4" rounds the weights while loading, for the CPU. None keeps them
-            as they are stored.
+        weights: "int8", "int4" or "int4+4" rounds the weights while loading, for the CPU. None
+            keeps them as they are stored.
         model: The Hub id or folder of the checkpoint. By default, the one that the run names.
         dtype: "fp32", "fp16" or "bf16", for all that is not rounded. "auto" is the checkpoint's.
         device: By default a CUDA GPU, if there is one and the weights are not rounded.
@@ -46,7 +47,7 @@ def load_model(
         >>> sparse.generate(batches[0][:1], max_new_tokens=4).shape
         torch.Size([1, 28])
     """
-    check_weights(weights, device)
+    check_weights(weights)
     if dtype not in ("auto", *DTYPES):
         raise InputError(f"dtype must be auto, {', '.join(DTYPES)}, not {dtype!r}")
     if isinstance(source, str | os.PathLike) and is_export(source):
@@ -85,7 +86,6 @@ def load_export(folder: Path, weights: Weights | None, dtype: str, device: str |
     from sparsecal._shipping.auto import SparsecalConfig
 
     manifest = read_manifest(folder / MANIFEST)
-    check_weights("int8" if manifest.packed else None, device)
     place = Placement(
         device=device or _default_device(bool(weights or manifest.packed))
     ).first_device

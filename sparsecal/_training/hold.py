@@ -47,6 +47,8 @@ class Hold:
         self, model: nn.Module, sites: Sequence[Site], plan: Plan, positions: Positions
     ) -> None:
         _check_targets(plan)
+        if any(site.has_second_rows for site in sites):
+            raise InputError("hold cannot move second thresholds: train first, and then round")
         self._model, self._plan, self._positions = unwrap(model), plan, positions
         unmasked = replace(plan, rules=tuple(replace(rule, threshold=0.0) for rule in plan.rules))
         rests = build_masks(sites, unmasked)

@@ -26,7 +26,7 @@ def answer(cli, *arguments):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("weights", ["int8", "int4"])
+@pytest.mark.parametrize("weights", ["int8", "int4", "int4+4"])
 def test_eval_scores_masks_and_rounding_together_against_the_original(cli, run, weights, tmp_path):
     data = write_jsonl(tmp_path / "chat.jsonl", [{"messages": CHAT}])
     found = answer(cli, "eval", run, "-d", data, "--weights", weights)
@@ -66,3 +66,32 @@ def test_generate_applies_the_chat_template_to_a_run_and_to_its_export(cli, run,
     flags = "--chat", "-p", CHAT[0]["content"], "--max-new-tokens", 8
     assert answer(cli, "generate", run, "--weights", "int4", *flags)["text"] == expected
     assert answer(cli, "generate", run / "hf", *flags)["text"] == expected
+
+
+def test_a_dense_prompt_scores_the_replies_of_chats_and_half_of_plain_text(cli, run, tmp_path):
+    chats = write_jsonl(tmp_path / "chat.jsonl", [{"messages": CHAT}])
+    (prose := tmp_path / "prose.txt").write_text("The tide comes in twice a day. " * 5)
+    flags = "--dense-prefix", "prompt", "--weights", "int4+4", "--seq-len", 128
+    replies = answer(cli, "eval", run, "-d", chats, *flags)
+    assert replies["kl"] == answer(cli, "eval", run, "-d", chats, "--assistant-only", *flags)["kl"]
+    assert answer(cli, "eval", run, "-d", prose, *flags)["tokens"] == 64
+    both = answer(cli, "eval", run, "-d", chats, "-d", prose, *flags)
+    assert both["tokens"] == replies["tokens"] + 64
+    (row,) = answer(cli, "sweep", run, "-d", chats, "-s", 0.5, *flags)["rows"]
+    assert (row["kl"], row["bits_read"]) == (replies["kl"], replies["bits_read"])
+    assert sparsecal.load(run).sweep_frame() is None and sparsecal.load(run).evaluation is None
+
+
+def test_an_export_keeps_its_dense_prompt(cli, run):
+    flags = "--dense-prefix", "prompt", "--weights", "int4+4"
+    assert cli("export", run, "--format", "hf", *flags)[0] == 0
+    sources = (run, *flags), (run / "hf",), (run, *flags[2:])
+    own, exported, masked = (answer(cli, "generate", *s, "-p", "The tide") for s in sources)
+    assert own["sparsity"] == exported["sparsity"] != masked["sparsity"]
+    assert (exported["text"], exported["path"]) == (own["text"], "fused step")
+
+
+@pytest.mark.parametrize("wrong", ["reply", "-1", "1.5"])
+def test_a_dense_prefix_that_is_no_count_is_refused(cli, tmp_path, wrong):
+    status, _, err = cli("eval", tmp_path, "--dense-prefix", wrong)
+    assert status == 2 and "give prompt or a number" in err

@@ -63,7 +63,7 @@ def test_frequencies_that_move_with_the_length(rope):
         assert_close(step_by_step(model, ids, fused=True)[0], expected, **CLOSE)
 
 
-@pytest.mark.parametrize("weights", [None, "int8", "int4"])
+@pytest.mark.parametrize("weights", [None, "int8", "int4", "int4+4"])
 @pytest.mark.parametrize(
     "options", [{"clip": True, "dense_prefix": 6}, {"include": "*", "exclude": "*.k_proj"}], ids=str
 )

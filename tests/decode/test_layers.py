@@ -19,7 +19,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import sparsecal
-from sparsecal._decode import layers, layout
+from sparsecal._decode import layers, layout, long_product
 from sparsecal._kernels.cpu.product import sparse_product
 from sparsecal._model.sites import find_sites
 
@@ -109,7 +109,7 @@ def test_a_learned_bias_is_added_outside_the_dense_prefix(length):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("count", [0, 1, 8, 9])
 def test_up_to_eight_tokens_take_the_kernel(dtype, count, calls, monkeypatch):
-    monkeypatch.setattr(layout, "_WIDENED_WEIGHTS", 1000)
+    monkeypatch.setattr(long_product, "_WEIGHTS_AT_ONCE", 1000)
     layer, x = nn.Linear(40, 64, dtype=dtype), torch.randn(count, 40, dtype=dtype)
     x[:, 0] = 0.501 - 1e-3  # on the nearest bf16 to the threshold, and below the threshold
     masked = x.double() * (x.double().abs() >= 0.501)

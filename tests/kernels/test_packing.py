@@ -1,19 +1,20 @@
-"""int8 and int4 weights: their layout, their rounding and their instructions."""
+"""Rounded weights: their rounding, their layout, and the products that read them."""
 
-import ctypes
 import math
-import re
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from llvmlite import binding, ir
 
-from sparsecal._kernels.cpu import packing, simd, tiles
+from sparsecal._kernels.cpu import packing, prompt, unpacking
 from sparsecal._kernels.cpu.product import sparse_product
+from sparsecal._kernels.cpu.rounding import round_weight
+from sparsecal._kernels.unpack import weights_of
+from sparsecal._run.widths import WIDTHS
 
-every_width = pytest.mark.parametrize("bits", [4, 8])
+every_width = pytest.mark.parametrize("width", WIDTHS.values(), ids=WIDTHS)
+on_x86 = pytest.mark.skipif(not prompt.DTYPES, reason="the prompt's kernel needs AVX2")
 
 
 def as_documented(rows, scales, bits):
@@ -30,39 +31,85 @@ def as_documented(rows, scales, bits):
     return weights * scales.view(torch.bfloat16)
 
 
+def summed(weight, width):
+    """The weight as it is after rounding, with each input's rows added up."""
+    rows = as_documented(*packing.pack(weight, width), width.bits)
+    return rows.view(-1, *weight.T.shape).sum(0).T
+
+
 @every_width
 @settings(max_examples=15)
-@given(outputs=st.integers(1, 300), inputs=st.integers(1, 150), tokens=st.integers(1, 8))
-def test_the_product_prefill_and_embedding_read_the_same_weights(bits, outputs, inputs, tokens):
-    rows, scales = packing.pack(torch.randn(outputs, inputs), bits)
-    weights, x = as_documented(rows, scales, bits), torch.randn(tokens, inputs)
-    assert torch.equal(packing.unpack(rows, scales, 0, outputs), weights.float())
-    looked_up = packing.look_up(rows, scales, torch.arange(outputs), torch.float32)
-    assert torch.equal(looked_up, weights.T.float())
-    got = sparse_product(x, None, rows, scales, None, None, 0.5, 1.5)
-    expected = (x * (x.abs() >= 0.5)).clamp(-1.5, 1.5).double() @ weights
-    assert (got - expected).norm() <= 1e-4 * expected.norm()
+@given(outputs=st.integers(1, 1300), inputs=st.integers(1, 150))
+def test_packing_stores_what_rounding_chose_and_every_reader_finds_it(width, outputs, inputs):
+    levels, steps, scales = round_weight(weight := torch.randn(outputs, inputs), width)
+    chosen = (levels * steps.float().repeat(1, 1, 1, 32, 1)).permute(0, 2, 4, 1, 3)
+    chosen = (chosen.flatten(3).flatten(1, 2)[:, :inputs, :outputs] * scales).flatten(0, 1)
+    packed = packing.pack(weight, width)
+    assert torch.equal(as_documented(*packed, width.bits).float(), chosen)
+    assert torch.equal(weights_of(*packed, torch.arange(outputs)), chosen)
+    assert torch.equal(unpacking.unpack(*packed, 0, outputs), chosen)
+
+
+@every_width
+@settings(max_examples=25)
+@given(
+    outputs=st.integers(1, 300) | st.just(4500),
+    inputs=st.integers(1, 150),
+    tokens=st.integers(1, 8),
+    second=st.sampled_from([(0.0, 0.0), (1.2, 0.0), (9.0, 0.0), (0.0, 1.3)]),
+)
+def test_the_product_follows_the_rule(width, outputs, inputs, tokens, second):
+    packed, x = packing.pack(torch.randn(outputs, inputs), width), torch.randn(tokens, inputs)
+    dense = torch.rand(tokens, 1) < 0.3
+    got = sparse_product(x, dense[:, 0], *packed, None, None, 0.5, 1.5, *second)
+    first = (x * (dense | (x.abs() >= 0.5))).clamp(-1.5, 1.5)
+    is_large = first.abs() >= second[0] + second[1] * first.abs().mean(1, keepdim=True)
+    both = torch.cat([first, first * (dense | is_large)][: width.rows_per_input], 1)
+    weights = weights_of(*packed, torch.arange(outputs)).double()
+    # A lone output may cancel to nearly nothing, so the error is measured against its terms.
+    size = (both.double().square() @ weights.square()).sum().sqrt()
+    assert (got - both.double() @ weights).norm() <= 1e-4 * size
+
+
+@on_x86
+@every_width
+@pytest.mark.parametrize("dtype", prompt.DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "outputs"), [(1, 1, 9), (7, 255, 128), (13, 513, 700), (520, 40, 130)]
+)
+def test_the_prompts_product_is_the_dense_one(width, dtype, tokens, inputs, outputs):
+    weight, bias = torch.randn(outputs, inputs), torch.randn(outputs, dtype=dtype)
+    x = (torch.randn(tokens, inputs) * torch.logspace(-2, 2, tokens)[:, None]).to(dtype)
+    got = prompt.prompt_product(x, *packing.pack(weight, width), bias)
+    expected = x.double() @ summed(weight, width).T + bias
+    rounding = (expected.to(dtype) - expected).norm(dim=1)
+    assert ((got - expected).norm(dim=1) <= 1e-3 * expected.norm(dim=1) + rounding).all()
 
 
 @every_width
 @pytest.mark.parametrize("size", [1e-12, 1 - 2**-24, 1e25])
-def test_the_largest_levels_and_factors_do_not_overflow(bits, size):
-    rows, scales = packing.pack(torch.ones(128, 16), bits)
+def test_the_largest_levels_and_factors_do_not_overflow(width, size):
+    rows, scales = packing.pack(torch.ones(128, 256), width)
     rows[:, -8:] = torch.ones(4).bfloat16().view(torch.uint8)
     for byte in (0, 0xFF):
-        rows[:, :-8], x = byte, torch.tensor([[size] * 16, [-size] * 16])
+        rows[:, :-8], x = byte, torch.tensor([[size] * 256, [-size] * 256])
+        weights = as_documented(rows, scales, width.bits).view(-1, 256, 128).sum(0)
         got = sparse_product(x, None, rows, scales, None, None, 0.0, math.inf)
-        expected = x.double() @ as_documented(rows, scales, bits)
-        torch.testing.assert_close(got.double(), expected, rtol=1e-4, atol=0)
+        torch.testing.assert_close(got.double(), x.double() @ weights, rtol=1e-4, atol=0)
+        if prompt.DTYPES:
+            got = prompt.prompt_product(x := x.bfloat16(), rows, scales, None)
+            torch.testing.assert_close(got.double(), x.double() @ weights, rtol=2**-8, atol=0)
 
 
 @every_width
 @pytest.mark.parametrize("special", [math.nan, math.inf])
-def test_an_input_that_is_not_finite_spoils_its_own_token_only(bits, special):
-    (rows, scales), x = packing.pack(torch.randn(200, 90), bits), torch.randn(2, 90)
-    x[1, 7] = special
-    finite = sparse_product(x, None, rows, scales, None, None, 0.5, math.inf).isfinite()
-    assert finite[0].all() and not finite[1].any()
+def test_an_input_that_is_not_finite_spoils_its_own_token_only(width, special):
+    packed, x = packing.pack(torch.randn(200, 90), width), torch.randn(3, 90)
+    x[1, 7], x[2] = special, 0
+    products = [sparse_product(x, None, *packed, None, None, 0.5, math.inf)]
+    products += [prompt.prompt_product(x.to(dtype), *packed, None) for dtype in prompt.DTYPES]
+    for y in products:
+        assert y[0].isfinite().all() and not y[1].isfinite().any() and not y[2].any()
 
 
 def q4_0(weight):
@@ -81,87 +128,39 @@ def test_outputs_of_any_size_are_rounded_better_than_by_q4_0(dtype):
     def error(rounded):
         return ((rounded - weight).norm(dim=1) / weight.float().norm(dim=1)).mean()
 
-    ours = {bits: error(as_documented(*packing.pack(weight, bits), bits).T) for bits in (4, 8)}
-    assert ours[4] < 0.97 * error(q4_0(weight.float())) and ours[8] < ours[4] / 14
+    ours = {name: error(summed(weight, width)) for name, width in WIDTHS.items()}
+    assert ours["int4"] < 0.97 * error(q4_0(weight.float()))
+    assert max(ours["int8"], ours["int4+4"]) < ours["int4"] / 14
+
+
+def test_the_first_rows_of_two_are_those_of_int4():
+    weight = torch.randn(200, 90)
+    one, two = (packing.pack(weight, WIDTHS[name])[0] for name in ("int4", "int4+4"))
+    assert torch.equal(two[:90], one)
 
 
 @every_width
-def test_zeros_stay_zero_and_what_is_not_finite_shows_in_its_scale(bits):
+def test_zeros_stay_zero_and_what_is_not_finite_shows_in_its_scale(width):
     weight = torch.randn(40, 70)
     weight[3], weight[:, 5], weight[7, 1], weight[8, 2] = 0, 0, math.nan, math.inf
-    rows, scales = packing.pack(weight, bits)
-    finite = scales.view(torch.bfloat16).isfinite()
+    finite = packing.pack(weight, width)[1].view(torch.bfloat16).isfinite()
     assert (~finite).nonzero().flatten().tolist() == [7, 8]
-    rounded = as_documented(rows, scales, bits).T[finite]
+    rounded = summed(weight, width)[finite]
     assert not rounded[weight[finite] == 0].any() and rounded.isfinite().all()
 
 
 @every_width
-def test_a_masked_input_skips_its_levels_and_its_steps(bits):
-    (rows, scales), x = packing.pack(torch.randn(200, 90), bits), torch.randn(1, 90)
-    poisoned = rows.masked_fill(x.T.abs() < 0.5, 0xFF)  # as a step, that is NaN
-    products = (
-        sparse_product(x, None, r, scales, None, None, 0.5, math.inf) for r in (rows, poisoned)
-    )
+def test_a_row_that_no_input_needs_is_not_read_and_nor_are_its_steps(width):
+    (rows, scales), x = packing.pack(torch.randn(200, 90), width), torch.randn(1, 90)
+    unused = torch.cat([x.T.abs() < 0.5, x.T.abs() < 1.5][: width.rows_per_input])
+    poisoned = rows.masked_fill(unused, 0xFF)  # as a step, that is NaN
+    limits = 0.5, math.inf, 1.5
+    products = (sparse_product(x, None, r, scales, None, None, *limits) for r in (rows, poisoned))
     assert torch.equal(*products)
 
 
 def test_an_id_outside_the_vocabulary_is_refused():
-    rows, scales = packing.pack(torch.randn(5, 4), 8)
+    packed = packing.pack(torch.randn(5, 4), WIDTHS["int8"])
     for wrong in (-1, 5):
-        with pytest.raises(IndexError, match="outside the vocabulary"):
-            packing.look_up(rows, scales, torch.tensor([wrong]), torch.float32)
-
-
-def compiled(bits, lanes, machine):
-    """A module whose `add(sums, rows, x)` is the product of eight rows of one tile each."""
-    module, floats = ir.Module(), ir.FloatType().as_pointer()
-    kind = ir.FunctionType(ir.VoidType(), [floats, ir.IntType(8).as_pointer(), floats])
-    function = ir.Function(module, kind, "add")
-    builder, (sums, rows, x) = ir.IRBuilder(function.append_basic_block()), function.args
-    each = [builder.gep(rows, [ir.IntType(64)(row * tiles.TILE_BYTES[bits])]) for row in range(8)]
-    factors = builder.alloca(ir.IntType(32), tiles.FACTORS_SIZE)
-    tiles.emit_factors(builder, factors, each, x, bits)
-    tiles.emit_product(builder, sums, each, factors, bits, lanes, vnni=False)
-    builder.ret_void()
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    return binding.parse_assembly(str(module))
-
-
-@every_width
-@pytest.mark.parametrize("lanes", [each for each in (4, 8, 16) if each <= simd.REGISTER_LANES])
-def test_every_register_width_gives_the_same_product(bits, lanes):
-    target = binding.Target.from_triple(binding.get_process_triple())
-    machine = target.create_target_machine(
-        features=binding.get_host_cpu_features().flatten(), jit=True
-    )
-    engine = binding.create_mcjit_compiler(compiled(bits, lanes, machine), machine)
-    add = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(engine.get_function_address("add"))
-    (rows, _), sums, x = packing.pack(torch.randn(128, 8), bits), torch.ones(128), torch.randn(8)
-    add(sums.data_ptr(), rows.data_ptr(), x.data_ptr())
-    unscaled = as_documented(rows, torch.ones(128).bfloat16().view(torch.int16), bits)
-    torch.testing.assert_close(sums, 1 + x @ unscaled.float(), rtol=0, atol=1e-3)
-
-
-@every_width
-@pytest.mark.parametrize(
-    ("triple", "cpu", "lanes", "register"),
-    [
-        ("x86_64-unknown-linux-gnu", "haswell", 8, "ymm"),
-        ("x86_64-unknown-linux-gnu", "skylake-avx512", 16, "zmm"),
-        ("aarch64-unknown-linux-gnu", "neoverse-n1", 4, ".4s"),
-    ],
-    ids=["AVX2", "AVX-512", "NEON"],
-)
-def test_the_product_is_vectorised(bits, triple, cpu, lanes, register):
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
-    try:
-        machine = binding.Target.from_triple(triple).create_target_machine(cpu)
-    except RuntimeError:
-        pytest.skip(f"this llvmlite cannot compile for {triple}")
-    lines = machine.emit_assembly(compiled(bits, lanes, machine)).splitlines()
-    fused = [line for line in lines if "fmadd" in line or "fmla" in line]
-    assert len(fused) >= 128 // lanes and all(register in line for line in fused)
-    instructions = [line for line in lines if re.match(r"\t[a-z]", line)]
-    assert len(instructions) < 8 * 128 * 7 // lanes  # at most seven for a register of weights
+        with pytest.raises((IndexError, RuntimeError), match=r"out of (range|DATA bounds)"):
+            weights_of(*packed, torch.tensor([wrong]))

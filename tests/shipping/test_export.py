@@ -22,7 +22,7 @@ CLOSE = {"rtol": 1e-4, "atol": 2e-3}
 pytestmark = pytest.mark.filterwarnings(
     "error::sparsecal.SparsecalWarning", "ignore:no tokenizer", "ignore:these are no plain"
 )
-each_width = pytest.mark.parametrize("weights", [None, "int8", "int4"])
+each_width = pytest.mark.parametrize("weights", [None, "int8", "int4", "int4+4"])
 
 
 @pytest.fixture(autouse=True)
@@ -64,8 +64,6 @@ def test_a_plain_export_can_be_rounded_while_loading_and_a_rounded_one_cannot(
     loaded.save_pretrained(tmp_path / "int4", max_shard_size="20KB")
     with pytest.raises(InputError, match="holds int4 weights"):
         sparsecal.load_model(tmp_path / "int4", "int8")
-    with pytest.raises(InputError, match="CPU only"):
-        sparsecal.load_model(tmp_path / "int4", device="cuda")
 
 
 @each_width
@@ -130,7 +128,7 @@ def cut(name, keep):
 
 
 DAMAGE = {
-    "newer": (edit("sparsecal.json", lambda s: s.update(version=2)), "upgrade sparsecal"),
+    "newer": (edit("sparsecal.json", lambda s: s.update(version=99)), "upgrade sparsecal"),
     "edited plan": (edit("sparsecal.json", lambda s: s["plan"].update(clip=False)), "checksum"),
     "fewer blocks": (edit("config.json", lambda s: s.update(num_hidden_layers=1)), "does not fit"),
     "more blocks": (edit("config.json", lambda s: s.update(num_hidden_layers=3)), "does not fit"),
@@ -184,7 +182,7 @@ def test_a_loaded_model_keeps_its_kernels_when_cast_or_moved(exported, weights, 
     ids = IDS.to(loaded.device)
     assert_close(step_by_step(loaded, ids, fused=True)[0], loaded(ids).logits[0, 2:], **CLOSE)
     if weights:
-        with pytest.raises(InputError, match="CPU only"):
+        with pytest.warns(sparsecal.SparsecalWarning, match="gain no speed on meta"):
             loaded.to("meta")
 
 
@@ -200,6 +198,13 @@ def test_folders_of_format_version_1_load(name):
     loaded = sparsecal.load_model(FIXTURE / name, device="cpu")
     expected = load_file(FIXTURE / "expected.safetensors")
     assert_close(loaded(expected["ids"]).logits, expected[name], **CLOSE)
+
+
+@pytest.mark.parametrize("name", ["plain", "int4+4"])
+def test_folders_of_format_version_2_load(name):
+    loaded = sparsecal.load_model(FIXTURE.with_name("export_v2") / name, device="cpu")
+    expected = load_file(FIXTURE.with_name("export_v2") / "expected.safetensors")
+    assert_close(step_by_step(loaded, expected["ids"], fused=True)[0], expected[name], **CLOSE)
 
 
 def test_the_masks_are_those_of_masking_by_hand(model, tmp_path):

@@ -18,7 +18,13 @@ from torch import Tensor
 from sparsecal._kernels.cpu import simd
 from sparsecal._kernels.cpu.jit import kernel
 from sparsecal._kernels.cpu.packing import BF16, BYTES, allocate, bits_of, row_bytes
-from sparsecal._kernels.cpu.rows import add_float_rows, add_packed_rows, list_kept, schedule
+from sparsecal._kernels.cpu.rows import (
+    add_float_rows,
+    add_packed_rows,
+    list_kept,
+    mask_inputs,
+    schedule,
+)
 from sparsecal._kernels.cpu.threads import parallel_for
 from sparsecal._kernels.cpu.tiles import TILE
 
@@ -28,8 +34,9 @@ _FINISH_SUMS = 16384  # fewer partial sums than this are added faster by one thr
 
 # One linear layer, as `describe` lists it. An address of 0 stands for None.
 MATRIX = np.dtype(
-    [(name, np.int64) for name in ("rows", "scales", "bias", "learned_bias", "outputs", "bits")]
-    + [("threshold", np.float64), ("bound", np.float64)]
+    [(name, np.int64) for name in ("rows", "scales", "bias", "learned_bias")]
+    + [(name, np.int64) for name in ("row_count", "outputs", "bits")]
+    + [(name, np.float64) for name in ("threshold", "bound", "second_threshold", "second_of_mean")]
 )
 
 
@@ -38,8 +45,7 @@ def describe(
     scales: Tensor | None,
     bias: Tensor | None,
     learned_bias: Tensor | None,
-    threshold: float,
-    bound: float,
+    *limits: float,
 ) -> tuple[int | float, ...]:
     """The fields of a `MATRIX`, from the arguments of `sparse_product`."""
     return (
@@ -47,10 +53,10 @@ def describe(
         0 if scales is None else scales.data_ptr(),
         0 if bias is None else bias.data_ptr(),
         0 if learned_bias is None else learned_bias.data_ptr(),
+        rows.shape[0],
         _outputs(rows, scales),
-        0 if scales is None else bits_of(rows, len(scales)),
-        threshold,
-        bound,
+        0 if scales is None else bits_of(rows, scales.shape[0]),
+        *limits,
     )
 
 
@@ -67,6 +73,8 @@ def sparse_product(
     learned_bias: Tensor | None,
     threshold: float,
     bound: float,
+    second_threshold: float = 0.0,
+    second_of_mean: float = 0.0,
 ) -> Tensor:
     """`mask(x).clamp(-bound, bound) @ rows + bias + learned_bias`, summed in fp32.
 
@@ -74,9 +82,13 @@ def sparse_product(
     neither the mask nor the learned bias. `rows` [inputs, outputs] has the dtype of x, unless it
     and `scales` come from `pack`. `bias` has the dtype of x, `learned_bias` is fp32, and all are
     contiguous. None of this is checked.
+
+    If there are second rows, an input reads its own from a magnitude of `second_threshold` on, or
+    from `second_of_mean` times its token's mean magnitude if that is given.
     """
     x = x.contiguous()
     *batch, inputs = x.shape
+    limits = threshold, bound, second_threshold, second_of_mean
     out = x.new_empty(*batch, _outputs(rows, scales))  # twice as fast as with a tuple
     _product_at(
         simd.FORMATS[x.dtype],
@@ -86,7 +98,7 @@ def sparse_product(
         inputs,
         0 if dense is None else sum(flag << t for t, flag in enumerate(dense.flatten().tolist())),
         torch.get_num_threads(),
-        *describe(rows, scales, bias, learned_bias, threshold, bound),
+        *describe(rows, scales, bias, learned_bias, *limits),
     )
     return out
 
@@ -132,7 +144,8 @@ def _sum_parts(
 ) -> None:
     """Fill `sums[part]` with [tokens, outputs] for each matrix, from a share of its kept rows."""
     parts, (tokens, inputs) = len(sums), x.shape
-    kept = np.empty(inputs, np.int32)
+    room = np.empty(tokens * 2 * inputs, np.float32)  # an input has at most two rows
+    kept = np.empty(2 * inputs + 8, np.int32)
     for part in range(begin, end):
         sums_at = np.int64(sums.ctypes.data) + part * sums.strides[0]
         for index in range(len(matrices)):
@@ -141,12 +154,14 @@ def _sum_parts(
             own = carray(simd.pointer(sums_at, x), (tokens, width))
             sums_at += own.nbytes
             own.fill(0)
-            count = list_kept(kept, x, matrix.threshold, dense)
+            masked = room[: tokens * matrix.row_count].reshape(tokens, matrix.row_count)
+            mask_inputs(masked, x, matrix, dense)
+            count = list_kept(kept, masked)
             share = kept[count * part // parts : count * (part + 1) // parts]
             row_size = row_bytes(width, matrix.bits) if matrix.bits else matrix.outputs
-            starts, values = schedule(share, x, matrix.threshold, matrix.bound, dense, row_size)
+            starts, values = schedule(share, masked, row_size)
             if matrix.bits:
-                packed = carray(simd.pointer(matrix.rows, BYTES), (inputs, row_size))
+                packed = carray(simd.pointer(matrix.rows, BYTES), (matrix.row_count, row_size))
                 add_packed_rows(own, packed, starts, values, matrix.bits)
             else:
                 rows = carray(simd.pointer(matrix.rows, like), (inputs, row_size))
@@ -231,8 +246,9 @@ def _product_at(
 ) -> None:
     matrices = np.empty(1, MATRIX)
     one = matrices[0]
-    one.rows, one.scales, one.bias, one.learned_bias, one.outputs, one.bits = fields[:6]
-    one.threshold, one.bound = fields[6:]
+    one.rows, one.scales, one.bias, one.learned_bias = fields[:4]
+    one.row_count, one.outputs, one.bits = fields[4:7]
+    one.threshold, one.bound, one.second_threshold, one.second_of_mean = fields[7:]
     x, out = np.empty((tokens, inputs), np.float32), np.empty((tokens, one.outputs), np.float32)
     convert(x, carray(simd.pointer(x_at, like), x.shape))
     project(out, x, matrices, like, dense, threads)

@@ -1,82 +1,93 @@
-"""The heart of the product: list the inputs that the mask keeps, and add up their rows.
+"""The heart of the product: list the rows that the mask keeps, and add them up.
+
+A large input's second row is one more row in that list.
 
 Rows are added in passes of `PASS_ROWS`, so that the sums are loaded and stored once for all of
 them. A schedule says which: `starts` [passes + 1, PASS_ROWS] has each row's offset in the matrix,
 and `inputs` [passes, tokens, PASS_ROWS] the masked input that multiplies it.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
-from sparsecal._kernels.cpu import simd
+from sparsecal._kernels.cpu import passes, simd
 from sparsecal._kernels.cpu.jit import kernel
+from sparsecal._kernels.cpu.passes import PASS_ROWS
 from sparsecal._kernels.cpu.simd import LANES
-from sparsecal._kernels.cpu.tiles import (
-    FACTORS_SIZE,
-    INT4_BYTES,
-    INT8_BYTES,
-    PASS_ROWS,
-    TILE,
-    add_int4_tiles,
-    add_int8_tiles,
-    round_int4_factors,
-    round_int8_factors,
-)
+from sparsecal._kernels.cpu.tiles import GROUPS, TILE
 
 _AHEAD_BYTES = 512  # how far prefetching runs in front, in each row of a pass
+_PIECE_BYTES = 2400  # of each packed row at a time, so that a pass and the next fit the L1 cache
 
 
-@kernel(inline="always")
-def _is_dropped(value: np.float32, threshold: np.float32) -> bool:
-    return (abs(value) < threshold) | (value == 0)  # after a ReLU, the threshold may be 0
+@kernel(fastmath={"reassoc"})  # so that the sum is vectorised
+def _mean_magnitude(values: np.ndarray) -> np.float32:
+    total = np.float32(0)
+    for at in range(len(values)):
+        total += abs(values[at])
+    return total / np.float32(len(values))
 
 
 @kernel
-def list_kept(kept: np.ndarray, x: np.ndarray, threshold: float, dense: int) -> int:
-    """Fill `kept` with the inputs that any token of x keeps, and return how many there are.
+def mask_inputs(masked: np.ndarray, x: np.ndarray, matrix: np.record, dense: int) -> None:
+    """Fill `masked` [tokens, rows] with what multiplies each row: its input, or else zero.
 
     Bit t of `dense` is set if token t is not masked.
     """
-    tokens, inputs = x.shape
-    kept.fill(0)
-    for token in range(tokens):
-        cut = np.float32(0 if dense >> token & 1 else threshold)
-        for row in range(inputs):
-            kept[row] |= not _is_dropped(simd.read(x, token * inputs + row), cut)
-    count = np.uint64(0)  # unsigned, which spares numba its check for a negative index
-    for row in range(inputs):
-        is_kept, kept[count] = kept[row], row
-        count += np.uint64(is_kept)  # a branch would be mispredicted half the time
-    return int(count)
+    inputs, limit, zero = x.shape[1], np.float32(matrix.bound), np.float32(0)
+    for token in range(len(x)):
+        source, firsts, seconds = x[token], masked[token, :inputs], masked[token, inputs:]
+        is_dense = dense >> token & 1
+        cut = zero if is_dense else np.float32(matrix.threshold)
+        for at in range(inputs):
+            value = source[at]
+            clipped = np.copysign(limit, value) if abs(value) > limit else value
+            firsts[at] = zero if abs(value) < cut else clipped
+        cut = zero if is_dense else np.float32(matrix.second_threshold)
+        if matrix.second_of_mean and not is_dense:
+            cut = np.float32(matrix.second_of_mean) * _mean_magnitude(firsts)
+        for at in range(len(seconds)):
+            seconds[at] = zero if abs(firsts[at]) < cut else firsts[at]
 
 
 @kernel
-def schedule(
-    kept: np.ndarray, x: np.ndarray, threshold: float, bound: float, dense: int, row_size: int
-) -> tuple[np.ndarray, np.ndarray]:
+def list_kept(kept: np.ndarray, masked: np.ndarray) -> int:
+    """Fill `kept` with the rows that any token needs, and return how many there are.
+
+    It needs room for eight more, since it writes eight at a time.
+    """
+    (tokens, rows), count = masked.shape, 0
+    whole = rows - rows % 8
+    for first in range(0, whole, 8):
+        flags = 0
+        for token in range(tokens):
+            flags |= simd.nonzero_flags(masked, token * rows + first)
+        count += simd.list_flags(kept, count, first, flags)
+    for row in range(whole, rows):
+        kept[count], is_kept = row, False
+        for token in range(tokens):
+            is_kept |= masked[token, row] != 0
+        count += is_kept
+    return count
+
+
+@kernel
+def schedule(kept: np.ndarray, masked: np.ndarray, row_size: int) -> tuple[np.ndarray, np.ndarray]:
     """Deal the kept rows into passes.
 
     The rows of a pass lie far apart, so that the hardware sees `PASS_ROWS` streams that run
     forward. Spare places repeat the first row, with an input of zero.
     """
-    tokens, width = x.shape
-    passes, limit = -(-len(kept) // PASS_ROWS), np.float32(bound)
-    starts = np.empty((passes + 1, PASS_ROWS), np.int64)
-    inputs = np.empty((passes, tokens, PASS_ROWS), np.float32)
-    for step in range(passes + 1 if passes else 0):
-        for stream in range(PASS_ROWS):
-            at = stream * passes + step
-            starts[step, stream] = kept[at if at < len(kept) else 0] * row_size
-    for token in range(tokens):
-        cut = np.float32(0 if dense >> token & 1 else threshold)
-        for step in range(passes):
-            for stream in range(PASS_ROWS):
-                at = stream * passes + step
-                value = simd.read(x, token * width + kept[at]) if at < len(kept) else np.float32(0)
-                clipped = np.copysign(limit, value) if abs(value) > limit else value
-                inputs[step, token, stream] = np.float32(0) if abs(value) < cut else clipped
+    (tokens, rows), count = masked.shape, -(-len(kept) // PASS_ROWS)
+    starts = np.full((count + 1, PASS_ROWS), kept[0] * row_size if count else 0, np.int64)
+    inputs = np.zeros((count, tokens, PASS_ROWS), np.float32)
+    for stream in range(PASS_ROWS):
+        own = kept[stream * count : (stream + 1) * count]
+        for step in range(len(own)):
+            starts[step, stream] = own[step] * row_size
+        for token in range(tokens):
+            for step in range(len(own)):
+                inputs[step, token, stream] = simd.read(masked, token * rows + own[step])
     return starts, inputs
 
 
@@ -113,53 +124,45 @@ def add_float_rows(
                     sums[token, column] += weight * inputs[step, token, row]
 
 
-@kernel(inline="always")
-def _add_tiles(
-    sums: np.ndarray,
-    packed: np.ndarray,
-    starts: np.ndarray,
-    inputs: np.ndarray,
-    size: int,
-    round_factors: Callable[..., None],
-    add: Callable[..., None],
-) -> None:
-    """A tile's factors are rounded one tile early, so that the CPU has other work meanwhile."""
-    tokens, width = sums.shape
-    tiles, turns = width // TILE, len(inputs) * tokens  # a turn is one pass for one token
-    # Prefetching runs ahead over every cache line that a row may touch, and short rows put it
-    # several passes in front. `owed` keeps its pace: it grows by `lines` at each tile.
-    lines, last_byte = (packed.shape[1] + 126) // 64, packed.shape[1] - 1
-    fetch_step, fetch_line, owed = np.uint64(0), 0, _AHEAD_BYTES // 64 * tiles * tokens
-    factors, own, other = np.empty(2 * FACTORS_SIZE, np.int32), 0, FACTORS_SIZE
-    if turns:
-        round_factors(factors, own, packed, 0, inputs, 0, to_fixed_tuple(starts[0], PASS_ROWS))
-    for step in range(len(inputs)):
-        rows = to_fixed_tuple(starts[step], PASS_ROWS)
-        for token in range(tokens):
-            turn = step * tokens + token
-            for tile in range(tiles):
-                offset, owed = tile * size, owed + lines
-                while owed >= tiles * tokens and fetch_step < len(inputs):
-                    _prefetch(packed, starts, fetch_step, min(64 * fetch_line, last_byte))
-                    owed, fetch_line = owed - tiles * tokens, fetch_line + 1
-                    if fetch_line == lines:
-                        fetch_step, fetch_line = fetch_step + np.uint64(1), 0
-                if tile + 1 < tiles:
-                    first = turn * PASS_ROWS
-                    round_factors(factors, other, packed, offset + size, inputs, first, rows)
-                elif turn + 1 < turns:
-                    later = to_fixed_tuple(starts[step + (token + 1 == tokens)], PASS_ROWS)
-                    round_factors(factors, other, packed, 0, inputs, (turn + 1) * PASS_ROWS, later)
-                add(sums, token * width + tile * TILE, packed, offset, factors, own, rows)
-                own, other = other, own
-
-
 @kernel
 def add_packed_rows(
     sums: np.ndarray, packed: np.ndarray, starts: np.ndarray, inputs: np.ndarray, bits: int
 ) -> None:
-    """As `add_float_rows`, for the tiles of tiles.py. `sums` has room for whole tiles."""
-    if bits == 4:
-        _add_tiles(sums, packed, starts, inputs, INT4_BYTES, round_int4_factors, add_int4_tiles)
-    else:
-        _add_tiles(sums, packed, starts, inputs, INT8_BYTES, round_int8_factors, add_int8_tiles)
+    """As `add_float_rows`, for the tiles of tiles.py. `sums` is zeros, for whole tiles."""
+    tokens, width = sums.shape
+    tiles, last = width // TILE, len(inputs) - 1
+    size, offsets = packed.shape[1] // tiles, np.zeros((tokens, tiles + 1, GROUPS), np.float32)
+    # Long rows are added in pieces, and each fetches the next. Short ones fetch a later pass.
+    pieces, passes_ahead = -(-tiles * size // _PIECE_BYTES), max(1, _AHEAD_BYTES // (tiles * size))
+    piece = -(-tiles // (2 * pieces)) * 2
+    for step in range(len(inputs)):
+        for first in range(0, tiles, piece):
+            count, at = min(piece, tiles - first), first * size
+            wanted_at, wanted_step = at + count * size, step
+            if first + count == tiles:
+                wanted_at, wanted_step = 0, min(step + passes_ahead, last)
+            for token in range(tokens):
+                arguments = (
+                    (sums, token * width + first * TILE),
+                    (offsets, (token * (tiles + 1) + first) * GROUPS),
+                    (packed, at),
+                    (starts, step * PASS_ROWS),
+                    (inputs, (step * tokens + token) * PASS_ROWS),
+                    count,
+                    (packed, wanted_at),
+                    (starts, wanted_step * PASS_ROWS),
+                )
+                if bits == 4:
+                    passes.add_int4(arguments)
+                else:
+                    passes.add_int8(arguments)
+    for token in range(tokens):
+        for tile in range(tiles):
+            own = (
+                (sums, token * width + tile * TILE),
+                (offsets, (token * (tiles + 1) + tile) * GROUPS),
+            )
+            if bits == 4:
+                passes.finish_int4(own)
+            else:
+                passes.finish_int8(own)

@@ -14,6 +14,8 @@ from numba.core import cgutils, config, types
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, register_model
 
+from sparsecal._kernels.cpu.vectors import Vectors
+
 LANES = 32  # a cache line of 16-bit weights; LLVM cuts it into the registers that the CPU has
 
 # An empty array for each dtype that kernels read, which selects the compiled variant.
@@ -156,17 +158,49 @@ def multiply_add(_: Any, vector: Any, scale: Any, total: Any) -> Any:
 
 
 @intrinsic
+def nonzero_flags(_: Any, array: Any, index: Any) -> Any:
+    """A bit for each of eight fp32 values, set unless it is zero."""
+
+    def generate(context: Any, builder: ir.IRBuilder, *call: Any) -> Any:
+        eight = ir.VectorType(_F32, 8)
+        first = builder.bitcast(element(context, builder, *call), eight.as_pointer())
+        flags = builder.fcmp_unordered("!=", builder.load(first, align=1), eight(None))
+        return builder.zext(builder.bitcast(flags, ir.IntType(8)), ir.IntType(64))
+
+    return types.int64(array, types.int64), generate
+
+
+@intrinsic
+def list_flags(_: Any, array: Any, index: Any, first: Any, flags: Any) -> Any:
+    """Write `first` plus the place of each set bit to an int32 array, and return their count.
+
+    It always writes eight values, from a table, since a branch would often be mispredicted.
+    """
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
+        places = (sorted(range(8), key=lambda at: ~byte >> at & 1) for byte in range(256))
+        stored = cgutils.make_bytearray(b"".join(map(bytes, places)))
+        table = cgutils.global_constant(builder, builder.module.get_unique_name("places"), stored)
+        narrow, wide = ir.VectorType(cgutils.int8_t, 8), ir.VectorType(_I32, 8)
+        own = builder.gep(builder.bitcast(table, narrow.as_pointer()), [values[3]])
+        start = builder.insert_element(wide(None), builder.trunc(values[2], _I32), _I32(0))
+        start = builder.shuffle_vector(start, start, wide(None))
+        numbers = builder.add(builder.zext(builder.load(own, align=1), wide), start)
+        target = element(context, builder, signature, values)
+        builder.store(numbers, builder.bitcast(target, wide.as_pointer()), align=1)
+        return builder.ctpop(values[3])
+
+    return types.int64(array, types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
 def prefetch(_: Any, array: Any, index: Any) -> Any:
     """Start fetching `LANES` elements. An index out of range is fine."""
 
     def generate(context: Any, builder: ir.IRBuilder, *call: Any) -> Any:
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
-        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         first = builder.bitcast(element(context, builder, *call), cgutils.voidptr_t)
         for line in range(0, LANES * array.dtype.bitwidth // 8, 64):
-            # The flags: for reading, into every cache, data. The hint for data that is used only
-            # once would halve the speed of a Xeon.
-            builder.call(hint, [builder.gep(first, [_I32(line)]), _I32(0), _I32(3), _I32(1)])
+            Vectors(builder, REGISTER_LANES).prefetch(first, line)
         return context.get_dummy_value()
 
     return types.none(array, types.int64), generate

@@ -10,8 +10,9 @@ from numba import carray
 from sparsecal._kernels.cpu import simd
 from sparsecal._kernels.cpu.attention import attend, exp, total_of
 from sparsecal._kernels.cpu.jit import kernel
-from sparsecal._kernels.cpu.packing import BF16, BYTES, row_bytes, unpack_output
+from sparsecal._kernels.cpu.packing import BF16, BYTES, row_bytes
 from sparsecal._kernels.cpu.product import convert, project
+from sparsecal._kernels.cpu.unpacking import unpack_output
 
 # An RMS norm: the address of its gains, or 0 where the model has no such norm.
 NORM = np.dtype([("gains", np.int64), ("epsilon", np.float64)])
@@ -33,7 +34,7 @@ def _embed(
             out[at] = simd.read(table, token * token_stride + at * stride)
     else:
         rows = carray(
-            simd.pointer(head.rows, BYTES), (len(out), row_bytes(head.outputs, head.bits))
+            simd.pointer(head.rows, BYTES), (head.row_count, row_bytes(head.outputs, head.bits))
         )
         unpack_output(out, token, rows, carray(simd.pointer(head.scales, BF16), 0), head.bits)
 

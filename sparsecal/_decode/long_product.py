@@ -1,0 +1,55 @@
+"""Products with many tokens, for torch: the weights become floats, a few at a time."""
+
+import torch
+from torch import Tensor
+
+from sparsecal._kernels.cpu.tiles import TILE
+from sparsecal._kernels.cpu.unpacking import unpack_op
+from sparsecal._kernels.unpack import weights_of
+
+_WEIGHTS_AT_ONCE = 1 << 21  # bounds the fp32 copy
+_AMX_TOKENS = 64  # from this many on, the matrix unit's gain should outweigh unpacking for it
+_HAS_AMX = bool(torch.cpu.get_capabilities().get("amx_bf16"))
+
+
+def suits_matrix_unit(x: Tensor) -> bool:
+    """Whether x [..., inputs] is best multiplied in bf16, by a CPU's AMX unit."""
+    is_long = x.shape[:-1].numel() >= _AMX_TOKENS
+    return _HAS_AMX and x.is_cpu and x.dtype == torch.bfloat16 and is_long
+
+
+def unpacked_product(x: Tensor, rows: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    """`x @ weights + bias` on any device. With twice as many rows as inputs, each reads both."""
+    (inputs, outputs), wide = (x.shape[-1], len(scales)), x if suits_matrix_unit(x) else x.float()
+    step = max(1, _WEIGHTS_AT_ONCE // len(rows) // TILE) * TILE
+    y = x.new_empty((*x.shape[:-1], outputs))
+    for first in range(0, outputs, step):
+        last = min(first + step, outputs)
+        if rows.is_cpu:
+            weights = unpack_op(rows, scales, first, last)
+        else:
+            weights = weights_of(rows, scales, torch.arange(first, last, device=rows.device))
+        if len(rows) > inputs:
+            weights = weights[:inputs] + weights[inputs:]
+        part = wide @ weights.to(wide.dtype)
+        y[..., first:last] = part if bias is None else part + bias[first:last]
+    return y
+
+
+def widened_product(x: Tensor, rows: Tensor, bias: Tensor | None) -> Tensor:
+    """`x @ rows + bias` in fp32, for 16-bit floats that the CPU has no instructions for."""
+    (inputs, outputs), wide = (
+        rows.shape,
+        x.reshape(-1, len(rows)).float(),
+    )
+    # Whole rows are the fastest to read, but the sums are then loaded again for every few of them.
+    width = min(outputs, _WEIGHTS_AT_ONCE // 256)
+    depth, y = _WEIGHTS_AT_ONCE // width, x.new_empty((len(wide), outputs))
+    room = wide.new_empty(min(depth, inputs), width)
+    for first in range(0, outputs, width):
+        own = slice(first, first + width)
+        sums = wide.new_zeros(y[:, own].shape)
+        for part, weights in zip(wide.split(depth, 1), rows[:, own].split(depth), strict=True):
+            sums.addmm_(part, room[: len(weights), : sums.shape[1]].copy_(weights))
+        y[:, own] = sums if bias is None else sums + bias[own]
+    return y.view(*x.shape[:-1], outputs)
