@@ -1,5 +1,6 @@
 """Interleaved timing, and the model and text that the benchmarks share."""
 
+import resource
 import statistics
 import time
 from pathlib import Path
@@ -7,10 +8,15 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import sparsecal
 from sparsecal._data import CALIBRATION_TEXT, Source, sample_windows
 from sparsecal._decode.meter import Stopwatch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
+
+
+def cpu_name():
+    return f"{torch.cpu.get_capabilities()['cpu_name']} ({torch.backends.cpu.get_cpu_capability()})"
 
 
 def seconds(function):
@@ -38,11 +44,56 @@ def load_model(name=MODEL):
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
 
 
+class _Widened(torch.autograd.Function):
+    """A product in fp32, which keeps no fp32 copy of its 16-bit weight for the backward pass."""
+
+    @staticmethod
+    def forward(context, x, weight):
+        context.weight = weight
+        return torch.cat([x @ part.float().T for part in weight.split(1024)], -1)
+
+    @staticmethod
+    def backward(context, gradient):
+        pairs = zip(gradient.split(1024, -1), context.weight.split(1024), strict=True)
+        return sum(own @ part.float() for own, part in pairs), None
+
+
+def load_lean_llama(name):
+    """A Llama that computes as `load_model`'s does, but keeps its matrices in 16 bits."""
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).eval()
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.forward = lambda x, weight=module.weight: _Widened.apply(x, weight)
+        elif isinstance(module, torch.nn.Embedding):
+            module.register_forward_hook(lambda _, __, rows: rows.float())
+    return model.requires_grad_(False)
+
+
 def windows(count, path=CALIBRATION_TEXT, name=MODEL):
     """Evenly spaced 512-token windows, one a batch."""
     tokenizer, source = AutoTokenizer.from_pretrained(name), Source((Path(path),))
     rows = sample_windows(source, tokenizer, count=count, length=512, sampling="even")
     return [{"input_ids": row[None], "use_cache": False} for row in torch.from_numpy(rows)]
+
+
+def run_in(work, name, text):
+    """The folder of a run that is allocated at 0.28 on 8 windows. It is made if it is not there."""
+    if not (folder := work / "run").exists():
+        model, batches = load_lean_llama(name), windows(8, text, name)
+        sparsecal.calibrate(model, batches, sparsity=0.28, allocate="sensitivity", output=folder)
+    return folder
+
+
+def plan_for(run, setting):
+    """The plan, with a dense prompt, and the weights of a setting such as "int4@0.25"."""
+    weights, _, sparsity = setting.partition("@")
+    plan = sparsecal.load(run).with_sparsity(float(sparsity)).plan(dense_prefix="prompt")
+    return plan, None if weights == "16" else weights
+
+
+def cap_memory(gigabytes=14):
+    """Fail with a MemoryError, before the machine runs out."""
+    resource.setrlimit(resource.RLIMIT_DATA, (gigabytes << 30, gigabytes << 30))
 
 
 def decode(model, prompt, tokens):

@@ -10,7 +10,8 @@ illegal instruction. Put a memory barrier before its `_tile_loadconfig`, or use 
 import ctypes
 import multiprocessing
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from multiprocessing.managers import BaseManager
 from pathlib import Path
 
@@ -52,12 +53,41 @@ def _write_f16(checkpoint, path):
     writer.close()
 
 
-def convert(checkpoint, folder, kind, pure=False):
+@torch.no_grad()
+def importance(model, batches):
+    """{llama.cpp's name of a weight: each input's mean square}, as llama-imatrix measures it.
+
+    Like that tool, it leaves the head out.
+    """
+    names, sums = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(model.model.layers)), {}
+
+    def add(name, _, args):
+        sums[name] = sums.get(name, 0) + args[0].square().mean((0, 1)).numpy() / len(batches)
+
+    with ExitStack() as hooks:
+        for name, module in model.model.named_modules(prefix="model"):
+            if isinstance(module, torch.nn.Linear):
+                hook = partial(add, f"{names.get_name(name)}.weight")
+                hooks.enter_context(module.register_forward_pre_hook(hook))
+        for batch in batches:
+            model.model(**batch)
+    return sums
+
+
+class _Importance(ctypes.Structure):
+    """`llama_model_imatrix_data` of llama.h. A list of them ends with an empty one."""
+
+    _fields_ = (("name", ctypes.c_char_p), ("data", ctypes.c_void_p), ("size", ctypes.c_size_t))
+
+
+def convert(checkpoint, folder, kind, pure=False, imatrix=None):
     """The GGUF file of a kind such as "Q4_0", as llama-quantize makes it.
 
-    That gives the head more bits, unless `pure`. Files that are in the folder are used again.
+    That gives the head more bits, unless `pure`. `imatrix` is from `importance`. Files that are in
+    the folder are used again.
     """
-    source, path = Path(folder, "F16.gguf"), Path(folder, f"{kind}{'-pure' * pure}.gguf")
+    source = Path(folder, "F16.gguf")
+    path = Path(folder, f"{kind}{'-pure' * pure}{'-imatrix' * bool(imatrix)}.gguf")
     if not source.exists():
         source.parent.mkdir(parents=True, exist_ok=True)
         _write_f16(checkpoint, source)
@@ -67,7 +97,13 @@ def convert(checkpoint, folder, kind, pure=False):
         options = api.llama_model_quantize_default_params()
         options.ftype, options.pure = getattr(api, f"LLAMA_FTYPE_MOSTLY_{kind}"), pure
         options.nthread = torch.get_num_threads()
-        assert not api.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options))
+        if imatrix:
+            entries = [(name.encode(), x.ctypes.data, x.size) for name, x in imatrix.items()]
+            table = (_Importance * (len(entries) + 1))(*entries)
+            options.imatrix = ctypes.cast(table, dict(options._fields_)["imatrix"])
+        unfinished = path.with_suffix(".part")
+        assert not api.llama_model_quantize(bytes(source), bytes(unfinished), ctypes.byref(options))
+        unfinished.rename(path)
     return path
 
 
@@ -99,17 +135,17 @@ class _Llama:
             token = int(self._feed([token]).argmax())
         return (tokens - 1) / (time.perf_counter() - first), first - start
 
-    def logits(self, ids):
-        """[tokens, vocabulary] for one sequence."""
+    def logits(self, ids, first):
+        """[tokens, vocabulary] for one sequence, from its token number `first` on."""
         self._restart()
         batch = api.llama_batch_init(len(ids), 0, 1)
         batch.n_tokens = len(ids)
         for at, token in enumerate(ids):
-            batch.token[at], batch.pos[at], batch.logits[at] = token, at, True
+            batch.token[at], batch.pos[at], batch.logits[at] = token, at, at >= first
             batch.n_seq_id[at], batch.seq_id[at][0] = 1, 0
         assert api.llama_decode(self.context, batch) == 0
         api.llama_batch_free(batch)
-        shape = len(ids), self.vocabulary
+        shape = len(ids) - first, self.vocabulary
         return np.ctypeslib.as_array(api.llama_get_logits(self.context), shape).copy()
 
 
