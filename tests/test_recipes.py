@@ -29,7 +29,7 @@ def test_ship_a_chat_model_and_then_fine_tune_it(cli, tmp_path, monkeypatch):
         assert status == 0, err
     assert re.search(r"tokens in \d+ windows", cli("show", "runs/chat")[1])
     best = sparsecal.load("runs/best")
-    assert best.evaluation.kl <= 0.1 and "fused step" in out
+    assert best.evaluation.kl <= 0.05 and "fused step" in out
 
     exec(TUNE.replace(repr(CHAT_MODEL).replace("'", '"'), repr(model)), names := {})
     assert names["scores"].sparsity == pytest.approx(best.achieved_sparsity, abs=0.03)

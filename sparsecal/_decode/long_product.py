@@ -38,10 +38,8 @@ def unpacked_product(x: Tensor, rows: Tensor, scales: Tensor, bias: Tensor | Non
 
 def widened_product(x: Tensor, rows: Tensor, bias: Tensor | None) -> Tensor:
     """`x @ rows + bias` in fp32, for 16-bit floats that the CPU has no instructions for."""
-    (inputs, outputs), wide = (
-        rows.shape,
-        x.reshape(-1, len(rows)).float(),
-    )
+    inputs, outputs = rows.shape
+    wide = x.reshape(-1, inputs).float()
     # Whole rows are the fastest to read, but the sums are then loaded again for every few of them.
     width = min(outputs, _WEIGHTS_AT_ONCE // 256)
     depth, y = _WEIGHTS_AT_ONCE // width, x.new_empty((len(wide), outputs))

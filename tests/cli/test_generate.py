@@ -99,7 +99,7 @@ def test_a_bf16_mixture_of_experts_keeps_its_dtype(generate, tmp_path):
         (("--max-new-tokens", 200), "allows (128)"),
         (("--temperature", "nan"), "--temperature"),
         (("--chat",), "template"),
-        (("--weights", "int4", "--device", "cuda"), "CPU only"),
+        (("--dense-prefix", "all"), "give prompt or a number"),
     ],
 )
 def test_bad_input(generate, flags, cause):

@@ -3,6 +3,8 @@
 import copy
 import pickle
 
+from dataclasses import replace
+
 import pytest
 import torch
 import transformers
@@ -39,7 +41,8 @@ def test_packed_layers_are_measured_and_masked_like_plain_ones(spelling):
     result = calibrate(packed, tokens(), allocate="sensitivity")
     assert_same(result, calibrate(plain, tokens(), allocate="sensitivity"))
     assert result.coverage == 1
-    assert evaluate(packed, result, tokens()) == evaluate(plain, result, tokens())
+    expected = replace(evaluate(plain, result, tokens()), bits_read=None)  # its bits are unknown
+    assert evaluate(packed, result, tokens()) == expected
 
 
 def test_packed_weights_of_no_stated_shape_count_against_coverage():

@@ -41,9 +41,11 @@ def test_the_loaded_model_is_the_masked_one_and_takes_the_fused_step(
     exported, model, plan, weights
 ):
     loaded = sparsecal.load_model(exported(weights), device="cpu")
-    expected = logits_with_hooks(model, plan, weights)
-    assert_close(loaded(IDS).logits, expected, **CLOSE)
-    assert_close(step_by_step(loaded, IDS, fused=True)[0], expected[0, 2:], **CLOSE)
+    assert_close(loaded(IDS).logits, logits_with_hooks(model, plan, weights), **CLOSE)
+    # Token by token here too: one pass rounds otherwise, and an input may cross its threshold.
+    with sparsecal.sparsify(rounded := rounded_copy(model, weights), plan):
+        expected = step_by_step(rounded, IDS)[0]
+    assert_close(step_by_step(loaded, IDS, fused=True)[0], expected, **CLOSE)
     assert packed_weights(loaded) == weights
 
 

@@ -1,4 +1,4 @@
-"""How int8 and int4 weights are laid out.
+"""How rounded weights are laid out.
 
 A packed matrix is uint8 [rows, tiles * tile_bytes]: one row for each input, so that a masked input
 skips its steps along with its weights. At int4+4, the inputs' second rows follow all the first
