@@ -29,8 +29,7 @@ import sparsecal
 from sparsecal._decode.cache import CACHE_NAME
 
 PEERS = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_NL", "Q4_0"]
-SETTINGS = [f"int4+4@{each}" for each in (0.08, 0.14, 0.2, 0.28, 0.36)]
-SETTINGS += ["int4@0.24", "int8@0.2"]
+SETTINGS = [f"int4+4@{each}" for each in (0.12, 0.19, 0.27, 0.29, 0.38)] + ["int4@0.24"]
 HALF, PROMPT, TOKENS = 256, 8, 17
 
 
@@ -124,7 +123,7 @@ def main():
     parser.add_argument("--settings", nargs="*", default=SETTINGS, metavar="WEIGHTS@SPARSITY")
     parser.add_argument("--peers", nargs="*", default=PEERS)
     parser.add_argument("--windows", type=int, default=4)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--plot", type=Path)
     flags = parser.parse_args()
     transformers.logging.set_verbosity_error()
