@@ -19,7 +19,7 @@ lint: .venv/.dev
 # as in constraints.txt, since another build is gigabytes; `make lowest KEEP=` lowers it too.
 LOWEST ?= .venv-lowest
 KEEP ?= constraints.txt
-QUICK ?= tests/cli tests/data tests/display tests/export tests/kernels tests/run tests/test_release.py
+QUICK ?= tests/cli tests/data tests/display tests/onnx_export tests/checkpoints tests/kernels tests/run tests/test_release.py
 lowest:
 	test -x $(LOWEST)/bin/pip || $(PYTHON) -m venv $(LOWEST)
 	$(LOWEST)/bin/python .ci/lowest.py $(KEEP) > $(LOWEST)/pins.txt

@@ -26,8 +26,9 @@ from frontier_plot import plot
 from peer import convert, importance, llama_cpp
 
 import sparsecal
-from sparsecal._decode.cache import CACHE_NAME
+from sparsecal._transformers.caches import causal_output
 
+CACHE_NAME = causal_output()[1]
 PEERS = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_NL", "Q4_0"]
 SETTINGS = [f"int4+4@{each}" for each in (0.12, 0.19, 0.27, 0.29, 0.38)] + ["int4@0.24"]
 HALF, PROMPT, TOKENS = 256, 8, 17

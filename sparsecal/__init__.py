@@ -4,21 +4,22 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from sparsecal._errors import InputError, SparsecalWarning
+from sparsecal._imports import forwarding as _forwarding
 
 if _TYPE_CHECKING:
     from sparsecal import plots
     from sparsecal._calibration.calibrate import calibrate
     from sparsecal._calibration.calibrator import Calibrator
     from sparsecal._calibration.trainer import CalibrationCallback as CalibrationCallback
-    from sparsecal._export.onnx import export_onnx
+    from sparsecal._onnx.export import export_onnx
     from sparsecal._result import Result, load
     from sparsecal._run.plan import Plan
     from sparsecal._run.scores import Evaluation
     from sparsecal._scoring.evaluate import evaluate
     from sparsecal._scoring.firing import firing_rates
     from sparsecal._scoring.sweep import sweep
-    from sparsecal._shipping.export import export_hf
     from sparsecal._shipping.load import load_model
+    from sparsecal._shipping.write import export_hf
     from sparsecal._sparsify import sparsify
 
 __version__ = "0.1.0"
@@ -52,22 +53,19 @@ _HOMES = {
     "Result": "_result",
     "calibrate": "_calibration.calibrate",
     "evaluate": "_scoring.evaluate",
-    "export_hf": "_shipping.export",
-    "export_onnx": "_export.onnx",
+    "export_hf": "_shipping.write",
+    "export_onnx": "_onnx.export",
     "firing_rates": "_scoring.firing",
     "load": "_result",
     "load_model": "_shipping.load",
     "sparsify": "_sparsify",
     "sweep": "_scoring.sweep",
 }
+_find = _forwarding(__name__, _HOMES)
 
 
 def __getattr__(name: str) -> object:
-    if name == "plots":
-        return _import_module(".plots", __name__)
-    if name not in _HOMES:
-        raise AttributeError(f"module 'sparsecal' has no attribute {name!r}")
-    return getattr(_import_module(f".{_HOMES[name]}", __name__), name)
+    return _import_module(".plots", __name__) if name == "plots" else _find(name)
 
 
 def __dir__() -> list[str]:

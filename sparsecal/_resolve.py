@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from sparsecal._errors import InputError, warn
@@ -13,17 +12,17 @@ from sparsecal._model.sites import Site
 from sparsecal._result import Result, run_of
 from sparsecal._run.files import PathLike
 from sparsecal._run.layer import Layer
-from sparsecal._run.manifest import MANIFEST, is_export, read_manifest
+from sparsecal._run.manifest import is_export
 from sparsecal._run.patterns import Patterns, as_patterns
 from sparsecal._run.plan import PROMPT, DensePrefix, Plan, fit_rules, make_plan
 from sparsecal._run.run import Run
 
 # A result, a plan, a run's or an export's folder, or {layer name: threshold}.
-Thresholds = Result | Plan | PathLike | Mapping[str, float]
+PlanSource = Result | Plan | PathLike | Mapping[str, float]
 
 
 def resolve_plan(
-    source: Thresholds | Run,
+    source: PlanSource | Run,
     sites: Sequence[Site],
     *,
     dense_prefix: DensePrefix | None = None,
@@ -53,9 +52,12 @@ def resolve_plan(
     return plan
 
 
-def _plan_for(source: Thresholds | Run, layers: list[Layer], given: Mapping[str, Any]) -> Plan:
+def _plan_for(source: PlanSource | Run, layers: list[Layer], given: Mapping[str, Any]) -> Plan:
     if isinstance(source, str | os.PathLike) and is_export(source):
-        source = read_manifest(Path(source, MANIFEST)).plan
+        from sparsecal._loaded.folder import open_export  # late, since it is slow to import
+        from sparsecal._loaded.state import plan_in
+
+        source = plan_in(open_export(source))
     if isinstance(source, Plan):
         _check_agreement(source, given)
         return replace(source, rules=fit_rules(source.rules, layers))

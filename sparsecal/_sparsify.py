@@ -6,12 +6,12 @@ from typing import Self
 from torch import nn
 
 from sparsecal._errors import InputError
-from sparsecal._hooks.applied import applied_to, forget, remember
+from sparsecal._hooks.applied import applied_to, forget, holds_masks, remember
 from sparsecal._hooks.mask import build_masks
 from sparsecal._hooks.tap import Tap, forget_compiled_graphs
 from sparsecal._model.positions import Positions
 from sparsecal._model.sites import find_sites
-from sparsecal._resolve import Thresholds, resolve_plan
+from sparsecal._resolve import PlanSource, resolve_plan
 from sparsecal._run.patterns import Patterns
 from sparsecal._run.plan import DEFAULT_DENSE_PREFIX, PROMPT, DensePrefix, Plan
 from sparsecal._training.hold import Hold
@@ -24,24 +24,28 @@ class Sparsified:
         self._plan, self._in_block = plan, False
         # Training decodes nothing, so its tokens stand in for the decoded ones.
         prefix = DEFAULT_DENSE_PREFIX if hold and plan.dense_prefix == PROMPT else plan.dense_prefix
-        sites, positions = find_sites(model), Positions(model, prefix)
-        self._hold = Hold(model, sites, plan, positions) if hold else None
-        masks = build_masks(sites, plan)
+        masks, positions = build_masks(find_sites(model), plan), Positions(model, prefix)
+        self._hold = Hold(model, masks, plan, positions) if hold else None
         self._replace_earlier(model)
         with ExitStack() as undo:
             undo.callback(forget_compiled_graphs)
             undo.callback(setattr, positions, "removed", True)
-            if kernels:
-                from sparsecal._decode.accelerate import (
-                    accelerate,  # late, since numba is slow to import
-                )
+            if holds_masks(model):
+                from sparsecal._loaded.state import replacing_masks  # late: numba is slow to import
+
+                taken = undo.enter_context(replacing_masks(model, masks, plan, kernels, hold))
+                masks = {site: mask for site, mask in masks.items() if site not in taken}
+            elif kernels:
+                from sparsecal._decode.accelerate import accelerate
 
                 # A kernel does all the work of its site, so only the other sites get hooks.
                 taken = undo.enter_context(accelerate(model, masks, positions))
                 masks = {site: mask for site, mask in masks.items() if site not in taken}
-            tap = Tap(positions, undo.enter_context(self._hold).masks if self._hold else masks)
+            tap = Tap(positions, masks)
             tap.owner = self  # the model's hooks keep this object alive
             undo.enter_context(tap)
+            if self._hold:
+                tap.add(undo.enter_context(self._hold).counters)
             remember(model, self)
             undo.callback(forget, self)
             self._undo = undo.pop_all()
@@ -89,7 +93,7 @@ class Sparsified:
 
 def sparsify(
     model: nn.Module,
-    result: Thresholds,
+    result: PlanSource,
     *,
     dense_prefix: DensePrefix | None = None,
     clip: bool | None = None,
@@ -101,7 +105,8 @@ def sparsify(
     """Zero every linear input below its layer's threshold, until the masks are removed.
 
     Args:
-        model: It is changed in place. A second call replaces the first one's masks.
+        model: It is changed in place. A second call replaces the first one's masks. A model from
+            `load_model` gets its own back afterwards, or under `hold` keeps the held ones.
         result: A result, a plan, a run's folder or a {name: threshold} mapping.
         dense_prefix, clip, include, exclude: As for `Result.plan`, with the same defaults.
             With a plan, leave them out: one that contradicts it is an error.

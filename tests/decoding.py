@@ -5,8 +5,9 @@ import transformers
 from support import inputs_of, tiny, tokens
 
 from sparsecal._decode.accelerate import fused_obstacle
-from sparsecal._decode.cache import CACHE_NAME
+from sparsecal._transformers.caches import causal_output
 
+CACHE_NAME = causal_output()[1]
 LONG = {"max_position_embeddings": 1024}
 SLIDING = {"use_sliding_window": True, "sliding_window": 40}
 MIXED = SLIDING | {"layer_types": ["full_attention", "sliding_attention"]}
@@ -67,6 +68,9 @@ def step_by_step(model, ids, prompt=3, cache=None, fused=None):
 
 
 def assert_nearly_all_close(got, expected):
-    """Rounding may move one input across its threshold, which shifts that token's logits."""
+    """Rounding may move one input across its threshold, which shifts that token's logits.
+
+    A token whose logits are all zero is off by 1.
+    """
     errors = (got - expected).abs().amax(1) / expected.abs().amax(1)
-    assert errors.quantile(0.9) < 1e-3 and errors.mean() < 1e-2
+    assert errors.quantile(0.9) < 1e-3 and errors.mean() < 1e-2 and errors.max() < 0.5

@@ -19,8 +19,8 @@ from sparsecal._calibration.trial import check_method, score_against_uniform
 from sparsecal._errors import InputError
 from sparsecal._hooks.applied import require_dense
 from sparsecal._hooks.precision import check_precision
+from sparsecal._imports import is_a
 from sparsecal._model.batches import Batch, Progress, check_batches, evaluating, silent
-from sparsecal._model.sites import is_a
 from sparsecal._result import Result
 from sparsecal._run.concerns import warn_of_concerns
 from sparsecal._run.files import PathLike

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from sparsecal._calibration import distributed
 from sparsecal._calibration.attachment import Attachment, close_abandoned, make_way
-from sparsecal._calibration.loop import LoopStream, Passes
+from sparsecal._calibration.loop import LoopCalls, LoopStream
 from sparsecal._calibration.recorder import Recorder
 from sparsecal._errors import InputError, name_some
 from sparsecal._hooks.tap import Tap, forget_compiled_graphs
@@ -97,7 +97,7 @@ class Calibrator:
             claim.acquire()
         close_abandoned(unwrap(model))
 
-        passes = Passes(unwrap(model, peft=False), self._recorder)
+        passes = LoopCalls(unwrap(model, peft=False), self._recorder)
         self._stream = LoopStream(self._recorder, settings, claim, passes)
         tap = Tap(self._positions, self._recorder.counters, passes.on_step)
         forget_compiled_graphs()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sparsecal._calibration.passes import Job, with_counts_of
 from sparsecal._errors import InputError
-from sparsecal._hooks.mask import Mask
+from sparsecal._hooks.mask import Mask, add_bias
 from sparsecal._hooks.visitor import Order, Visitor
 from sparsecal._model.batches import (
     Batch,
@@ -38,19 +38,19 @@ class _OutputSize(Visitor):
 
 
 class _Learning(Visitor):
-    """A mask with a bias in training."""
+    """A mask with a bias in training. Gradients pass straight through it."""
 
     order = Order.MASK
     changes_output = True
 
     def __init__(self, mask: Mask, bias: Tensor) -> None:
-        self.mask, mask.bias = mask, bias
+        self.mask, self.bias = mask, bias
 
     def before(self, x: Tensor, rows: Rows) -> Tensor:
         return x - self.mask.dropped(x, rows)
 
     def after(self, y: Tensor, rows: Rows) -> Tensor:
-        return self.mask.after(y, rows)
+        return add_bias(y, self.bias, rows)
 
 
 def _endless(job: Job) -> Iterator[Batch]:

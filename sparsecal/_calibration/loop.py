@@ -18,7 +18,7 @@ from sparsecal._run.settings import Settings
 from sparsecal._run.shares import ShareClaim
 
 
-class Passes:
+class LoopCalls:
     """What kinds of forward pass the loop has made, and whether one has come to its end.
 
     Some loops call the model's parts and never the model, as a LightningModule does. There the
@@ -81,7 +81,7 @@ class LoopStream(Stream):
     """Commits at every update, since it cannot tell where the loop's batches end."""
 
     def __init__(
-        self, recorder: Recorder, settings: Settings, claim: Claim | None, passes: Passes
+        self, recorder: Recorder, settings: Settings, claim: Claim | None, passes: LoopCalls
     ) -> None:
         super().__init__(recorder, settings, claim)
         self.passes = passes

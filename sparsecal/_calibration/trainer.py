@@ -7,7 +7,6 @@ from typing import Any
 
 import safetensors.torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from sparsecal._calibration.calibrator import TrainingCalibrator, decode_state
 from sparsecal._errors import InputError, warn
@@ -17,6 +16,7 @@ from sparsecal._run.merge import differences
 from sparsecal._run.patterns import Patterns
 from sparsecal._run.store import load_run
 from sparsecal._run.targets import Sparsity, check_target
+from sparsecal._transformers.models import CHECKPOINT_PREFIX
 
 
 class CalibrationCallback(TrainerCallback):
@@ -75,7 +75,7 @@ class CalibrationCallback(TrainerCallback):
         return self._calibrator
 
     def _state_file(self, args: TrainingArguments, state: TrainerState) -> Path:
-        checkpoint = Path(str(args.output_dir), f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
+        checkpoint = Path(str(args.output_dir), f"{CHECKPOINT_PREFIX}-{state.global_step}")
         return checkpoint / f"sparsecal_state_{args.process_index}.safetensors"
 
     def _holds_this_run(self, saved: Path) -> bool:

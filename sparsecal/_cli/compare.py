@@ -32,7 +32,7 @@ def compare(
 
     found = comparison.compare(*runs)
     if output is not None:
-        from sparsecal._export.report import comparison_page
+        from sparsecal._report import comparison_page
 
         write_bytes(output, comparison_page(runs, names, found, top).encode())
     if json:

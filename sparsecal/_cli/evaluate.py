@@ -11,7 +11,7 @@ from sparsecal._cli.inputs import (
     Text,
     device_for,
     is_other_model,
-    load_model,
+    load_weights,
     open_checkpoint,
     open_run,
 )
@@ -23,7 +23,7 @@ from sparsecal._run.run import Run
 from sparsecal._run.scores import write_scores
 
 if TYPE_CHECKING:
-    from sparsecal._data.checkpoint import Checkpoint
+    from sparsecal._checkpoints.checkpoint import Checkpoint
     from sparsecal._run.scores import Evaluation
 
 
@@ -45,7 +45,7 @@ def described(
     scores: "Evaluation", text: Text, checkpoint: "Checkpoint", model: Any, dtype: str
 ) -> "Evaluation":
     """With the name of the data, and the bits that `generate` would read with the same flags."""
-    from sparsecal._data.placement import DTYPES
+    from sparsecal._checkpoints.placement import DTYPES
 
     bits = scores.bits_read
     if bits and not scores.weights and dtype == "auto":  # scoring may widen a 16-bit model
@@ -111,7 +111,7 @@ def evaluate(
 
     from sparsecal._scoring import evaluate as scoring
 
-    loaded = load_model(checkpoint, dtype, device, max_memory)
+    loaded = load_weights(checkpoint, dtype, device, max_memory)
     is_own = is_runs_own(result, checkpoint, loaded)
     scores = scoring.evaluate(
         loaded,

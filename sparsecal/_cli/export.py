@@ -1,21 +1,18 @@
 """sparsecal export"""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
 from sparsecal._cli import options as o
 from sparsecal._cli.console import note, print_json
-from sparsecal._cli.inputs import check_output, load_model, open_checkpoint, open_run
+from sparsecal._cli.inputs import check_output, load_weights, open_checkpoint, open_run
 from sparsecal._errors import InputError, require, warn
 from sparsecal._result import Result
 from sparsecal._run.files import MAX_VALUES, STATE, THRESHOLDS, rank_folders
-from sparsecal._run.manifest import check_destination
+from sparsecal._run.manifest import check_destination, files_of_export
 from sparsecal._run.run import Run
-
-if TYPE_CHECKING:
-    from sparsecal._data.checkpoint import Checkpoint
 
 _ONNX_FILE = "model.onnx"
 
@@ -55,18 +52,6 @@ def _example(model: Any) -> dict[str, Any]:
     return example
 
 
-def _write_hf(
-    result: Run, checkpoint: "Checkpoint", model: Any, folder: Path, weights: Any, **options: Any
-) -> list[Path]:
-    from sparsecal._model.sites import find_sites
-    from sparsecal._resolve import resolve_plan
-    from sparsecal._shipping.export import export_hf
-
-    plan = resolve_plan(result, find_sites(model), **options)
-    export_hf(model, plan, folder, weights, tokenizer=checkpoint.tokenizer, overwrite=True)
-    return sorted(folder.iterdir())
-
-
 def export(
     run: o.RunFolder,
     format: Annotated[
@@ -93,6 +78,9 @@ def export(
             help="The model's precision. By default, the checkpoint's for hf and fp32 for onnx."
         ),
     ] = None,
+    max_shard_size: Annotated[
+        str | None, Option(help="The most for one file of weights, such as 2GB.", metavar="SIZE")
+    ] = None,
     trust_remote_code: o.TrustRemoteCode = False,
     overwrite: o.Overwrite = False,
     json: o.Json = False,
@@ -100,8 +88,8 @@ def export(
     """Write a run for others: as a model that transformers loads, as MNN's files or as ONNX."""
     if not run.exists():
         raise InputError(f"{run} does not exist")
-    if weights and format != "hf":
-        raise InputError("--weights needs --format hf")
+    if (weights or max_shard_size) and format != "hf":
+        raise InputError(f"--{'weights' if weights else 'max-shard-size'} needs --format hf")
     output = output or (run if run.is_dir() else run.parent) / format
     options: dict[str, Any] = {
         "clip": clip,
@@ -120,22 +108,31 @@ def export(
     elif format == "hf":
         check_destination(output, overwrite)
         check_output(output.parent, overwrite=True)
+
+        from sparsecal._model.sites import find_sites
+        from sparsecal._resolve import resolve_plan
+        from sparsecal._shipping.write import DEFAULT_SHARD_SIZE, check_shard_size, export_hf
+
+        check_shard_size(shard_size := max_shard_size or DEFAULT_SHARD_SIZE)
         result = open_run(run, sparsity)
         checkpoint = open_checkpoint(result, model, trust_remote_code)
-        loaded = load_model(checkpoint, dtype or checkpoint.own_dtype, "cpu")
-        files = _write_hf(result, checkpoint, loaded, output, weights, **options)
+        loaded = load_weights(checkpoint, dtype or checkpoint.own_dtype, "cpu")
+        plan = resolve_plan(result, find_sites(loaded), **options)
+        writing = {"tokenizer": checkpoint.tokenizer, "max_shard_size": shard_size}
+        export_hf(loaded, plan, output, weights, overwrite=True, **writing)
+        files = [output / name for name in files_of_export(output)]
     else:
         path = output if output.suffix == ".onnx" else output / _ONNX_FILE
         check_output(path.parent, overwrite=True)
         _check_free(path, overwrite)
         require("onnxscript", "onnx")
         result = open_run(run, sparsity)
-        loaded = load_model(
+        loaded = load_weights(
             open_checkpoint(result, model, trust_remote_code), dtype or "fp32", "cpu"
         )
         note("Tracing the model, which can take minutes.")
 
-        from sparsecal._export.onnx import export_onnx
+        from sparsecal._onnx.export import export_onnx
 
         files = export_onnx(loaded, Result(result), _example(loaded), path, **options)
     if json:

@@ -1,7 +1,6 @@
 """sparsecal generate"""
 
 import math
-from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -10,15 +9,21 @@ from typer import Argument, Option
 
 from sparsecal._cli import options as o
 from sparsecal._cli.console import print_json, print_table
-from sparsecal._cli.inputs import device_for, find_checkpoint, load_model, open_checkpoint, open_run
+from sparsecal._cli.inputs import (
+    device_for,
+    find_checkpoint,
+    load_weights,
+    open_checkpoint,
+    open_run,
+)
 from sparsecal._data import encode_prompt
 from sparsecal._errors import InputError
-from sparsecal._run.manifest import MANIFEST, is_export, read_manifest
+from sparsecal._run.manifest import is_export
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from sparsecal._data.checkpoint import Checkpoint
+    from sparsecal._checkpoints.checkpoint import Checkpoint
 
 
 def _encode(checkpoint: "Checkpoint", prompt: str, chat: bool, new_tokens: int) -> list[int]:
@@ -35,13 +40,12 @@ def _encode(checkpoint: "Checkpoint", prompt: str, chat: bool, new_tokens: int) 
 
 
 def _open_export(folder: Path) -> "Checkpoint":
-    read_manifest(folder / MANIFEST)  # a damaged folder is refused in our own words
-    import_module("sparsecal._shipping.auto")  # transformers then needs no code from the folder
+    import_module("sparsecal._loaded.quantizer")  # transformers then needs no code from the folder
     return find_checkpoint(str(folder), trust_remote_code=False)
 
 
 def _require_causal(model: Any, name: str) -> None:
-    from sparsecal._model.scopes import is_causal
+    from sparsecal._transformers.models import is_causal
 
     if model.config.is_encoder_decoder or not (model.can_generate() and is_causal(model)):
         raise InputError(f"{name} is no causal language model")
@@ -127,29 +131,22 @@ def generate(
 
     from sparsecal._decode.accelerate import fused_obstacle
     from sparsecal._decode.meter import Stopwatch, decoded_sparsity
-    from sparsecal._decode.packed import pack_model
-    from sparsecal._hooks.applied import applied_to
+    from sparsecal._loaded.state import make_dense, plan_in
     from sparsecal._model.sites import find_sites
     from sparsecal._resolve import resolve_plan
-    from sparsecal._shipping.finish import release
-    from sparsecal._shipping.load import load_export
-    from sparsecal._sparsify import sparsify
+    from sparsecal._shipping.load import load_export, sparse_from
 
     if result is None:
         network = load_export(run, weights, dtype, device)
         _require_causal(network, checkpoint.name)
-        masks = applied_to(network)
     else:
-        network = load_model(
+        network = load_weights(
             checkpoint, checkpoint.own_dtype if dtype == "auto" else dtype, device, max_memory
         )
         _require_causal(network, checkpoint.name)
-        plan = resolve_plan(result, find_sites(network), **options)
-        if weights:
-            pack_model(network, weights, release)
-        masks = None if dense else sparsify(network, replace(plan, fingerprint=None), kernels=True)
-    if dense and masks is not None:
-        masks.remove()
+        sparse_from(network, resolve_plan(result, find_sites(network), **options), weights)
+    if dense:
+        make_dense(network)
 
     ids = torch.tensor(
         [prompt_ids], device="cpu" if network.device.type == "meta" else network.device
@@ -169,9 +166,9 @@ def generate(
         "path": "dense",
         "reason": "--dense was given",
     }
-    if masks is not None and not dense:
+    if not dense:
         obstacle = fused_obstacle(network) if watch.tokens > 1 else "no token followed the first"
         figures["path"] = "layer by layer" if obstacle else "fused step"
         figures["reason"] = obstacle or "the model is Llama-shaped, and decodes one sequence"
-        figures["sparsity"] = decoded_sparsity(network, masks.plan(), out, ids.numel())
+        figures["sparsity"] = decoded_sparsity(network, plan_in(network), out, ids.numel())
     (print_json if json else _print_figures)(figures)

@@ -16,7 +16,7 @@ from sparsecal._run.run import Run
 from sparsecal._run.store import load_run
 
 if TYPE_CHECKING:
-    from sparsecal._data.checkpoint import Checkpoint
+    from sparsecal._checkpoints.checkpoint import Checkpoint
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 _RUNS = Path("calibration_data", "runs")
@@ -75,7 +75,7 @@ def find_checkpoint(name: str, trust_remote_code: bool) -> "Checkpoint":
     """The checkpoint, with transformers' own logs and progress bars turned off."""
     import transformers
 
-    from sparsecal._data.checkpoint import Checkpoint
+    from sparsecal._checkpoints.checkpoint import Checkpoint
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -95,14 +95,14 @@ def is_other_model(result: Run, checkpoint: "Checkpoint") -> bool:
     return bool(result.settings.recipe.pretrained) and checkpoint.name != result.settings.model
 
 
-def load_model(
+def load_weights(
     checkpoint: "Checkpoint",
     dtype: str,
     device: str | None,
     max_memory: str | None = None,
 ) -> Any:
     """Load the weights, and say where they are."""
-    from sparsecal._data.placement import Placement
+    from sparsecal._checkpoints.placement import Placement
 
     model = checkpoint.load(Placement(dtype, device, max_memory))
     precision = str(model.dtype).removeprefix("torch.")

@@ -31,7 +31,7 @@ def report(
     check_page(output)
     result = open_run(run, sparsity)
 
-    from sparsecal._export.report import page
+    from sparsecal._report import page
 
     write_bytes(output, page(result).encode())
     if json:

@@ -17,7 +17,7 @@ from sparsecal._cli.inputs import (
     Text,
     check_output,
     find_checkpoint,
-    load_model,
+    load_weights,
     new_folder,
 )
 from sparsecal._cli.show import print_summary
@@ -108,7 +108,7 @@ def run(
     check_output(folder, overwrite or resume)
 
     from sparsecal._calibration import calibrate, distributed
-    from sparsecal._data.placement import Placement, check_placement
+    from sparsecal._checkpoints.placement import Placement, check_placement
 
     settings = Settings(
         target,
@@ -137,7 +137,7 @@ def run(
         rank, ranks = distributed.rank_and_size()
         folder = distributed.gather(folder)[0]  # the ranks' clocks may name it differently
         result = calibrate.calibrate_run(
-            load_model(checkpoint, dtype, device, max_memory),
+            load_weights(checkpoint, dtype, device, max_memory),
             checkpoint.batches(windows, batch_size)[rank::ranks],
             replace(settings, recipe=recipe),
             output=folder,

@@ -15,7 +15,7 @@ from sparsecal._cli.inputs import (
     Text,
     check_output,
     device_for,
-    load_model,
+    load_weights,
     new_folder,
     open_checkpoint,
     open_run,
@@ -190,7 +190,7 @@ def sweep(
         note("The sweep gives the whole model one target, in place of the run's globs.")
     checkpoint = open_checkpoint(result, model, trust_remote_code)
     batches = checkpoint.batches(text.windows(checkpoint, dense_prefix), batch_size)
-    loaded = load_model(checkpoint, dtype, device, max_memory)
+    loaded = load_weights(checkpoint, dtype, device, max_memory)
     masked, reference = with_weights(loaded, None, weights)
     chosen = _naming(chosen, checkpoint.name)
 

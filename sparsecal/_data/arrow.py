@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from sparsecal._data.columns import find_columns, missing_column
-from sparsecal._data.formats import READ_SIZE, Record, one_line, open_file, suffix_of
+from sparsecal._data.formats import READ_SIZE, Entry, one_line, open_file, suffix_of
 from sparsecal._errors import InputError, name_some, require
 
 _ROWS_AT_ONCE = 64
@@ -20,7 +20,7 @@ def is_saved_dataset(folder: Path) -> bool:
     return is_split or (folder / "dataset_dict.json").is_file()
 
 
-def read_file(path: Path, wanted: tuple[str, ...]) -> Iterator[Record]:
+def read_file(path: Path, wanted: tuple[str, ...]) -> Iterator[Entry]:
     pyarrow = require("pyarrow", "parquet")
     read = _parquet if suffix_of(path) == ".parquet" else _ipc
     with open_file(path, "rb") as file:
@@ -33,7 +33,7 @@ def read_file(path: Path, wanted: tuple[str, ...]) -> Iterator[Record]:
 
 def read_dataset(
     name: str, config: str | None, split: str | None, wanted: tuple[str, ...]
-) -> Iterator[Record]:
+) -> Iterator[Entry]:
     datasets = require("datasets", "datasets")
     try:
         if is_saved_dataset(Path(name)):

@@ -25,7 +25,7 @@ MAX_TITLE = 20  # lines above a table's header
 NO_DELIMITER = "\0"  # with one column, a comma is part of the text
 READ_SIZE = 1 << 16
 
-Record = tuple[str, Any]  # where it stands, for messages; a string or a mapping of columns
+Entry = tuple[str, Any]  # where it stands, for messages; a string or a mapping of columns
 
 _ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 _NOT_SPACE = re.compile(r"\S")
@@ -47,7 +47,7 @@ def read_plain(path: Path, encoding: str | None) -> Iterator[str]:
             yield part
 
 
-def read_records(path: Path, encoding: str | None, wanted: tuple[str, ...]) -> Iterator[Record]:
+def read_records(path: Path, encoding: str | None, wanted: tuple[str, ...]) -> Iterator[Entry]:
     suffix = suffix_of(path)
     with open_file(path, "rt", encoding) as file:
         if suffix in (".csv", ".tsv"):
@@ -108,7 +108,7 @@ def _not_json(where: str, error: Exception) -> InputError:
     return InputError(f"{where}: not valid JSON ({reason})")
 
 
-def _json_lines(file: IO[str], path: Path) -> Iterator[Record]:
+def _json_lines(file: IO[str], path: Path) -> Iterator[Entry]:
     for number, line in enumerate(_lines(file, path), 1):
         line = line.removeprefix("\ufeff")  # files that were joined keep their byte-order marks
         if line and not line.isspace():
@@ -133,7 +133,7 @@ class _JsonFile:
     def where(self) -> str:
         return f"{self.path}, line {self.line}"
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[Entry]:
         """The items of arrays, or objects one after another as `Dataset.to_json` writes them."""
         while self._peek():
             if not self._skip("["):
@@ -145,7 +145,7 @@ class _JsonFile:
                 if not self._skip("]"):
                     raise InputError(f"{self.where}: not valid JSON (Expecting ',' or ']')")
 
-    def _value(self) -> Record:
+    def _value(self) -> Entry:
         self._peek()
         while True:
             try:
@@ -215,7 +215,7 @@ def _header(
     return lone
 
 
-def _table(file: IO[str], path: Path, wanted: tuple[str, ...]) -> Iterator[Record]:
+def _table(file: IO[str], path: Path, wanted: tuple[str, ...]) -> Iterator[Entry]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     lines = _lines(file, path)
     head = list(islice(lines, MAX_TITLE + 1))

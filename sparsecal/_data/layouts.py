@@ -25,7 +25,7 @@ def read_record(record: Any, where: str, source: Source, findings: Findings) -> 
         record = flattened(record)
     names = columns.find_columns(record, source.columns, where)
     try:
-        document = _Record(record, names, where, findings).read(source)
+        document = _Fields(record, names, where, findings).read(source)
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
     except RecursionError:
@@ -35,7 +35,7 @@ def read_record(record: Any, where: str, source: Source, findings: Findings) -> 
     return document or ""
 
 
-class _Record:
+class _Fields:
     def __init__(
         self, record: dict[str, Any], names: dict[str, str], where: str, findings: Findings
     ) -> None:

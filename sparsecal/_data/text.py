@@ -34,7 +34,7 @@ def read_text(
 def _documents(source: Source, findings: Findings) -> Iterator[Iterable[str] | Example]:
     """Each example, and each document of prose in parts."""
 
-    def from_records(records: Iterable[formats.Record]) -> Iterator[list[str] | Example]:
+    def from_records(records: Iterable[formats.Entry]) -> Iterator[list[str] | Example]:
         for where, record in records:
             if document := read_record(record, where, source, findings):
                 yield [document] if isinstance(document, str) else document

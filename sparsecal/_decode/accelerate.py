@@ -11,7 +11,7 @@ from sparsecal._decode.layout import contiguous_state, input_major
 from sparsecal._decode.llama import NotCoveredError, check_family, read_decoder
 from sparsecal._decode.packed import PackedLinear
 from sparsecal._errors import warn
-from sparsecal._hooks.mask import Mask
+from sparsecal._hooks.mask import Mask, no_mask
 from sparsecal._model.positions import Positions
 from sparsecal._model.sites import Site, find_sites
 from sparsecal._model.wrappers import unwrap
@@ -53,8 +53,8 @@ def accelerate(
         yield ()
         return
     on_gpu = _wants_gpu_step(inner)
-    sites, no_mask = choose_sites(model, find_sites(model), masks, on_gpu), Mask([0.0])
-    if not any(site in masks and any(masks[site].chosen) for site in sites):
+    sites, unmasked = choose_sites(model, find_sites(model), masks, on_gpu), no_mask()
+    if not any(site in masks and any(masks[site].limits.chosen) for site in sites):
         warn(
             "no masked layer suits the kernels, so nothing gets faster: they take plain linear "
             "layers in fp32, bf16 or fp16 on a CPU, and Llama-shaped models on a CUDA GPU"
@@ -65,7 +65,7 @@ def accelerate(
             if not isinstance(site.module, PackedLinear):
                 undo.enter_context(input_major(site.module))
         for site in sites:
-            forwards[site.module] = SparseForward(site, masks.get(site, no_mask), positions)
+            forwards[site.module] = SparseForward(site, masks.get(site, unmasked), positions)
             undo.enter_context(_standing_in(site.module, "forward", forwards[site.module]))
         try:
             decoder = read_decoder(inner, forwards)
@@ -92,7 +92,7 @@ def fused_obstacle(model: nn.Module) -> str | None:
         return inner.forward.obstacle
     forwards = {m: m.forward for m in inner.modules() if isinstance(m.forward, SparseForward)}
     try:
-        read_decoder(inner, forwards)
+        read_decoder(inner, forwards) if forwards else check_family(inner)
     except NotCoveredError as error:
         return str(error)
     return "the kernels are off"

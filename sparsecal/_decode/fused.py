@@ -11,35 +11,26 @@ times slower than usual. That is why so little of it is left on this path.
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from sparsecal._decode.cache import (
-    CACHE_NAME,
-    CACHE_NAMES,
-    Slots,
-    cache_obstacle,
-    move_to_slots,
-    slots_of,
-)
+from sparsecal._decode.cache import Slots, cache_obstacle
 from sparsecal._decode.cpu_step import CpuStep
 from sparsecal._decode.llama import Decoder, NotCoveredError
 from sparsecal._decode.trial import start_gpu_step
 from sparsecal._decode.watch import Watch
 from sparsecal._errors import warn
 from sparsecal._model.positions import Positions
+from sparsecal._transformers.caches import CACHE_NAMES, cache_in, causal_output
 
 # (a token, its position, the cache's slots, whether it is in the dense prefix) -> logits
 Step = Callable[[int, int, Slots, bool], Tensor]
 
+_OUTPUT, _CACHE_NAME = causal_output()
 _UNDERSTOOD = {"input_ids", "attention_mask", "position_ids", *CACHE_NAMES}
 _UNDERSTOOD |= {"use_cache", "logits_to_keep", "return_dict"}
-
-
-def _cache_in(arguments: dict[str, Any]) -> Any:
-    return arguments.get("cache", arguments.get("past_key_values"))
 
 
 class FusedForward:
@@ -55,26 +46,28 @@ class FusedForward:
         self._has_dropout = any(m.self_attn.attention_dropout for m in model.model.layers)
         rope_type = decoder.rotary.rope_type
         self._has_moving_rope = "dynamic" in rope_type or rope_type == "longrope"
+        self._slots: WeakKeyDictionary[Any, Slots] = WeakKeyDictionary()  # of each living cache
         self.expected: tuple[Any, Slots | None] = None, None  # see `NextInputs`
         self.obstacle: str | None = "no token has been decoded"  # None if the last call was fused
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self._layer_by_layer(args, kwargs)
-        ids, cache = args[0] if args else kwargs.get("input_ids"), _cache_in(kwargs)
+        ids, cache = args[0] if args else kwargs.get("input_ids"), cache_in(kwargs)
         (expected_ids, slots), self.expected = self.expected, (None, None)
         obstacle = self._call_obstacle(ids, args, kwargs) or self._watch.hook()
         if not obstacle and (slots is None or ids is not expected_ids):
-            obstacle, slots = self._model_obstacle(), slots_of(cache, self._decoder)
+            obstacle, slots = self._model_obstacle(), self.slots_of(cache)
             if not (obstacle or slots or (obstacle := cache_obstacle(cache, self._decoder))):
-                slots = move_to_slots(cache, self._decoder)
+                slots = self._slots[cache] = Slots(cache.layers, self._decoder)
         self.obstacle = obstacle
         if obstacle or slots is None:
             return self._layer_by_layer(args, kwargs)
 
         # Its `__init__` alone would take a twentieth of a small model's step.
-        output = CausalLMOutputWithPast.__new__(CausalLMOutputWithPast)
-        output["logits"], output[CACHE_NAME] = self._decode(ids, slots, kwargs), cache
+        output = _OUTPUT.__new__(_OUTPUT)
+        output["logits"], output[_CACHE_NAME] = self._decode(ids, slots, kwargs), cache
+        slots.advance(cache.layers)
         return output
 
     def _decode(self, ids: Any, slots: Slots, kwargs: dict[str, Any]) -> Tensor:
@@ -87,9 +80,7 @@ class FusedForward:
         # Positions that restart, as in packed sequences, count only where there is no mask.
         tokens_before = min(seen, position) if kwargs.get("attention_mask") is None else seen
         assert callable(self._step)
-        logits = self._step(token, position, slots, tokens_before < self._positions.first_dense)
-        slots.filled += 1
-        return logits
+        return self._step(token, position, slots, tokens_before < self._positions.first_dense)
 
     def _layer_by_layer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._positions.enter(self._owner, args, kwargs)
@@ -104,7 +95,7 @@ class FusedForward:
         """Why a step cannot answer this call, or None."""
         if type(ids) is not Tensor or ids.shape != (1, 1) or ids.is_floating_point() or args[1:]:
             return "the call is not one token of one sequence, as with a batch or beams"
-        if _cache_in(kwargs) is None or kwargs.get("use_cache") is False:
+        if cache_in(kwargs) is None or kwargs.get("use_cache") is False:
             return "the call has no cache"
         for name in kwargs.keys() - _UNDERSTOOD:
             if kwargs[name] is not None and kwargs[name] is not False:
@@ -138,10 +129,16 @@ class FusedForward:
         return self._step if isinstance(self._step, str) else None
 
     def slots_of(self, cache: Any) -> Slots | None:
-        return slots_of(cache, self._decoder)
+        """The slots that hold this whole cache, if there are any and one of them is free."""
+        slots = self._slots.get(cache) if hasattr(cache, "layers") else None
+        return slots if slots is not None and slots.serves(cache.layers) else None
+
+    @property
+    def is_next_token(self) -> bool:
+        return self.expected[1] is not None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """As with hooks, a copy of the model is dense."""
+        """A copy of the model has no kernels."""
         return partial, (type(self._model).forward, self._model)
 
 
@@ -162,7 +159,7 @@ class NextInputs:
             and kwargs.get("next_sequence_length") == 1
             and kwargs.keys() - _UNDERSTOOD == {"next_sequence_length"}
         )
-        slots = self._forward.slots_of(_cache_in(kwargs)) if is_next_token else None
+        slots = self._forward.slots_of(cache_in(kwargs)) if is_next_token else None
         if slots is None or args[0].device != slots.keys.device:
             return self.__wrapped__(*args, **kwargs)
         del kwargs["next_sequence_length"]

@@ -61,8 +61,8 @@ class SparseForward:
 
     def operands(self, dtype: torch.dtype) -> tuple[Any, ...]:
         """The arguments of `sparse_product` that follow the rows."""
-        mask = self.mask
-        limits = mask.threshold[dtype], mask.bound[dtype], mask.second[dtype], mask.second_of_mean
+        own = self.mask.limits
+        limits = own.threshold[dtype], own.bound[dtype], own.second[dtype], self.mask.second_of_mean
         return self.scales, self.module._parameters.get("bias"), self.learned_bias, *limits
 
     def takes(self, dtype: torch.dtype) -> bool:
@@ -100,7 +100,7 @@ class SparseForward:
         return PackedLinear.forward if self.is_packed else dense_forward
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """As with hooks, a copy of the model is dense."""
+        """A copy of the model has no kernels."""
         return partial, (self._dense_forward, self.module)
 
 

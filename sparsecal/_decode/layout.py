@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from sparsecal._data.placement import is_emulated
+from sparsecal._checkpoints.placement import is_emulated
 from sparsecal._decode.long_product import widened_product
 from sparsecal._kernels.cpu.product import transposed
-from sparsecal._model.wrappers import is_a
+from sparsecal._transformers.models import is_conv1d
 
 
 def weight_rows(module: nn.Module) -> Tensor:
@@ -34,9 +34,8 @@ def own_forward(module: nn.Module) -> Any:
 def is_plain_linear(module: nn.Module) -> bool:
     """Whether this is a Linear or Conv1D that only multiplies, by a weight that is in memory."""
     kind, weight = type(module), module._parameters.get("weight")
-    is_conv1d = is_a(module, "transformers.pytorch_utils.Conv1D") and kind.__name__ == "Conv1D"
     return (
-        (kind.forward is nn.Linear.forward or is_conv1d)
+        (kind.forward is nn.Linear.forward or (is_conv1d(module) and kind.__name__ == "Conv1D"))
         and own_forward(module) is None
         and type(weight) is nn.Parameter
         and weight.layout is torch.strided
@@ -75,6 +74,19 @@ def input_major(module: Any) -> Iterator[None]:
             _flip(module.weight)
 
 
+def restore_layouts(model: nn.Module) -> None:
+    """Store every plain layer's weight as torch does."""
+    for module in () if is_sharded(model) else filter(is_plain_linear, model.modules()):
+        weight: Any = module.weight
+        if not weight.is_contiguous():
+            _flip(weight)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """Whether FSDP manages any of its weights. During a call, those look like plain ones."""
+    return any("_is_fsdp_managed_module" in vars(module) for module in model.modules())
+
+
 def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
@@ -109,3 +121,6 @@ def contiguous_state(_: nn.Module, state: dict[str, Any], prefix: str, __: Any) 
             if key not in copies:
                 copies[key] = value.contiguous()
             state[name] = copies[key]
+
+
+dense_forward.__module__ = contiguous_state.__module__ = "sparsecal.hf"  # what pickle stores

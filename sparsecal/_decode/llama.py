@@ -10,19 +10,10 @@ from torch import Tensor, nn
 from sparsecal._decode.layers import SparseForward
 from sparsecal._decode.layout import own_forward
 from sparsecal._decode.packed import PackedEmbedding, PackedLinear
-from sparsecal._model.wrappers import is_a
+from sparsecal._hooks.mask import Mask
+from sparsecal._transformers.families import family_of, is_part_of, window_of
 
-FAMILIES = {
-    "llama": "Llama",  # SmolLM and SmolLM2 too
-    "mistral": "Mistral",
-    "ministral": "Ministral",
-    "qwen2": "Qwen2",
-    "qwen3": "Qwen3",
-    "smollm3": "SmolLM3",
-}
-_PARTS = ("ForCausalLM", "Model", "DecoderLayer", "Attention", "MLP", "RMSNorm", "RotaryEmbedding")
-_STOCK = (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU, PackedLinear, PackedEmbedding)
-_SILU = "transformers.activations.SiLUActivation"
+_STOCK = (nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU, PackedLinear, PackedEmbedding, Mask)
 
 
 class NotCoveredError(Exception):
@@ -80,15 +71,10 @@ class Decoder:
 
 def check_family(model: Any) -> None:
     """Raise unless every module is the one that transformers builds for a family known here."""
-    family = getattr(getattr(model, "config", None), "model_type", None)
-    home = f"transformers.models.{family}.modeling_{family}"
-    if family not in FAMILIES or not is_a(model, f"{home}.{FAMILIES[family]}ForCausalLM"):
+    if (family := family_of(model)) is None:
         raise NotCoveredError(f"{type(model).__name__} is no Llama-shaped causal language model")
-    expected = {f"{home}.{FAMILIES[family]}{part}.forward" for part in _PARTS}
     for name, module in model.named_modules():
-        forward = type(module).forward
-        is_stock = type(module) in _STOCK or is_a(module, _SILU)
-        if not (is_stock or f"{forward.__module__}.{forward.__qualname__}" in expected):
+        if not (type(module) in _STOCK or is_part_of(family, module)):
             raise NotCoveredError(f"{name or 'the model'} is a {type(module).__name__}")
         if not isinstance(own_forward(module), SparseForward | None):
             raise NotCoveredError(f"{name or 'the model'} has a forward of its own")
@@ -139,7 +125,7 @@ def read_decoder(model: Any, forwards: Mapping[nn.Module, SparseForward]) -> Dec
             tuple(None if each is None else norm(each) for each in norms),
             attention.scaling,
             bool(getattr(attention, "use_rope", True)),
-            _window(config, attention.layer_idx),
+            window_of(config, attention.layer_idx),
         )
 
     modules = base.layers[: config.num_hidden_layers]
@@ -157,12 +143,6 @@ def read_decoder(model: Any, forwards: Mapping[nn.Module, SparseForward]) -> Dec
     )
     _check_shapes(decoder)
     return decoder
-
-
-def _window(config: Any, index: int) -> int | None:
-    if config.model_type in ("llama", "mistral"):
-        return config.sliding_window if config.model_type == "mistral" else None
-    return config.sliding_window if config.layer_types[index] == "sliding_attention" else None
 
 
 def _check_shapes(decoder: Decoder) -> None:

@@ -64,7 +64,9 @@ def decoded_sparsity(model: nn.Module, plan: Plan, ids: Tensor, prompt_length: i
     The model has these masks on. One more pass replays the steps, since counting would slow them.
     """
     masks = build_masks(find_sites(model), plan)
-    counters = {site: _MaskedZeros(site, mask) for site, mask in masks.items() if any(mask.chosen)}
+    counters = {
+        site: _MaskedZeros(site, mask) for site, mask in masks.items() if any(mask.limits.chosen)
+    }
     decoded = torch.arange(ids.shape[1] - 1, device=ids.device)[None] >= prompt_length
     counting = Positions(model, max(prompt_length, first_dense(plan.dense_prefix)))
     with Tap(counting, counters), as_if_decoded(decoded):

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from sparsecal._decode.layout import is_plain_bias, is_plain_linear, needs_gradient, weight_rows
 from sparsecal._decode.long_product import suits_matrix_unit, unpacked_product
+from sparsecal._decode.readers import weights_read_outside
 from sparsecal._errors import InputError, name_some, warn
 from sparsecal._kernels.cpu import packing, prompt, simd
 from sparsecal._kernels.cpu.product import MAX_TOKENS, sparse_product
 from sparsecal._kernels.unpack import weights_of
 from sparsecal._model.sites import find_sites, rounded_to
-from sparsecal._model.wrappers import is_transformers_model
 from sparsecal._run.widths import WIDTHS, Weights, Width
+from sparsecal._transformers.models import forget_lost_ties
 
 PROMPT_TOKENS = 4  # from this many unmasked tokens on, the prompt's kernel is the faster one
 
@@ -29,6 +30,8 @@ class PackedLinear(nn.Module):
 
     Its buffers are integers, so that casting the model to another dtype leaves them alone.
     """
+
+    __module__ = "sparsecal.hf"  # the name that pickle stores
 
     rows: Tensor  # uint8 [inputs * rows per input, bytes]
     scales: Tensor  # int16 [outputs]: the bits of each output's bf16 scale
@@ -101,6 +104,8 @@ class PackedLinear(nn.Module):
 class PackedEmbedding(nn.Module):
     """An embedding that was tied to the output head, and now reads the head's rounded weights."""
 
+    __module__ = "sparsecal.hf"
+
     like: Tensor
 
     def __init__(self, head: PackedLinear, dtype: torch.dtype) -> None:
@@ -122,19 +127,31 @@ def packed_weights(model: nn.Module) -> Weights | None:
     return rounded_to(find_sites(model))
 
 
-def packable(model: nn.Module, weights: Weights) -> Iterator[tuple[str, Weights]]:
+def state_size(model: nn.Module) -> int:
+    """How many numbers the parameters and packed weights hold, counted once for each name."""
+    modules = (module for _, module in model.named_modules(remove_duplicate=False))
+    packed = sum(module.rows.numel() for module in modules if isinstance(module, PackedLinear))
+    return packed + sum(each.numel() for _, each in model.named_parameters(remove_duplicate=False))
+
+
+def _packable(
+    model: nn.Module, weights: Weights, read: set[Tensor]
+) -> Iterator[tuple[str, Weights]]:
     """The name and the width of each layer that `pack_model` replaces."""
     names, left = {module: name for name, module in model.named_modules()}, set()
     for site in find_sites(model):
         role = site.layers[0].role
         if role in ("router", "adapter"):
             continue  # they are small, and much depends on them
-        if site.obstacle or not is_plain_linear(site.module):
+        if site.obstacle or not is_plain_linear(site.module) or site.module.weight in read:
             left.add(names[site.module])
         else:
             yield names[site.module], WIDTHS[weights].head if role == "head" else weights
     if left:
-        warn(f"these are no plain linear layers, and keep their weights: {name_some(sorted(left))}")
+        warn(
+            "these are no plain linear layers, or the model reads their weights itself, so they "
+            f"are not rounded: {name_some(sorted(left))}"
+        )
 
 
 def replace_layer(model: nn.Module, name: str, weights: Weights) -> PackedLinear:
@@ -162,7 +179,7 @@ def pack_model(
 
     `release` gets each old weight that the model no longer holds.
     """
-    chosen = list(packable(model, weights))
+    chosen = list(_packable(model, weights, weights_read_outside(model, release)))
     if not chosen:
         raise InputError(f"{type(model).__name__} has no plain linear layer to round to {weights}")
     for name, own in chosen:
@@ -178,7 +195,7 @@ def pack_model(
 
 
 def rounded_copy(model: Any, weights: Weights | None) -> Any:
-    """A dense copy of the model with these weights. It shares every tensor that is not rounded."""
+    """A copy of the model with these weights. It shares every tensor that is not rounded."""
     if (own := packed_weights(model)) and weights not in (None, own):
         raise InputError(f"the model's weights are {own} already: start from the checkpoint's")
     tensors = (*model.parameters(), *model.buffers())
@@ -186,13 +203,3 @@ def rounded_copy(model: Any, weights: Weights | None) -> Any:
     if weights and not own:
         pack_model(twin, weights)
     return twin
-
-
-def forget_lost_ties(model: nn.Module) -> None:
-    """transformers lists the weights that are tied, and would look for those that are packed."""
-    for module in filter(is_transformers_model, model.modules()):
-        names = {name for name, _ in module.named_parameters(remove_duplicate=False)}
-        ties: Any = getattr(module, "all_tied_weights_keys", {})
-        kept = {target: source for target, source in ties.items() if {target, source} <= names}
-        if kept != ties:
-            vars(module).update(all_tied_weights_keys=kept, _tied_weights_keys=kept or None)

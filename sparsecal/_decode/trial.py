@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from sparsecal._decode.cache import CACHE_NAME, Slots
+from sparsecal._decode.cache import Slots
 from sparsecal._decode.llama import Decoder, NotCoveredError
 from sparsecal._decode.packed import rounded_copy
+from sparsecal._transformers.caches import causal_output
 
 _PROMPT = 70  # tokens: more than attention loads at once
 # The step keeps its activations in fp32 where the model rounds them to 16 bits, so the two differ
@@ -51,11 +52,16 @@ def _check_mask(decoder: Decoder) -> None:
 
 def _check_against_dense(step: Callable[..., Tensor], model: Any, decoder: Decoder) -> None:
     dense, cache = rounded_copy(model, None).eval(), DynamicCache(config=model.config)
+    for module in dense.modules():  # a loaded model's copy has masks, which its hooks apply
+        module._forward_pre_hooks.clear()
+        module._forward_hooks.clear()
     ids = torch.arange(_PROMPT + 1, device=decoder.device)[None] * 7 % decoder.vocabulary
     token = int(ids[0, -1])
 
     def dense_step(ids: Tensor) -> Tensor:
-        return dense.forward(ids, use_cache=True, **{CACHE_NAME: cache}).logits  # runs no hook
+        return dense.forward(
+            ids, use_cache=True, **{causal_output()[1]: cache}
+        ).logits  # runs no hook
 
     dense_step(ids[:, :-1])
     slots = Slots(cache.layers, decoder)

@@ -12,6 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
+from sparsecal._hooks.hook import inert
+from sparsecal._transformers.models import is_idle_hook
+
 _SHAPE_AND_DTYPE = attrgetter("shape", "dtype")
 
 
@@ -36,7 +39,7 @@ class Watch:
             each
             for module in model.modules()
             for each in (module._modules, module._parameters, module._buffers)
-            if each is not module._buffers or held & set(map(id, each.values()))
+            if each is module._modules or held & set(map(id, each.values()))
         )
         self._registries = [each.values() for each in registries if each]  # live views
         self._attributes = [vars(module) for module in self._inner]
@@ -46,6 +49,9 @@ class Watch:
         ]
         self._members, self._views = self._current_members(), self._current_views()
         self._harmless_hooks: list[int] = []
+
+    def covers(self, module: nn.Module) -> bool:
+        return module is self._model or module in self._inner
 
     def change(self) -> str | None:
         """What has been replaced since the start, or None."""
@@ -89,11 +95,11 @@ class Watch:
 
 def _is_harmless(hook: Any, is_on_base_model: bool) -> bool:
     """Whether nothing is lost if this hook is not called."""
-    home = getattr(hook, "__module__", None) or ""
+    is_ours = (getattr(hook, "__module__", None) or "").startswith("sparsecal.")
     return (
         # Ours on the base model only tell the layers inside it where the tokens stand.
-        (is_on_base_model and home.startswith("sparsecal."))
-        or home == "sparsecal._hooks"  # what a copy of a model has in place of our hooks
-        # These stay after a call with output_hidden_states, and do nothing in any other.
-        or home == "transformers.utils.output_capturing"
+        (is_on_base_model and is_ours)
+        or getattr(getattr(hook, "__self__", None), "is_in_kernel", False)  # a mask's own
+        or hook is inert
+        or is_idle_hook(hook)
     )

@@ -1,4 +1,4 @@
-"""Remembers which models have masks on, so that nothing mistakes one of them for dense."""
+"""Which models have masks on, so that nothing mistakes one of them for dense."""
 
 from typing import Protocol
 from weakref import WeakKeyDictionary, ref
@@ -6,14 +6,12 @@ from weakref import WeakKeyDictionary, ref
 from torch import nn
 
 from sparsecal._errors import InputError
+from sparsecal._hooks.mask import Mask
 from sparsecal._model.sites import find_sites
 from sparsecal._model.wrappers import unwrap
-from sparsecal._run.plan import Plan
 
 
 class Applied(Protocol):
-    def plan(self) -> Plan: ...
-
     def remove(self) -> None: ...
 
 
@@ -34,13 +32,17 @@ def forget(masks: Applied) -> None:
 
 
 def applied_to(model: nn.Module) -> Applied | None:
-    """The masks that are on this model, on a part of it, or on the model that it is a part of."""
+    """The `sparsify` that is on this model, on a part of it, or on a model that holds it."""
     found = (_APPLIED[module]() for module in model.modules() if module in _APPLIED)
     return next(filter(None, found), None)
 
 
+def holds_masks(model: nn.Module) -> bool:
+    """Whether this is a loaded model, a part of one, or has one inside."""
+    return any(isinstance(module, Mask) for module in model.modules())
+
+
 def require_dense(model: nn.Module, action: str) -> None:
-    if isinstance(model, nn.Module) and applied_to(model):
-        raise InputError(
-            f"{action} starts from the dense model: remove the masks of sparsify first"
-        )
+    if isinstance(model, nn.Module) and (holds_masks(model) or applied_to(model)):
+        cure = "load its checkpoint" if holds_masks(model) else "remove the masks of sparsify first"
+        raise InputError(f"{action} starts from the dense model: {cure}")

@@ -1,9 +1,7 @@
-"""The wrapper around every function that sparsecal registers on a module."""
+"""The wrapper around every function that sparsecal registers on a user's own model."""
 
 from collections.abc import Callable
 from typing import Any
-
-from sparsecal._hooks import make_inert
 
 
 class Hook:
@@ -17,3 +15,14 @@ class Hook:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return make_inert, ()
+
+
+def inert(*_: Any) -> None:
+    """What a hook becomes in a copy of a model: it does nothing."""
+
+
+def make_inert() -> Callable[..., None]:
+    return inert
+
+
+inert.__module__ = make_inert.__module__ = "sparsecal.hf"  # the name that pickle stores

@@ -1,112 +1,237 @@
 """The mask at one site: zero the small inputs, and optionally clip and add a learned bias."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from sparsecal._errors import InputError
-from sparsecal._hooks.visitor import Order, Visitor
+from sparsecal._hooks.limits import Limits
+from sparsecal._hooks.visitor import Order, Visitor, input_of, visit
 from sparsecal._model.positions import Rows
 from sparsecal._model.sites import Site
-from sparsecal._run.plan import Plan, mean_sparsity
+from sparsecal._run.plan import Plan, Rule, mean_sparsity
 from sparsecal._run.widths import HEAD_MULTIPLE, SECOND_MULTIPLE
 
-_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+# What decides whether an input reads its second row: a multiple of the layer's threshold, or in
+# an unmasked head a multiple of the token's mean magnitude.
+SecondRows = Literal["threshold", "mean"] | None
 
 
-def _rounded_up(values: Sequence[Sequence[float]], dtype: torch.dtype) -> Tensor:
-    """The least values of the dtype that are not below these.
+def _zeroed(x: Tensor, largest: float | Tensor, dense: Tensor | None) -> Tensor:
+    """Zero every magnitude up to `largest`, outside the dense rows."""
+    if isinstance(largest, Tensor) or torch.compiler.is_compiling():
+        small = x.abs() <= largest
+        return x.masked_fill(small if dense is None else small & ~dense[..., None], 0)
+    masked = torch.hardshrink(x, largest)  # several times faster than masked_fill, which branches
+    if dense is not None and x.is_cpu and not masked.requires_grad:
+        masked[dense] = x[dense]  # far faster than `where`, but a GPU would have to wait
+    elif dense is not None:
+        masked = torch.where(dense[..., None], x, masked)
+    return masked
 
-    torch rounds a Python number to the nearest before comparing, and if that is below the
-    threshold, a value that should be masked is kept.
+
+class _StraightThrough(torch.autograd.Function):
+    """`_zeroed`, which passes all gradients on as if it had zeroed nothing.
+
+    The true gradient is 0 at a masked input, and blind to its growing past the threshold.
+    Averaged over the inputs, with those jumps counted, a mask's slope is close to 1.
     """
-    exact = torch.tensor(values, dtype=torch.float64, device="cpu")
-    nearest = exact.to(dtype)
-    return nearest.where(nearest >= exact, nearest.nextafter(torch.full_like(nearest, math.inf)))
+
+    @staticmethod
+    def forward(_: Any, x: Tensor, largest: float | Tensor, dense: Tensor | None) -> Tensor:
+        return _zeroed(x, largest, dense)
+
+    @staticmethod
+    def backward(_: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient, None, None
 
 
-class Mask(Visitor):
-    """`thresholds` and `bounds` have an entry, and `bias` a row, for each layer of the site.
+def _stamp(bits: Tensor) -> Any:
+    """Something that changes when the tensor's values do. A GPU is not waited for."""
+    if bits.is_cpu or (bits.is_inference() and not bits.is_meta):
+        return bits.tolist()
+    return id(bits), bits.is_meta or bits._version
 
-    An expert with no threshold stays dense. On a layer with second rows, an input reads its own
-    from a magnitude of `second` on, or from `second_of_mean` times its token's mean magnitude.
+
+class Mask(nn.Module, Visitor):
+    """A `Tap` applies it to a user's own model. In a loaded model, it is a child of its layer.
+
+    Its buffers hold the bits of floats as integers, which no cast changes. They have an entry for
+    each layer of the site, and NaN where there is no value: an expert with no threshold is dense.
     """
 
+    __module__ = "sparsecal.hf"  # the name that pickle stores
     order = Order.MASK
+
+    thresholds: Tensor  # float64 [layers]
+    bounds: Tensor  # float64 [layers]: the max values, which apply only if it clips
+    sparsities: Tensor  # float64 [layers]: what each threshold gave in calibration
+    learned_bias: Tensor | None  # float32 [layers, outputs]
+
+    # What is set while a model runs, and is left out of a copy.
+    is_training = False  # the thresholds move, and gradients pass straight through
+    is_in_kernel = False  # a kernel does its work
+    rows_of: Callable[[Tensor], Rows] | None = None  # for its own hooks
+    on_train: Callable[[], None] | None = None
+    _read_at: Any = None
+    _limits: Limits
+    second_of_mean: float
+    _PASSING = ("is_training", "is_in_kernel", "rows_of", "on_train", "_read_at", "_limits")
 
     def __init__(
         self,
-        thresholds: Sequence[float | None],
-        bounds: Sequence[float] | None = None,
-        bias: Tensor | None = None,
-        second: float = 0.0,
-        second_of_mean: float = 0.0,
+        values: Sequence[tuple[float | None, float | None, float | None]],
+        bias: np.ndarray | None = None,
+        clips: bool = False,
+        second_rows: SecondRows = None,
     ) -> None:
-        self.bias, self.second_of_mean = bias, second_of_mean
-        self.second = {dtype: float(_rounded_up([[second]], dtype)) for dtype in _DTYPES}
-        self.changes_output = bias is not None
-        self.chosen = [threshold is not None for threshold in thresholds]
-        self.masks = any(thresholds)
-        self.clips = bounds is not None
-        limits = [[each or 0.0 for each in thresholds], bounds or [math.inf] * len(thresholds)]
+        """`values` has the threshold, the max value and the sparsity of each layer."""
+        super().__init__()
+        self.clips, self.second_rows, self.changes_output = clips, second_rows, bias is not None
+        self._handles: list[RemovableHandle] = []
+        columns = np.array(values, np.float64).T
         with torch.inference_mode(False):
-            # Per dtype, [2, layers]: the thresholds, then the bounds.
-            self._limits = {dtype: _rounded_up(limits, dtype) for dtype in _DTYPES}
-        self.threshold = {dtype: float(each[0, 0]) for dtype, each in self._limits.items()}
-        self.bound = {dtype: float(each[1, 0]) for dtype, each in self._limits.items()}
-        self._largest_masked = {
-            dtype: float(each[0, 0].nextafter(each.new_zeros(())))
-            for dtype, each in self._limits.items()
-        }
+            for name, column in zip(("thresholds", "bounds", "sparsities"), columns, strict=True):
+                self.register_buffer(name, torch.from_numpy(column.copy().view(np.int64)))
+            bits = None if bias is None else torch.from_numpy(bias.view(np.int32))
+            self.register_buffer("learned_bias", bits)
+        self._read()
+
+    def values(self, name: str) -> list[float]:
+        bits = self.get_buffer(name)
+        return [math.nan] * len(bits) if bits.is_meta else bits.cpu().view(torch.float64).tolist()
+
+    def set_thresholds(self, values: np.ndarray) -> None:
+        with torch.inference_mode(self.thresholds.is_inference()):
+            self.thresholds.copy_(torch.from_numpy(values.copy().view(np.int64)))
+        self._read()
+
+    @property
+    def bias(self) -> Tensor | None:
+        return None if self.learned_bias is None else self.learned_bias.view(torch.float32)
+
+    @property
+    def limits(self) -> Limits:
+        """It follows the buffers, however they are written. A new object shows a change."""
+        if not torch.compiler.is_compiling() and self._read_at != self._stamps():
+            self._read()
+        return self._limits
+
+    def _stamps(self) -> list[Any]:
+        buffers: Any = self._buffers
+        return [_stamp(buffers["thresholds"]), self.clips and _stamp(buffers["bounds"])]
+
+    def _read(self) -> None:
+        thresholds = self.values("thresholds")
+        bounds = self.values("bounds") if self.clips else [math.inf] * len(thresholds)
+        second = SECOND_MULTIPLE * thresholds[0] if self.second_rows == "threshold" else 0.0
+        of_mean = HEAD_MULTIPLE * self.values("sparsities")[0] if self.second_rows == "mean" else 0
+        limits = Limits(thresholds, bounds, 0.0 if math.isnan(second) else second)
+        vars(self).update(_limits=limits, second_of_mean=float(of_mean), _read_at=self._stamps())
 
     def before(self, x: Tensor, rows: Rows) -> Tensor:
         if x.is_nested:
             parts = [self.before(part, rows) for part in x.unbind()]
             return torch.nested.as_nested_tensor(parts, layout=x.layout)
-        threshold: float | Tensor = self.threshold[x.dtype]
-        bound: float | Tensor = self.bound[x.dtype]
-        if rows.expert is not None:
-            limits = self._limits[x.dtype].to(x.device, non_blocking=True)
-            threshold, bound = limits[:, rows.expert, None]  # each [rows, 1]
-        masks = self.masks and not rows.is_prompt
-        if masks and rows.expert is None and not torch.compiler.is_compiling():
-            # The same mask, several times faster in eager mode, where masked_fill branches.
-            masked = torch.hardshrink(x, self._largest_masked[x.dtype])
-            x = masked if rows.dense is None else torch.where(rows.dense[..., None], x, masked)
-        elif masks:
-            small = x.abs() < threshold
-            x = x.masked_fill(small if rows.dense is None else small & ~rows.dense[..., None], 0)
-        return x.clamp(-bound, bound) if self.clips else x  # type: ignore[arg-type]
+        limits = self.limits
+        largest: Any
+        bound: Any
+        # Numbers that move would be compiled anew at every step, so those come from a tensor too.
+        if rows.expert is not None or (self.is_training and torch.compiler.is_compiling()):
+            table = limits.table[x.dtype].to(x.device, non_blocking=True)
+            largest, bound = table[:, :1] if rows.expert is None else table[:, rows.expert, None]
+        else:
+            largest, bound = limits.largest_masked[x.dtype], limits.bound[x.dtype]
+        if self.is_training:
+            x = _StraightThrough.apply(x, largest, rows.dense)
+        elif limits.masks and not rows.is_prompt:
+            x = _zeroed(x, largest, rows.dense)
+        return x.clamp(-bound, bound) if self.clips else x
 
     def arguments(self, x: Tensor, rows: Rows) -> dict[str, Tensor]:
-        if rows.is_prompt or not (self.second_of_mean or self.second[x.dtype]):
+        if rows.is_prompt or not self.second_rows:
             return {}
-        size = x.detach().abs()
-        if self.second_of_mean:
+        size, least = x.detach().abs(), self.limits.second[x.dtype]
+        if self.second_rows == "mean":
             small = size < self.second_of_mean * size.mean(-1, keepdim=True, dtype=torch.float32)
         else:
-            small = size < self.second[x.dtype]
+            small = size < least
         small = small if rows.dense is None else small & ~rows.dense[..., None]
         return {"second_input": x.masked_fill(small, 0)}
 
     def dropped(self, x: Tensor, rows: Rows) -> Tensor:
-        """What the mask takes away, as a constant: `x - dropped` passes gradients straight through.
-
-        The true gradient is blind to inputs that cross the threshold. Averaged over the inputs,
-        with those jumps counted, a mask's slope is close to 1.
-        """
+        """What the mask takes away, as a constant."""
         return x.detach() - self.before(x.detach(), rows)
 
     def after(self, y: Tensor, rows: Rows) -> Tensor:
         assert self.bias is not None
-        if y.is_nested:
-            parts = [self.after(part, rows) for part in y.unbind()]
-            return torch.nested.as_nested_tensor(parts, layout=y.layout)
-        bias = self.bias.to(y)[0 if rows.expert is None else rows.expert]
-        return y + bias if rows.dense is None else y + bias * ~rows.dense[..., None]
+        return add_bias(y, self.bias, rows)
+
+    def hook_into(self, layer: nn.Module) -> None:
+        """Mask the layer's input from now on. Unlike a Tap's, these hooks are copied with it."""
+        self._handles = [layer.register_forward_pre_hook(self.before_layer, with_kwargs=True)]
+        if self.changes_output:
+            after = layer.register_forward_hook(self.after_layer, with_kwargs=True, prepend=True)
+            self._handles.append(after)
+
+    def unhook(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def before_layer(self, _: nn.Module, args: Any, kwargs: Any) -> Any:
+        if self.is_in_kernel:
+            return None
+        return visit(self, self._rows(input_of(args, kwargs)), args, kwargs)
+
+    def after_layer(self, _: nn.Module, args: Any, kwargs: Any, y: Tensor) -> Tensor:
+        return y if self.is_in_kernel else self.after(y, self._rows(input_of(args, kwargs)))
+
+    def _rows(self, x: Tensor) -> Rows:
+        return Rows() if self.rows_of is None else self.rows_of(x)
+
+    def train(self, mode: bool = True) -> Self:
+        if mode and self.on_train:
+            self.on_train()
+        return super().train(mode)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Take only the device, since `Module.type` would cast even integers."""
+        return super()._apply(lambda bits: bits.to(fn(bits).device), recurse)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
+        # The state of a dense model changes only the weights.
+        if any(key.startswith(prefix) for key in state):
+            super()._load_from_state_dict(state, prefix, *others)
+            self._read()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key not in self._PASSING}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._read()
+
+    def extra_repr(self) -> str:
+        first, *others = self.values("thresholds")
+        return f"{1 + len(others)} experts" if others else f"threshold={first:.4g}"
+
+
+def add_bias(y: Tensor, bias: Tensor, rows: Rows) -> Tensor:
+    """Add each layer's row of `bias` [layers, outputs] to its masked tokens."""
+    if y.is_nested:
+        parts = [add_bias(part, bias, rows) for part in y.unbind()]
+        return torch.nested.as_nested_tensor(parts, layout=y.layout)
+    bias = bias.to(y)[0 if rows.expert is None else rows.expert]
+    return y + bias if rows.dense is None else y + bias * ~rows.dense[..., None]
+
+
+def no_mask(layers: int = 1) -> Mask:
+    return Mask([(0.0, None, None)] * layers)
 
 
 def build_masks(sites: Sequence[Site], plan: Plan) -> dict[Site, Mask]:
@@ -117,24 +242,27 @@ def build_masks(sites: Sequence[Site], plan: Plan) -> dict[Site, Mask]:
         if not any(rules):
             is_head = site.layers[0].role == "head"
             if is_head and site.has_second_rows and (sparsity := mean_sparsity(plan)):
-                masks[site] = Mask([None], second_of_mean=HEAD_MULTIPLE * sparsity)
+                masks[site] = Mask([(None, None, sparsity)], second_rows="mean")
             continue
         if site.obstacle:
             raise InputError(f"{site.layers[0].name} cannot be masked: {site.obstacle}")
-        bounds = [math.inf if r is None or r.max_value is None else r.max_value for r in rules]
-        masks[site] = Mask(
-            [None if rule is None else rule.threshold for rule in rules],
-            bounds if plan.clip else None,
-            _stack_biases(site, [None if rule is None else rule.bias for rule in rules]),
-            SECOND_MULTIPLE * rules[0].threshold if site.has_second_rows and rules[0] else 0.0,
-        )
-    return masks
-
-
-def _stack_biases(site: Site, rows: Sequence[np.ndarray | None]) -> Tensor | None:
-    if all(row is None for row in rows):
-        return None
-    zeros = np.zeros(site.layers[0].out_features, np.float32)
+        values = [(r.threshold, r.max_value, r.sparsity) if r else (None,) * 3 for r in rules]
+        bias, zeros = None, np.zeros(site.layers[0].out_features, np.float32)
+        if any(rule and rule.packed_bias for rule in rules):
+            bias = np.stack([zeros if r is None or r.bias is None else r.bias for r in rules])
+        masks[site] = Mask(values, bias, plan.clip, "threshold" if site.has_second_rows else None)
     with torch.inference_mode(False):
-        stacked = torch.from_numpy(np.stack([zeros if row is None else row for row in rows]))
-        return stacked.to(site.device)
+        return {site: mask.to(site.device) for site, mask in masks.items()}
+
+
+def rules_of(masks: Mapping[Site, Mask]) -> tuple[Rule, ...]:
+    """The rules that `build_masks` would make these masks from."""
+    rules = []
+    for site, mask in masks.items():
+        columns = map(mask.values, ("thresholds", "bounds", "sparsities"))
+        for at, (layer, threshold, *others) in enumerate(zip(site.layers, *columns, strict=True)):
+            if not math.isnan(threshold):
+                bound, sparsity = (None if math.isnan(each) else each for each in others)
+                bias = None if mask.bias is None else mask.bias[at].cpu().numpy().tobytes()
+                rules.append(Rule(layer, threshold, bound, sparsity, bias))
+    return tuple(rules)

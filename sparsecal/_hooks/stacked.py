@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsecal._hooks.fused import Handle, StandIn
+from sparsecal._hooks.stand_in import Handle, StandIn
 from sparsecal._model.positions import Rows
 
 

@@ -10,15 +10,12 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from sparsecal._hooks import experts
-from sparsecal._hooks.fused import Handle
 from sparsecal._hooks.hook import Hook
-from sparsecal._hooks.visitor import Visitor
+from sparsecal._hooks.stand_in import Handle
+from sparsecal._hooks.visitor import Visitor, input_of, visit
+from sparsecal._imports import is_a
 from sparsecal._model.positions import Positions
-from sparsecal._model.sites import Site, is_a, refuse_tensor_parallel
-
-
-def _input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    return args[0] if args else next(v for v in kwargs.values() if isinstance(v, Tensor))
+from sparsecal._model.sites import Site, refuse_tensor_parallel
 
 
 def _is_sharded(weight: Tensor | None) -> bool:
@@ -51,9 +48,12 @@ class Tap:
                 ),
                 module.register_forward_hook(leave, always_call=True),
             ]
+        self.add(visitors)
+
+    def add(self, visitors: Mapping[Site, Visitor]) -> None:
         for site, visitor in visitors.items():
             if site.product:
-                self._handles.append(experts.attach(site, visitor, positions))
+                self._handles.append(experts.attach(site, visitor, self._positions))
             else:
                 self._attach(site, visitor)
 
@@ -62,7 +62,8 @@ class Tap:
         before = Hook(partial(self._before, site, visitor), visitor.order)
         self._handles.append(module.register_forward_pre_hook(before, with_kwargs=True))
         for key, hook in list(module._forward_pre_hooks.items()):
-            if isinstance(hook, Hook) and hook.order > visitor.order:
+            own = getattr(hook, "__self__", hook)  # a loaded model's hook is a method of its mask
+            if isinstance(own, Hook | Visitor) and own.order > visitor.order:
                 module._forward_pre_hooks.move_to_end(key)  # type: ignore[attr-defined]
         if visitor.changes_output:
             after = Hook(partial(self._after, site, visitor))
@@ -79,22 +80,14 @@ class Tap:
             self._on_step()
 
     def _before(self, site: Site, visitor: Visitor, module: Any, args: Any, kwargs: Any) -> Any:
-        x = _input(args, kwargs)
         # FSDP2 has gathered its weight by now; tensor parallelism never does.
         weight = module._parameters.get("weight")
         if type(weight) is not nn.Parameter and _is_sharded(weight):
             refuse_tensor_parallel(site.layers[0].name)
-        rows = self._positions.rows(site, x)
-        seen = visitor.before(x, rows)
-        more = visitor.arguments(seen, rows)
-        if seen is x and not more:
-            return None
-        if args:
-            return (seen, *args[1:]), kwargs | more
-        return args, {key: seen if value is x else value for key, value in kwargs.items()} | more
+        return visit(visitor, self._positions.rows(site, input_of(args, kwargs)), args, kwargs)
 
     def _after(self, site: Site, visitor: Visitor, _: Any, args: Any, kwargs: Any, y: Any) -> Any:
-        return visitor.after(y, self._positions.rows(site, _input(args, kwargs)))
+        return visitor.after(y, self._positions.rows(site, input_of(args, kwargs)))
 
     def remove(self) -> None:
         while self._handles:

@@ -1,6 +1,7 @@
 """What runs at a linear product: counting, masking and rounding all have this shape."""
 
 from enum import IntEnum
+from typing import Any
 
 from torch import Tensor
 
@@ -31,3 +32,19 @@ class Visitor:
     def after(self, y: Tensor, rows: Rows) -> Tensor:
         """The output that the model gets instead of y. Called only if `changes_output`."""
         return y
+
+
+def input_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    return args[0] if args else next(v for v in kwargs.values() if isinstance(v, Tensor))
+
+
+def visit(visitor: Visitor, rows: Rows, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A layer's arguments after the visitor, as a forward pre-hook returns them."""
+    x = input_of(args, kwargs)
+    seen = visitor.before(x, rows)
+    more = visitor.arguments(seen, rows)
+    if seen is x and not more:
+        return None
+    if args:
+        return (seen, *args[1:]), kwargs | more
+    return args, {key: seen if value is x else value for key, value in kwargs.items()} | more

@@ -10,15 +10,18 @@ from sparsecal._model.sites import Site
 
 
 class ZeroCounter(Visitor):
+    """`totals` is [2, 1 + layers]: zeros, then elements. Column 0 takes padding and dense rows."""
+
     order = Order.MEASURE
 
     def __init__(self, site: Site) -> None:
-        self.totals = torch.zeros(2, len(site.layers) + 1, dtype=torch.long)  # zeros, elements
+        with torch.inference_mode(False):
+            self.totals = torch.zeros(2, len(site.layers) + 1, dtype=torch.long, device=site.device)
 
     def before(self, x: Tensor, rows: Rows) -> Tensor:
         flat, group = countable(x), row_groups(rows)
-        zeros = (flat == 0).sum(1, dtype=torch.int32).long()
-        slot = torch.ones_like(zeros) if group is None else group + 1  # slot 0 takes the rest
-        counts = torch.stack([zeros, torch.full_like(zeros, flat.shape[1])])
+        kept = flat.bool().view(torch.uint8).sum(1, dtype=torch.int32).long()  # NaN is not zero
+        slot, width = torch.ones_like(kept) if group is None else group + 1, flat.shape[1]
+        counts = torch.stack([width - kept, torch.full_like(kept, width)])
         self.totals = self.totals.to(x.device).index_add(1, slot, counts)
         return x

@@ -28,7 +28,8 @@ def countable(x: Tensor) -> Tensor:
     x = x.detach()
     if x.is_nested:
         x = torch.cat([part.reshape(-1, part.shape[-1]) for part in x.unbind()])
-    if x.is_cpu and x.numel() and not x.data_ptr():  # the CPU kernel reads from the address
+    # The CPU kernel reads from the address.
+    if not torch.compiler.is_compiling() and x.is_cpu and x.numel() and not x.data_ptr():
         raise InputError(f"the values of a {type(x).__name__} cannot be counted: it has no memory")
     if x.dtype not in LAYOUTS:
         x = (x.abs() if x.is_complex() else x).float()

@@ -1,17 +1,14 @@
 """What the arguments of one call say about its tokens: where they start, and which are padding."""
 
-from collections.abc import Mapping, Sequence
-from functools import reduce
+from collections.abc import Mapping
 from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
-Arguments = Mapping[str, Any]
+from sparsecal._transformers.caches import CACHE_NAMES, MANY, OTHER_STATES, length_of
 
-CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by model and by release
-_OTHER_STATES = ("past_buckets_states", "mems")
-_MANY = 1 << 30  # the length of a cache that only tells that it is not empty
+Arguments = Mapping[str, Any]
 
 
 def first(arguments: Arguments, *names: str) -> Any:
@@ -27,33 +24,10 @@ def is_matrix(value: Any) -> TypeGuard[Tensor]:
 
 def cached_tokens(arguments: Arguments) -> int | Tensor | None:
     """How many tokens came before this call. None if there is a cache that does not say."""
-    cache = first(arguments, *CACHE_NAMES, *_OTHER_STATES)
+    cache = first(arguments, *CACHE_NAMES, *OTHER_STATES)
     if cache is None or isinstance(cache, bool) or (isinstance(cache, tuple | list) and not cache):
-        return _MANY if isinstance(arguments.get("state"), list) else 0  # RWKV's
-    if not hasattr(cache, "get_seq_length"):
-        return getattr(cache, "seqlen_offset", None)
-    return _longest(getattr(cache, "layers", None) or [cache])
-
-
-def _longest(layers: Sequence[Any]) -> int | Tensor:
-    """The length of a cache. In a hybrid model, some layers keep nothing in it."""
-    tensors: dict[str, Tensor] = {}  # one of each kind of layer: reading them would wait for a GPU
-    for layer in layers:
-        if hasattr(layer, "get_seq_length") and type(layer).__name__ not in tensors:
-            length = layer.get_seq_length()
-            if isinstance(length, Tensor):
-                tensors[type(layer).__name__] = length
-            elif length > 0:
-                return length
-    if tensors:
-        return reduce(lambda one, other: one.maximum(other.to(one)), tensors.values())
-    return _MANY if any(map(_has_state, layers)) else 0
-
-
-def _has_state(layer: Any) -> bool:
-    """All that a recurrent layer tells, in the releases of transformers where it keeps no count."""
-    flags = getattr(layer, "has_previous_state", False)
-    return flags is True or (isinstance(flags, Mapping) and any(flags.values()))
+        return MANY if isinstance(arguments.get("state"), list) else 0  # RWKV's
+    return length_of(cache)
 
 
 def given_positions(arguments: Arguments, tokens: Tensor) -> Tensor | None:
@@ -72,7 +46,7 @@ def with_cached(tokens: Tensor, mask: Any, past: int | Tensor | None) -> Tensor 
         return None
     if is_matrix(mask):
         return mask > 0
-    if not isinstance(past, int) or past in (0, _MANY):
+    if not isinstance(past, int) or past in (0, MANY):
         return None
     return tokens.new_ones((), dtype=torch.bool).expand(len(tokens), past + tokens.shape[1])
 

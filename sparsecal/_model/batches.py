@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sparsecal._errors import InputError
+from sparsecal._imports import is_a
 from sparsecal._model.positions import Positions
 from sparsecal._model.scopes import IGNORED_LABEL
 from sparsecal._model.sites import device_of, vocabulary_sizes
-from sparsecal._model.wrappers import is_a, unwrap
+from sparsecal._model.wrappers import unwrap
 
 Batch = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
 # Wraps one pass over the batches, given a word for it. The command line puts a bar here.

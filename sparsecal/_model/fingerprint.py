@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparsecal._imports import is_a
 from sparsecal._model.sites import Site
-from sparsecal._model.wrappers import adapter_modules, is_a, join, plain_modules
+from sparsecal._model.wrappers import adapter_modules, join, plain_modules
 from sparsecal._run.fingerprint import MOST_PARAMETERS, VALUES, encode, key_of, same_weights
 
 _LORA = "peft.tuners.lora.LoraLayer"

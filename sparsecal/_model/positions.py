@@ -108,6 +108,11 @@ class Positions:
     def _stack(self) -> tuple[tuple[Owner, Scope], ...]:
         return getattr(self._local, "stack", ())
 
+    @property
+    def is_open(self) -> bool:
+        """Whether this thread is inside a call of the model."""
+        return len(self._stack) > 0
+
     def _outside(self, owner: Owner) -> tuple[tuple[Owner, Scope], ...]:
         # Cutting at the owner also drops what a KeyboardInterrupt left behind.
         stack = self._stack

@@ -1,6 +1,5 @@
 """Reads padding and the starts of sequences from the arguments of a model, encoder or decoder."""
 
-import inspect
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +7,6 @@ from torch import Tensor, nn
 
 from sparsecal._errors import warn
 from sparsecal._model.arguments import (
-    CACHE_NAMES,
     Arguments,
     cached_tokens,
     ending_now,
@@ -19,8 +17,10 @@ from sparsecal._model.arguments import (
     with_cached,
 )
 from sparsecal._model.prompt import decoded_among, first_dense
-from sparsecal._model.wrappers import is_transformers_model, unwrap
+from sparsecal._model.wrappers import unwrap
 from sparsecal._run.plan import PROMPT, DensePrefix
+from sparsecal._transformers.caches import cache_in, is_static
+from sparsecal._transformers.models import is_causal, is_transformers_model, parameter_names
 
 _TORCH_MASKS = ("tgt_key_padding_mask", "src_key_padding_mask")
 _MEMORY_MASKS = ("encoder_attention_mask", "encoder_hidden_states_mask")
@@ -58,34 +58,10 @@ def _unless_all(rows: Tensor | None, value: bool) -> Tensor | None:
     return None if bool((rows == value).all()) else rows
 
 
-def is_causal(model: nn.Module) -> bool | None:
-    """Whether a transformers model reads left to right. None for any other module."""
-    if not is_transformers_model(model):
-        return None
-    config: Any = model.config
-    flags = [vars(m)["is_causal"] for m in model.modules() if "is_causal" in vars(m)]
-    if flags:
-        return any(flag is True for flag in flags)
-    if hasattr(config, "is_decoder"):
-        return bool(config.is_decoder or getattr(config, "is_encoder_decoder", False))
-    from transformers.models.auto import modeling_auto as auto
-
-    kind = config.model_type
-    return bool(set(CACHE_NAMES) & set(_parameters(model))) or (
-        kind in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-        and kind not in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-        and not config.is_encoder_decoder
-    )
-
-
 def decodes_tokens(model: nn.Module) -> bool:
     """Whether this model, or one inside it, may be given its tokens one at a time."""
     flags = [is_causal(module) for module in model.modules() if is_transformers_model(module)]
     return any(flags) if flags else any(isinstance(m, nn.Embedding) for m in model.modules())
-
-
-def _parameters(module: nn.Module) -> list[str]:
-    return list(inspect.signature(type(module).forward).parameters)[1:]
 
 
 class Owner:
@@ -95,7 +71,7 @@ class Owner:
 
     def __init__(self, module: nn.Module, is_root: bool, dense_prefix: DensePrefix) -> None:
         self.dense_prefix, self.keeps_prompt = first_dense(dense_prefix), dense_prefix == PROMPT
-        self.parameters = _parameters(module)
+        self.parameters = parameter_names(module)
         self.is_model = is_root or is_transformers_model(module)
         self.causal = is_causal(unwrap(module))
         self.torch_mask = next((name for name in _TORCH_MASKS if name in self.parameters), None)
@@ -155,8 +131,8 @@ class Owner:
         past = 0 if tokens is None else cached_tokens(arguments)
         if is_matrix(mask):
             if tokens is not None and past is not None and mask.shape[1] > tokens.shape[1]:
-                is_static = getattr(first(arguments, *CACHE_NAMES), "is_compileable", False)
-                mask = ending_now(mask, tokens.shape[1], past) if is_static else mask
+                has_tail = is_static(cache_in(arguments))
+                mask = ending_now(mask, tokens.shape[1], past) if has_tail else mask
             cached = 0 if tokens is None else mask.shape[1] - tokens.shape[1]
             real = mask[:, cached:] > 0
         elif tokens is not None:
@@ -220,7 +196,7 @@ class Owner:
             if given is not None and not is_matrix(mask):  # packed sequences restart at 0
                 restarts = given < self.dense_prefix
                 dense = restarts if self.causal is None else dense | restarts
-            elif self.is_hand_written and length == 1 and first(arguments, *CACHE_NAMES) is None:
+            elif self.is_hand_written and length == 1 and cache_in(arguments) is None:
                 _warn_of_position("it comes alone, so it stays dense as a sequence's first token")
         return dense.expand(batch, length) if real is None else dense & real
 
@@ -250,4 +226,4 @@ def opens_scope(module: nn.Module) -> bool:
     masks = {"attention_mask", *_TORCH_MASKS} if is_stack else set()
     if module._modules and not type(module).__module__.startswith("transformers."):
         masks.update(_MEMORY_MASKS)  # a denoiser inside a pipeline
-    return bool(masks) and not masks.isdisjoint(_parameters(module))
+    return bool(masks) and not masks.isdisjoint(parameter_names(module))

@@ -9,18 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from sparsecal._errors import InputError
+from sparsecal._imports import is_a
 from sparsecal._model import experts
-from sparsecal._model.experts import Features
-from sparsecal._model.wrappers import (
-    adapter_modules,
-    is_a,
-    is_transformers_model,
-    join,
-    plain_modules,
-    unwrap,
-)
+from sparsecal._model.wrappers import adapter_modules, join, plain_modules, unwrap
 from sparsecal._run.layer import Layer, Role
 from sparsecal._run.widths import Weights, Width
+from sparsecal._transformers.experts import Features, fused_products, is_stacked, packed_products
+from sparsecal._transformers.models import is_conv1d, is_transformers_model
 
 _NOT_LINEAR = (nn.Embedding, nn.EmbeddingBag, nn.modules.conv._ConvNd, nn.LayerNorm)
 _FEATURE_NAMES = (("in_features", "out_features"), ("infeatures", "outfeatures"))
@@ -76,7 +71,7 @@ def _features(module: nn.Module) -> Features | None:
         if isinstance(module, nn.LazyLinear):
             raise InputError("a LazyLinear has no shape yet: run the model once first")
         return module.in_features, module.out_features
-    if is_a(module, "transformers.pytorch_utils.Conv1D"):
+    if is_conv1d(module):
         return tuple(module.weight.shape)  # type: ignore[return-value, arg-type]
     for names in _FEATURE_NAMES:
         inputs, outputs = (getattr(module, name, None) for name in names)
@@ -138,17 +133,17 @@ def _banks(modules: Sequence[tuple[str, nn.Module]]) -> dict[nn.Module, str]:
 
 
 def _expert_sites(name: str, module: nn.Module) -> Iterator[Site]:
-    for product, features in experts.fused_products(module).items():
+    for product, features in fused_products(module).items():
         count = len(getattr(module, product))
         layers = (Layer(join(name, str(i), product), "expert", *features) for i in range(count))
         bank = join(name, "*", product)
-        yield Site(module, tuple(layers), product, stacked=experts.is_stacked(module), bank=bank)
+        yield Site(module, tuple(layers), product, stacked=is_stacked(module), bank=bank)
 
 
 def _unreachable_sites(name: str, module: nn.Module) -> Iterator[Site]:
     """Matrices that are probably multiplied by, but not through a module that a hook can watch."""
     kind = type(module).__name__
-    if packed := experts.packed_products(module):
+    if packed := packed_products(module):
         for product, features in packed.items():
             layer = Layer(join(name, product), "expert", *features)
             yield Site(module, (layer,), obstacle=f"quantised experts, inside {kind}")

@@ -1,10 +1,11 @@
 """Looks through DDP, PEFT and other wrappers, to the plain model and its plain names."""
 
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
+
+from sparsecal._imports import is_a
 
 # Wrappers, and the child that holds the wrapped model.
 _WRAPPERS = {
@@ -19,16 +20,6 @@ _WRAPPERS = {
     "peft.tuners.tuners_utils.BaseTuner": "model",
     "peft.tuners.tuners_utils.BaseTunerLayer": "base_layer",
 }
-
-
-def is_a(value: object, path: str) -> bool:
-    """`isinstance` that imports nothing: a class that was never imported has no instances."""
-    module, _, name = path.rpartition(".")
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name, ()))
-
-
-def is_transformers_model(module: nn.Module) -> bool:
-    return is_a(module, "transformers.modeling_utils.PreTrainedModel")
 
 
 def wrapped_child(module: nn.Module) -> str | None:
@@ -69,6 +60,17 @@ def join(*parts: str) -> str:
 def plain_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """`named_modules`, with the names that the modules have when nothing wraps them."""
     return _walk(model, "", set())
+
+
+def adapter_entries(model: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
+    """Pairs of a layer that has a PEFT adapter, and a module whose input goes to that adapter."""
+    wrapper: Any
+    for wrapper in model.modules():
+        if wrapped_child(wrapper) == "base_layer":
+            # Plain LoRA has an entry of its own, which leaves the layer's input for observers.
+            is_plain = is_a(wrapper, "peft.tuners.lora.Linear") and not wrapper.lora_variant
+            for entry in wrapper.lora_dropout.values() if is_plain else [wrapper]:
+                yield wrapper.get_base_layer(), entry
 
 
 def adapter_modules(module: nn.Module) -> set[nn.Module]:

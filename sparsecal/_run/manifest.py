@@ -1,37 +1,38 @@
-"""sparsecal.json: what makes a folder an exported model. docs/shipping.md describes the format."""
+"""sparsecal.json: what marks a folder as an exported model. docs/shipping.md has the format."""
 
 import json
 import zlib
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sparsecal._errors import InputError
+from sparsecal._errors import InputError, warn
 from sparsecal._run.files import PathLike, write_json
 from sparsecal._run.plan import Plan
 from sparsecal._run.widths import Weights
 
+METHOD = "sparsecal"  # the `quant_method` in an exported config
 MANIFEST = "sparsecal.json"
 CODE_FILE = "configuration_sparsecal.py"
 STAGING = ".sparsecal-unfinished-"  # how the folder of an export that is being written begins
 VERSION = 2
+_VERSION_1_FILES = [
+    *("README.md", "generation_config.json", "chat_template.jinja", "merges.txt"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt"),
+    *("special_tokens_map.json", "added_tokens.json"),
+]
 _MAX_BYTES = 1 << 30  # the plan of 30,000 layers with learned biases takes half of this
 
 
-@dataclass(frozen=True)
 class Origin:
-    """Where a plan came from, for the model card. None means unknown."""
-
-    model: str | None = None
-    method: str | None = None
-    data: str | None = None
-    scores: dict[str, Any] | None = None  # the figures of an Evaluation
+    """Only pickles of release 3060e90 hold one."""
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """What the file holds in version 1. Since then, the weights and the config hold it."""
+
     plan: Plan
-    origin: Origin
     packed: dict[str, Weights]  # the width of each layer with rounded weights
     tied: dict[str, str]  # for each embedding that reads a packed head, that head
     values: int  # how many numbers the model's state holds
@@ -61,6 +62,10 @@ def checksum(path: Path) -> str:
     return f"{total:08x}"
 
 
+def check_folder_version(folder: PathLike) -> None:
+    check_version(_stored(Path(folder)).get("version", VERSION), folder)
+
+
 def check_version(version: Any, where: object) -> None:
     if not isinstance(version, int) or version > VERSION:
         raise InputError(
@@ -69,28 +74,48 @@ def check_version(version: Any, where: object) -> None:
         )
 
 
-def _own_checksum(stored: dict[str, Any]) -> str:
-    return f"{zlib.crc32(json.dumps(stored, sort_keys=True).encode()):08x}"
+def _stored(folder: Path) -> dict[str, Any]:
+    try:
+        stored = json.loads((folder / MANIFEST).read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return stored if isinstance(stored, dict) else {}
 
 
-def write_manifest(manifest: Manifest, folder: Path) -> None:
-    stored = {"format": "sparsecal", "version": VERSION, **vars(manifest)}
-    stored |= {"plan": manifest.plan.to_dict(), "origin": asdict(manifest.origin)}
-    write_json(folder / MANIFEST, stored | {"crc32": _own_checksum(stored)})
+def files_of_export(folder: Path) -> list[str]:
+    """The files that an earlier export wrote there, apart from its weights."""
+    stored = _stored(folder)
+    return _VERSION_1_FILES if stored.get("version") == 1 else stored.get("files", [])
+
+
+def list_files(folder: Path) -> None:
+    """Note that all the folder's files are an export's, which a later one may replace."""
+    _write(folder, sorted(path.name for path in folder.iterdir()))
+
+
+def mark_folder(folder: Path) -> None:
+    """For a folder that a loaded model is being saved in."""
+    if "README.md" in (earlier := files_of_export(folder)):
+        warn(f"the card in {folder} and its scores are of the model that was exported there")
+    _write(folder, earlier)
+
+
+def _write(folder: Path, files: list[str]) -> None:
+    write_json(folder / MANIFEST, {"format": "sparsecal", "version": VERSION, "files": files})
 
 
 def read_manifest(path: Path) -> Manifest:
+    """Of version 1."""
     try:
         if path.stat().st_size > _MAX_BYTES:
             raise ValueError(f"it is larger than {_MAX_BYTES:,} bytes")
         stored = json.loads(path.read_bytes())
         check_version(stored["version"], path)
-        if stored.pop("crc32") != _own_checksum(stored):
+        if stored.pop("crc32") != f"{zlib.crc32(json.dumps(stored, sort_keys=True).encode()):08x}":
             raise ValueError("its checksum does not match")
-        if stored["version"] == 1:
-            stored["packed"] = {name: f"int{bits}" for name, bits in stored["packed"].items()}
-        rest = (stored[key] for key in ("packed", "tied", "values", "checksums"))
-        return Manifest(Plan.from_dict(stored["plan"]), Origin(**stored["origin"]), *rest)
+        packed: Any = {name: f"int{bits}" for name, bits in stored["packed"].items()}
+        rest = (stored[key] for key in ("tied", "values", "checksums"))
+        return Manifest(Plan.from_dict(stored["plan"]), packed, *rest)
     except InputError:
         raise
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:

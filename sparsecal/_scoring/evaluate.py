@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from sparsecal._errors import InputError
 from sparsecal._hooks.applied import require_dense
-from sparsecal._hooks.mask import Mask, build_masks
+from sparsecal._hooks.mask import Mask, build_masks, no_mask
 from sparsecal._hooks.precision import check_precision, rounding
 from sparsecal._hooks.tap import Tap
 from sparsecal._model.batches import (
@@ -24,12 +24,12 @@ from sparsecal._model.positions import Positions
 from sparsecal._model.prompt import as_if_decoded
 from sparsecal._model.sites import Site, find_sites, rounded_to
 from sparsecal._model.wrappers import unwrap
-from sparsecal._resolve import Thresholds, resolve_plan
+from sparsecal._resolve import PlanSource, resolve_plan
 from sparsecal._run.patterns import Patterns
 from sparsecal._run.plan import DEFAULT_DENSE_PREFIX, PROMPT, DensePrefix, Plan
 from sparsecal._run.scores import Evaluation
 from sparsecal._run.widths import Weights, check_weights
-from sparsecal._scoring.tally import Tally
+from sparsecal._scoring.sums import ScoreSums
 from sparsecal._scoring.tokens import Scored, scored_tokens
 
 Metric = Callable[[Any, Any], float | Tensor]
@@ -37,7 +37,7 @@ Metric = Callable[[Any, Any], float | Tensor]
 
 def evaluate(
     model: nn.Module,
-    result: Thresholds | None,
+    result: PlanSource | None,
     batches: Iterable[Batch],
     *,
     metric: Metric | None = None,
@@ -113,7 +113,7 @@ def score(
     sites = find_sites(model)
     prefix = DEFAULT_DENSE_PREFIX if plans[0] is None else plans[0].dense_prefix
     masking, counting = Positions(model, prefix), Positions(model, prefix)
-    tallies = [Tally(build_masks(sites, plan) if plan else _no_masks(sites)) for plan in plans]
+    all_sums = [ScoreSums(build_masks(sites, plan) if plan else _no_masks(sites)) for plan in plans]
     problem: str | None = "there are no batches to evaluate on"
     with evaluating(model), evaluating(reference):
         for batch in batches:
@@ -126,22 +126,22 @@ def score(
                 problem = problem and "there is no token to score: every label is -100"
                 continue
             problem, counting.only = None, scored.kept if scored.by_labels else None
-            for tally in tallies:
+            for sums in all_sums:
                 with (
-                    Tap(masking, tally.masks),
-                    Tap(counting, tally.counters),
+                    Tap(masking, sums.masks),
+                    Tap(counting, sums.counters),
                     rounding(model, sites, simulate),
                     as_if_decoded(decoded),
                 ):
                     sparse = forward(model, batch)
-                _compare(tally, main_output(dense), main_output(sparse), scored)
+                _compare(sums, main_output(dense), main_output(sparse), scored)
                 if metric is not None:
                     sides = (dense, to_device(reference, batch)), (sparse, to_device(model, batch))
                     examples = (*main_output(dense).shape, 1)[0]
-                    tally.add_metric(*(float(metric(*side)) for side in sides), examples=examples)
+                    sums.add_metric(*(float(metric(*side)) for side in sides), examples=examples)
     if problem:
         raise InputError(problem)
-    return [replace(tally.evaluation(simulate), weights=rounded_to(sites)) for tally in tallies]
+    return [replace(sums.evaluation(simulate), weights=rounded_to(sites)) for sums in all_sums]
 
 
 def _checked(reference: nn.Module, model: nn.Module) -> nn.Module:
@@ -158,10 +158,10 @@ def _checked(reference: nn.Module, model: nn.Module) -> nn.Module:
 def _no_masks(sites: Sequence[Site]) -> Mapping[Site, Mask]:
     """Thresholds of 0, so that the zeros that the model has by itself are counted."""
     usual = (site for site in sites if site.layers[0].masked_by_default and not site.obstacle)
-    return {site: Mask([0.0] * len(site.layers)) for site in usual}
+    return {site: no_mask(len(site.layers)) for site in usual}
 
 
-def _compare(into: Tally, expected: Tensor, got: Tensor, scored: Scored) -> None:
+def _compare(into: ScoreSums, expected: Tensor, got: Tensor, scored: Scored) -> None:
     if got.shape != expected.shape:
         raise InputError(
             f"the model's output is {tuple(got.shape)} and the dense one {tuple(expected.shape)}, "

@@ -16,7 +16,7 @@ from sparsecal._model.batches import Batch, check_batches, evaluating, forward, 
 from sparsecal._model.positions import Positions, Rows, row_groups
 from sparsecal._model.prompt import as_if_decoded
 from sparsecal._model.sites import Site, find_sites
-from sparsecal._resolve import Thresholds, resolve_plan
+from sparsecal._resolve import PlanSource, resolve_plan
 from sparsecal._run.plan import PROMPT
 
 
@@ -38,7 +38,7 @@ class _KeptCounter(Visitor):
 
 
 def firing_rates(
-    model: nn.Module, result: Thresholds, batches: Iterable[Batch]
+    model: nn.Module, result: PlanSource, batches: Iterable[Batch]
 ) -> dict[str, Tensor]:
     """For each masked layer, the share of tokens that keep each of its inputs.
 
@@ -75,7 +75,7 @@ def firing_rates(
         layer.name: (counter.kept[row] / counter.tokens[row]).cpu()
         for site, counter in counters.items()
         for row, layer in enumerate(site.layers, 1)
-        if masks[site].chosen[row - 1] and counter.tokens[row]
+        if masks[site].limits.chosen[row - 1] and counter.tokens[row]
     }
     if not rates:
         raise InputError("the batches hold no token outside padding and the dense prefix")

@@ -1,5 +1,5 @@
-"""Handing a sparse model on: writing a folder that transformers loads, and loading it.
+"""Handing a sparse model on: `export_hf` and `load_model`."""
 
-Exported folders name `auto.SparsecalConfig`, and pickled models name `export.save_pretrained` and
-`finish.convert`, so those must stay where they are.
-"""
+from sparsecal._released import stand_in_for
+
+stand_in_for(*(f"{__name__}.{name}" for name in ("auto", "export", "finish")))

@@ -1,11 +1,21 @@
 """The model card of an exported folder."""
 
+import os
 import re
+from dataclasses import replace
 from pathlib import PurePath, PureWindowsPath
+from typing import Any
 
-from sparsecal._run.manifest import Origin
-from sparsecal._run.plan import Plan, mean_sparsity
-from sparsecal._run.scores import stored_evaluation
+from huggingface_hub import ModelCardData
+from torch import nn
+
+from sparsecal._decode.packed import packed_weights
+from sparsecal._errors import InputError, name_some
+from sparsecal._model.fingerprint import has_other_weights
+from sparsecal._model.sites import find_sites
+from sparsecal._run.plan import Plan, make_plan, mean_sparsity
+from sparsecal._run.scores import Evaluation, stored_evaluation
+from sparsecal._shipping.source import card_metadata, is_tuned
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _FIGURES = {
@@ -18,6 +28,7 @@ _FIGURES = {
     "output_error": ("output error", ".4f"),
     "tokens": ("tokens scored", ","),
 }
+_TUNED = {True: "yes", False: "no", None: "not known"}
 _USE = """
 It needs the sparsecal package, which skips the weights of inputs near zero while decoding.
 
@@ -27,54 +38,78 @@ import sparsecal
 model = sparsecal.load_model(folder)
 ```
 
-`AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)` gives the same model. The
-only code in this folder, `configuration_sparsecal.py`, imports sparsecal.
+transformers' Auto classes load it too, with `trust_remote_code=True`. The only code in this folder,
+`configuration_sparsecal.py`, imports sparsecal.
 """
 
 
-def origin_of(plan: Plan, model_name: str, is_local: bool, scores_hold: bool) -> Origin:
-    """What may be said in public about a plan: no local path, and no score of something else."""
-    is_hub_id = not is_local and _HUB_ID.fullmatch(model_name)
-    name = model_name if is_hub_id else PureWindowsPath(PurePath(model_name)).name
-    if plan.run is None:
-        return Origin(name or None)
-    evaluation = stored_evaluation(plan.run) if scores_hold else None
-    public = (*_FIGURES, "data", "weights")
-    scores = {key: getattr(evaluation, key) for key in public} if evaluation else None
-    settings = plan.run.settings
-    return Origin(name or None, settings.method, settings.data or None, scores)
+def card(original: Any, saved: nn.Module, plan: Plan) -> str:
+    """What may be said in public: no local path, and no score of something else."""
+    source, sparsity = original.name_or_path, mean_sparsity(plan)
+    metadata = card_metadata(source)
+    # Unlike Path.exists, os.path.exists never raises.
+    if _HUB_ID.fullmatch(source) and not os.path.exists(source):  # noqa: PTH110
+        metadata["base_model"] = source
+    else:
+        source = PureWindowsPath(PurePath(source)).name
+    settings = plan.run and plan.run.settings
+    facts = {
+        "made from": source and _code(source),
+        "weights tuned since": source and _TUNED[is_tuned(original)],
+        "sparsity in calibration": sparsity is not None and f"{sparsity:.3f}",
+        "method": settings and settings.method,
+        "calibration data": settings and settings.data and _code(settings.data),
+        "masked layers": len(plan.rules),
+        "dense tokens at the start of a sequence": str(plan.dense_prefix),
+        "inputs clipped": "yes" if plan.clip else "no",
+        **_rounding(saved),
+    }
+    tags = ["sparsecal", "activation-sparsity"]
+    head = ModelCardData(library_name="transformers", tags=tags, **metadata).to_yaml()
+    lines = ["---", head, "---", "", "# An activation-sparse model", _USE, *_table(facts)]
+    if scores := _scores_that_hold(original, plan):
+        text = f" on {_code(scores.data)}" if scores.data else ""
+        rounding = f", with {scores.weights or 'the original'} weights"
+        if scores.weights != packed_weights(saved):
+            rounding += ". Those are not the weights in this folder"
+        lines += ["", "## Scores", "", f"Measured against the dense model{text}{rounding}.", ""]
+        figures = ((getattr(scores, key), *each) for key, each in _FIGURES.items())
+        lines += _table({label: value and format(value, style) for value, label, style in figures})
+    return "\n".join(lines) + "\n"
+
+
+def _rounding(model: nn.Module) -> dict[str, str]:
+    if not (weights := packed_weights(model)):
+        return {"weights": "not rounded"}
+    layers = [(layer, site.width) for site in find_sites(model) for layer in site.layers]
+    rounded = sum(layer.weights for layer, width in layers if width)
+    share = rounded / sum(layer.weights for layer, _ in layers)
+    left = dict.fromkeys(layer.name.rpartition(".")[2] for layer, width in layers if not width)
+    heads = [width.name for layer, width in layers if width and layer.role == "head"]
+    return {
+        "weights": f"{weights}, for the CPU",
+        "share of the linear weights that is rounded": f"{share:.1%}",
+        "not rounded": _code(name_some(left, 8)) if left else "",
+        "output head": heads[0] if heads else "",
+    }
+
+
+def _scores_that_hold(model: nn.Module, plan: Plan) -> Evaluation | None:
+    """A run's stored scores are those of its default plan, on the weights that it came from."""
+    sites = find_sites(model)
+    if plan.run is None or has_other_weights(sites, plan.fingerprint):
+        return None
+    try:
+        default = make_plan(plan.run, [layer for site in sites for layer in site.layers])
+    except InputError:  # it has only layers that stay dense by default
+        return None
+    return stored_evaluation(plan.run) if replace(plan, include=(), exclude=()) == default else None
+
+
+def _table(rows: dict[str, Any]) -> list[str]:
+    return ["| | |", "|---|---|", *(f"| {key} | {value} |" for key, value in rows.items() if value)]
 
 
 def _code(text: str) -> str:
     """A user's text as a Markdown code span, in which nothing is markup."""
     return "`" + re.sub(r"[`|\x00-\x1f]", " ", text) + "`"
-
-
-def card(plan: Plan, origin: Origin, weights: str | None) -> str:
-    sparsity = mean_sparsity(plan)
-    facts = {
-        "made from": origin.model and _code(origin.model),
-        "sparsity in calibration": sparsity is not None and f"{sparsity:.3f}",
-        "method": origin.method,
-        "calibration data": origin.data and _code(origin.data),
-        "masked layers": len(plan.rules),
-        "dense tokens at the start of a sequence": str(plan.dense_prefix),
-        "inputs clipped": "yes" if plan.clip else "no",
-        "weights": f"{weights}, for the CPU" if weights else "the checkpoint's own",
-    }
-    lines = ["---", "library_name: transformers", "tags: [sparsecal, activation-sparsity]", "---"]
-    lines += ["", "# An activation-sparse model", _USE, "| | |", "|---|---|"]
-    lines += [f"| {label} | {value} |" for label, value in facts.items() if value]
-    if scores := origin.scores:
-        text = f" on {_code(scores['data'])}" if scores.get("data") else ""
-        rounding = f", with {scores.get('weights') or 'the original'} weights"
-        if scores.get("weights") != weights:
-            rounding += ". Those are not the weights in this folder"
-        lines += ["", "## Scores", "", f"Measured against the dense model{text}{rounding}.", ""]
-        lines += ["| | |", "|---|---|"]
-        lines += [
-            f"| {label} | {scores[key]:{style}} |"
-            for key, (label, style) in _FIGURES.items()
-            if scores.get(key)
-        ]
-    return "\n".join(lines) + "\n"

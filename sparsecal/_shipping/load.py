@@ -6,19 +6,21 @@ from typing import Any
 
 import torch
 
-from sparsecal._data.placement import DTYPES, Placement
+from sparsecal._checkpoints.checkpoint import Checkpoint
+from sparsecal._checkpoints.placement import DTYPES, Placement
+from sparsecal._decode.memory import release
 from sparsecal._decode.packed import pack_model, packed_weights
 from sparsecal._errors import InputError
-from sparsecal._hooks.applied import applied_to
+from sparsecal._loaded.folder import open_export
+from sparsecal._loaded.state import make_dense, make_sparse, plan_in
 from sparsecal._model.sites import find_sites
 from sparsecal._resolve import resolve_plan
 from sparsecal._result import Result, run_of
 from sparsecal._run.files import PathLike
-from sparsecal._run.manifest import MANIFEST, is_export, read_manifest
+from sparsecal._run.manifest import CODE_FILE, is_export
 from sparsecal._run.plan import Plan
 from sparsecal._run.widths import Weights, check_weights
-from sparsecal._shipping.export import origin_for
-from sparsecal._shipping.finish import release, switch_on
+from sparsecal._transformers.auto import find_file
 
 
 def load_model(
@@ -30,10 +32,10 @@ def load_model(
     device: str | None = None,
     trust_remote_code: bool = False,
 ) -> Any:
-    """A transformers model with its masks and kernels on, ready for `generate`.
+    """A transformers model that holds its masks, and decodes with the kernels.
 
     Args:
-        source: An exported folder; or a run's folder, a result or a plan.
+        source: An exported folder or its Hub id; or a run's folder, a result or a plan.
         weights: "int8", "int4" or "int4+4" rounds the weights while loading, for the CPU. None
             keeps them as they are stored.
         model: The Hub id or folder of the checkpoint. By default, the one that the run names.
@@ -50,12 +52,10 @@ def load_model(
     check_weights(weights)
     if dtype not in ("auto", *DTYPES):
         raise InputError(f"dtype must be auto, {', '.join(DTYPES)}, not {dtype!r}")
-    if isinstance(source, str | os.PathLike) and is_export(source):
+    if isinstance(source, str | os.PathLike) and (is_export(source) or _is_on_hub(source)):
         if model is not None:
             raise InputError(f"{source} holds its own model: leave out model=")
-        return load_export(Path(source), weights, dtype, device)
-
-    from sparsecal._data.checkpoint import Checkpoint  # late, since transformers is slow to import
+        return load_export(source, weights, dtype, device)
 
     wanted = source if isinstance(source, Plan) else run_of(source)
     if model is None:
@@ -67,12 +67,23 @@ def load_model(
     # Decoding is bound by memory, so 16-bit weights are best left so, on any CPU.
     precision = checkpoint.own_dtype if dtype == "auto" else dtype
     loaded = checkpoint.load(Placement(precision, device or _default_device(bool(weights))))
-    plan = resolve_plan(wanted, find_sites(loaded))
-    origin = origin_for(loaded, plan)
+    return sparse_from(loaded, resolve_plan(wanted, find_sites(loaded)), weights)
+
+
+def sparse_from(model: Any, plan: Plan, weights: Weights | None) -> Any:
+    """The same model, rounded in place and holding the plan."""
+    make_dense(model)
     if weights:
-        pack_model(loaded, weights, release)
-    switch_on(loaded, plan, origin)
-    return loaded
+        pack_model(model, weights, release)
+    make_sparse(model, plan)
+    return model
+
+
+def _is_on_hub(name: PathLike) -> bool:
+    """A name that begins with a folder of this machine is a mistyped path."""
+    parts = Path(name).parts
+    is_id = isinstance(name, str) and len(parts) == 2 and not Path(parts[0]).exists()
+    return is_id and find_file(name, CODE_FILE) is not None
 
 
 def _default_device(is_rounded: bool) -> str:
@@ -80,27 +91,10 @@ def _default_device(is_rounded: bool) -> str:
     return "cuda" if torch.cuda.is_available() and not is_rounded else "cpu"
 
 
-def load_export(folder: Path, weights: Weights | None, dtype: str, device: str | None) -> Any:
-    import transformers
-
-    from sparsecal._shipping.auto import SparsecalConfig
-
-    manifest = read_manifest(folder / MANIFEST)
-    place = Placement(
-        device=device or _default_device(bool(weights or manifest.packed))
-    ).first_device
-    try:
-        config: Any = SparsecalConfig.from_pretrained(folder)
-        kind = getattr(transformers, config.architectures[0])
-        model = kind.from_pretrained(folder, config=config, dtype=DTYPES.get(dtype, "auto"))
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:  # JSON, safetensors and transformers each have their own
-        raise InputError(f"{folder} is damaged: {' '.join(str(error).split())[:300]}") from error
+def load_export(source: PathLike, weights: Weights | None, dtype: str, device: str | None) -> Any:
+    model = open_export(source, dtype)
     if (own := packed_weights(model)) and weights not in (None, own):
-        raise InputError(f"{folder} holds {own} weights, which cannot become {weights}")
-    if weights and not own and (masks := applied_to(model)):
-        masks.remove()
-        pack_model(model, weights, release)
-        switch_on(model, manifest.plan, manifest.origin)
-    return model.to(place)
+        raise InputError(f"{source} holds {own} weights, which cannot become {weights}")
+    if weights and not own:
+        sparse_from(model, plan_in(model), weights)
+    return model.to(Placement(device=device or _default_device(bool(weights or own))).first_device)

@@ -1,25 +1,25 @@
 """Holds each layer at its sparsity while the model trains."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from sparsecal._errors import InputError, name_some, warn
 from sparsecal._hooks.hook import Hook
-from sparsecal._hooks.mask import build_masks
-from sparsecal._model.positions import Positions, in_backward
+from sparsecal._hooks.mask import Mask
+from sparsecal._hooks.zeros import ZeroCounter
+from sparsecal._model.positions import Positions, Rows, in_backward
 from sparsecal._model.sites import Site
-from sparsecal._model.wrappers import unwrap
+from sparsecal._model.wrappers import adapter_entries, unwrap
 from sparsecal._run.plan import Plan
-from sparsecal._training.masks import HeldMask, Thresholds, adapter_entries
-from sparsecal._training.passes import Passes
+from sparsecal._training.calls import TrainingCalls
 from sparsecal._training.ranks import Ranks
 from sparsecal._training.resume import Optimizers
 from sparsecal._training.steering import Course, Steering
@@ -37,23 +37,34 @@ def _check_targets(plan: Plan) -> None:
         )
 
 
-class Hold:
-    """Counts the zeros of training passes, and moves the thresholds at each optimizer step.
+class _TrainingZeros(ZeroCounter):
+    def __init__(self, site: Site, calls: TrainingCalls) -> None:
+        super().__init__(site)
+        self._calls = calls
 
-    `masks` are for a Tap. The other hooks are in place inside a `with` block.
+    def before(self, x: Tensor, rows: Rows) -> Tensor:
+        return super().before(x, rows) if self._calls.is_counting() else x
+
+
+class Hold:
+    """Counts the zeros of training passes, and moves the masks' thresholds at each optimizer step.
+
+    `counters` are for a Tap. The other hooks are in place inside a `with` block.
     """
 
     def __init__(
-        self, model: nn.Module, sites: Sequence[Site], plan: Plan, positions: Positions
+        self, model: nn.Module, masks: Mapping[Site, Mask], plan: Plan, positions: Positions
     ) -> None:
         _check_targets(plan)
-        if any(site.has_second_rows for site in sites):
+        if any(site.has_second_rows for site in masks):
             raise InputError("hold cannot move second thresholds: train first, and then round")
-        self._model, self._plan, self._positions = unwrap(model), plan, positions
-        unmasked = replace(plan, rules=tuple(replace(rule, threshold=0.0) for rule in plan.rules))
-        rests = build_masks(sites, unmasked)
-        self._layers = [layer for site in rests for layer in site.layers]
-        self._device = next(iter(rests)).device
+        self._model, self._masks, self._plan, self._positions = (
+            unwrap(model),
+            masks,
+            plan,
+            positions,
+        )
+        self._layers = [layer for site in masks for layer in site.layers]
 
         by_name = {rule.layer.name: rule for rule in plan.rules}
         rules = [by_name.get(layer.name) for layer in self._layers]  # None: a dense expert
@@ -64,46 +75,47 @@ class Hold:
         self._weights = np.array([rule.layer.weights if rule else 0 for rule in rules])
         self._steering = Steering(targets, widths, largest * _FLOOR)
         self._course = self._steering.start(thresholds)
+        self._shown = thresholds  # those that the masks were last given
 
-        self._passes = Passes(self._model, Thresholds(thresholds, self._device), self._on_pass)
+        self._calls = TrainingCalls(self._model, self._on_pass, self._replay)
+        self.counters = {site: _TrainingZeros(site, self._calls) for site in masks}
         self._ranks = Ranks(model)
         self._optimizers = Optimizers(model, by_name, targets)
-        self._handles: list[RemovableHandle] = []
+        self._undo = ExitStack()
         self._adapters: set[nn.Module] = set()
         self._kinds_seen: set[bool] = set()  # True for a training pass, False for any other
         self._shared_passes = 0  # training passes that every rank has made
-        self._has_stepped = self._is_inside_step = self._has_other_weights = False
-
-        self.masks: dict[Site, HeldMask] = {}
-        places = range(0)
-        for site, rest in rests.items():
-            places = range(places.stop, places.stop + len(site.layers))
-            self.masks[site] = HeldMask(
-                places, site.device, rest, self._passes.thresholds, self._passes.is_counting
-            )
+        self._probe: float | None = None  # see `_is_accumulating`
+        self._is_on = self._has_stepped = self._is_inside_step = False
+        # Whether weights have been loaded since the last step, and whether thresholds have.
+        self._has_other_weights = self._has_their_thresholds = False
 
     def __enter__(self) -> Self:
         listen(self)
-        self._handles = self._passes.attach(self._positions.owners)
-        self._handles.append(self._model.register_load_state_dict_post_hook(Hook(self._on_load)))
+        self._undo.callback(stop_listening, self)
+        on_load = self._model.register_load_state_dict_pre_hook(Hook(self._on_load))
+        for handle in (on_load, *self._calls.attach(self._positions.owners)):
+            self._undo.enter_context(handle)
+        for mask in self._masks.values():
+            mask.is_training = True
+            self._undo.callback(setattr, mask, "is_training", False)
         self._mask_adapters()
+        self._is_on = True
         return self
 
     def __exit__(self, *_: object) -> None:
         self._catch_up()
-        stop_listening(self)
-        while self._handles:
-            self._handles.pop().remove()
+        self._show(self._course.thresholds)
+        if self._has_stepped:
+            self._warn_if_stale()
+        self._is_on = False
+        self._undo.close()
 
     def plan(self) -> Plan:
-        self._catch_up(search=not self._has_stepped)
-        if not self._course.elements.any():
+        self._catch_up()
+        if not (self._course.elements.any() or self._has_their_thresholds):
             return self._plan
-        if self._has_other_weights:
-            warn(
-                "weights were loaded after the last training step, as by load_best_model_at_end, "
-                "so the held thresholds may miss their sparsity: calibrate this model"
-            )
+        self._warn_if_stale()
         names = (layer.name for layer in self._layers)
         now = dict(zip(names, self._course.thresholds.tolist(), strict=True))
         rules = tuple(replace(rule, threshold=now[rule.layer.name]) for rule in self._plan.rules)
@@ -114,13 +126,22 @@ class Hold:
         self._catch_up()
         zeros, elements = self._course.zeros, self._course.elements
         if not elements.any():  # before the first step
-            zeros, elements = self._counts().cpu().numpy().T
+            zeros, elements = self._counts().cpu().numpy()
         weights = self._weights * (elements > 0)
         shares = zeros / np.where(elements > 0, elements, 1)
         return float(np.average(shares, weights=weights)) if weights.any() else None
 
-    def _on_load(self, *_: Any) -> None:
-        self._has_other_weights = self._has_stepped
+    def _on_load(self, _: nn.Module, state: Mapping[str, Any], *__: Any) -> None:
+        self._has_other_weights = True
+        self._has_their_thresholds |= any(key.endswith("_mask.thresholds") for key in state)
+
+    def _warn_if_stale(self) -> None:
+        if self._has_other_weights and not self._has_their_thresholds:
+            warn(
+                "weights were loaded without their held thresholds, as by load_best_model_at_end "
+                "or after save_only_model, so the masks may miss their sparsity: train on, or "
+                "calibrate this model"
+            )
 
     def _on_pass(self, is_training: bool) -> None:
         is_shared = is_training and self._ranks.note_pass()
@@ -129,20 +150,31 @@ class Hold:
         if is_training not in self._kinds_seen:
             self._kinds_seen.add(is_training)
             self._mask_adapters()  # they may have been added after `sparsify`
-            self._optimizers.search()
         self._catch_up()
-        if is_shared and not (self._has_stepped or self._optimizers.are_known):
+        self._show(self._course.thresholds)
+        if is_shared and not (self._has_stepped or self._is_accumulating()):
             if self._shared_passes >= _PASSES_WITHOUT_OPTIMIZER:
                 self._move()
                 self._ranks.note_pass()
             self._shared_passes += 1
         self._is_inside_step |= is_training
 
+    def _is_accumulating(self) -> bool:
+        """Whether gradients wait for a step: there are some, and their weight has not moved."""
+        waiting = [each for each in self._model.parameters() if each.grad is not None]
+        before, self._probe = self._probe, waiting[-1].detach().sum().item() if waiting else None
+        return self._probe is not None and self._probe == before
+
+    def on_state_loaded(self, optimizer: Optimizer) -> None:
+        if self._optimizers.includes(optimizer) and (course := self._optimizers.loaded(optimizer)):
+            self._take(course)
+            self._has_their_thresholds = True
+
     def on_step(self, optimizer: Optimizer) -> None:
         if in_backward() or not self._optimizers.includes(optimizer):
             return
-        if loaded := self._optimizers.loaded():
-            self._take(loaded)
+        self.on_state_loaded(optimizer)  # it may have been loaded before `sparsify`
+        self._warn_if_stale()
         self._move()
         self._optimizers.save(optimizer, self._course)
         if not (self._has_stepped or self._course.elements.any()):
@@ -150,39 +182,59 @@ class Hold:
         self._has_stepped = True
 
     def _move(self) -> None:
-        zeros, elements = self._ranks.summed(self._counts()).cpu().numpy().T
+        self._read_masks()
+        zeros, elements = self._ranks.summed(self._counts()).cpu().numpy()
         if elements.any():
-            for mask in self.masks.values():
-                mask.counts.zero_()
+            for counter in self.counters.values():
+                counter.totals = torch.zeros_like(counter.totals)
             self._take(self._ranks.agreed(self._steering.moved(self._course, zeros, elements)))
+            self._has_other_weights = self._has_their_thresholds = False
         self._is_inside_step = False
 
-    def _counts(self) -> torch.Tensor:
-        """[layers, 2]: the zeros and the elements since the last move."""
-        return torch.cat([mask.counts[1:].to(self._device) for mask in self.masks.values()])
+    def _counts(self) -> Tensor:
+        """[2, layers]: the zeros and the elements since the last move."""
+        device = next(iter(self._masks)).device
+        return torch.cat([each.totals[:, 1:].to(device) for each in self.counters.values()], 1)
 
-    def _catch_up(self, search: bool = False) -> None:
+    def _catch_up(self) -> None:
         """Take thresholds that came from elsewhere: a checkpoint, or the other ranks."""
-        if self._handles and not self._is_inside_step:
-            if search:
-                self._optimizers.search()
-            if course := self._optimizers.loaded() or self._ranks.missed():
+        if self._is_on:
+            self._read_masks()
+            if not self._is_inside_step and (course := self._ranks.missed()):
                 self._take(course)
 
+    def _read_masks(self) -> None:
+        """A loaded model's thresholds are its own state, which a checkpoint may have set."""
+        found = np.nan_to_num([t for mask in self._masks.values() for t in mask.limits.thresholds])
+        if not np.array_equal(found, self._shown):
+            self._course, self._shown = self._course._replace(thresholds=found), found
+            self._has_their_thresholds = True
+
     def _take(self, course: Course) -> None:
-        self._has_other_weights = False
-        self._course, self._passes.latest = course, Thresholds(course.thresholds, self._device)
+        self._course = course
+        self._show(course.thresholds)
+
+    def _show(self, thresholds: np.ndarray) -> None:
+        if thresholds is not self._shown:
+            self._shown, ends = thresholds, np.cumsum([len(site.layers) for site in self._masks])
+            parts = np.split(np.where(self._weights > 0, thresholds, np.nan), ends[:-1])
+            for mask, own in zip(self._masks.values(), parts, strict=True):
+                mask.set_thresholds(own)
+
+    def _replay(self) -> Callable[[Tensor], None]:
+        """Gradient checkpointing must repeat a pass with the thresholds that it had."""
+        thresholds = self._shown
+        return lambda _: self._show(thresholds) if self._is_on else None
 
     def _mask_adapters(self) -> None:
         """An adapter must learn from the masked input, as that is all it gets once it is merged."""
-        sites = {site.module: site for site in self.masks if not site.product}
+        sites = {site.module: site for site in self._masks if not site.product}
         for layer, entry in adapter_entries(self._model):
             if layer in sites and entry not in self._adapters:
                 self._adapters.add(entry)
-                self.masks[sites[layer]].adapter_follows = not hasattr(entry, "base_layer")
                 hook = Hook(partial(self._mask_entry, sites[layer]))
-                self._handles.append(entry.register_forward_pre_hook(hook))
+                self._undo.enter_context(entry.register_forward_pre_hook(hook))
 
     def _mask_entry(self, site: Site, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         x, *others = args
-        return self.masks[site].for_adapter(x, self._positions.rows(site, x)), *others
+        return self._masks[site].before(x, self._positions.rows(site, x)), *others

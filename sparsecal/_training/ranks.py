@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from sparsecal._model.wrappers import is_a
+from sparsecal._imports import is_a
 from sparsecal._training.steering import Course
 
 _FSDP = ("torch.distributed.fsdp.FSDPModule", "torch.distributed.fsdp.FullyShardedDataParallel")

@@ -5,7 +5,6 @@ only an adapter. An entry there comes back with `load_state_dict`, and leaves th
 other tools expect them.
 """
 
-import gc
 import hashlib
 from collections.abc import Iterable
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -33,43 +32,24 @@ class Optimizers:
         self._trains_model: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()
 
     def includes(self, optimizer: Optimizer) -> bool:
-        """For an optimizer that has just made a step."""
         if optimizer not in self._trains_model:
-            self._trains_model[optimizer] = self._holds_a_weight(optimizer)
+            own = set(self._model.parameters())
+            weights = (weight for group in optimizer.param_groups for weight in group["params"])
+            self._trains_model[optimizer] = not own.isdisjoint(weights)
         return self._trains_model[optimizer]
-
-    def _holds_a_weight(self, optimizer: Optimizer) -> bool:
-        own = set(self._model.parameters())
-        return any(weight in own for group in optimizer.param_groups for weight in group["params"])
-
-    @property
-    def are_known(self) -> bool:
-        return any(self._trains_model.values())
-
-    def search(self) -> None:
-        """Find those that have not made a step yet. Nothing else leads from a model to them."""
-        for each in gc.get_objects():
-            is_optimizer = issubclass(type(each), Optimizer) and "param_groups" in vars(each)
-            # A "no" is not remembered: during a pass, FSDP swaps the weights for gathered ones.
-            if is_optimizer and self._holds_a_weight(each):
-                self._trains_model[each] = True
 
     def save(self, optimizer: Optimizer, course: Course) -> None:
         values = torch.from_numpy(np.stack([self._targets, *course]))
         _SEEN[id(values)] = values
         optimizer.param_groups[0][_KEY] = {"version": 1, "layers": self._layers, "values": values}
 
-    def loaded(self) -> Course | None:
+    def loaded(self, optimizer: Optimizer) -> Course | None:
         """The course in a checkpoint that has just been loaded, if it was for the same targets."""
-        found = None
-        for optimizer in [each for each, is_own in self._trains_model.items() if is_own]:
-            stored = optimizer.param_groups[0].get(_KEY)
-            if stored is None or stored["version"] != 1 or id(stored["values"]) in _SEEN:
-                continue
-            _SEEN[id(stored["values"])] = stored["values"]
-            targets, *course = stored["values"].cpu().numpy().copy()
-            if stored["layers"] == self._layers and (
-                np.abs(targets - self._targets).mean() < _SAME_TARGET
-            ):
-                found = Course(*course)
-        return found
+        stored = optimizer.param_groups[0].get(_KEY)
+        if stored is None or stored["version"] != 1 or id(stored["values"]) in _SEEN:
+            return None
+        _SEEN[id(stored["values"])] = stored["values"]
+        targets, *course = stored["values"].cpu().numpy().copy()
+        is_ours = stored["layers"] == self._layers
+        is_ours = is_ours and np.abs(targets - self._targets).mean() < _SAME_TARGET
+        return Course(*course) if is_ours else None

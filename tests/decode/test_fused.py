@@ -1,13 +1,17 @@
 """The fused step against transformers' own model, masked by hand or by hooks."""
 
 import copy
+import gc
 import io
 import threading
+import weakref
+from contextlib import suppress
 
 import pytest
 import torch
 import transformers
 from decoding import (
+    CACHE_NAME,
     FAMILIES,
     MIXED,
     ROPE,
@@ -148,6 +152,77 @@ def test_the_returned_cache_is_an_ordinary_one(pair):
     fork, expected = copy.deepcopy(ours), step_by_step(pair[1], ids[:, 12:], 4, theirs)[0]
     for model, cache in ((pair[0], ours), (pair[1], copy.deepcopy(fork)), (pair[0], fork)):
         assert_close(step_by_step(model, ids[:, 12:], 4, cache)[0], expected, **CLOSE)
+
+
+def test_a_returned_cache_holds_no_weight_and_is_only_read_by_a_copy():
+    model, ids = build(), tokens(1, size=1, length=8)[0]
+    with sparsecal.sparsify(model, own_thresholds(model), kernels=True):
+        cache, rows = (
+            step_by_step(model, ids, fused=True)[1],
+            weakref.ref(square(model).forward.rows),
+        )
+    gc.collect()
+    assert rows() is None
+    before = [(type(layer), dict(vars(layer))) for layer in cache.layers]
+    assert copy.deepcopy(cache).get_seq_length() == 8
+    for layer, (kind, attributes) in zip(cache.layers, before, strict=True):
+        assert type(layer) is kind is transformers.DynamicLayer
+        assert all(getattr(layer, name) is value for name, value in attributes.items())
+
+
+def test_a_hook_on_all_modules_gets_its_calls(pair):
+    def double(module, _, y):
+        return 2 * y if isinstance(module, nn.Embedding) else y
+
+    with nn.modules.module.register_module_forward_hook(double):
+        assert_close(*(generate(model).logits for model in pair), **CLOSE)
+    assert "all modules" in fused_obstacle(pair[0])
+
+
+def test_a_position_that_restarts_opens_a_new_dense_prefix(pair):
+    ids, found = tokens(1, size=1, length=5)[0], []
+    for model in pair:
+        cache = step_by_step(model, ids[:, :4])[1]
+        restart = {"position_ids": torch.tensor([[0]]), CACHE_NAME: cache}
+        found.append(model(ids[:, 4:], **restart).logits)
+    assert fused_obstacle(pair[0]) is None
+    assert_close(*found, **CLOSE)
+
+
+@pytest.mark.parametrize("token", [-1, 97])
+def test_a_token_outside_the_vocabulary_never_reaches_the_kernel(pair, token):
+    with pytest.raises(IndexError, match="outside the model's vocabulary"):
+        step_by_step(pair[0], torch.tensor([[3, 4, 5, token]]))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda x: x[:, :1], lambda x: x[..., :4], lambda x: x.half()],
+    ids=["heads", "size", "dtype"],
+)
+def test_a_cache_of_another_form_never_reaches_the_kernel(pair, change):
+    cache = step_by_step(pair[0], tokens(1, size=1, length=4)[0])[1]
+    for layer in cache.layers:
+        layer.keys, layer.values = change(layer.keys), change(layer.values)
+    with suppress(RuntimeError):
+        pair[0](torch.tensor([[3]]), **{CACHE_NAME: cache})
+    assert "another shape, dtype or device" in fused_obstacle(pair[0])
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda m: setattr(m.model.layers[1].mlp, "up_proj", nn.Linear(32, 8)), "differ in shape"),
+        (lambda m: setattr(m.model.norm, "weight", nn.Parameter(torch.ones(1))), "no plain"),
+        (lambda m: setattr(m.model.norm.weight, "data", torch.ones(64)[::2]), "no plain"),
+        (lambda m: setattr(square(m), "bias", nn.Parameter(torch.ones(1))), "no plain"),
+        (lambda m: setattr(m.model.rotary_emb, "inv_freq", torch.ones(1)), "part of each head"),
+    ],
+)
+def test_a_model_of_other_sizes_than_it_seems_never_reaches_the_kernel(change, reason):
+    change(model := build())
+    with sparsecal.sparsify(model, {"model.layers.0.mlp.up_proj": 0.1}, kernels=True):
+        assert reason in fused_obstacle(model)
 
 
 def test_a_cropped_cache_goes_on_from_where_it_was_cut():

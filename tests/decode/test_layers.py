@@ -20,6 +20,7 @@ from torch.testing import assert_close
 
 import sparsecal
 from sparsecal._decode import layers, layout, long_product
+from sparsecal._decode.packed import rounded_copy
 from sparsecal._kernels.cpu.product import sparse_product
 from sparsecal._model.sites import find_sites
 
@@ -309,6 +310,30 @@ def test_a_weight_that_changes_at_the_same_address_is_followed(change):
         change(layer.weight)
         x = torch.randn(1, 40, dtype=layer.weight.dtype)
         assert_close(layer(x), (x.double() @ layer.weight.double().T).to(x.dtype))
+
+
+@pytest.mark.parametrize("bias", [torch.ones(1), torch.ones(128)[::2]], ids=["short", "strided"])
+def test_a_bias_that_the_kernel_would_misread_takes_the_dense_product(bias, calls):
+    model, x = network(), torch.randn(1, 40)
+    with sparsecal.sparsify(model, LIMITS, kernels=True):
+        model[0].bias = nn.Parameter(bias)
+        assert_close(model(x), by_hand(model, x))
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("rows", lambda x: x[:-1]),
+        ("rows", lambda x: x.T.contiguous().T),
+        ("scales", torch.Tensor.int),
+    ],
+)
+def test_packed_weights_of_another_form_are_not_whole(name, change):
+    layer = rounded_copy(network(), "int4")[0]
+    assert layer.is_whole()
+    setattr(layer, name, change(getattr(layer, name)))
+    assert not layer.is_whole()
 
 
 def test_a_failure_part_of_the_way_is_undone(monkeypatch):

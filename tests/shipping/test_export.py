@@ -1,11 +1,17 @@
 """Writing a model's folder, and loading it in this process."""
 
 import json
+import os
+import shutil
+import signal
+import sys
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from decoding import step_by_step
+from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 from support import hook_count, masked_by_hand, tiny, tokens
 from torch.testing import assert_close
@@ -13,15 +19,14 @@ from torch.testing import assert_close
 import sparsecal
 from sparsecal import InputError
 from sparsecal._decode.packed import packed_weights, rounded_copy
-from sparsecal._shipping import export
+from sparsecal._shipping import trial, write
 
 IDS = tokens(1, size=1, length=12)[0]
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "export_v1"
 CLOSE = {"rtol": 1e-4, "atol": 2e-3}
 
-pytestmark = pytest.mark.filterwarnings(
-    "error::sparsecal.SparsecalWarning", "ignore:no tokenizer", "ignore:these are no plain"
-)
+EXPECTED = "no tokenizer|these are no|the card in|.*(left as it is|unobserved|has other weights)"
+pytestmark = pytest.mark.filterwarnings("error::sparsecal.SparsecalWarning", f"ignore:{EXPECTED}")
 each_width = pytest.mark.parametrize("weights", [None, "int8", "int4", "int4+4"])
 
 
@@ -72,7 +77,9 @@ def test_a_plain_export_can_be_rounded_while_loading_and_a_rounded_one_cannot(
 def test_save_pretrained_writes_the_same_kind_of_folder(exported, tmp_path, weights):
     first = sparsecal.load_model(folder := exported(weights), device="cpu")
     first.save_pretrained(again := tmp_path / "again")
-    assert {path.name for path in again.iterdir()} == {path.name for path in folder.iterdir()}
+    assert {path.name for path in folder.iterdir()} - {path.name for path in again.iterdir()} == {
+        "README.md"
+    }
     second = sparsecal.load_model(again, device="cpu")
     assert torch.equal(first(IDS).logits, second(IDS).logits)
 
@@ -98,7 +105,9 @@ def test_a_model_can_be_exported_with_its_kernels_on(model, plan, tmp_path):
 
 def test_int4_is_stored_with_no_floating_point_matrix(exported):
     stored = load_file(exported("int4") / "model.safetensors")
-    assert not any(each.is_floating_point() and each.dim() > 1 for each in stored.values())
+    assert not any(
+        each.is_floating_point() and each.squeeze().dim() > 1 for each in stored.values()
+    )
 
 
 def test_the_folder_has_a_card_with_scores_and_no_path_text_or_pickle(cli, source, tmp_path):
@@ -131,13 +140,15 @@ def cut(name, keep):
 
 DAMAGE = {
     "newer": (edit("sparsecal.json", lambda s: s.update(version=99)), "upgrade sparsecal"),
-    "edited plan": (edit("sparsecal.json", lambda s: s["plan"].update(clip=False)), "checksum"),
+    "newer config": (
+        edit("config.json", lambda s: s["quantization_config"].update(version=99)),
+        "upgrade sparsecal",
+    ),
     "fewer blocks": (edit("config.json", lambda s: s.update(num_hidden_layers=1)), "does not fit"),
     "more blocks": (edit("config.json", lambda s: s.update(num_hidden_layers=3)), "does not fit"),
-    "no manifest": (lambda folder: (folder / "sparsecal.json").unlink(), "damaged"),
     "no config": (lambda folder: (folder / "config.json").unlink(), "damaged"),
     "no weights": (lambda folder: (folder / "model.safetensors").unlink(), "damaged"),
-    "short manifest": (cut("sparsecal.json", lambda data: data[:99]), "damaged"),
+    "short config": (cut("config.json", lambda data: data[:99]), "damaged"),
     "short weights": (cut("model.safetensors", lambda data: data[:-9]), "damaged"),
     "changed weights": (cut("model.safetensors", lambda data: data[:-4] + b"oops"), "damaged"),
 }
@@ -162,7 +173,7 @@ def test_it_is_written_whole_or_not_at_all(exported, model, plan, tmp_path, monk
     before = {path.name: path.read_bytes() for path in folder.iterdir()}
     with pytest.raises(InputError, match="already holds an export"):
         sparsecal.export_hf(model, plan, folder)
-    monkeypatch.setattr(export, "write_manifest", fail)
+    monkeypatch.setattr(write, "card", fail)
     for target in (folder, tmp_path / "new"):
         with pytest.raises(OSError, match="no space"):
             sparsecal.export_hf(model, plan, target, "int8", overwrite=True)
@@ -183,9 +194,6 @@ def test_a_loaded_model_keeps_its_kernels_when_cast_or_moved(exported, weights, 
     loaded = loaded.to("cpu" if weights else device, torch.float32)
     ids = IDS.to(loaded.device)
     assert_close(step_by_step(loaded, ids, fused=True)[0], loaded(ids).logits[0, 2:], **CLOSE)
-    if weights:
-        with pytest.warns(sparsecal.SparsecalWarning, match="gain no speed on meta"):
-            loaded.to("meta")
 
 
 def test_a_model_with_adapters_must_be_merged_first(model, plan, tmp_path):
@@ -215,3 +223,153 @@ def test_the_masks_are_those_of_masking_by_hand(model, tmp_path):
     loaded = sparsecal.load_model(sparsecal.export_hf(model, thresholds, tmp_path), device="cpu")
     with masked_by_hand(model, thresholds):
         assert_close(loaded(IDS).logits, model(IDS).logits, **CLOSE)
+
+
+def test_a_folder_of_version_1_is_checked_against_its_manifest_and_can_be_replaced(
+    model, plan, tmp_path
+):
+    folder = shutil.copytree(FIXTURE / "int4", tmp_path / "old")
+    edit("sparsecal.json", lambda stored: stored["plan"].update(dense_prefix=9))(folder)
+    with pytest.raises(InputError, match="checksum"):
+        sparsecal.load_model(folder)
+    sparsecal.export_hf(model, plan, folder, overwrite=True)
+    assert_close(sparsecal.load_model(folder)(IDS).logits, logits_with_hooks(model, plan), **CLOSE)
+
+
+def test_an_error_that_is_no_damage_does_not_say_so(exported):
+    edit("config.json", lambda stored: stored.update(hidden_act="novel"))(folder := exported())
+    with pytest.raises(InputError, match="cannot be loaded"):
+        sparsecal.load_model(folder)
+
+
+def test_an_export_serves_as_a_plan(exported, model, plan):
+    with sparsecal.sparsify(model, exported("int4+4")) as masks:
+        assert masks.plan().rules == plan.rules and masks.plan().clip
+
+
+USERS_FILES = [
+    "model_best.safetensors",
+    "tokenizer_training/corpus.txt",
+    "eval_tokens.json",
+    "NOTICE",
+]
+
+
+@pytest.mark.parametrize("how", ["save", "export"])
+def test_the_users_files_stay(exported, how, tmp_path):
+    folder = shutil.copytree(loaded_from := exported(), tmp_path / "other")
+    (loaded_from / "NOTICE").write_text("theirs")
+    loaded = sparsecal.load_model(loaded_from)
+    names = USERS_FILES + ["README.md", "tokenizer_config.json"] * (how == "save")
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("mine")
+    if how == "save":
+        loaded.save_pretrained(folder)
+    else:
+        sparsecal.export_hf(loaded, loaded_from, folder, overwrite=True)
+    assert [(folder / name).read_text() for name in names] == ["mine"] * len(names)
+
+
+def test_shards_replace_one_file_and_the_reverse(cli, source, tmp_path):
+    cli("run", "-m", source, "-n", 2, "--seq-len", 64, "-o", run := tmp_path / "run")
+    for flags, sharded in (((), False), (("--max-shard-size", "40KB"), True), ((), False)):
+        assert cli("export", run, "--format", "hf", "--overwrite", *flags)[0] == 0
+        assert (len(list(run.glob("hf/*.safetensors*"))) > 1) == sharded
+        sparsecal.load_model(run / "hf")
+    status, _, err = cli("export", run, "--format", "hf", "--overwrite", "--max-shard-size", "big")
+    assert status == 2 and "like 500MB" in err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_the_next_export_removes_what_a_killed_one_left(model, plan, tmp_path):
+    for _ in ("a new folder", "over an old one"):
+        if not (child := os.fork()):
+            write.card = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+            sparsecal.export_hf(model, plan, tmp_path / "out", overwrite=True)
+        os.waitpid(child, 0)
+        assert list(tmp_path.rglob(".sparsecal*/*.safetensors"))
+        sparsecal.export_hf(model, plan, tmp_path / "out", overwrite=True)
+        assert not list(tmp_path.rglob(".sparsecal*"))
+
+
+def test_an_export_that_is_still_running_is_left_alone(model, plan, tmp_path):
+    with write.staged(tmp_path / "first") as staging:
+        sparsecal.export_hf(model, plan, tmp_path / "second")
+        assert staging.exists()
+
+
+def test_a_folder_that_loads_as_another_model_is_not_handed_on(model, plan, tmp_path, monkeypatch):
+    def scrambled(*given, real=trial.open_export, **options):
+        (loaded := real(*given, **options)).model.norm.weight.neg_()
+        return loaded
+
+    monkeypatch.setattr(trial, "open_export", scrambled)
+    with pytest.raises(InputError, match="other outputs"):
+        sparsecal.export_hf(model, plan, tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("family", "kept"), [("t5", "wo"), ("mamba", "dt_proj")])
+def test_a_layer_whose_weight_the_model_reads_stays_unrounded(family, kept, tmp_path):
+    model, extra = tiny(family), {"decoder_input_ids": IDS} if family == "t5" else {}
+    result = sparsecal.calibrate(model, [{"input_ids": IDS, **extra}])
+    with pytest.warns(sparsecal.SparsecalWarning, match=f"not rounded: .*{kept}"):
+        folder = sparsecal.export_hf(model, result, tmp_path / "out", "int8")
+    loaded = sparsecal.load_model(folder)
+    assert packed_weights(loaded) == "int8" and kept in (folder / "README.md").read_text("utf-8")
+    assert loaded.generate(IDS, min_new_tokens=3, max_new_tokens=3).shape[1] >= 4
+
+
+@pytest.mark.parametrize("weights", [None, "int8"])
+def test_a_model_that_rescales_its_weights_as_it_runs_is_left_as_it_was(weights, tmp_path):
+    model = tiny("rwkv", rescale_every=1)
+    plan, before = sparsecal.calibrate(model, tokens()).plan(), model(IDS).logits
+    loaded = sparsecal.load_model(sparsecal.export_hf(model, plan, tmp_path / "out", weights))
+    assert torch.equal(model(IDS).logits, before)
+    if weights is None:
+        assert_close(loaded(IDS).logits, logits_with_hooks(model, plan), **CLOSE)
+
+
+@pytest.mark.parametrize("weights", [None, "int8"])
+def test_a_multimodal_model_opens_as_its_text_model_too(weights, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 16}
+    text = sizes | {"vocab_size": 97, "layer_types": ["linear_attention", "full_attention"]}
+    text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    config = transformers.Qwen3_5Config(
+        text_config=text, vision_config=vision | {"out_hidden_size": 64}
+    )
+    model = transformers.Qwen3_5ForConditionalGeneration(config).eval()
+    with pytest.warns(sparsecal.SparsecalWarning, match="unobserved"):
+        plan = sparsecal.calibrate(model, [IDS]).plan()
+    folder = sparsecal.export_hf(model, plan, tmp_path / "out", weights)
+    text_model = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False)
+    assert type(text_model) is not type(model)
+    assert_close(text_model(IDS).logits, logits_with_hooks(model, plan, weights), **CLOSE)
+
+
+def test_the_licence_and_the_processor_go_along(source, plan, tmp_path):
+    original = shutil.copytree(source, tmp_path / "original")
+    files = {"LICENSE": "Apache", "NOTICE": "Ours", "preprocessor_config.json": "{}"}
+    stated = "---\nlicense: apache-2.0\nbase_model: some/base\n---\nText"
+    for name, text in (files | {"README.md": stated}).items():
+        (original / name).write_text(text)
+    model = transformers.AutoModelForCausalLM.from_pretrained(original)
+    folder = sparsecal.export_hf(model, plan, tmp_path / "out")
+    assert {name: (folder / name).read_text() for name in files} == files
+    data = ModelCard.load(folder / "README.md").data
+    assert (data.license, data.base_model) == ("apache-2.0", "some/base")
+
+
+@pytest.mark.parametrize("change", ["nothing", "tuned", "sparsity", "clip"])
+def test_the_card_has_scores_only_of_this_model_and_plan(cli, source, model, change, tmp_path):
+    cli("run", "-m", source, "-n", 2, "--seq-len", 64, "-o", run := tmp_path / "run")
+    cli("eval", run, "-n", 2, "--seq-len", 64)
+    result = sparsecal.load(run).with_sparsity(0.2) if change == "sparsity" else sparsecal.load(run)
+    for weight in model.parameters() if change == "tuned" else ():
+        weight.mul_(1.1)
+    sparsecal.export_hf(model, result.plan(clip=change == "clip"), tmp_path / "out")
+    card = (tmp_path / "out" / "README.md").read_text("utf-8")
+    assert ("## Scores" in card) == (change == "nothing")
+    assert f"tuned since | {'yes' if change == 'tuned' else 'no'} |" in card

@@ -1,5 +1,6 @@
 """An exported folder in other processes and other people's tools."""
 
+import copy
 import json
 import os
 import socket
@@ -13,7 +14,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 import pytest
 import torch
 from chats import turn, write_jsonl
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedModel
 
 import sparsecal
 
@@ -45,7 +46,9 @@ def reply(model, folder):
 
 @pytest.mark.parametrize("weights", [None, "int4"])
 def test_from_pretrained_and_pipeline(exported, model, weights):
-    folder = exported(weights)
+    folder = exported(weights).with_name("saved")
+    loaded = copy.deepcopy(sparsecal.load_model(folder.with_name("moved")))
+    PreTrainedModel.save_pretrained(loaded, folder)
     code = f"""
 import json, sys, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], trust_remote_code=True)
@@ -67,12 +70,17 @@ def test_it_never_loads_as_a_dense_model(exported, weights):
 import sys
 sys.modules["sparsecal"] = None  # as if it were not installed
 from transformers import AutoModelForCausalLM, LlamaForCausalLM, pipeline
+def sizes_alone(folder):  # as a converter that goes by `architectures` reads a config
+    config = LlamaForCausalLM.config_class.from_pretrained(folder)
+    del config.quantization_config, config.transformers_weights
+    return config
 for load in (
     AutoModelForCausalLM.from_pretrained,
     lambda folder: AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False),
     lambda folder: AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True),
     lambda folder: pipeline("text-generation", folder),
     LlamaForCausalLM.from_pretrained,
+    lambda folder: LlamaForCausalLM.from_pretrained(folder, config=sizes_alone(folder)),
 ):
     try:
         load(sys.argv[1])
@@ -81,7 +89,7 @@ for load in (
 """
     lines = python("-c", code, exported(weights)).splitlines()
     refusals = [line for line in lines if line.startswith("refused")]
-    assert len(refusals) == 5
+    assert len(refusals) == 6 and "mismatched" in refusals.pop()
     assert all("trust_remote_code" in each or "sparsecal" in each for each in refusals)
 
 

@@ -19,12 +19,13 @@ from torch.utils._pytree import tree_leaves
 from sparsecal._errors import InputError, require, warn
 from sparsecal._hooks.applied import require_dense
 from sparsecal._model.batches import Batch, evaluating, to_device
-from sparsecal._model.sites import is_transformers_model, unwrap
-from sparsecal._resolve import Thresholds
+from sparsecal._model.sites import unwrap
+from sparsecal._resolve import PlanSource
 from sparsecal._run.files import PathLike
 from sparsecal._run.patterns import Patterns
 from sparsecal._run.plan import PROMPT, DensePrefix
 from sparsecal._sparsify import sparsify
+from sparsecal._transformers.models import is_transformers_model
 
 OPSET = 18  # the oldest that torch writes directly, so the one that most runtimes read
 _AXES = ("batch", "sequence")
@@ -165,7 +166,7 @@ def _save(program: ONNXProgram, path: Path) -> list[Path]:
 
 def export_onnx(
     model: nn.Module,
-    result: Thresholds,
+    result: PlanSource,
     example: Batch,
     path: PathLike,
     clip: bool | None = None,
@@ -190,7 +191,7 @@ def export_onnx(
         ['model.onnx']
     """
     require("onnxscript", "onnx")
-    from sparsecal._export.onnx_rules import tidy
+    from sparsecal._onnx.rules import tidy
 
     path = Path(path)
     if path.is_dir():

@@ -16,7 +16,7 @@ from torch import nn
 
 import sparsecal
 from sparsecal import InputError, SparsecalWarning
-from sparsecal._export import onnx_rules
+from sparsecal._onnx import rules as onnx_rules
 from sparsecal._result import run_of
 
 LENGTHS = [((1,), "right"), ((9, 3, 1), "left"), ((13, 5), "right"), ((4, 4, 4, 4), "right")]
@@ -68,7 +68,7 @@ def export(folder, model, result, example, **options):
         tidy(graph)
 
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="error"):
-        patch.setattr("sparsecal._export.onnx_rules.tidy", save_and_tidy)
+        patch.setattr("sparsecal._onnx.rules.tidy", save_and_tidy)
         sparsecal.export_onnx(model, result, example, after, **options)
     return SimpleNamespace(
         before=before, after=after, expected=lambda batch: in_torch(model, batch, result, **options)

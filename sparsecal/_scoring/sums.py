@@ -46,7 +46,7 @@ class _ReadCounter(ZeroCounter):
         return [math.nan] * len(rows)
 
 
-class Tally:
+class ScoreSums:
     """Running sums for one set of masks."""
 
     def __init__(self, masks: Mapping[Site, Mask]) -> None:
@@ -105,7 +105,10 @@ class Tally:
             layer: zeros / elements
             for site, counter in self.counters.items()
             for layer, chosen, (zeros, elements) in zip(
-                site.layers, self.masks[site].chosen, counter.totals.T[1:].tolist(), strict=True
+                site.layers,
+                self.masks[site].limits.chosen,
+                counter.totals.T[1:].tolist(),
+                strict=True,
             )
             if chosen and elements
         }

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sparsecal._export.onnx_rules import tidy
+from sparsecal._onnx.rules import tidy
 
 
 def run(proto, feed):

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers.models.auto import modeling_auto as auto
 
-from sparsecal._data import adapter
-from sparsecal._data.placement import DTYPES, Placement, first_line, is_emulated
+from sparsecal._checkpoints import adapter
+from sparsecal._checkpoints.placement import DTYPES, Placement, first_line, is_emulated
 from sparsecal._data.pretokenized import IGNORED_LABEL
 from sparsecal._data.windows import PADDING, Windows
 from sparsecal._errors import InputError, name_some, require, warn
+from sparsecal._transformers.auto import find_file, text_class
 
 DEFAULT_SEQ_LEN = 512
 _PACKAGES = {"compressed-tensors": "compressed_tensors", "bitsandbytes": "bitsandbytes"}
@@ -42,7 +42,11 @@ class Checkpoint:
             if quantization := getattr(self._whole, "quantization_config", None):
                 thinker.quantization_config = quantization
             self._whole = thinker
-        self._class = self._choose_class()
+        self._class = text_class(self._whole)
+        if self._class is None:
+            raise InputError(
+                f"{self.name} is no text model: call sparsecal.calibrate with its inputs"
+            )
         self.config: Any = self._whole.get_text_config() if self._needs_images else self._whole
         self.tokenizer: Any = self._find_tokenizer()
 
@@ -59,27 +63,6 @@ class Checkpoint:
             what = name if name == self.name else f"{name}, the base of the adapter {self.name}"
             raise InputError(f"cannot load {what}: {problem}") from error
 
-    def _choose_class(self) -> Any:
-        config, kind = self._whole, self._whole.model_type
-        if remote := getattr(config, "auto_map", None):
-            for name in ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForMaskedLM"):
-                if name in remote:
-                    return getattr(transformers, name)
-        saved_as = getattr(transformers, (config.architectures or [""])[0], None)
-        if saved_as is not None and saved_as.main_input_name == "input_ids":
-            return saved_as
-        if config.is_encoder_decoder and kind in auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:
-            return transformers.AutoModelForSeq2SeqLM
-        if kind in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and saved_as is None:
-            return transformers.AutoModelForMaskedLM
-        if kind in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not config.is_encoder_decoder:
-            return transformers.AutoModelForCausalLM
-        if multimodal := auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(kind):
-            found = getattr(transformers, multimodal)
-            if found.main_input_name == "input_ids" or hasattr(config, "qformer_config"):
-                return found
-        raise InputError(f"{self.name} is no text model: call sparsecal.calibrate with its inputs")
-
     @property
     def _needs_images(self) -> bool:
         """Whether, as in BLIP-2, only the model's `language_model` runs on text alone."""
@@ -88,7 +71,7 @@ class Checkpoint:
     def _find_tokenizer(self) -> Any:
         """An adapter's own, or else its base's, with a chat template from wherever there is one."""
         names = list(dict.fromkeys((self.name, self._weights)))
-        owners = (name for name in names[:-1] if adapter.find_file(name, "tokenizer_config.json"))
+        owners = (name for name in names[:-1] if find_file(name, "tokenizer_config.json"))
         tokenizer = self._fetch(transformers.AutoTokenizer, next(owners, self._weights))
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # made up from no files
             raise InputError(f"{self.name} has no tokenizer: save one beside the model")

@@ -5,18 +5,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from transformers.utils import cached_file
-
-from sparsecal._data.placement import first_line
+from sparsecal._checkpoints.placement import first_line
 from sparsecal._errors import InputError, require
-
-
-def find_file(name: str, file: str) -> str | None:
-    """The local path of a file of a folder or Hub repository, if it has one."""
-    try:
-        return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-    except (OSError, ValueError):  # no such model, which loading its config will report
-        return None
+from sparsecal._transformers.auto import find_file
 
 
 def base_of(name: str) -> str | None:

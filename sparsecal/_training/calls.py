@@ -1,4 +1,4 @@
-"""Tells a model's training passes from its others, and which thresholds each pass used."""
+"""Tells a model's training passes from its others."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -12,21 +12,22 @@ from torch.utils.hooks import RemovableHandle
 
 from sparsecal._hooks.hook import Hook
 from sparsecal._model.positions import in_backward
-from sparsecal._training.masks import Thresholds
 
 
-class Passes:
+class TrainingCalls:
     """A pass is one call of the model, or of a part of it that is called from outside.
 
     It is a training pass if the model is in training mode and gradients are on as it begins.
     """
 
     def __init__(
-        self, model: nn.Module, thresholds: Thresholds, on_begin: Callable[[bool], None]
+        self,
+        model: nn.Module,
+        on_begin: Callable[[bool], None],
+        replay: Callable[[], Callable[[Tensor], None]],
     ) -> None:
-        self.latest = thresholds
-        self._replayed: Thresholds | None = None  # those of the pass that backward has reached
-        self._model, self._on_begin = model, on_begin
+        """`replay` is called as a pass ends. What it returns runs as backward reaches that pass."""
+        self._model, self._on_begin, self._replay = model, on_begin, replay
         self._local = threading.local()
 
     def attach(self, entries: Iterable[nn.Module]) -> list[RemovableHandle]:
@@ -36,10 +37,6 @@ class Passes:
             handles.append(module.register_forward_pre_hook(begin))
             handles.append(module.register_forward_hook(end, always_call=True))
         return handles
-
-    def thresholds(self) -> Thresholds:
-        """The latest, except where gradient checkpointing repeats an earlier pass."""
-        return (self._replayed or self.latest) if in_backward() else self.latest
 
     def is_counting(self) -> bool:
         if in_backward():
@@ -65,7 +62,4 @@ class Passes:
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             for leaf in tree_leaves(output):
                 if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
-                    leaf.register_hook(partial(self._replay, self.latest))
-
-    def _replay(self, thresholds: Thresholds, _: Tensor) -> None:
-        self._replayed = thresholds
+                    leaf.register_hook(self._replay())

@@ -14,7 +14,7 @@ from named_runs import AWKWARD, random_inputs, run_on, without_counts
 
 import sparsecal
 from sparsecal._cli import run_command
-from sparsecal._export.report import page
+from sparsecal._report import page
 from sparsecal._result import run_of
 
 EXAMPLE = Path(__file__).parents[2] / "calibration_data" / "example"

@@ -1,0 +1,1 @@
+"""Opening published checkpoints and adapters, in a precision and on a device."""

@@ -1,1 +1,0 @@
-"""Files for other programs and other people."""

@@ -1,0 +1,1 @@
+"""A loaded model, which holds its masks as its own state."""

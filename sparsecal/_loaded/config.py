@@ -1,0 +1,83 @@
+"""A loaded model's config, which saves what it takes to load that model again."""
+
+import json
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from sparsecal._errors import InputError
+from sparsecal._loaded.companions import add_companions
+from sparsecal._run.manifest import CODE_FILE, mark_folder
+from sparsecal._transformers.models import WEIGHTS_FILE_KEY
+
+# Where the options go if the model's own code, or another library, has the keys that they need.
+_SPARE_KEY = "sparsecal_options"
+_MARKS = {
+    "auto_map": {"AutoConfig": "configuration_sparsecal.SparsecalConfig"},
+    # A false name for the file of weights: without sparsecal, loading fails and prints it.
+    WEIGHTS_FILE_KEY: (
+        "(this model is sparse: install sparsecal, and load it by AutoModel with trust_remote_code)"
+    ),
+}
+_CODE = '''"""Lets transformers load this folder. All the work is done by the sparsecal package."""
+
+try:
+    from sparsecal.hf import SparsecalConfig  # noqa: F401
+except ImportError as error:
+    raise ImportError("this model is sparse, and needs the sparsecal package") from error
+'''
+
+
+def options_in(config: Any) -> dict[str, Any]:
+    """What `set_options` stored. docs/shipping.md lists the keys."""
+    return getattr(config, _SPARE_KEY, None) or config.quantization_config
+
+
+def update_config_file(folder: Path, **keys: Any) -> None:
+    config = json.loads((folder / "config.json").read_bytes()) | keys
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")
+
+
+@cache
+def _marked_class(stock: type) -> type:
+    """A subclass under the same name, by which transformers' Auto classes look a config up."""
+
+    def save_pretrained(self: Any, save_directory: Any, *others: Any, **options: Any) -> None:
+        if hasattr(self, _SPARE_KEY):
+            raise InputError(
+                "a sparse model cannot be saved if it has code of its own, or weights that "
+                "another library has quantised"
+            )
+        stock.save_pretrained(self, save_directory, *others, **options)  # type: ignore[attr-defined]
+        update_config_file(folder := Path(save_directory), **_MARKS)
+        (folder / CODE_FILE).write_text(_CODE, "utf-8")
+        mark_folder(folder)
+        add_companions(self.name_or_path, folder, local_files_only=True)
+
+    def reduce(self: Any, _: int) -> tuple[Any, ...]:
+        return marked, (stock,), vars(self)
+
+    members = {"save_pretrained": save_pretrained, "__reduce_ex__": reduce}
+    members |= {"__init__": stock.__init__, "__eq__": stock.__eq__}  # type: ignore[misc]
+    return type(stock.__name__, (stock,), members | {"__module__": stock.__module__})
+
+
+def marked(stock: type) -> Any:
+    """An empty config of the marked class, for pickle to fill."""
+    return object.__new__(_marked_class(stock))
+
+
+marked.__module__ = "sparsecal.hf"  # the name that pickle stores
+
+
+def set_options(config: Any, options: dict[str, Any]) -> None:
+    """Change the config in place, since the model's modules share it."""
+    is_taken = any(getattr(config, key, None) for key in ("quantization_config", "auto_map"))
+    setattr(config, _SPARE_KEY if is_taken else "quantization_config", options)
+    stock: type = type(config)
+    config.__class__ = _marked_class(stock)
+
+
+def remove_options(config: Any) -> None:
+    config.__class__ = type(config).__base__
+    delattr(config, _SPARE_KEY if hasattr(config, _SPARE_KEY) else "quantization_config")

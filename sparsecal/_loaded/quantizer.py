@@ -1,0 +1,162 @@
+"""Teaches transformers to load an exported folder. Importing this module is what registers it.
+
+transformers builds its own model class. Before the weights load, the model gets the modules that
+they go into. Afterwards `make_sparse` finishes it, as it does a model that is loaded from a run.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import safe_open
+from torch import nn
+from transformers import AutoConfig, PreTrainedConfig
+
+from sparsecal._decode.memory import release
+from sparsecal._decode.packed import PackedEmbedding, PackedLinear, replace_layer, state_size
+from sparsecal._errors import InputError
+from sparsecal._hooks.mask import Mask
+from sparsecal._kernels.cpu.packing import allocate
+from sparsecal._loaded.runtime import slot_of
+from sparsecal._loaded.state import make_sparse, plan_in
+from sparsecal._model.sites import find_sites
+from sparsecal._run.manifest import MANIFEST, METHOD, check_version, checksum, read_manifest
+from sparsecal._run.plan import Plan
+from sparsecal._transformers.auto import file_beside, find_file
+from sparsecal._transformers.loading import Loader
+from sparsecal._transformers.models import WEIGHTS_FILE_KEY, forget_lost_ties
+
+_HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
+
+
+class SparsecalConfig(PreTrainedConfig):
+    """What a folder's `auto_map` names. It hands back a config of the model's own class."""
+
+    model_type = METHOD  # as version 1 has it
+
+    @classmethod
+    def from_pretrained(cls, name: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        hub_options = {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}
+        stored, kwargs = cls.get_config_dict(name, **kwargs)
+        if stored.get("model_type") == METHOD:  # only here is a token at hand to fetch it with
+            find_file(name, MANIFEST, **hub_options)
+        return cls.from_dict(stored, **kwargs | {"name_or_path": name})
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        options, name = config_dict.get("quantization_config") or {}, kwargs.get("name_or_path")
+        if options.get("quant_method") != METHOD:
+            raise InputError(f"{name} is damaged: it has no config.json with sparsecal's options")
+        check_version(options.get("version"), name)
+        kwargs.pop("quantization_config", None)  # a None would take the place of the stored one
+        plain = {
+            key: config_dict[key]
+            for key in config_dict
+            if key not in ("auto_map", WEIGHTS_FILE_KEY)
+        }
+        plain["model_type"] = options.get("family", plain["model_type"])
+        return type(AutoConfig.for_model(plain["model_type"])).from_dict(plain, **kwargs)
+
+
+class Quantizer(Loader):
+    _plan: Plan | None = None  # of version 1, which holds no masks among its tensors
+
+    def update_device_map(self, device_map: Any) -> Any:
+        return {"": "cpu"} if self.options["weights"] and device_map == "auto" else device_map
+
+    def prepare(self, model: Any, files: list[Path]) -> None:
+        options, name = self.options, model.name_or_path
+        check_version(options.get("version"), name)
+        if options["version"] == 1:
+            manifest = read_manifest(file_beside(files[0], MANIFEST, name))
+            self._plan = manifest.plan
+            options |= vars(manifest) | {"masks": [], "biased": [], "guard": None}
+        if options.get("checksums") not in (None, {file.name: checksum(file) for file in files}):
+            raise InputError(f"{name} is damaged: its weights are not those exported")
+        if _stored_masks(files) != len(options["masks"]):
+            raise InputError(f"{name} is damaged: its weights lack their thresholds")
+        is_whole = model.config.architectures == [type(model).__name__]
+        if not is_whole:
+            options |= _for_text_model(options, model)
+        try:
+            self._add_modules(model)
+            fits = not is_whole or options.get("values") in (None, state_size(model))
+        except (AttributeError, KeyError):  # it has no module of that name
+            fits = False
+        if not fits:
+            raise InputError(
+                f"{name} does not fit this {type(model).__name__}: its config.json has been "
+                "changed, or it was exported from another class of model"
+            )
+        forget_lost_ties(model)
+
+    def _add_modules(self, model: Any) -> None:
+        options = self.options
+        for name, weights in options["packed"].items():
+            placeholder = model.get_submodule(name).weight.detach().to("meta")
+            # Some models initialise their layers' weights by name, even while they load.
+            vars(replace_layer(model, name, weights))["weight"] = placeholder
+        for name, head in options["tied"].items():
+            embedding = PackedEmbedding(model.get_submodule(head), model.dtype)
+            vars(embedding)["weight"] = model.get_submodule(head).weight
+            model.set_submodule(name, embedding, strict=True)
+        sites = {(site.module, slot_of(site)): site for site in find_sites(model)}
+        for path in options["masks"]:
+            name, _, slot = path.rpartition(".")
+            site = sites[model.get_submodule(name), slot]
+            shape = len(site.layers), site.layers[0].out_features
+            bias = np.zeros(shape, np.float32) if path in options["biased"] else None
+            site.module.add_module(slot, Mask([(None, None, None)] * shape[0], bias).to("meta"))
+        self._reshape_guard(model, lambda weight: weight.unsqueeze(-1))
+
+    def _reshape_guard(self, model: Any, reshape: Any) -> None:
+        if name := self.options["guard"]:
+            (path, _, key), weight = name.rpartition("."), model.get_parameter(name)
+            setattr(model.get_submodule(path), key, nn.Parameter(reshape(weight.detach())))
+
+    def finish(self, model: Any) -> None:
+        self._reshape_guard(model, lambda weight: weight.squeeze(-1))
+        for module in model.modules():
+            if isinstance(module, PackedLinear | PackedEmbedding):
+                del module.weight
+            if isinstance(module, PackedLinear) and module.rows.is_cpu:  # into huge pages
+                mapped, module.rows = module.rows, allocate(module.rows.shape, torch.uint8)
+                module.rows.copy_(mapped)
+                release(mapped)
+        make_sparse(model, self._plan or plan_in(model, self.options))
+
+
+def _stored_masks(files: list[Path]) -> int:
+    count = 0
+    for path in files:
+        with safe_open(path, "pt") as file:
+            count += sum(key.endswith("_mask.thresholds") for key in file.keys())  # noqa: SIM118
+    return count
+
+
+def _for_text_model(options: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+    """The names in a multimodal model, for the class that loads only its language model."""
+    names = [*options["masks"], *options["packed"]]
+    if any("language_model" in name for name, _ in model.named_modules()) or not any(
+        "language_model." in name for name in names
+    ):
+        return {}
+
+    def own(name: str) -> str:
+        return name.replace("language_model.", "", 1)
+
+    def is_text(name: str) -> bool:
+        return "language_model." in name or name.startswith("lm_head")
+
+    return {
+        "masks": [own(name) for name in options["masks"] if is_text(name)],
+        "biased": [own(name) for name in options["biased"]],
+        "packed": {own(name): each for name, each in options["packed"].items() if is_text(name)},
+        "tied": {own(name): own(head) for name, head in options["tied"].items()},
+        "guard": options["guard"] and own(options["guard"]),
+    }
+
+
+AutoConfig.register(METHOD, SparsecalConfig)
+Quantizer.register(METHOD)

@@ -1,0 +1,1 @@
+"""Exporting a model with its masks as an ONNX graph."""

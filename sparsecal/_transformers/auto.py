@@ -1,0 +1,53 @@
+"""Finding a checkpoint's files, and the class that opens it."""
+
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.models.auto import modeling_auto as auto
+from transformers.utils import cached_file
+
+
+def find_file(name: Any, file: str, **hub_options: Any) -> str | None:
+    """The local path of a file of a folder or Hub repository, if it has one."""
+    try:
+        return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub_options)
+    except (OSError, ValueError):  # no such model, which loading its config will report
+        return None
+
+
+def file_beside(path: Path, file: str, repository: str) -> Path:
+    """Another file of the same folder. From the Hub, it is fetched at the same revision."""
+    snapshots = path.parent.parent  # CACHE/REPOSITORY/snapshots/COMMIT/FILE
+    if not path.with_name(file).exists() and snapshots.name == "snapshots":
+        find_file(repository, file, revision=path.parent.name, cache_dir=snapshots.parents[1])
+    return path.with_name(file)
+
+
+def opens_as_causal(model: Any) -> bool:
+    """Whether users would load it with AutoModelForCausalLM, which may take only its text model."""
+    is_listed = model.config.model_type in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return is_listed and model.can_generate() and not model.config.is_encoder_decoder
+
+
+def text_class(config: Any) -> Any:
+    """The class that loads this config as a model that runs on text, or None."""
+    kind = config.model_type
+    if remote := getattr(config, "auto_map", None):
+        for name in ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForMaskedLM"):
+            if name in remote:
+                return getattr(transformers, name)
+    saved_as = getattr(transformers, (config.architectures or [""])[0], None)
+    if saved_as is not None and saved_as.main_input_name == "input_ids":
+        return saved_as
+    if config.is_encoder_decoder and kind in auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:
+        return transformers.AutoModelForSeq2SeqLM
+    if kind in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and saved_as is None:
+        return transformers.AutoModelForMaskedLM
+    if kind in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not config.is_encoder_decoder:
+        return transformers.AutoModelForCausalLM
+    if multimodal := auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(kind):
+        found = getattr(transformers, multimodal)
+        if found.main_input_name == "input_ids" or hasattr(config, "qformer_config"):
+            return found
+    return None
