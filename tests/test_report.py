@@ -17,7 +17,7 @@ from sparsecal._cli import run_command
 from sparsecal._report import page
 from sparsecal._result import run_of
 
-EXAMPLE = Path(__file__).parents[2] / "calibration_data" / "example"
+EXAMPLE = Path(__file__).parents[1] / "calibration_data" / "example"
 BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
 
 

@@ -27,8 +27,7 @@ def neighbours(value: float, dtype: torch.dtype) -> tuple[float, float]:
 class Limits:
     """There is a threshold and a bound for each layer of a site. NaN stands for no threshold.
 
-    The numbers are those of the first layer, and each table is [2, layers]: the largest masked
-    magnitudes, and then the bounds.
+    The numbers are those of the first layer. A table is [2, layers]: thresholds, then bounds.
     """
 
     def __init__(
@@ -39,12 +38,10 @@ class Limits:
         thresholds = [0.0 if math.isnan(each) else each for each in thresholds]
         bounds = [math.inf if math.isnan(each) else each for each in bounds]
         self.masks = any(thresholds)
-        self.threshold, self.largest_masked, self.bound, self.second = {}, {}, {}, {}
-        self.table = {}
+        self.threshold, self.bound, self.second, self.table = {}, {}, {}, {}
         for dtype in _DTYPES:
-            below, above = zip(*(neighbours(each, dtype) for each in thresholds), strict=True)
-            own_bounds = [neighbours(each, dtype)[1] for each in bounds]
-            self.largest_masked[dtype], self.threshold[dtype] = below[0], above[0]
-            self.bound[dtype], self.second[dtype] = own_bounds[0], neighbours(second, dtype)[1]
+            rows = [[neighbours(each, dtype)[1] for each in row] for row in (thresholds, bounds)]
+            self.threshold[dtype], self.bound[dtype] = rows[0][0], rows[1][0]
+            self.second[dtype] = neighbours(second, dtype)[1]
             with torch.inference_mode(False):
-                self.table[dtype] = torch.tensor([below, own_bounds], dtype=dtype, device="cpu")
+                self.table[dtype] = torch.tensor(rows, dtype=dtype, device="cpu")

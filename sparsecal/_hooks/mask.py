@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from sparsecal._errors import InputError
-from sparsecal._hooks.limits import Limits
+from sparsecal._hooks.limits import Limits, neighbours
 from sparsecal._hooks.visitor import Order, Visitor, input_of, visit
 from sparsecal._model.positions import Rows
 from sparsecal._model.sites import Site
@@ -20,14 +20,17 @@ from sparsecal._run.widths import HEAD_MULTIPLE, SECOND_MULTIPLE
 # What decides whether an input reads its second row: a multiple of the layer's threshold, or in
 # an unmasked head a multiple of the token's mean magnitude.
 SecondRows = Literal["threshold", "mean"] | None
+_DERIVED = {"is_training", "is_in_kernel", "rows_of", "on_train", "second_of_mean"}
+_DERIVED |= {"_limits", "_read_at", "_exported_bias"}
 
 
-def _zeroed(x: Tensor, largest: float | Tensor, dense: Tensor | None) -> Tensor:
-    """Zero every magnitude up to `largest`, outside the dense rows."""
-    if isinstance(largest, Tensor) or torch.compiler.is_compiling():
-        small = x.abs() <= largest
+def _zeroed(x: Tensor, threshold: float | Tensor, dense: Tensor | None) -> Tensor:
+    """Zero every magnitude below the threshold, outside the dense rows."""
+    if isinstance(threshold, Tensor) or torch.compiler.is_compiling():
+        small = x.abs() < threshold
         return x.masked_fill(small if dense is None else small & ~dense[..., None], 0)
-    masked = torch.hardshrink(x, largest)  # several times faster than masked_fill, which branches
+    # The same, several times faster in eager mode, where masked_fill branches.
+    masked = torch.hardshrink(x, neighbours(threshold, x.dtype)[0])
     if dense is not None and x.is_cpu and not masked.requires_grad:
         masked[dense] = x[dense]  # far faster than `where`, but a GPU would have to wait
     elif dense is not None:
@@ -43,8 +46,8 @@ class _StraightThrough(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(_: Any, x: Tensor, largest: float | Tensor, dense: Tensor | None) -> Tensor:
-        return _zeroed(x, largest, dense)
+    def forward(_: Any, x: Tensor, threshold: float | Tensor, dense: Tensor | None) -> Tensor:
+        return _zeroed(x, threshold, dense)
 
     @staticmethod
     def backward(_: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -73,15 +76,11 @@ class Mask(nn.Module, Visitor):
     sparsities: Tensor  # float64 [layers]: what each threshold gave in calibration
     learned_bias: Tensor | None  # float32 [layers, outputs]
 
-    # What is set while a model runs, and is left out of a copy.
+    # These are set while a model runs, and are left out of a copy.
     is_training = False  # the thresholds move, and gradients pass straight through
     is_in_kernel = False  # a kernel does its work
     rows_of: Callable[[Tensor], Rows] | None = None  # for its own hooks
     on_train: Callable[[], None] | None = None
-    _read_at: Any = None
-    _limits: Limits
-    second_of_mean: float
-    _PASSING = ("is_training", "is_in_kernel", "rows_of", "on_train", "_read_at", "_limits")
 
     def __init__(
         self,
@@ -113,6 +112,8 @@ class Mask(nn.Module, Visitor):
 
     @property
     def bias(self) -> Tensor | None:
+        if torch.compiler.is_exporting():  # ONNX cannot view bits as floats
+            return self._exported_bias
         return None if self.learned_bias is None else self.learned_bias.view(torch.float32)
 
     @property
@@ -132,25 +133,26 @@ class Mask(nn.Module, Visitor):
         second = SECOND_MULTIPLE * thresholds[0] if self.second_rows == "threshold" else 0.0
         of_mean = HEAD_MULTIPLE * self.values("sparsities")[0] if self.second_rows == "mean" else 0
         limits = Limits(thresholds, bounds, 0.0 if math.isnan(second) else second)
-        vars(self).update(_limits=limits, second_of_mean=float(of_mean), _read_at=self._stamps())
+        self._limits, self.second_of_mean = limits, float(of_mean)
+        self._read_at, self._exported_bias = self._stamps(), self.bias
 
     def before(self, x: Tensor, rows: Rows) -> Tensor:
         if x.is_nested:
             parts = [self.before(part, rows) for part in x.unbind()]
             return torch.nested.as_nested_tensor(parts, layout=x.layout)
         limits = self.limits
-        largest: Any
+        threshold: Any
         bound: Any
         # Numbers that move would be compiled anew at every step, so those come from a tensor too.
         if rows.expert is not None or (self.is_training and torch.compiler.is_compiling()):
             table = limits.table[x.dtype].to(x.device, non_blocking=True)
-            largest, bound = table[:, :1] if rows.expert is None else table[:, rows.expert, None]
+            threshold, bound = table[:, :1] if rows.expert is None else table[:, rows.expert, None]
         else:
-            largest, bound = limits.largest_masked[x.dtype], limits.bound[x.dtype]
+            threshold, bound = limits.threshold[x.dtype], limits.bound[x.dtype]
         if self.is_training:
-            x = _StraightThrough.apply(x, largest, rows.dense)
+            x = _StraightThrough.apply(x, threshold, rows.dense)
         elif limits.masks and not rows.is_prompt:
-            x = _zeroed(x, largest, rows.dense)
+            x = _zeroed(x, threshold, rows.dense)
         return x.clamp(-bound, bound) if self.clips else x
 
     def arguments(self, x: Tensor, rows: Rows) -> dict[str, Tensor]:
@@ -201,7 +203,8 @@ class Mask(nn.Module, Visitor):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Take only the device, since `Module.type` would cast even integers."""
-        return super()._apply(lambda bits: bits.to(fn(bits).device), recurse)
+        super()._apply(lambda bits: bits.to(fn(bits).device), recurse)._read()
+        return self
 
     def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
         # The state of a dense model changes only the weights.
@@ -210,7 +213,7 @@ class Mask(nn.Module, Visitor):
             self._read()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in self._PASSING}
+        return {key: value for key, value in vars(self).items() if key not in _DERIVED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -6,8 +6,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from transformers import AutoTokenizer
-
 from sparsecal._transformers.auto import find_file
 
 _LICENCE_FILES = (
@@ -37,6 +35,8 @@ def add_companions(source: str, folder: Path, **hub_options: Any) -> None:
 
 
 def _add_tokenizer(source: str, folder: Path, hub_options: dict[str, Any]) -> None:
+    from transformers import AutoTokenizer
+
     with suppress(OSError, ValueError, TypeError), TemporaryDirectory() as scratch:
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False, **hub_options)
         # Where it finds no files, transformers makes up a tokenizer of special tokens alone.

@@ -57,9 +57,10 @@ def _marked_class(stock: type) -> type:
     def reduce(self: Any, _: int) -> tuple[Any, ...]:
         return marked, (stock,), vars(self)
 
-    members = {"save_pretrained": save_pretrained, "__reduce_ex__": reduce}
-    members |= {"__init__": stock.__init__, "__eq__": stock.__eq__}  # type: ignore[misc]
-    return type(stock.__name__, (stock,), members | {"__module__": stock.__module__})
+    members = {"save_pretrained": save_pretrained, "__reduce_ex__": reduce, "_stock": stock}
+    # transformers would make these anew for a subclass.
+    members |= {name: getattr(stock, name) for name in ("__init__", "__eq__", "__module__")}
+    return type(stock.__name__, (stock,), members)
 
 
 def marked(stock: type) -> Any:
@@ -75,7 +76,7 @@ def set_options(config: Any, options: dict[str, Any]) -> None:
     is_taken = any(getattr(config, key, None) for key in ("quantization_config", "auto_map"))
     setattr(config, _SPARE_KEY if is_taken else "quantization_config", options)
     stock: type = type(config)
-    config.__class__ = _marked_class(stock)
+    config.__class__ = _marked_class(vars(stock).get("_stock", stock))
 
 
 def remove_options(config: Any) -> None:

@@ -4,18 +4,20 @@ import json
 from pathlib import Path
 from typing import Any
 
-import transformers
 from safetensors import SafetensorError
 
 from sparsecal._checkpoints.placement import DTYPES
 from sparsecal._errors import InputError, name_some
-from sparsecal._loaded.quantizer import SparsecalConfig
 from sparsecal._run.files import PathLike
 from sparsecal._run.manifest import check_folder_version
 
 
 def open_export(source: PathLike, dtype: str = "auto", kind: Any = None) -> Any:
     """On the CPU. `kind` is another class to load it with."""
+    import transformers  # late, since it is slow to import
+
+    from sparsecal._loaded.quantizer import SparsecalConfig
+
     check_folder_version(source)
     try:
         config = SparsecalConfig.from_pretrained(source)

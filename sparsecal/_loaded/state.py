@@ -36,7 +36,7 @@ def put_masks(model: Any, masks: Mapping[Site, Mask], plan: Plan) -> Runtime:
     """Replace any masks of the model with these. Only the options of the plan are read."""
     make_dense(model)
     for site, mask in masks.items():
-        site.module.add_module(slot_of(site), mask.train(site.module.training))
+        site.module.add_module(slot_of(site), mask.to(site.device).train(site.module.training))
         if not site.product:
             mask.hook_into(site.module)
     options = _describe(model, masks) | {name: getattr(plan, name) for name in _PLAN_OPTIONS}

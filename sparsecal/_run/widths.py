@@ -34,7 +34,7 @@ WIDTHS = {
 }
 
 # Which inputs read their second row. Exported models rely on both numbers, so a change to either
-# takes a new version of that format. docs/speed.md says how they were chosen.
+# takes a new version of that format. docs/measurements.md has their choice.
 SECOND_MULTIPLE = 11.0  # in a masked layer: from this many times its threshold
 HEAD_MULTIPLE = 3.0  # in an unmasked head: from this x the plan's sparsity x the token's mean |x|
 

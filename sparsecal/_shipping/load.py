@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from sparsecal._checkpoints.checkpoint import Checkpoint
 from sparsecal._checkpoints.placement import DTYPES, Placement
 from sparsecal._decode.memory import release
 from sparsecal._decode.packed import pack_model, packed_weights
@@ -56,6 +55,8 @@ def load_model(
         if model is not None:
             raise InputError(f"{source} holds its own model: leave out model=")
         return load_export(source, weights, dtype, device)
+
+    from sparsecal._checkpoints.checkpoint import Checkpoint  # late, as it imports transformers
 
     wanted = source if isinstance(source, Plan) else run_of(source)
     if model is None:

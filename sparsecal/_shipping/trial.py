@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from sparsecal._errors import InputError, warn
 from sparsecal._loaded.folder import open_export
@@ -31,6 +30,8 @@ def _output(model: Any) -> torch.Tensor:
 
 def try_folder(folder: Path, model: Any) -> None:
     """`model` is the sparse model that was saved there."""
+    from transformers import AutoModelForCausalLM
+
     name = type(model).__name__
     try:
         loaded = open_export(folder, kind=AutoModelForCausalLM if opens_as_causal(model) else None)

@@ -3,13 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-import transformers
-from transformers.models.auto import modeling_auto as auto
-from transformers.utils import cached_file
-
 
 def find_file(name: Any, file: str, **hub_options: Any) -> str | None:
     """The local path of a file of a folder or Hub repository, if it has one."""
+    from transformers.utils import cached_file
+
     try:
         return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub_options)
     except (OSError, ValueError):  # no such model, which loading its config will report
@@ -26,12 +24,17 @@ def file_beside(path: Path, file: str, repository: str) -> Path:
 
 def opens_as_causal(model: Any) -> bool:
     """Whether users would load it with AutoModelForCausalLM, which may take only its text model."""
+    from transformers.models.auto import modeling_auto as auto
+
     is_listed = model.config.model_type in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     return is_listed and model.can_generate() and not model.config.is_encoder_decoder
 
 
 def text_class(config: Any) -> Any:
     """The class that loads this config as a model that runs on text, or None."""
+    import transformers
+    from transformers.models.auto import modeling_auto as auto
+
     kind = config.model_type
     if remote := getattr(config, "auto_map", None):
         for name in ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM", "AutoModelForMaskedLM"):

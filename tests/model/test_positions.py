@@ -67,6 +67,17 @@ def test_each_kind_of_cache_tells_the_position_with_no_mask(name):
     assert dense_rows(model, thresholds, decode) == [[True, True], [True]] + [[False]] * 5
 
 
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_each_packed_sequence_has_the_whole_prefix(use_cache):
+    model, positions = tiny("llama"), torch.tensor([[0, 1, 2, 0, 0, 1, 2, 3]])
+    thresholds, _ = everything_masked(model, dense_prefix=2)
+    ids = tokens(size=1, length=8)[0]
+    found = dense_rows(
+        model, thresholds, lambda: model(ids, position_ids=positions, use_cache=use_cache)
+    )
+    assert found == (positions < 2).tolist()
+
+
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_a_sliding_window_shorter_than_a_padded_prompt_read_in_chunks(cache):
     model, ids = tiny("gemma"), tokens()[0]

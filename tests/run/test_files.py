@@ -4,6 +4,7 @@ import errno
 import json
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import safetensors.numpy
@@ -11,6 +12,8 @@ import torch
 from support import assert_same, counts, mlp, tiny, tokens
 
 from sparsecal import Calibrator, InputError, SparsecalWarning, calibrate, evaluate, load
+from sparsecal._calibration import ticker
+from sparsecal._calibration.ticker import Ticker
 from sparsecal._result import run_of
 from sparsecal._run import state_file
 from sparsecal._run.history import History
@@ -22,6 +25,24 @@ STATE = "calibration.safetensors"
 @pytest.fixture
 def batches():
     return list(torch.randn(7, 40, 16))
+
+
+def test_an_idle_loop_has_its_files_updated_within_two_seconds(tmp_path, batches, monkeypatch):
+    """The thread's waits are noted and skipped, so that no clock is needed."""
+    waits, tickers = [], []
+    monkeypatch.setattr(Ticker, "start", lambda self: tickers.append(self))
+    monkeypatch.setattr(ticker, "time", SimpleNamespace(monotonic=lambda: sum(waits)))
+    with Calibrator(model := mlp(), output=tmp_path) as calibrator:
+        for batch in batches[:2]:
+            model(batch)
+            ends = iter([False, True])
+            stopped = SimpleNamespace(wait=lambda s, ends=ends: next(ends) or waits.append(s))
+            with monkeypatch.context() as patch:
+                patch.setattr(tickers[0], "_stopped", stopped)
+                patch.setattr(tickers[0], "_close", lambda: None)
+                tickers[0]._run()
+            written = json.loads((tmp_path / "thresholds.json").read_text())
+            assert written == calibrator.result().thresholds() and 0 < waits[-1] < 2
 
 
 def contents(folder):
