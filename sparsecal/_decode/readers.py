@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from sparsecal._model.batches import evaluating
 from sparsecal._transformers.caches import CACHE_NAMES, cache_in
 from sparsecal._transformers.example import example_for, keeping_weights
+from sparsecal._transformers.families import family_of
 from sparsecal._transformers.models import is_transformers_model, parameter_names
 
 
@@ -27,7 +28,9 @@ class _Parameters(dict[str, Any]):
 
 def weights_read_outside(model: Any, release: Callable[[Tensor], None]) -> set[Tensor]:
     """It runs the model on a few tokens, and then on one more, which may take other code."""
-    if not is_transformers_model(model) or (example := example_for(model)) is None:
+    if not is_transformers_model(model) or family_of(model):  # those known read none
+        return set()
+    if (example := example_for(model)) is None:
         return set()
     watched: list[_Parameters] = []
     with ExitStack() as undo, keeping_weights(model), evaluating(model):
