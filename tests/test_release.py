@@ -5,11 +5,13 @@ import json
 import re
 from dataclasses import fields
 from functools import reduce
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 import torch
 import typer
+from packaging.version import Version
 from safetensors.torch import load_file
 from torch import nn
 
@@ -95,11 +97,21 @@ def test_an_allocated_and_corrected_run_gives_what_it_gave(model, expected, tmp_
             torch.testing.assert_close(model(expected["batches"][0]), expected["corrected"])
 
 
+@pytest.mark.skipif(
+    Version(version("transformers")) < Version("5.27"), reason="they hold objects of that release"
+)
+@pytest.mark.filterwarnings("ignore:no tokenizer")
 @pytest.mark.parametrize("name", ["plain", "int4"])
-def test_a_pickle_of_a_loaded_export_gives_what_it_gave(name):
+def test_a_pickle_of_a_loaded_export_gives_what_it_gave(name, tmp_path):
     model = torch.load(SECOND_RELEASE / f"{name}.pt", weights_only=False)
     stored = load_file(SECOND_RELEASE / "expected.safetensors")
     torch.testing.assert_close(model(stored["ids"]).logits, stored[name], rtol=1e-4, atol=1e-4)
+    folder = RELEASE.with_name("export_v1") / name
+    again = sparsecal.load_model(
+        sparsecal.export_hf(model.to("cpu"), folder, tmp_path), device="cpu"
+    )
+    expected = sparsecal.load_model(folder, device="cpu")(stored["ids"]).logits
+    torch.testing.assert_close(again(stored["ids"]).logits, expected)
 
 
 def test_a_plan_of_version_1_opens():

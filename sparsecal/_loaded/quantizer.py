@@ -108,15 +108,14 @@ class Quantizer(Loader):
             shape = len(site.layers), site.layers[0].out_features
             bias = np.zeros(shape, np.float32) if path in options["biased"] else None
             site.module.add_module(slot, Mask([(None, None, None)] * shape[0], bias).to("meta"))
-        self._reshape_guard(model, lambda weight: weight.unsqueeze(-1))
-
-    def _reshape_guard(self, model: Any, reshape: Any) -> None:
-        if name := self.options["guard"]:
-            (path, _, key), weight = name.rpartition("."), model.get_parameter(name)
-            setattr(model.get_submodule(path), key, nn.Parameter(reshape(weight.detach())))
+        if options["guard"]:
+            guard = model.get_parameter(options["guard"])
+            guard.data = guard.data.unsqueeze(-1)
 
     def finish(self, model: Any) -> None:
-        self._reshape_guard(model, lambda weight: weight.squeeze(-1))
+        if self.options["guard"]:
+            guard = model.get_parameter(self.options["guard"])
+            guard.data = guard.data.squeeze(-1)
         for module in model.modules():
             if isinstance(module, PackedLinear | PackedEmbedding):
                 del module.weight

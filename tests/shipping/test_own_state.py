@@ -134,6 +134,41 @@ def test_a_compiled_model_is_masked(exported):
         assert_close(compiled(IDS, use_cache=False).logits, logits(loaded), **CLOSE)
 
 
+@pytest.mark.parametrize("weights", [None, "int8"])
+def test_it_loads_and_is_copied_in_inference_mode(exported, weights):
+    expected = decoded(load_model(folder := exported(weights), device="cpu"))
+    with torch.inference_mode():
+        other = copy.deepcopy(loaded := load_model(folder, device="cpu"))
+        assert torch.equal(decoded(loaded), expected)
+    assert torch.equal(decoded(other), expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing_gives_the_same_gradients(exported, reentrant):
+    plain = load_model(exported(), device="cpu").train()
+    (other := copy.deepcopy(plain)).gradient_checkpointing_enable({"use_reentrant": reentrant})
+    for model in (plain, other):
+        model(IDS, labels=IDS, use_cache=False).loss.backward()
+    assert_close(*([each.grad for each in model.parameters()] for model in (plain, other)))
+
+
+def test_a_larger_vocabulary_is_saved_and_the_config_loads_another_model(exported, tmp_path):
+    decoded(loaded := load_model(exported(), device="cpu"))
+    loaded.resize_token_embeddings(320, mean_resizing=False)
+    loaded.save_pretrained(tmp_path / "wider")
+    again = type(loaded).from_pretrained(tmp_path / "wider", config=loaded.config)
+    assert torch.equal(decoded(pickled(again)), decoded(loaded))
+
+
+def test_a_model_that_holds_a_loaded_one_can_be_masked(exported):
+    inner = load_model(exported(), device="cpu")
+    own, outer = logits(inner), torch.nn.ModuleDict({"inner": inner, "top": torch.nn.Linear(2, 2)})
+    with sparsify(outer, {"inner.model.layers.0.mlp.up_proj": 0.5, "top": 9.0}):
+        assert plan_in(inner).thresholds() == {"model.layers.0.mlp.up_proj": 0.5}
+        assert torch.equal(outer["top"](torch.ones(2)), outer["top"].bias)
+    assert torch.equal(logits(inner), own)
+
+
 def test_held_thresholds_stay_and_are_saved(exported, plan, tmp_path):
     loaded = load_model(exported(), device="cpu")
     optimizer = torch.optim.SGD(loaded.parameters(), 1e-2)
