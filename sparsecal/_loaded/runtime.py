@@ -102,9 +102,9 @@ class Runtime:
                 self._bind(entry)
             elif self._watch.change() or self._limits != self._current_limits():
                 self._bind(self._model)
-            if not self._wants_kernels or self._model.training or self._needs_gradients():
+            if self._model.training or self._needs_gradients():
                 self._drop_kernels()
-            elif not self._has_kernels:
+            elif self._wants_kernels and not self._has_kernels:
                 self._start_kernels(is_decoding)
 
     def _bind(self, model: nn.Module) -> None:

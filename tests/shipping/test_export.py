@@ -100,6 +100,7 @@ def test_other_families(family, weights, tmp_path):
 def test_a_model_can_be_exported_with_its_kernels_on(model, plan, tmp_path):
     with sparsecal.sparsify(model, plan, kernels=True):
         folder, expected = sparsecal.export_hf(model, plan, tmp_path / "out"), model(IDS).logits
+        step_by_step(model, IDS, fused=True)
     assert_close(sparsecal.load_model(folder, device="cpu")(IDS).logits, expected, **CLOSE)
 
 
