@@ -13,6 +13,7 @@ __getattr__ = forwarding(
         "PackedEmbedding": "_decode.packed",
         "PackedLinear": "_decode.packed",
         "Runtime": "_loaded.runtime",
+        "complete_state": "_loaded.runtime",
         "contiguous_state": "_decode.layout",
         "dense_forward": "_decode.layout",
         "inert": "_hooks.hook",

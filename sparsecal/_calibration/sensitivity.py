@@ -43,7 +43,7 @@ class _Probe(Visitor):
 
     def __init__(self, mask: Mask, anchor: Tensor) -> None:
         self.mask, self.anchor = mask, anchor
-        self.sums = torch.zeros(len(mask.thresholds), 2, dtype=torch.float64)  # harm, energy
+        self.sums = torch.zeros(len(mask.limits.chosen), 2, dtype=torch.float64)  # harm, energy
 
     def before(self, x: Tensor, rows: Rows) -> Tensor:
         # Adding the anchor, a zero that requires grad, gives q, k and v separate gradients.

@@ -54,6 +54,10 @@ class _StraightThrough(torch.autograd.Function):
         return gradient, None, None
 
 
+def _bytes_of(bits: Tensor) -> bytes:
+    return bits.to("cpu", torch.uint8).numpy().tobytes()
+
+
 def _stamp(bits: Tensor) -> Any:
     """Something that changes when the tensor's values do. A GPU is not waited for."""
     if bits.is_cpu or (bits.is_inference() and not bits.is_meta):
@@ -64,8 +68,8 @@ def _stamp(bits: Tensor) -> Any:
 class Mask(nn.Module, Visitor):
     """A `Tap` applies it to a user's own model. In a loaded model, it is a child of its layer.
 
-    Its buffers hold the bits of floats as integers, which no cast changes. They have an entry for
-    each layer of the site, and NaN where there is no value: an expert with no threshold is dense.
+    Its buffers hold floats as their bytes, which even a cast of a whole state to bf16 keeps. There
+    is a float for each layer of the site, or NaN for none: an expert with no threshold is dense.
     """
 
     __module__ = "sparsecal.hf"  # the name that pickle stores
@@ -96,18 +100,20 @@ class Mask(nn.Module, Visitor):
         columns = np.array(values, np.float64).T
         with torch.inference_mode(False):
             for name, column in zip(("thresholds", "bounds", "sparsities"), columns, strict=True):
-                self.register_buffer(name, torch.from_numpy(column.copy().view(np.int64)))
-            bits = None if bias is None else torch.from_numpy(bias.view(np.int32))
+                self.register_buffer(name, torch.from_numpy(column.copy().view(np.uint8)))
+            bits = None if bias is None else torch.from_numpy(bias.view(np.uint8))
             self.register_buffer("learned_bias", bits)
         self._read()
 
     def values(self, name: str) -> list[float]:
         bits = self.get_buffer(name)
-        return [math.nan] * len(bits) if bits.is_meta else bits.cpu().view(torch.float64).tolist()
+        if bits.is_meta:
+            return [math.nan] * (len(bits) // 8)
+        return np.frombuffer(_bytes_of(bits), np.float64).tolist()
 
     def set_thresholds(self, values: np.ndarray) -> None:
         with torch.inference_mode(self.thresholds.is_inference()):
-            self.thresholds.copy_(torch.from_numpy(values.copy().view(np.int64)))
+            self.thresholds.copy_(torch.from_numpy(values.copy().view(np.uint8)))
         self._read()
 
     @property
@@ -207,10 +213,10 @@ class Mask(nn.Module, Visitor):
         return self
 
     def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
-        # The state of a dense model changes only the weights.
-        if any(key.startswith(prefix) for key in state):
-            super()._load_from_state_dict(state, prefix, *others)
-            self._read()
+        for key, given in list(state.items()):
+            state[key] = given.to(torch.uint8, copy=True)
+        super()._load_from_state_dict(state, prefix, *others)
+        self._read()
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key not in _DERIVED}
@@ -266,6 +272,6 @@ def rules_of(masks: Mapping[Site, Mask]) -> tuple[Rule, ...]:
         for at, (layer, threshold, *others) in enumerate(zip(site.layers, *columns, strict=True)):
             if not math.isnan(threshold):
                 bound, sparsity = (None if math.isnan(each) else each for each in others)
-                bias = None if mask.bias is None else mask.bias[at].cpu().numpy().tobytes()
+                bias = None if mask.learned_bias is None else _bytes_of(mask.learned_bias[at])
                 rules.append(Rule(layer, threshold, bound, sparsity, bias))
     return tuple(rules)

@@ -5,9 +5,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from sparsecal._errors import InputError
+from sparsecal._errors import InputError, warn
 from sparsecal._loaded.companions import add_companions
-from sparsecal._run.manifest import CODE_FILE, mark_folder
+from sparsecal._run.manifest import CODE_FILE, files_in, files_of_export, mark_folder
 from sparsecal._transformers.models import WEIGHTS_FILE_KEY
 
 # Where the options go if the model's own code, or another library, has the keys that they need.
@@ -38,6 +38,17 @@ def update_config_file(folder: Path, **keys: Any) -> None:
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")
 
 
+def _complete(folder: Path, source: str) -> None:
+    """Add what loading needs, to a folder that the config has just been saved in."""
+    update_config_file(folder, **_MARKS)
+    (folder / CODE_FILE).write_text(_CODE, "utf-8")
+    ours, before = files_of_export(folder), files_in(folder)
+    if "README.md" in ours:
+        warn(f"the card in {folder} and its scores are of the model that was exported there")
+    add_companions(source, folder, local_files_only=True)
+    mark_folder(folder, sorted({*ours, *set(files_in(folder)).difference(before)}))
+
+
 @cache
 def _marked_class(stock: type) -> type:
     """A subclass under the same name, by which transformers' Auto classes look a config up."""
@@ -49,10 +60,7 @@ def _marked_class(stock: type) -> type:
                 "another library has quantised"
             )
         stock.save_pretrained(self, save_directory, *others, **options)  # type: ignore[attr-defined]
-        update_config_file(folder := Path(save_directory), **_MARKS)
-        (folder / CODE_FILE).write_text(_CODE, "utf-8")
-        mark_folder(folder)
-        add_companions(self.name_or_path, folder, local_files_only=True)
+        _complete(Path(save_directory), self.name_or_path)
 
     def reduce(self: Any, _: int) -> tuple[Any, ...]:
         return marked, (stock,), vars(self)

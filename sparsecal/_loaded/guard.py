@@ -48,8 +48,10 @@ def put_guard(model: nn.Module, name: str) -> list[RemovableHandle]:
     ]
 
 
-def widen_state(key: str, _: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:
-    state[prefix + key] = state[prefix + key].unsqueeze(-1)
+def widen_state(key: str, module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    # PEFT's copy of a module has this hook already, when it is given another.
+    if state[prefix + key].dim() == getattr(module, key).dim():
+        state[prefix + key] = state[prefix + key].unsqueeze(-1)
 
 
 def narrow_state(key: str, module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:

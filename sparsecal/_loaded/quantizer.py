@@ -74,20 +74,20 @@ class Quantizer(Loader):
             options |= vars(manifest) | {"masks": [], "biased": [], "guard": None}
         if options.get("checksums") not in (None, {file.name: checksum(file) for file in files}):
             raise InputError(f"{name} is damaged: its weights are not those exported")
-        if _stored_masks(files) != len(options["masks"]):
-            raise InputError(f"{name} is damaged: its weights lack their thresholds")
-        is_whole = model.config.architectures == [type(model).__name__]
+        if is_whole := model.config.architectures == [type(model).__name__]:
+            options |= _without_removed_blocks(options, model)
+        fits = _stored_masks(files) == len(options["masks"])
         if not is_whole:
             options |= _for_text_model(options, model)
         try:
             self._add_modules(model)
-            fits = not is_whole or options.get("values") in (None, state_size(model))
+            fits &= not is_whole or options.get("values") in (None, state_size(model))
         except (AttributeError, KeyError):  # it has no module of that name
             fits = False
         if not fits:
             raise InputError(
                 f"{name} does not fit this {type(model).__name__}: its config.json has been "
-                "changed, or it was exported from another class of model"
+                "changed, or it was saved from another model than the one that was loaded"
             )
         forget_lost_ties(model)
 
@@ -132,6 +132,15 @@ def _stored_masks(files: list[Path]) -> int:
         with safe_open(path, "pt") as file:
             count += sum(key.endswith("_mask.thresholds") for key in file.keys())  # noqa: SIM118
     return count
+
+
+def _without_removed_blocks(options: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+    """A model that was made shallower and saved still lists the layers that it had."""
+    names = {name for name, _ in model.named_modules()}
+    return {
+        "masks": [path for path in options["masks"] if path.rpartition(".")[0] in names],
+        "packed": {name: each for name, each in options["packed"].items() if name in names},
+    }
 
 
 def _for_text_model(options: dict[str, Any], model: nn.Module) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from sparsecal._model.positions import Positions, in_backward
 from sparsecal._model.sites import Site, find_sites
 from sparsecal._run.plan import DensePrefix
 from sparsecal._transformers.caches import cache_in
+from sparsecal._transformers.models import is_transformers_model
 
 
 def slot_of(site: Site) -> str:
@@ -35,10 +36,29 @@ def own_masks(model: nn.Module) -> dict[Site, Mask]:
     return {site: mask for site, mask in found if isinstance(mask, Mask)}
 
 
+def complete_state(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A state that has no masks, as a dense model's, changes only the weights."""
+    own = {
+        key: bits
+        for name, mask in model.named_modules(prefix=prefix.removesuffix("."))
+        if isinstance(mask, Mask)
+        for key, bits in mask.named_buffers(name)
+    }
+    given = [state[key] for key in own if key in state]
+    is_spoilt = any(each.is_floating_point() and each.frac().any() for each in given)
+    if is_spoilt:
+        warn("arithmetic on this state has spoilt its thresholds, so the model keeps its own")
+    if is_spoilt or not given:
+        state.update(own)
+
+
+complete_state.__module__ = "sparsecal.hf"  # the name that pickle stores
+
+
 class Runtime:
     """Its hooks are on every module through which a call may enter the model.
 
-    A copy of it refers to no module, so that copying one layer does not copy the whole model.
+    Its stored state leads to no layer, so copying a part of the model does not copy the rest.
     """
 
     __module__ = "sparsecal.hf"  # the name that pickle stores
@@ -60,6 +80,11 @@ class Runtime:
 
     def hook_into(self, model: nn.Module) -> None:
         self._bind(model)
+        for module in filter(is_transformers_model, model.modules()):
+            # It stays for good: its handle would lead a copy of any part to the whole model.
+            hooks = module._load_state_dict_pre_hooks.values()
+            if complete_state not in (getattr(each, "hook", None) for each in hooks):
+                module.register_load_state_dict_pre_hook(complete_state)
         holders = {site.module for site in self._masks if site.product}
         for module in model.modules():
             if module in self._owners or not holders.isdisjoint(module.children()):

@@ -34,12 +34,15 @@ def make_sparse(model: Any, plan: Plan) -> Runtime:
 
 def put_masks(model: Any, masks: Mapping[Site, Mask], plan: Plan) -> Runtime:
     """Replace any masks of the model with these. Only the options of the plan are read."""
+    # The guard stays where it is: by now there may be adapters, which will not last.
+    guard = options_in(model.config)["guard"] if runtime_of(model) else None
     make_dense(model)
     for site, mask in masks.items():
         site.module.add_module(slot_of(site), mask.to(site.device).train(site.module.training))
         if not site.product:
             mask.hook_into(site.module)
     options = _describe(model, masks) | {name: getattr(plan, name) for name in _PLAN_OPTIONS}
+    options["guard"] = guard or choose_guard(model, options["masks"])
     set_options(model.config, options)
     guards = put_guard(model, options["guard"])
     model._sparsecal = Runtime(plan.dense_prefix, guards)
@@ -61,7 +64,6 @@ def _describe(model: Any, masks: Mapping[Site, Mask]) -> dict[str, Any]:
         "biased": [path for mask, path in paths.items() if mask.changes_output],
         "packed": {name: m.weights for m, name in names.items() if isinstance(m, PackedLinear)},
         "tied": {n: names[m.heads[0]] for n, m in every_name if isinstance(m, PackedEmbedding)},
-        "guard": choose_guard(model, list(paths.values())),
     }
 
 

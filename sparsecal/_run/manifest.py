@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sparsecal._errors import InputError, warn
+from sparsecal._errors import InputError
 from sparsecal._run.files import PathLike, write_json
 from sparsecal._run.plan import Plan
 from sparsecal._run.widths import Weights
@@ -88,19 +88,14 @@ def files_of_export(folder: Path) -> list[str]:
     return _VERSION_1_FILES if stored.get("version") == 1 else stored.get("files", [])
 
 
-def list_files(folder: Path) -> None:
-    """Note that all the folder's files are an export's, which a later one may replace."""
-    _write(folder, sorted(path.name for path in folder.iterdir()))
+def files_in(folder: Path) -> list[str]:
+    """One level down too, where a tokenizer keeps its further chat templates."""
+    paths = (*folder.glob("*"), *folder.glob("*/*"))
+    return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())
 
 
-def mark_folder(folder: Path) -> None:
-    """For a folder that a loaded model is being saved in."""
-    if "README.md" in (earlier := files_of_export(folder)):
-        warn(f"the card in {folder} and its scores are of the model that was exported there")
-    _write(folder, earlier)
-
-
-def _write(folder: Path, files: list[str]) -> None:
+def mark_folder(folder: Path, files: list[str]) -> None:
+    """`files` are those that sparsecal wrote, and that a later export may replace."""
     write_json(folder / MANIFEST, {"format": "sparsecal", "version": VERSION, "files": files})
 
 

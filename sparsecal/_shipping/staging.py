@@ -1,5 +1,6 @@
 """Writes a folder whole or not at all, and touches no file that an export did not write."""
 
+import filecmp
 import re
 import shutil
 import uuid
@@ -10,12 +11,19 @@ from pathlib import Path
 from filelock import FileLock
 
 from sparsecal._errors import warn
-from sparsecal._run.manifest import STAGING, files_of_export, list_files
+from sparsecal._run.manifest import (
+    CODE_FILE,
+    MANIFEST,
+    STAGING,
+    files_in,
+    files_of_export,
+    mark_folder,
+)
 
 _STAGED = re.compile(re.escape(STAGING) + "[0-9a-f]{32}")
 # Old weights under one of transformers' own names would be loaded in place of the new ones.
 _WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
-_PROSE = ("README", "LICEN", "NOTICE", "COPYING", "USE_POLICY")
+_ALWAYS_OURS = ("config.json", "generation_config.json", MANIFEST, CODE_FILE)
 
 
 @contextmanager
@@ -35,7 +43,7 @@ def staged(folder: Path) -> Iterator[Path]:
         if folder.exists():
             _move_into(folder, staging)
         else:
-            list_files(staging)
+            mark_folder(staging, files_in(staging))
             staging.rename(folder)
 
 
@@ -53,17 +61,17 @@ def _owning(staging: Path) -> Iterator[None]:
 
 
 def _move_into(folder: Path, staging: Path) -> None:
-    ours = files_of_export(folder)
-    for new in list(staging.iterdir()):
-        if new.name.startswith(_PROSE) and new.name not in ours and (folder / new.name).exists():
-            warn(f"{folder / new.name} was not written by an export, so it is left as it is")
-            new.unlink()
-    list_files(staging)
+    listed = {*files_of_export(folder), *_ALWAYS_OURS}
+    present = set(files_in(folder))
+    ours = {name for name in present if name in listed or _WEIGHTS.fullmatch(name)}
+    for name in (present - ours).intersection(files_in(staging)):
+        if not filecmp.cmp(folder / name, staging / name, shallow=False):
+            warn(f"{folder / name} was not written by an export, so it is left as it is")
+        (staging / name).unlink()
+    mark_folder(staging, new := files_in(staging))
     # Without its config, which comes back last, nothing loads a mix of old and new files.
-    (folder / "config.json").unlink(missing_ok=True)
-    for old in list(folder.iterdir()):
-        is_stale = old.name in ours or _WEIGHTS.fullmatch(old.name)
-        if is_stale and old.is_file() and not (staging / old.name).exists():
-            old.unlink()
-    for new in sorted(staging.iterdir(), key=lambda path: path.name == "config.json"):
-        new.replace(folder / new.name)
+    for name in sorted(ours - {MANIFEST}, key=lambda name: name != "config.json"):
+        (folder / name).unlink()
+    for name in sorted(new, key=lambda name: name == "config.json"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (staging / name).replace(folder / name)

@@ -133,7 +133,9 @@ class Hold:
 
     def _on_load(self, _: nn.Module, state: Mapping[str, Any], *__: Any) -> None:
         self._has_other_weights = True
-        self._has_their_thresholds |= any(key.endswith("_mask.thresholds") for key in state)
+        own = {id(mask.thresholds) for mask in self._masks.values()}  # they fill a state with none
+        given = (id(value) for key, value in state.items() if key.endswith("_mask.thresholds"))
+        self._has_their_thresholds |= not own.issuperset(given)
 
     def _warn_if_stale(self) -> None:
         if self._has_other_weights and not self._has_their_thresholds:

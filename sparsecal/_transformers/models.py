@@ -23,8 +23,9 @@ def is_conv1d(module: nn.Module) -> bool:
 
 
 def is_idle_hook(hook: Any) -> bool:
-    """These stay after a call with output_hidden_states, and do nothing in any other."""
-    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+    """These stay after output_hidden_states or gradient checkpointing, and change no decoding."""
+    home, name = getattr(hook, "__module__", None), getattr(hook, "__name__", None)
+    return home == "transformers.utils.output_capturing" or name == "make_inputs_require_grads"
 
 
 def parameter_names(module: nn.Module) -> list[str]:

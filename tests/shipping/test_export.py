@@ -272,6 +272,16 @@ def test_the_users_files_stay(exported, how, tmp_path):
     assert [(folder / name).read_text() for name in names] == ["mine"] * len(names)
 
 
+def test_overwriting_with_several_chat_templates_keeps_the_users_own(exported, model, plan, source):
+    tokenizer, folder = transformers.AutoTokenizer.from_pretrained(source), exported()
+    (own := folder / "additional_chat_templates" / "mine.jinja").parent.mkdir()
+    own.write_text("mine")
+    for text in ("first", "second"):
+        tokenizer.chat_template = dict.fromkeys(["default", "tool_use", "mine"], text)
+        sparsecal.export_hf(model, plan, folder, tokenizer=tokenizer, overwrite=True)
+    assert (own.read_text(), own.with_name("tool_use.jinja").read_text()) == ("mine", "second")
+
+
 def test_shards_replace_one_file_and_the_reverse(cli, source, tmp_path):
     cli("run", "-m", source, "-n", 2, "--seq-len", 64, "-o", run := tmp_path / "run")
     for flags, sharded in (((), False), (("--max-shard-size", "40KB"), True), ((), False)):

@@ -4,6 +4,7 @@ import copy
 import io
 import pickletools
 import re
+import warnings
 import zipfile
 
 import pytest
@@ -95,6 +96,32 @@ def test_no_cast_changes_a_threshold_or_a_bias(exported, plan):
     assert plan_in(loaded.half().type(torch.bfloat16).float()).rules == plan.rules
 
 
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_state_that_is_cast_keeps_its_thresholds(exported, plan, assign, tmp_path):
+    loaded = load_model(exported(), device="cpu")
+    state = {name: each.bfloat16() for name, each in loaded.state_dict().items()}
+    loaded.load_state_dict(state, assign=assign)
+    loaded.save_pretrained(tmp_path / "cast", state_dict=state)
+    assert plan_in(loaded).rules == plan_in(load_model(tmp_path / "cast")).rules == plan.rules
+
+
+def test_an_averaged_state_leaves_the_thresholds_and_a_partial_one_is_refused(exported, plan):
+    state = (loaded := load_model(exported(), device="cpu")).state_dict()
+    with pytest.warns(SparsecalWarning, match="spoilt"):
+        loaded.load_state_dict({name: sum([each] * 3) / 3 for name, each in state.items()})
+    assert plan_in(loaded).rules == plan.rules
+    with pytest.raises(RuntimeError, match=r"Missing key.*down_proj\.input_mask"):
+        loaded.load_state_dict({k: v for k, v in state.items() if "down_proj.input" not in k})
+
+
+def test_a_model_that_is_made_shallower_is_saved(exported, tmp_path):
+    loaded = load_model(exported("int8"), device="cpu")
+    del loaded.model.layers[1]
+    loaded.config.num_hidden_layers = 1
+    loaded.save_pretrained(tmp_path / "shallow")
+    assert torch.equal(decoded(load_model(tmp_path / "shallow")), decoded(loaded))
+
+
 def test_quantization_config_none_changes_nothing(exported):
     folder = exported("int8")
     expected = logits(load_model(folder))
@@ -150,6 +177,8 @@ def test_gradient_checkpointing_gives_the_same_gradients(exported, reentrant):
     for model in (plain, other):
         model(IDS, labels=IDS, use_cache=False).loss.backward()
     assert_close(*([each.grad for each in model.parameters()] for model in (plain, other)))
+    other.zero_grad()
+    decoded(other, fused=True)
 
 
 def test_a_larger_vocabulary_is_saved_and_the_config_loads_another_model(exported, tmp_path):
@@ -242,12 +271,21 @@ def test_resuming_with_no_thresholds_warns(model, plan, tmp_path):
     assert any(re.search("save_only_model", str(each.message)) for each in said)
 
 
-def test_lora_wraps_a_masked_layer_and_merges_into_it(exported, plan, tmp_path):
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"modules_to_save": ["down_proj", "input_layernorm", "post_attention_layernorm"]},
+        {"use_dora": True},
+    ],
+    ids=["copies", "dora"],
+)
+def test_lora_wraps_a_masked_layer_and_merges_into_it(exported, plan, more, tmp_path):
     import peft
 
-    options = peft.LoraConfig(target_modules=["q_proj", "up_proj"], modules_to_save=["down_proj"])
-    wrapped = peft.get_peft_model(loaded := load_model(exported(), device="cpu"), options)
-    assert_close(logits(wrapped), logits(load_model(loaded.name_or_path)), **CLOSE)
+    warnings.filterwarnings("ignore", "no masked layer suits")  # fp64, so that merging is exact
+    options = peft.LoraConfig(target_modules=["q_proj", "up_proj"], **more)
+    wrapped = peft.get_peft_model(loaded := load_model(exported(), device="cpu").double(), options)
+    assert_close(logits(wrapped), logits(load_model(loaded.name_or_path).double()), **CLOSE)
     with sparsify(wrapped.train(), plan, hold=True) as masks:
         step(wrapped, torch.optim.SGD(wrapped.parameters(), 0.1))
         expected = logits(wrapped)
