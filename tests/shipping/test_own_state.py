@@ -4,8 +4,8 @@ import copy
 import io
 import pickletools
 import re
-import warnings
 import zipfile
+from dataclasses import replace
 
 import pytest
 import torch
@@ -282,10 +282,11 @@ def test_resuming_with_no_thresholds_warns(model, plan, tmp_path):
 def test_lora_wraps_a_masked_layer_and_merges_into_it(exported, plan, more, tmp_path):
     import peft
 
-    warnings.filterwarnings("ignore", "no masked layer suits")  # fp64, so that merging is exact
+    if "use_dora" in more:  # it rescales a learned bias too, but only until it is merged
+        plan = replace(plan, rules=tuple(replace(rule, packed_bias=None) for rule in plan.rules))
     options = peft.LoraConfig(target_modules=["q_proj", "up_proj"], **more)
-    wrapped = peft.get_peft_model(loaded := load_model(exported(), device="cpu").double(), options)
-    assert_close(logits(wrapped), logits(load_model(loaded.name_or_path).double()), **CLOSE)
+    wrapped = peft.get_peft_model(loaded := load_model(exported(), device="cpu"), options)
+    assert_close(logits(wrapped), logits(load_model(loaded.name_or_path)), **CLOSE)
     with sparsify(wrapped.train(), plan, hold=True) as masks:
         step(wrapped, torch.optim.SGD(wrapped.parameters(), 0.1))
         expected = logits(wrapped)
