@@ -92,7 +92,10 @@ def fused_obstacle(model: nn.Module) -> str | None:
         return inner.forward.obstacle
     forwards = {m: m.forward for m in inner.modules() if isinstance(m.forward, SparseForward)}
     try:
-        read_decoder(inner, forwards) if forwards else check_family(inner)
+        if forwards:
+            read_decoder(inner, forwards)
+        else:  # a loaded model has no kernels before its first call
+            check_family(inner)
     except NotCoveredError as error:
         return str(error)
     return "the kernels are off"

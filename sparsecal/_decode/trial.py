@@ -59,9 +59,8 @@ def _check_against_dense(step: Callable[..., Tensor], model: Any, decoder: Decod
     token = int(ids[0, -1])
 
     def dense_step(ids: Tensor) -> Tensor:
-        return dense.forward(
-            ids, use_cache=True, **{causal_output()[1]: cache}
-        ).logits  # runs no hook
+        arguments = {"use_cache": True, causal_output()[1]: cache}
+        return dense.forward(ids, **arguments).logits  # runs no hook
 
     dense_step(ids[:, :-1])
     slots = Slots(cache.layers, decoder)

@@ -75,6 +75,7 @@ class Mask(nn.Module, Visitor):
     __module__ = "sparsecal.hf"  # the name that pickle stores
     order = Order.MASK
 
+    # Each is uint8. The comments give what its bytes stand for.
     thresholds: Tensor  # float64 [layers]
     bounds: Tensor  # float64 [layers]: the max values, which apply only if it clips
     sparsities: Tensor  # float64 [layers]: what each threshold gave in calibration
@@ -213,8 +214,9 @@ class Mask(nn.Module, Visitor):
         return self
 
     def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
-        for key, given in list(state.items()):
-            state[key] = given.to(torch.uint8, copy=True)
+        # The state may have been cast. Some loaders pass the whole model's, and not only this part.
+        for key in state.keys() & {prefix + name for name in self._buffers}:
+            state[key] = state[key].to(torch.uint8, copy=True)
         super()._load_from_state_dict(state, prefix, *others)
         self._read()
 

@@ -7,6 +7,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from sparsecal._checkpoints.placement import DTYPES
+from sparsecal._data.formats import one_line
 from sparsecal._errors import InputError, name_some
 from sparsecal._run.files import PathLike
 from sparsecal._run.manifest import check_folder_version
@@ -32,7 +33,7 @@ def open_export(source: PathLike, dtype: str = "auto", kind: Any = None) -> Any:
         causes = (SafetensorError, json.JSONDecodeError)
         is_unreadable = isinstance(error, causes) or isinstance(error.__context__, causes)
         verdict = "is damaged" if is_lacking or is_unreadable else "cannot be loaded"
-        raise InputError(f"{source} {verdict}: {' '.join(str(error).split())[:300]}") from error
+        raise InputError(f"{source} {verdict}: {one_line(error)}") from error
     if missing := loading["missing_keys"]:
         raise InputError(f"{source} does not fit its config: it lacks {name_some(sorted(missing))}")
     return model

@@ -39,7 +39,8 @@ class SparsecalConfig(PreTrainedConfig):
     def from_pretrained(cls, name: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         hub_options = {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}
         stored, kwargs = cls.get_config_dict(name, **kwargs)
-        if stored.get("model_type") == METHOD:  # only here is a token at hand to fetch it with
+        if stored.get("model_type") == METHOD:  # version 1, whose plan is in a file of its own
+            # Fetched now, since later steps of loading are not given the user's Hub token.
             find_file(name, MANIFEST, **hub_options)
         return cls.from_dict(stored, **kwargs | {"name_or_path": name})
 
@@ -72,7 +73,8 @@ class Quantizer(Loader):
             manifest = read_manifest(file_beside(files[0], MANIFEST, name))
             self._plan = manifest.plan
             options |= vars(manifest) | {"masks": [], "biased": [], "guard": None}
-        if options.get("checksums") not in (None, {file.name: checksum(file) for file in files}):
+        sealed = options.get("checksums")  # only an export has them, and reading every file is slow
+        if sealed is not None and sealed != {file.name: checksum(file) for file in files}:
             raise InputError(f"{name} is damaged: its weights are not those exported")
         if is_whole := model.config.architectures == [type(model).__name__]:
             options |= _without_removed_blocks(options, model)

@@ -81,7 +81,8 @@ class Runtime:
     def hook_into(self, model: nn.Module) -> None:
         self._bind(model)
         for module in filter(is_transformers_model, model.modules()):
-            # It stays for good: its handle would lead a copy of any part to the whole model.
+            # No handle is kept for this hook. A handle refers to its module, so copying any part
+            # that has this runtime's hooks would copy the whole model.
             hooks = module._load_state_dict_pre_hooks.values()
             if complete_state not in (getattr(each, "hook", None) for each in hooks):
                 module.register_load_state_dict_pre_hook(complete_state)

@@ -1,13 +1,12 @@
 """Putting a plan into a transformers model as its own state, and taking it out again."""
 
-import copy
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
 
-from sparsecal._decode.packed import PackedEmbedding, PackedLinear, packed_weights
+from sparsecal._decode.packed import PackedEmbedding, PackedLinear, packed_weights, rounded_copy
 from sparsecal._errors import InputError
 from sparsecal._hooks.mask import Mask, build_masks, rules_of
 from sparsecal._hooks.tap import forget_compiled_graphs
@@ -108,8 +107,7 @@ def replacing_masks(
 
 def dense_copy(model: Any) -> Any:
     """A copy with no masks, which shares every tensor with the model."""
-    tensors = (*model.parameters(), *model.buffers())
-    twin = copy.deepcopy(model, {id(tensor): tensor for tensor in tensors})
+    twin = rounded_copy(model, None)
     make_dense(twin)
     return twin
 

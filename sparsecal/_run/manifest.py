@@ -83,7 +83,7 @@ def _stored(folder: Path) -> dict[str, Any]:
 
 
 def files_of_export(folder: Path) -> list[str]:
-    """The files that an earlier export wrote there, apart from its weights."""
+    """The files that an earlier export wrote there. Version 1 kept no list of them."""
     stored = _stored(folder)
     return _VERSION_1_FILES if stored.get("version") == 1 else stored.get("files", [])
 

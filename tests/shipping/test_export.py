@@ -237,6 +237,17 @@ def test_a_folder_of_version_1_is_checked_against_its_manifest_and_can_be_replac
     assert_close(sparsecal.load_model(folder)(IDS).logits, logits_with_hooks(model, plan), **CLOSE)
 
 
+@pytest.mark.parametrize(
+    "damage",
+    [lambda folder: (folder / "sparsecal.json").unlink(), cut("sparsecal.json", lambda d: d[:99])],
+    ids=["missing", "short"],
+)
+def test_a_folder_of_version_1_needs_its_whole_manifest(damage, tmp_path):
+    damage(folder := shutil.copytree(FIXTURE / "plain", tmp_path / "old"))
+    with pytest.raises(InputError, match="damaged"):
+        sparsecal.load_model(folder)
+
+
 def test_an_error_that_is_no_damage_does_not_say_so(exported):
     edit("config.json", lambda stored: stored.update(hidden_act="novel"))(folder := exported())
     with pytest.raises(InputError, match="cannot be loaded"):

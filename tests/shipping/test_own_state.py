@@ -105,6 +105,13 @@ def test_a_state_that_is_cast_keeps_its_thresholds(exported, plan, assign, tmp_p
     assert plan_in(loaded).rules == plan_in(load_model(tmp_path / "cast")).rules == plan.rules
 
 
+def test_a_loader_that_gives_every_module_the_whole_state_keeps_its_weights(exported):
+    loaded, name = load_model(exported(), device="cpu"), "model.layers.0.mlp.up_proj.input_mask"
+    before = dict(state := loaded.state_dict())
+    loaded.get_submodule(name)._load_from_state_dict(state, f"{name}.", {}, True, [], [], [])
+    assert_close(dict(state), before, rtol=0, atol=0)
+
+
 def test_an_averaged_state_leaves_the_thresholds_and_a_partial_one_is_refused(exported, plan):
     state = (loaded := load_model(exported(), device="cpu")).state_dict()
     with pytest.warns(SparsecalWarning, match="spoilt"):
