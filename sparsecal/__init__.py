@@ -11,6 +11,7 @@ if _TYPE_CHECKING:
     from sparsecal._calibration.calibrate import calibrate
     from sparsecal._calibration.calibrator import Calibrator
     from sparsecal._calibration.trainer import CalibrationCallback as CalibrationCallback
+    from sparsecal._decode.path import decoding
     from sparsecal._onnx.export import export_onnx
     from sparsecal._result import Result, load
     from sparsecal._run.plan import Plan
@@ -33,6 +34,7 @@ __all__ = [
     "Result",
     "SparsecalWarning",
     "calibrate",
+    "decoding",
     "evaluate",
     "export_hf",
     "export_onnx",
@@ -52,6 +54,7 @@ _HOMES = {
     "Plan": "_run.plan",
     "Result": "_result",
     "calibrate": "_calibration.calibrate",
+    "decoding": "_decode.path",
     "evaluate": "_scoring.evaluate",
     "export_hf": "_shipping.write",
     "export_onnx": "_onnx.export",

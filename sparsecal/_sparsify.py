@@ -11,10 +11,12 @@ from sparsecal._hooks.mask import build_masks
 from sparsecal._hooks.tap import Tap, forget_compiled_graphs
 from sparsecal._model.positions import Positions
 from sparsecal._model.sites import find_sites
+from sparsecal._model.wrappers import unwrap
 from sparsecal._resolve import PlanSource, resolve_plan
 from sparsecal._run.patterns import Patterns
 from sparsecal._run.plan import DEFAULT_DENSE_PREFIX, PROMPT, DensePrefix, Plan
 from sparsecal._training.hold import Hold
+from sparsecal._transformers.calls import cache_turned_on
 
 
 class Sparsified:
@@ -38,6 +40,7 @@ class Sparsified:
             elif kernels:
                 from sparsecal._decode.accelerate import accelerate
 
+                undo.enter_context(cache_turned_on(unwrap(model)))
                 # A kernel does all the work of its site, so only the other sites get hooks.
                 taken = undo.enter_context(accelerate(model, masks, positions))
                 masks = {site: mask for site, mask in masks.items() if site not in taken}

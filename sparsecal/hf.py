@@ -11,6 +11,7 @@ __getattr__ = forwarding(
         "SparsecalConfig": "_loaded.quantizer",
         "Mask": "_hooks.mask",
         "PackedEmbedding": "_decode.packed",
+        "PackedExperts": "_decode.experts",
         "PackedLinear": "_decode.packed",
         "Runtime": "_loaded.runtime",
         "complete_state": "_loaded.runtime",

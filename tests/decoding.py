@@ -1,8 +1,12 @@
 """The models and the loop that the tests of both fused steps share."""
 
+from contextlib import contextmanager
+from functools import partial
+
 import torch
 import transformers
-from support import inputs_of, tiny, tokens
+from support import inputs_of, masked_by_hand, tiny, tokens
+from torch.nn.functional import silu
 
 from sparsecal._decode.accelerate import fused_obstacle
 from sparsecal._transformers.caches import causal_output
@@ -36,6 +40,23 @@ FAMILIES = {
     "qwen3": ("qwen", MIXED),
     "smollm3": ("smollm3", {"no_rope_layers": [1, 0]}),
 }
+GPU_FAMILIES = list(FAMILIES)
+ALTERNATING = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
+CAPS = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 6}
+PARTIAL = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+SCALES = {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_scaling": 8.0}
+FAMILIES |= {
+    "gemma2": ("gemma2", ALTERNATING | CAPS | {"attn_implementation": "eager"}),
+    "gemma3": ("gemma", ALTERNATING | CAPS),
+    "gemma3 with images": ("gemma with images", ALTERNATING),
+    "phi3": ("phi3", {"sliding_window": 40}),
+    "phi4, with part of each head turned": ("phi3", {"rope_parameters": PARTIAL}),
+    "olmo2": ("olmo2", {}),
+    "granite": ("granite", SCALES | {"attention_multiplier": 0.1, "mlp_bias": True}),
+    "qwen3 with experts": ("qwen_moe", SLIDING | {"num_experts": 8, "num_experts_per_tok": 3}),
+    "qwen3 with one plain block": ("qwen_moe", {"mlp_only_layers": [0], "norm_topk_prob": True}),
+    "mixtral": ("mixtral", {"sliding_window": 40}),
+}
 
 
 def build(family="llama", **changes):
@@ -50,11 +71,45 @@ def build(family="llama", **changes):
 def own_thresholds(model):
     """Another quantile for each layer, so that q, k and v differ."""
     seen = inputs_of(model, tokens())
-    return {
+    experts = {
+        f"{name}.{expert}.{product}": least * (1 + expert % 3)
+        for name, module in banks(model).items()
+        for expert in range(1, len(module.down_proj))  # the first stays dense
+        for product, least in (("gate_up_proj", 0.25), ("down_proj", 0.05))
+    }
+    return experts | {
         name: x.abs().float().quantile(0.3 + 0.1 * (at % 4)).item() * 1.001
         for at, (name, x) in enumerate(seen.items())
         if name != "lm_head"
     }
+
+
+def banks(model):
+    return {name: each for name, each in model.named_modules() if name.endswith(".experts")}
+
+
+@contextmanager
+def all_masked_by_hand(model, thresholds, prefix=1):
+    """`masked_by_hand`, and one sequence's experts, token by token."""
+
+    def forward(name, module, states, chosen, shares):
+        def product(key, expert, x, token):
+            least = thresholds.get(f"{name}.{expert}.{key}", 0) if token >= prefix else 0
+            return getattr(module, key)[expert] @ (x * (x.abs() >= least))
+
+        out = torch.zeros_like(states)
+        for token, x in enumerate(states):
+            for expert, share in zip(chosen[token].tolist(), shares[token], strict=True):
+                gate, up = product("gate_up_proj", expert, x, token).chunk(2)
+                out[token] += share * product("down_proj", expert, silu(gate) * up, token)
+        return out
+
+    for name, module in banks(model).items():
+        module.forward = partial(forward, name, module)
+    with masked_by_hand(model, thresholds, prefix):
+        yield
+    for module in banks(model).values():
+        del module.forward
 
 
 def step_by_step(model, ids, prompt=3, cache=None, fused=None):

@@ -35,6 +35,10 @@ _FAMILIES = {
     "smollm3": ("SmolLM3ForCausalLM", _DECODER),
     "qwen": ("Qwen3ForCausalLM", _DECODER),
     "gemma": ("Gemma3ForCausalLM", _DECODER | {"sliding_window": 4}),
+    "gemma2": ("Gemma2ForCausalLM", _DECODER | {"sliding_window": 4}),
+    "olmo2": ("Olmo2ForCausalLM", _DECODER),
+    "granite": ("GraniteForCausalLM", _DECODER),
+    "olmoe": ("OlmoeForCausalLM", _DECODER | {"num_experts": 4, "num_experts_per_tok": 2}),
     "phi3": ("Phi3ForCausalLM", _DECODER),
     "gpt2": ("GPT2LMHeadModel", _SIZES),
     "opt": ("OPTForCausalLM", _SIZES | {"ffn_dim": 48, "word_embed_proj_dim": 32}),
@@ -78,6 +82,14 @@ _FAMILIES = {
 def tiny(family, seed=0, **changes):
     import transformers
 
+    if family == "gemma with images":
+        vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+        vision |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+        text = _FAMILIES["gemma"][1] | changes
+        parts = {"text_config": text, "vision_config": vision, "mm_tokens_per_image": 4}
+        config = transformers.Gemma3Config(**parts, image_token_index=VOCABULARY + 1)
+        torch.manual_seed(seed)
+        return transformers.Gemma3ForConditionalGeneration(config).eval()
     name, sizes = _FAMILIES[family]
     model_class = getattr(transformers, name)
     torch.manual_seed(seed)

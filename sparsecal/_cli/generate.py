@@ -1,6 +1,7 @@
 """sparsecal generate"""
 
 import math
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from sparsecal._checkpoints.checkpoint import Checkpoint
+
+_WARMING = 9  # tokens of a prompt, which take the kernels that a longer one takes
 
 
 def _encode(checkpoint: "Checkpoint", prompt: str, chat: bool, new_tokens: int) -> list[int]:
@@ -129,8 +132,8 @@ def generate(
     import torch
     from transformers import TextStreamer
 
-    from sparsecal._decode.accelerate import fused_obstacle
     from sparsecal._decode.meter import Stopwatch, decoded_sparsity
+    from sparsecal._decode.path import decoding
     from sparsecal._loaded.state import make_dense, plan_in
     from sparsecal._model.sites import find_sites
     from sparsecal._resolve import resolve_plan
@@ -152,10 +155,11 @@ def generate(
         [prompt_ids], device="cpu" if network.device.type == "meta" else network.device
     )
     # Two steps compile every kernel, before the clock starts.
-    _extend(network, ids[:, :1], temperature, seed, min_new_tokens=2, max_new_tokens=2)
-    tokenizer = checkpoint.tokenizer
+    tokenizer = checkpoint.tokenizer  # `generate` needs it for a checkpoint's stop strings
+    extend = partial(_extend, network, temperature=temperature, seed=seed, tokenizer=tokenizer)
+    extend(ids[:, :_WARMING], min_new_tokens=2, max_new_tokens=2, stop_strings=None)
     watch = Stopwatch(None if json else TextStreamer(tokenizer, chat, skip_special_tokens=True))
-    out = _extend(network, ids, temperature, seed, max_new_tokens=max_new_tokens, streamer=watch)
+    out = extend(ids, max_new_tokens=max_new_tokens, streamer=watch)
 
     figures = {
         "prompt": prompt,
@@ -167,8 +171,7 @@ def generate(
         "reason": "--dense was given",
     }
     if not dense:
-        obstacle = fused_obstacle(network) if watch.tokens > 1 else "no token followed the first"
-        figures["path"] = "layer by layer" if obstacle else "fused step"
-        figures["reason"] = obstacle or "the model is Llama-shaped, and decodes one sequence"
+        only_prompt = {"path": "layer by layer", "reason": "no token followed the first"}
+        figures |= vars(decoding(network)) if watch.tokens > 1 else only_prompt
         figures["sparsity"] = decoded_sparsity(network, plan_in(network), out, ids.numel())
     (print_json if json else _print_figures)(figures)

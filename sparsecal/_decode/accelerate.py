@@ -4,17 +4,22 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
-from sparsecal._decode.layers import SparseForward, choose_sites
-from sparsecal._decode.layout import contiguous_state, input_major
-from sparsecal._decode.llama import NotCoveredError, check_family, read_decoder
-from sparsecal._decode.packed import PackedLinear
-from sparsecal._errors import warn
+from sparsecal._decode.decoder import Kernels, NotCoveredError, check_family
+from sparsecal._decode.experts import SparseExperts
+from sparsecal._decode.layers import SparseForward, can_take_experts, choose_sites
+from sparsecal._decode.layout import contiguous_state, input_major, own_forward
+from sparsecal._decode.report import FUSED, Decoding, report_of
+from sparsecal._hooks.hook import Hook
 from sparsecal._hooks.mask import Mask, no_mask
 from sparsecal._model.positions import Positions
 from sparsecal._model.sites import Site, find_sites
 from sparsecal._model.wrappers import unwrap
+from sparsecal._transformers.calls import is_decoding
+from sparsecal._transformers.families import family_of
 
 
 @contextmanager
@@ -29,73 +34,100 @@ def _standing_in(module: nn.Module, method: str, stand_in: Callable[..., Any]) -
             own[method] = earlier
 
 
-def _wants_gpu_step(model: Any) -> bool:
-    """Layer by layer, a GPU is faster with no kernels, so only a fused step is of use there."""
+def _family_obstacle(model: Any) -> str | None:
     try:
         check_family(model)
-    except NotCoveredError:
-        return False
-    return all(weight.is_cuda for weight in model.parameters())
+    except NotCoveredError as error:
+        return str(error)
+    return None
+
+
+def _wants_gpu_step(model: Any) -> bool:
+    """Layer by layer, a GPU is faster with no kernels, so only a fused step is of use there."""
+    is_covered = not _family_obstacle(model) and check_family(model).on_gpu
+    return is_covered and all(weight.is_cuda for weight in model.parameters())
 
 
 @contextmanager
 def accelerate(
     model: nn.Module, masks: Mapping[Site, Mask], positions: Positions
 ) -> Iterator[Collection[Site]]:
-    """Take over the sites that a kernel can serve, masks included, and yield those sites."""
-    inner, forwards = unwrap(model), {}
-    packed = (m for m in inner.modules() if isinstance(m, PackedLinear))
-    if away := next((layer for layer in packed if not layer.rows.is_cpu), None):
-        warn(
-            f"rounded weights gain no speed on {away.rows.device}, where every product unpacks "
-            "them: their kernels need the CPU"
-        )
-        yield ()
-        return
-    on_gpu = _wants_gpu_step(inner)
-    sites, unmasked = choose_sites(model, find_sites(model), masks, on_gpu), no_mask()
-    if not any(site in masks and any(masks[site].limits.chosen) for site in sites):
-        warn(
-            "no masked layer suits the kernels, so nothing gets faster: they take plain linear "
-            "layers in fp32, bf16 or fp16 on a CPU, and Llama-shaped models on a CUDA GPU"
-        )
+    """Put kernels behind the sites that they can serve, and yield those whose masks they apply."""
+    inner, every_site = unwrap(model), find_sites(model)
+    report, on_gpu = report_of(inner), _wants_gpu_step(inner)
     with ExitStack() as undo:  # unwinds at once if memory runs out part of the way
+        undo.callback(setattr, report, "last", None)
+        if away := next((s for s in every_site if s.width and s.device.type != "cpu"), None):
+            reason = f"rounded weights gain no speed on {away.device}: their kernels need the CPU"
+            report.note(Decoding("dense", reason))
+            yield ()
+            return
+        sites = choose_sites(model, every_site, masks, on_gpu)
+        experts = [site for site in every_site if site.product and can_take_experts(site.module)]
         undo.enter_context(inner.register_state_dict_post_hook(contiguous_state))
-        for site in sites:
-            if not isinstance(site.module, PackedLinear):
-                undo.enter_context(input_major(site.module))
-        for site in sites:
-            forwards[site.module] = SparseForward(site, masks.get(site, unmasked), positions)
-            undo.enter_context(_standing_in(site.module, "forward", forwards[site.module]))
-        try:
-            decoder = read_decoder(inner, forwards)
-        except NotCoveredError as error:
-            if on_gpu:
-                warn(f"nothing gets faster on this GPU: {error}")
-        else:
-            from sparsecal._decode.fused import (  # late, since transformers is slow to import
-                FusedForward,
-                NextInputs,
-            )
-
-            fused = FusedForward(inner, decoder, positions, on_gpu)
-            undo.enter_context(_standing_in(inner, "forward", fused))
-            prepare = NextInputs(inner, fused)
-            undo.enter_context(_standing_in(inner, "prepare_inputs_for_generation", prepare))
+        for module in dict.fromkeys(s.module for s in (*sites, *experts) if not s.width):
+            undo.enter_context(input_major(module))
+        kernels = _kernels_for(sites, experts, masks, positions)
+        for module, forward in kernels.items():
+            undo.enter_context(_standing_in(module, "forward", forward))
+        masked = {site.module for site, mask in masks.items() if any(mask.limits.chosen)}
+        if family_of(inner) and own_forward(inner) is None and kernels:
+            undo.enter_context(_fused(inner, kernels, positions, on_gpu))
+        elif not masked.isdisjoint(kernels):
+            undo.enter_context(_without_step(inner))
+        if masked.isdisjoint(kernels):
+            report.note(Decoding("dense", _why_no_kernel(inner, every_site)))
         yield set(sites)
 
 
+def _kernels_for(
+    sites: list[Site], experts: list[Site], masks: Mapping[Site, Mask], positions: Positions
+) -> Kernels:
+    unmasked = no_mask()
+    layers = {s.module: SparseForward(s, masks.get(s, unmasked), positions) for s in sites}
+    given = {(site.module, site.product): mask for site, mask in masks.items()}
+    banks: dict[nn.Module, dict[str, Mask]] = {}
+    for site in experts:
+        mask = given.get((site.module, site.product)) or no_mask(len(site.layers))
+        banks.setdefault(site.module, {})[str(site.product)] = mask
+    return {**layers, **{module: SparseExperts(module, own) for module, own in banks.items()}}
+
+
+def _why_no_kernel(model: Any, sites: list[Site]) -> str:
+    if not any(site.device.type == "cuda" for site in sites):
+        return "no masked layer suits the kernels, which take plain layers of floats on a CPU"
+    if obstacle := _family_obstacle(model):
+        return f"a GPU gains only by the fused step, and {obstacle}"
+    if not check_family(model).on_gpu:
+        return f"the fused step of {type(model).__name__} needs the CPU"
+    return "the GPU's fused step needs plain weights, all on one GPU"
+
+
+@contextmanager
+def _fused(model: Any, kernels: Kernels, positions: Positions, on_gpu: bool) -> Iterator[None]:
+    from sparsecal._decode.fused import FusedForward, NextInputs  # late: it imports transformers
+
+    forward = FusedForward(model, kernels, positions, on_gpu)
+    with (
+        _standing_in(model, "forward", forward),
+        _standing_in(model, "prepare_inputs_for_generation", NextInputs(model, forward)),
+    ):
+        yield
+
+
+def _without_step(model: nn.Module) -> RemovableHandle:
+    """Say why, once the model decodes a token."""
+    report, decoding = report_of(model), Decoding("layer by layer", str(_family_obstacle(model)))
+    report.last = decoding
+
+    def note(_: nn.Module, args: Any, kwargs: Any) -> None:
+        if not torch.compiler.is_compiling() and is_decoding(args, kwargs):
+            report.note(decoding)
+
+    return model.register_forward_pre_hook(Hook(note), with_kwargs=True)
+
+
 def fused_obstacle(model: nn.Module) -> str | None:
-    """Why a model with kernels did not take the fused step in its last call. None if it did."""
-    inner = unwrap(model)
-    if hasattr(inner.forward, "obstacle"):
-        return inner.forward.obstacle
-    forwards = {m: m.forward for m in inner.modules() if isinstance(m.forward, SparseForward)}
-    try:
-        if forwards:
-            read_decoder(inner, forwards)
-        else:  # a loaded model has no kernels before its first call
-            check_family(inner)
-    except NotCoveredError as error:
-        return str(error)
-    return "the kernels are off"
+    """Why the last token of a model with kernels missed the fused step. None if it did not."""
+    last = report_of(unwrap(model)).last
+    return "the kernels are off" if last is None else None if last is FUSED else last.reason

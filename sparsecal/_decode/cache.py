@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsecal._decode.llama import Decoder
+from sparsecal._decode.decoder import Decoder
 from sparsecal._kernels.cpu.simd import LANES
 from sparsecal._transformers.caches import fill_layers, is_plain_dynamic, kept_by, tensors_in
 
 _SPARE_SLOTS = 256
+_TURNS_AHEAD = 64
 
 
 def _round_up(size: int, unit: int) -> int:
@@ -27,6 +28,8 @@ class Slots:
 
     def __init__(self, layers: list[Any], decoder: Decoder) -> None:
         self._size = size = decoder.head_size
+        self._decoder = decoder
+        self._turns: dict[int, Tensor] = {}
         held = [layer.keys.shape[2] for layer in layers]
         self.filled = max(held)
         self._forgotten = layers[0].get_seq_length() - self.filled  # by sliding windows
@@ -61,6 +64,13 @@ class Slots:
         self._shown = self._views()
         fill_layers(layers, self._shown, self.tokens)
 
+    def turns_at(self, position: int, is_next: bool) -> Tensor:
+        """RoPE's turns. From one token of `generate` to the next, a run of them is kept."""
+        if not is_next or position not in self._turns:
+            table = self._decoder.turns(position, _TURNS_AHEAD if is_next else 1)
+            self._turns = dict(enumerate(table, position))
+        return self._turns[position]
+
     def firsts(self) -> list[int]:
         """For each block, the first slot that the next token attends to."""
         if not self._slides:
@@ -80,10 +90,12 @@ class Slots:
         return max([self._oldest[index], *(self.filled + 1 - each for each in windows if each)])
 
 
-def cache_obstacle(cache: Any, decoder: Decoder) -> str | None:
-    """Why this cache cannot be moved into `Slots`, or None."""
+def cache_obstacle(cache: Any, decoder: Decoder | None = None) -> str | None:
+    """Why this cache cannot be moved into `Slots`, or None. With no decoder, by its kind."""
     if not is_plain_dynamic(cache):
         return f"its cache is no plain DynamicCache ({type(cache).__name__})"
+    if decoder is None:
+        return None
     lengths = {layer.get_seq_length() for layer in cache.layers}
     if len(cache.layers) != len(decoder.blocks) or len(lengths) > 1 or 0 in lengths:
         return "the cache is empty, or its layers differ in length"

@@ -2,37 +2,39 @@
 
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from sparsecal._decode.cache import Slots
-from sparsecal._decode.layers import SparseForward
-from sparsecal._decode.llama import Decoder
-from sparsecal._kernels.cuda.step import POSITION, TOKEN, Matrix, Scratch, attend, project
+from sparsecal._decode.decoder import Decoder, Norm, NotCoveredError
+from sparsecal._kernels.cuda.step import TOKEN, Matrix, Scratch, attend, project
+from sparsecal._transformers.families import SILU
 
 
-def _matrix(layer: SparseForward) -> Matrix:
-    _, bias, learned_bias, threshold, bound, *_ = layer.operands(layer.rows.dtype)
-    return Matrix(layer.rows, bias, learned_bias, threshold, bound)
+def _matrices(*layers: Any) -> list[Matrix]:
+    return [Matrix._make(getattr(each, name) for name in Matrix._fields) for each in layers]
+
+
+def _plain(norm: Norm | None) -> tuple[Tensor, float] | None:
+    return None if norm is None else (norm.gains, norm.epsilon)
 
 
 class GpuStep:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder, size = decoder, decoder.head_size
-        q, k, v, _, gate, up, _ = (layer.outputs for layer in decoder.blocks[0].layers)
+        shapes = {(b.out.inputs, b.mlp.down[0].inputs, b.mlp.activation) for b in decoder.blocks}
+        (q, inner, activation), *others = shapes
+        if others or activation != SILU:
+            raise NotCoveredError("on a GPU, its blocks must be of one shape, and use SiLU")
         width, logits = decoder.head.inputs, decoder.head.outputs
         with torch.inference_mode(False):
             self._scratch = Scratch(decoder.device, width, len(decoder.blocks))
             new = self._scratch.squares.new_zeros
-            self._hidden, self._qkv, self._attended = (
-                new(width),
-                new(q + k + v),
-                new(q // size, size),
-            )
-            self._gate_and_up, self._logits = new(gate + up), new(logits)
-            self._frequencies, self._rope_scale = new(size // 2), new(())
-        self._rope: tuple[Tensor | None, float] = None, 0.0  # what those two were copied from
+            self._hidden, self._qkv = new(width), new(q + 2 * decoder.kv_heads * size)
+            self._attended, self._turn = new(q // size, size), new(size)
+            self._gate_and_up, self._logits = new(2 * inner), new(logits)
         self._replay: Callable[[], None] | None = None
         self._lock = threading.Lock()  # all calls share the tensors above
 
@@ -43,27 +45,25 @@ class GpuStep:
         assert decoder.embedding is not None  # only packed weights have none
         hidden.copy_(decoder.embedding.index_select(0, scratch.call[TOKEN.value, None])[0])
         scratch.squares.zero_()[0].copy_(hidden.square().sum())
-        angles = scratch.call[POSITION.value] * self._frequencies
-        turn = torch.cat([angles.cos(), angles.sin()]) * self._rope_scale
 
         for index, block in enumerate(decoder.blocks):
-            q, k, v, out, gate, up, down = map(_matrix, block.layers)
-            before_attention, *on_heads, before_mlp = block.norms
-            own_turn = turn if block.rotates else None
-            project(qkv, hidden, (q, k, v), scratch, before_attention)
-            attend(attended, qkv, on_heads, own_turn, block.scaling, index, slots.values, scratch)
-            project(hidden, attended, (out,), scratch, residual=True)
-            project(gate_and_up, hidden, (gate, up), scratch, before_mlp)
-            project(hidden, gate_and_up, (down,), scratch, gated=True, residual=True)
-        project(self._logits, hidden, (_matrix(decoder.head),), scratch, decoder.norm)
+            before_attention, on_q, on_k, _, before_mlp, _ = map(_plain, block.norms)
+            turn, on_heads = None if block.rope is None else self._turn, (on_q, on_k)
+            project(qkv, hidden, _matrices(*block.qkv), scratch, before_attention)
+            attend(attended, qkv, on_heads, turn, block.scaling, index, slots.values, scratch)
+            project(hidden, attended, _matrices(block.out), scratch, residual=True)
+            project(gate_and_up, hidden, _matrices(*block.mlp.gate_up), scratch, before_mlp)
+            down = _matrices(*block.mlp.down)
+            project(hidden, gate_and_up, down, scratch, gated=True, residual=True)
+        project(self._logits, hidden, _matrices(decoder.head), scratch, _plain(decoder.norm))
 
-    def __call__(self, token: int, position: int, slots: Slots, is_dense: bool) -> Tensor:
+    def __call__(self, token: int, turns: Tensor, slots: Slots, is_dense: bool) -> Tensor:
         """The logits [1, 1, vocabulary] after one token. It is written to the next free slot."""
         place = slots.filled, slots.keys.data_ptr(), slots.values.data_ptr(), slots.capacity
-        call = torch.tensor([token, position, is_dense, *place, *slots.firsts()], device="cpu")
+        call = torch.tensor([token, is_dense, *place, *slots.firsts()], device="cpu")
         with self._lock:
             self._scratch.call.copy_(call)
-            self._follow_rope()
+            self._turn.copy_(turns.flatten())
             if not self._logits.is_cuda:  # under Triton's interpreter
                 self._launch(slots)
                 return self._logits.to(self._decoder.dtype, copy=True)[None, None]
@@ -74,14 +74,6 @@ class GpuStep:
                 # The next call may come on another stream. `generate` would wait here anyway.
                 torch.cuda.current_stream().synchronize()
             return logits
-
-    def _follow_rope(self) -> None:
-        """Some kinds of RoPE change their frequencies as the sequence grows."""
-        rotary = self._decoder.rotary
-        if rotary.inv_freq is not self._rope[0] or rotary.attention_scaling != self._rope[1]:
-            self._rope = rotary.inv_freq, rotary.attention_scaling
-            self._frequencies.copy_(rotary.inv_freq)
-            self._rope_scale.fill_(rotary.attention_scaling)
 
     def _capture(self, slots: Slots) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()

@@ -8,19 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparsecal._decode.experts import PackedExperts
 from sparsecal._decode.layout import (
     dense_forward,
     is_plain_bias,
+    is_plain_experts,
     is_plain_linear,
-    needs_gradient,
     own_forward,
     weight_rows,
 )
-from sparsecal._decode.packed import PROMPT_TOKENS, PackedLinear
+from sparsecal._decode.long_product import PROMPT_TOKENS, needs_gradient
+from sparsecal._decode.packed import PackedLinear
 from sparsecal._decode.watch import view_of
 from sparsecal._hooks.mask import Mask
 from sparsecal._kernels.cpu import prompt, simd
-from sparsecal._kernels.cpu.product import MAX_TOKENS, sparse_product, sparse_product_op
+from sparsecal._kernels.cpu.product import MAX_TOKENS, Matrix, sparse_product, sparse_product_op
 from sparsecal._model.positions import Positions, Rows
 from sparsecal._model.sites import Site
 
@@ -64,6 +66,12 @@ class SparseForward:
         own = self.mask.limits
         limits = own.threshold[dtype], own.bound[dtype], own.second[dtype], self.mask.second_of_mean
         return self.scales, self.module._parameters.get("bias"), self.learned_bias, *limits
+
+    def matrices(self, dtype: torch.dtype) -> list[Matrix]:
+        """For a fused step. Empty if a kernel cannot read the layer."""
+        if not (self.takes(dtype) and self._is_current()):
+            return []
+        return [Matrix(self.inputs, self.rows, *self.operands(dtype))]
 
     def takes(self, dtype: torch.dtype) -> bool:
         """Whether the weight and the bias are what a kernel needs for inputs of this dtype."""
@@ -116,6 +124,14 @@ def _can_take(module: nn.Module, on_gpu: bool) -> bool:
         and rows.numel() > 0
         and (rows.is_contiguous() or rows.T.is_contiguous())
         and (rows.is_cuda if on_gpu else rows.is_cpu)
+    )
+
+
+def can_take_experts(module: Any) -> bool:
+    if isinstance(module, PackedExperts):
+        return own_forward(module) is None and module.is_whole()
+    return is_plain_experts(module) and all(
+        each.is_cpu and each.dtype in simd.FORMATS for each in module.parameters(recurse=False)
     )
 
 

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from sparsecal._checkpoints.placement import is_emulated
-from sparsecal._decode.long_product import widened_product
+from sparsecal._decode.long_product import needs_gradient, widened_product
 from sparsecal._kernels.cpu.product import transposed
+from sparsecal._transformers.experts import PRODUCTS, has_usual_form
 from sparsecal._transformers.models import is_conv1d
 
 
@@ -45,6 +46,26 @@ def is_plain_linear(module: nn.Module) -> bool:
     )
 
 
+def is_plain_experts(module: nn.Module) -> bool:
+    """Whether these are fused experts of the usual form, with weights that are in memory."""
+    weights: list[Any] = [module._parameters.get(name) for name in PRODUCTS]
+    return (
+        has_usual_form(module)
+        and own_forward(module) is None
+        and all(type(each) is nn.Parameter and not each.is_meta for each in weights)
+        and weights[0].dtype == weights[1].dtype
+    )
+
+
+def _matrices_in(module: Any) -> list[Tensor]:
+    """The weights of a plain layer, or of plain experts."""
+    return [getattr(module, name) for name in (PRODUCTS if has_usual_form(module) else ["weight"])]
+
+
+def _is_input_major(module: nn.Module, weight: Tensor) -> bool:
+    return (weight if is_conv1d(module) else weight.mT).is_contiguous()
+
+
 def is_plain_bias(
     bias: Tensor | None, dtype: torch.dtype, device: torch.device, outputs: int
 ) -> bool:
@@ -57,29 +78,34 @@ def _flip(weight: Tensor) -> None:
     """Change between the two layouts of a matrix, keeping the parameter, its shape and values."""
     with torch.inference_mode(weight.is_inference()):
         old = weight.detach()
-        weight.data = transposed(old).T if old.is_contiguous() else old.contiguous()
+        weight.data = transposed(old).mT if old.is_contiguous() else old.contiguous()
         if weight.grad is not None:
             weight.grad = torch.empty_like(weight).copy_(weight.grad)
 
 
 @contextmanager
 def input_major(module: Any) -> Iterator[None]:
-    """Inside this block, the layer's `weight_rows` are contiguous."""
-    if flips := not weight_rows(module).is_contiguous():
-        _flip(module.weight)
+    """Inside this block, each of the module's inputs has one contiguous row of weights."""
+    flipped = []
     try:
+        for weight in _matrices_in(module):
+            if not _is_input_major(module, weight):
+                _flip(weight)
+                flipped.append(weight)
         yield
     finally:
-        if flips and weight_rows(module).is_contiguous():
-            _flip(module.weight)
+        for weight in flipped:
+            if _is_input_major(module, weight):
+                _flip(weight)
 
 
 def restore_layouts(model: nn.Module) -> None:
     """Store every plain layer's weight as torch does."""
-    for module in () if is_sharded(model) else filter(is_plain_linear, model.modules()):
-        weight: Any = module.weight
-        if not weight.is_contiguous():
-            _flip(weight)
+    for module in () if is_sharded(model) else model.modules():
+        if is_plain_linear(module) or is_plain_experts(module):
+            for weight in _matrices_in(module):
+                if not weight.is_contiguous():
+                    _flip(weight)
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -87,19 +113,17 @@ def is_sharded(model: nn.Module) -> bool:
     return any("_is_fsdp_managed_module" in vars(module) for module in model.modules())
 
 
-def needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-
 _EMULATED = {dtype for dtype in (torch.bfloat16, torch.float16) if is_emulated(dtype)}
 
 
 def dense_forward(module: nn.Module, input: Tensor) -> Tensor:
-    """The layer's own product.
+    """The layer's own product."""
+    return dense_product(input, weight_rows(module), module._parameters.get("bias"))
 
-    Where torch emulates 16-bit floats, it is some 70 times slower on an input-major weight.
-    """
-    x, weight, bias = input, weight_rows(module).T, module._parameters.get("bias")
+
+def dense_product(x: Tensor, rows: Tensor, bias: Tensor | None) -> Tensor:
+    """Where torch emulates 16-bit floats, its own is some 70 times slower on contiguous rows."""
+    weight = rows.T
     autocast = torch.is_autocast_enabled("cpu")
     dtype = torch.get_autocast_dtype("cpu") if autocast else weight.dtype
     if not x.is_cpu or dtype not in _EMULATED:
@@ -107,15 +131,15 @@ def dense_forward(module: nn.Module, input: Tensor) -> Tensor:
     is_plain = x.dtype == dtype and not x.is_nested and x.shape[-1] == weight.shape[1]
     if autocast or not is_plain or needs_gradient(x, weight, bias):
         return linear(x, weight.contiguous(), bias)
-    return widened_product(x, weight.T, bias)
+    return widened_product(x, rows, bias)
 
 
 def contiguous_state(_: nn.Module, state: dict[str, Any], prefix: str, __: Any) -> None:
     """A state_dict hook, since savers need the usual layout."""
     copies: dict[tuple[Any, ...], Tensor] = {}  # so that tied weights stay tied
     for name, value in state.items():
-        is_matrix = type(value) is Tensor and value.layout is torch.strided and value.dim() == 2
-        flipped = is_matrix and not value.is_meta and value.stride() == (1, len(value))
+        is_matrix = type(value) is Tensor and value.layout is torch.strided and value.dim() > 1
+        flipped = is_matrix and not value.is_meta and value.mT.is_contiguous()
         if flipped and name.startswith(prefix):
             key = value.data_ptr(), value.shape
             if key not in copies:

@@ -1,15 +1,43 @@
-"""Products with many tokens, for torch: the weights become floats, a few at a time."""
+"""Products with any number of tokens. For torch's own, weights become floats a few at a time."""
 
 import torch
 from torch import Tensor
 
+from sparsecal._kernels.cpu import prompt, simd
+from sparsecal._kernels.cpu.product import MAX_TOKENS, sparse_product
 from sparsecal._kernels.cpu.tiles import TILE
 from sparsecal._kernels.cpu.unpacking import unpack_op
 from sparsecal._kernels.unpack import weights_of
 
+PROMPT_TOKENS = 4  # from this many unmasked tokens on, the prompt's kernel is the faster one
 _WEIGHTS_AT_ONCE = 1 << 21  # bounds the fp32 copy
 _AMX_TOKENS = 64  # from this many on, the matrix unit's gain should outweigh unpacking for it
 _HAS_AMX = bool(torch.cpu.get_capabilities().get("amx_bf16"))
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def packed_product(
+    x: Tensor, rows: Tensor, scales: Tensor, bias: Tensor | None, is_whole: bool
+) -> Tensor:
+    """`unpacked_product` by the fastest way. `is_whole` says that a kernel can read the layer."""
+    suits_kernels = (
+        is_whole
+        and not (torch.compiler.is_compiling() or needs_gradient(x, bias))
+        and type(x) is Tensor
+        and x.is_cpu
+        and x.dtype in simd.FORMATS
+        and x.numel() > 0
+    )
+    if suits_kernels:
+        tokens = x.shape[:-1].numel()
+        if tokens >= PROMPT_TOKENS and x.dtype in prompt.DTYPES and not suits_matrix_unit(x):
+            return prompt.prompt_product(x, rows, scales, bias)
+        if tokens <= MAX_TOKENS:
+            return sparse_product(x, None, rows, scales, bias, None, 0.0, torch.inf)
+    return unpacked_product(x, rows, scales, bias)
 
 
 def suits_matrix_unit(x: Tensor) -> bool:

@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsecal._decode.layout import is_plain_bias, is_plain_linear, needs_gradient, weight_rows
-from sparsecal._decode.long_product import suits_matrix_unit, unpacked_product
+from sparsecal._decode.experts import PackedExperts
+from sparsecal._decode.layout import is_plain_bias, is_plain_experts, is_plain_linear, weight_rows
+from sparsecal._decode.long_product import packed_product
 from sparsecal._decode.readers import weights_read_outside
 from sparsecal._errors import InputError, name_some, warn
-from sparsecal._kernels.cpu import packing, prompt, simd
-from sparsecal._kernels.cpu.product import MAX_TOKENS, sparse_product
+from sparsecal._kernels.cpu import packing
 from sparsecal._kernels.unpack import weights_of
 from sparsecal._model.sites import find_sites, rounded_to
 from sparsecal._run.widths import WIDTHS, Weights, Width
+from sparsecal._transformers.experts import PRODUCTS
+from sparsecal._transformers.families import has_scaled_rows
 from sparsecal._transformers.models import forget_lost_ties
-
-PROMPT_TOKENS = 4  # from this many unmasked tokens on, the prompt's kernel is the faster one
 
 
 class _NoWeightError(InputError, AttributeError):
@@ -53,36 +53,14 @@ class PackedLinear(nn.Module):
         if input.shape[-1] != self.in_features:
             raise RuntimeError(f"this layer has {self.in_features} inputs, not {input.shape[-1]}")
         x = input if second_input is None else torch.cat([input, second_input], -1)
-        rows, scales, bias = self.rows, self.scales, self._parameters["bias"]
-        if self._suits_kernels(x):
-            tokens = x.shape[:-1].numel()
-            if tokens >= PROMPT_TOKENS and x.dtype in prompt.DTYPES and not suits_matrix_unit(x):
-                return prompt.prompt_product(x, rows, scales, bias)
-            if tokens <= MAX_TOKENS:
-                return sparse_product(x, None, rows, scales, bias, None, 0.0, torch.inf)
-        return unpacked_product(x, rows, scales, bias)
-
-    def _suits_kernels(self, x: Tensor) -> bool:
         bias = self._parameters["bias"]
-        return (
-            not (torch.compiler.is_compiling() or needs_gradient(x, bias))
-            and type(x) is Tensor
-            and x.is_cpu
-            and x.dtype in simd.FORMATS
-            and x.numel() > 0
-            and self.is_whole()
-            and is_plain_bias(bias, x.dtype, x.device, self.out_features)
-        )
+        is_whole = not torch.compiler.is_compiling() and self.is_whole()
+        is_whole = is_whole and is_plain_bias(bias, x.dtype, x.device, self.out_features)
+        return packed_product(x, self.rows, self.scales, bias, is_whole)
 
     def is_whole(self) -> bool:
-        """Whether the buffers are still what a kernel, which checks nothing, takes them for."""
-        rows, scales = self.rows, self.scales
-        shape = packing.packed_shape(self.in_features, self.out_features, self.width)
-        return (
-            (rows.dtype, rows.shape) == (torch.uint8, shape)
-            and (scales.dtype, scales.shape) == (torch.int16, (self.out_features,))
-            and all(each.is_cpu and each.is_contiguous() for each in (rows, scales))
-        )
+        features = self.in_features, self.out_features
+        return packing.is_packed(self.rows, self.scales, *features, self.width)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "bits" in state:  # pickled by release 3060e90
@@ -107,19 +85,30 @@ class PackedEmbedding(nn.Module):
     __module__ = "sparsecal.hf"
 
     like: Tensor
+    embed_scale = 1.0  # Gemma's name for it
 
-    def __init__(self, head: PackedLinear, dtype: torch.dtype) -> None:
+    def __init__(self, head: PackedLinear, original: Any) -> None:
         super().__init__()
+        if has_scaled_rows(original):
+            self.embed_scale = original.scalar_embed_scale
         self.num_embeddings, self.embedding_dim = head.out_features, head.in_features
         self.heads = (head,)  # in a tuple, or the head would be saved a second time, as a child
         # It holds nothing, but casting the model casts it, and the output takes its dtype.
-        self.register_buffer("like", torch.empty(0, dtype=dtype), persistent=False)
+        self.register_buffer("like", torch.empty(0, dtype=original.weight.dtype), persistent=False)
 
     def forward(self, input: Tensor) -> Tensor:
         (head,) = self.heads
         found = weights_of(head.rows, head.scales, input.flatten())  # [rows, tokens]
         found = found.unflatten(0, (-1, self.embedding_dim)).sum(0).T.contiguous()
-        return found.view(*input.shape, self.embedding_dim).to(self.like.dtype)
+        found = found.view(*input.shape, self.embedding_dim).to(self.like.dtype)
+        return found if self.embed_scale == 1 else found * found.new_tensor(self.embed_scale)
+
+
+def row_names(module: nn.Module) -> list[str]:
+    """The buffers in which a module holds packed rows."""
+    if isinstance(module, PackedExperts):
+        return [module.names(product)[0] for product in module.features]
+    return ["rows"] if isinstance(module, PackedLinear) else []
 
 
 def packed_weights(model: nn.Module) -> Weights | None:
@@ -130,68 +119,92 @@ def packed_weights(model: nn.Module) -> Weights | None:
 def state_size(model: nn.Module) -> int:
     """How many numbers the parameters and packed weights hold, counted once for each name."""
     modules = (module for _, module in model.named_modules(remove_duplicate=False))
-    packed = sum(module.rows.numel() for module in modules if isinstance(module, PackedLinear))
+    packed = sum(getattr(module, name).numel() for module in modules for name in row_names(module))
     return packed + sum(each.numel() for _, each in model.named_parameters(remove_duplicate=False))
 
 
-def _packable(
-    model: nn.Module, weights: Weights, read: set[Tensor]
-) -> Iterator[tuple[str, Weights]]:
-    """The name and the width of each layer that `pack_model` replaces."""
-    names, left = {module: name for name, module in model.named_modules()}, set()
+def _packable(model: nn.Module, weights: Weights, read: set[Tensor]) -> dict[str, Weights]:
+    """The name and the width of each module that `pack_model` replaces."""
+    names, chosen, left = {module: name for name, module in model.named_modules()}, {}, set()
     for site in find_sites(model):
-        role = site.layers[0].role
+        module, role = site.module, site.layers[0].role
         if role in ("router", "adapter"):
             continue  # they are small, and much depends on them
-        if site.obstacle or not is_plain_linear(site.module) or site.module.weight in read:
-            left.add(names[site.module])
+        is_plain = is_plain_linear(module) and not site.obstacle and module.weight not in read
+        if is_plain or is_plain_experts(module):
+            chosen[names[module]] = WIDTHS[weights].head if role == "head" else weights
         else:
-            yield names[site.module], WIDTHS[weights].head if role == "head" else weights
+            left.add(names[module])
     if left:
         warn(
-            "these are no plain linear layers, or the model reads their weights itself, so they "
-            f"are not rounded: {name_some(sorted(left))}"
+            "these are no plain linear layers or experts, or the model reads their weights itself, "
+            f"so they are not rounded: {name_some(sorted(left))}"
         )
+    return chosen
 
 
-def replace_layer(model: nn.Module, name: str, weights: Weights) -> PackedLinear:
-    """Put an empty packed layer in a layer's place, and in that of an embedding tied to it."""
+def replace_layer(model: nn.Module, name: str, weights: Weights) -> Any:
+    """Put an empty packed layer, or empty packed experts, wherever that module is."""
     old: Any = model.get_submodule(name)
-    (inputs, outputs), dtype = weight_rows(old).shape, weight_rows(old).dtype
-    new = PackedLinear(inputs, outputs, weights, old.bias).train(old.training)
-    for parent in list(model.modules()):
-        for key, child in list(parent._modules.items()):
-            if child is old:
-                parent._modules[key] = new
-            elif _is_plain_embedding(child) and child.weight is old.weight:  # type: ignore[union-attr]
-                parent._modules[key] = PackedEmbedding(new, dtype).train(old.training)
+    new: nn.Module
+    if is_plain_experts(old):
+        new = PackedExperts(old, weights)
+    else:
+        inputs, outputs = weight_rows(old).shape
+        new = PackedLinear(inputs, outputs, weights, old.bias)
+    _replace(model, old, new)
     return new
 
 
-def _is_plain_embedding(module: nn.Module | None) -> bool:
-    return type(module) is nn.Embedding and module.max_norm is None
+def _replace(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
+    new.train(old.training)
+    for parent in list(model.modules()):
+        parent._modules.update({key: new for key, child in parent._modules.items() if child is old})
+
+
+def _is_plain_embedding(module: Any) -> bool:
+    return (type(module) is nn.Embedding or has_scaled_rows(module)) and module.max_norm is None
 
 
 def pack_model(
     model: nn.Module, weights: Weights, release: Callable[[Tensor], None] = lambda _: None
 ) -> None:
-    """Round the model's linear layers in place, one at a time.
+    """Round the model's linear layers and experts in place, one at a time.
 
     `release` gets each old weight that the model no longer holds.
     """
-    chosen = list(_packable(model, weights, weights_read_outside(model, release)))
+    chosen = _packable(model, weights, weights_read_outside(model, release))
     if not chosen:
         raise InputError(f"{type(model).__name__} has no plain linear layer to round to {weights}")
-    for name, own in chosen:
-        weight: Any = model.get_submodule(name).weight
-        rows, scales = packing.pack(weight_rows(model.get_submodule(name)).T.cpu(), WIDTHS[own])
-        if not scales.view(torch.bfloat16).isfinite().all():
-            raise InputError(f"{name} cannot be rounded to {weights}: a weight is NaN or infinite")
-        layer = replace_layer(model, name, own)
-        layer.rows, layer.scales = rows.to(weight.device), scales.to(weight.device)
-        if not any(weight is each for each in model.parameters()):
+    embeddings = list(filter(_is_plain_embedding, model.modules()))
+    for name, own in chosen.items():
+        old: Any = model.get_submodule(name)
+        packed = dict(_packed_buffers(old, name, own))
+        new = replace_layer(model, name, own)
+        new._buffers.update(packed)
+        for embedding in embeddings:
+            if embedding.weight is old._parameters.get("weight"):
+                _replace(model, embedding, PackedEmbedding(new, embedding))
+        for weight in set(old.parameters()).difference(model.parameters()):
             release(weight)
     forget_lost_ties(model)
+
+
+def _packed_buffers(module: Any, name: str, weights: Weights) -> Iterator[tuple[str, Tensor]]:
+    def pack(matrix: Tensor) -> tuple[Tensor, Tensor]:
+        rows, scales = packing.pack(matrix.cpu(), WIDTHS[weights])
+        if not scales.view(torch.bfloat16).isfinite().all():
+            raise InputError(f"{name} cannot be rounded to {weights}: a weight is NaN or infinite")
+        return rows.to(matrix.device), scales.to(matrix.device)
+
+    if not is_plain_experts(module):
+        yield from zip(("rows", "scales"), pack(weight_rows(module).T), strict=True)
+        return
+    for product in PRODUCTS:
+        rows, scales = zip(*map(pack, getattr(module, product)), strict=True)
+        together = packing.allocate((len(rows), *rows[0].shape), torch.uint8).to(rows[0].device)
+        stacked = torch.stack(rows, out=together), torch.stack(scales)
+        yield from zip(PackedExperts.names(product), stacked, strict=True)
 
 
 def rounded_copy(model: Any, weights: Weights | None) -> Any:

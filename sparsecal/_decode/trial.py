@@ -1,4 +1,7 @@
-"""Tries a GPU's step before it is trusted: it must be right, and faster than the dense model."""
+"""Tries a step against the model's own forward before it is trusted.
+
+Both run with nothing masked, since rounding would move some inputs across their thresholds.
+"""
 
 import time
 from collections.abc import Callable
@@ -9,66 +12,106 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from sparsecal._decode.cache import Slots
-from sparsecal._decode.llama import Decoder, NotCoveredError
-from sparsecal._decode.packed import rounded_copy
-from sparsecal._transformers.caches import causal_output
+from sparsecal._decode.cpu_step import CpuStep
+from sparsecal._decode.decoder import Decoder, NotCoveredError
+from sparsecal._model.positions import Positions
+from sparsecal._transformers.caches import causal_output, tensors_in
+from sparsecal._transformers.calls import bare_forward
 
-_PROMPT = 70  # tokens: more than attention loads at once
-# The step keeps its activations in fp32 where the model rounds them to 16 bits, so the two differ
-# by a few percent. A broken kernel is off by about 1.
-_MODEL_TOLERANCE, _PRODUCT_TOLERANCE = 0.15, 1e-3
+# (a token, RoPE's turns there, the cache's slots, whether it is in the dense prefix) -> logits
+Step = Callable[[int, Tensor, Slots, bool], Tensor]
+
+_CPU_TOKENS = 8  # as many as one product takes, which reads the weights once for them all
+_GPU_TOKENS = 70  # more than attention loads at once
+_ATTEMPTS = 3  # rounding may send a token to another expert, but a fault shows at every token
+# The step keeps its activations in fp32, where the model rounds them at every operation. This much
+# error is allowed in the first block, and it may grow as the root of the depth.
+_TOLERANCES = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+_PRODUCT_TOLERANCE = 1e-3
 
 
-def start_gpu_step(model: Any, decoder: Decoder) -> Callable[[int, int, Slots, bool], Tensor]:
+def tried_step(model: Any, decoder: Decoder, positions: Positions, on_gpu: bool) -> Step:
     """The step for this model, or a NotCoveredError that says why it cannot be used."""
     try:
-        from sparsecal._decode.gpu_step import GpuStep  # late, since Triton may be missing
-
-        step = GpuStep(decoder)
-        _check_mask(decoder)
-        _check_against_dense(step, model, decoder)
-    except Exception as error:  # Triton and CUDA have many kinds
+        if not on_gpu:
+            return _checked(CpuStep(decoder), model, decoder, positions, _CPU_TOKENS)[0]
+        with torch.cuda.device(decoder.device.index if decoder.device.type == "cuda" else -1):
+            return _tried_on_gpu(model, decoder, positions)
+    except Exception as error:  # Triton, CUDA and a patched model have many kinds
         reason = " ".join(str(error).split())[-300:]
-        raise NotCoveredError(f"the GPU step failed its trial: {reason}") from error
+        raise NotCoveredError(f"the step failed its trial: {reason}") from error
+
+
+def _tried_on_gpu(model: Any, decoder: Decoder, positions: Positions) -> Step:
+    from sparsecal._decode.gpu_step import GpuStep  # late, since Triton may be missing
+
+    _check_mask(decoder)
+    step, cache = _checked(GpuStep(decoder), model, decoder, positions, _GPU_TOKENS)
+    slots, turns = Slots(cache.layers, decoder), decoder.turns(_GPU_TOKENS)[0]
+    ids = torch.zeros(1, 1, dtype=torch.long, device=decoder.device)
+    ours = _seconds(lambda: step(0, turns, slots, False))
+    if ours > (theirs := _seconds(lambda: _own_logits(model, positions, ids, cache))):
+        raise TimeoutError(f"it takes {ours / theirs:.1f} times as long as the dense model")
     return step
 
 
-def _require_close(got: Tensor, expected: Tensor, tolerance: float, what: str) -> None:
-    if not (got.float() - expected.float()).norm() <= tolerance * expected.float().norm():
-        raise ArithmeticError(f"its {what} wrong")
+def _own_logits(model: Any, positions: Positions, ids: Tensor, cache: Any) -> Tensor:
+    arguments = {"use_cache": True, "logits_to_keep": _ATTEMPTS, causal_output()[1]: cache}
+    with positions.all_dense():
+        return bare_forward(model, input_ids=ids, **arguments).logits
+
+
+def _checked(
+    step: Step, model: Any, decoder: Decoder, positions: Positions, tokens: int
+) -> tuple[Step, Any]:
+    """The step, if it repeats one of a pass's last tokens, and that pass's cache."""
+    # From the middle of the vocabulary, since its ends hold special and untrained tokens.
+    ids = (torch.arange(tokens, device=decoder.device) * 7 + 1000)[None] % decoder.vocabulary
+    cache = DynamicCache()
+    logits = _own_logits(model, positions, ids, cache)[0]
+    slots, held = Slots(cache.layers, decoder), tensors_in(cache.layers)
+    for back in range(1, _ATTEMPTS + 1):
+        at = slots.filled = tokens - back
+        got = step(int(ids[0, at]), decoder.turns(at)[0], slots, True)
+        written = *slots.keys[..., at], *slots.values[:, :, at, : decoder.head_size]
+        pairs = [
+            *zip(written, (each[0, :, at] for each in held), strict=True),
+            (got, logits[-back]),
+        ]
+        if not (fault := _first_fault([_error(*pair) for pair in pairs], decoder)):
+            return step, cache
+    raise ArithmeticError(fault)
+
+
+def _error(got: Tensor, expected: Tensor) -> float:
+    difference, size = (got.float() - expected.float()).norm(), expected.float().norm()
+    return (difference / size.clamp(min=1e-20)).item()
+
+
+def _first_fault(errors: list[float], decoder: Decoder) -> str | None:
+    """`errors` are those of every block's keys, of every block's values, and of the logits."""
+    depth = len(decoder.blocks)
+    checks = [
+        (f"{kind} of block {at}", errors[first + at], at)
+        for at in range(depth)
+        for kind, first in (("keys", 0), ("values", depth))
+    ]
+    for what, error, at in (*checks, ("logits", errors[-1], depth)):
+        if not error <= _TOLERANCES[decoder.dtype] * (1 + at) ** 0.5:
+            return f"the {what} are {error:.1%} off those of the model's own forward"
+    return None
 
 
 def _check_mask(decoder: Decoder) -> None:
-    """On one product, since in a whole model rounding moves some inputs across their thresholds."""
     from sparsecal._kernels.cuda.step import Matrix, Scratch, project
 
-    rows = decoder.blocks[0].layers[0].rows
+    rows = decoder.blocks[0].qkv[0].rows
     x = torch.arange(len(rows), dtype=torch.float32, device=rows.device).sin()
     got = x.new_empty(rows.shape[1])
     project(got, x, [Matrix(rows, None, None, 0.5, 0.75)], Scratch(rows.device, len(rows), 0))
     masked = x.where(x.abs() >= 0.5, 0).clamp(-0.75, 0.75)
-    _require_close(got, (masked[:, None] * rows).sum(0), _PRODUCT_TOLERANCE, "masked product is")
-
-
-def _check_against_dense(step: Callable[..., Tensor], model: Any, decoder: Decoder) -> None:
-    dense, cache = rounded_copy(model, None).eval(), DynamicCache(config=model.config)
-    for module in dense.modules():  # a loaded model's copy has masks, which its hooks apply
-        module._forward_pre_hooks.clear()
-        module._forward_hooks.clear()
-    ids = torch.arange(_PROMPT + 1, device=decoder.device)[None] * 7 % decoder.vocabulary
-    token = int(ids[0, -1])
-
-    def dense_step(ids: Tensor) -> Tensor:
-        arguments = {"use_cache": True, causal_output()[1]: cache}
-        return dense.forward(ids, **arguments).logits  # runs no hook
-
-    dense_step(ids[:, :-1])
-    slots = Slots(cache.layers, decoder)
-    expected = dense_step(ids[:, -1:])
-    _require_close(step(token, _PROMPT, slots, True), expected, _MODEL_TOLERANCE, "logits are")
-    ours = _seconds(lambda: step(token, _PROMPT, slots, False))
-    if ours > (theirs := _seconds(lambda: dense_step(ids[:, -1:]))):
-        raise TimeoutError(f"it takes {ours / theirs:.1f} times as long as the dense model")
+    if not _error(got, (masked[:, None] * rows).sum(0)) <= _PRODUCT_TOLERANCE:
+        raise ArithmeticError("its masked product is wrong")
 
 
 def _seconds(step: Callable[[], Tensor]) -> float:

@@ -4,6 +4,8 @@ Such a module looks up its forward function under a name that it reads from its 
 visitors are attached, it holds a stand-in config that names the function here.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,13 +39,37 @@ def attach(site: Site, visitor: Visitor, positions: Positions) -> Handle:
     return stand_in.attach(site, visitor, positions)
 
 
+def visitors_at(module: Any) -> list[Visitor]:
+    config = module.config
+    return [handle.visitor for handle in config.handles] if isinstance(config, StandIn) else []
+
+
 def _forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
+    own = partial(multiply, module, module.config.original)
+    return run_experts(
+        module, len(module.down_proj), own, hidden_states, top_k_index, top_k_weights
+    )
+
+
+def run_experts(
+    module: Any,
+    count: int,
+    multiply: Callable[..., Tensor],
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+) -> Tensor:
+    """The forward of `count` experts, with any visitors.
+
+    `multiply(product, rows, expert, ends)` gets the rows in the order of their experts, each row's
+    expert, and where each expert's rows end.
+    """
     tokens, top_k = top_k_index.shape
     expert, order = top_k_index.flatten().sort()  # [tokens * top_k]
     token = order // top_k
-    experts = torch.arange(len(module.down_proj), device=expert.device)
+    experts = torch.arange(count, device=expert.device)
     ends = torch.searchsorted(expert, experts, right=True, out_int32=True)
 
     def rows_of(handle: Handle) -> Rows:
@@ -51,12 +77,12 @@ def _forward(
         real, dense = (None if each is None else each[token] for each in (rows.real, rows.dense))
         return Rows(real, dense, expert, rows.unmatched, rows.is_prompt)
 
-    config = module.config.original
-
     def visit(product: str, x: Tensor) -> Tensor:
-        return module.config.visit(
-            product, x, rows_of, lambda x: multiply(module, config, product, x, expert, ends)
-        )
+        def own(x: Tensor, **arguments: Tensor) -> Tensor:
+            return multiply(product, x, expert, ends, **arguments)
+
+        has_visitors = isinstance(module.config, StandIn)
+        return module.config.visit(product, x, rows_of, own) if has_visitors else own(x)
 
     y = through_experts(module, hidden_states[token], expert, visit)
     y = y[order.argsort()].view(tokens, top_k, y.shape[-1])

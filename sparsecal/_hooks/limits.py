@@ -27,21 +27,22 @@ def neighbours(value: float, dtype: torch.dtype) -> tuple[float, float]:
 class Limits:
     """There is a threshold and a bound for each layer of a site. NaN stands for no threshold.
 
-    The numbers are those of the first layer. A table is [2, layers]: thresholds, then bounds.
+    The numbers are those of the first layer. A table is [3, layers]: thresholds, bounds, and the
+    thresholds of second rows, which are `second_multiple` times the first.
     """
 
     def __init__(
-        self, thresholds: Sequence[float], bounds: Sequence[float], second: float = 0.0
+        self, thresholds: Sequence[float], bounds: Sequence[float], second_multiple: float = 0.0
     ) -> None:
         self.thresholds = thresholds
         self.chosen = [not math.isnan(each) for each in thresholds]
         thresholds = [0.0 if math.isnan(each) else each for each in thresholds]
         bounds = [math.inf if math.isnan(each) else each for each in bounds]
+        exact = thresholds, bounds, [second_multiple * each for each in thresholds]
         self.masks = any(thresholds)
         self.threshold, self.bound, self.second, self.table = {}, {}, {}, {}
         for dtype in _DTYPES:
-            rows = [[neighbours(each, dtype)[1] for each in row] for row in (thresholds, bounds)]
-            self.threshold[dtype], self.bound[dtype] = rows[0][0], rows[1][0]
-            self.second[dtype] = neighbours(second, dtype)[1]
+            rows = [[neighbours(each, dtype)[1] for each in row] for row in exact]
+            self.threshold[dtype], self.bound[dtype], self.second[dtype] = (row[0] for row in rows)
             with torch.inference_mode(False):
                 self.table[dtype] = torch.tensor(rows, dtype=dtype, device="cpu")

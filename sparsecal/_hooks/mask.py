@@ -137,9 +137,9 @@ class Mask(nn.Module, Visitor):
     def _read(self) -> None:
         thresholds = self.values("thresholds")
         bounds = self.values("bounds") if self.clips else [math.inf] * len(thresholds)
-        second = SECOND_MULTIPLE * thresholds[0] if self.second_rows == "threshold" else 0.0
+        second = SECOND_MULTIPLE if self.second_rows == "threshold" else 0.0
         of_mean = HEAD_MULTIPLE * self.values("sparsities")[0] if self.second_rows == "mean" else 0
-        limits = Limits(thresholds, bounds, 0.0 if math.isnan(second) else second)
+        limits = Limits(thresholds, bounds, second)
         self._limits, self.second_of_mean = limits, float(of_mean)
         self._read_at, self._exported_bias = self._stamps(), self.bias
 
@@ -152,7 +152,7 @@ class Mask(nn.Module, Visitor):
         bound: Any
         # Numbers that move would be compiled anew at every step, so those come from a tensor too.
         if rows.expert is not None or (self.is_training and torch.compiler.is_compiling()):
-            table = limits.table[x.dtype].to(x.device, non_blocking=True)
+            table = limits.table[x.dtype][:2].to(x.device, non_blocking=True)
             threshold, bound = table[:, :1] if rows.expert is None else table[:, rows.expert, None]
         else:
             threshold, bound = limits.threshold[x.dtype], limits.bound[x.dtype]
@@ -165,11 +165,13 @@ class Mask(nn.Module, Visitor):
     def arguments(self, x: Tensor, rows: Rows) -> dict[str, Tensor]:
         if rows.is_prompt or not self.second_rows:
             return {}
-        size, least = x.detach().abs(), self.limits.second[x.dtype]
+        size = x.detach().abs()
         if self.second_rows == "mean":
             small = size < self.second_of_mean * size.mean(-1, keepdim=True, dtype=torch.float32)
+        elif rows.expert is None:
+            small = size < self.limits.second[x.dtype]
         else:
-            small = size < least
+            small = size < self.limits.table[x.dtype][2].to(x.device)[rows.expert, None]
         small = small if rows.dense is None else small & ~rows.dense[..., None]
         return {"second_input": x.masked_fill(small, 0)}
 

@@ -46,13 +46,15 @@ class StandIn:
         product: str,
         x: Tensor,
         rows_of: Callable[[Handle], Rows],
-        multiply: Callable[[Tensor], Tensor],
+        multiply: Callable[..., Tensor],
     ) -> Tensor:
         """One product of all the experts, with its visitors before and after it."""
         visits = [(h.visitor, rows_of(h)) for h in self.handles if h.site.product == product]
+        arguments: dict[str, Tensor] = {}
         for visitor, rows in visits:
             x = visitor.before(x, rows)
-        y = multiply(x)
+            arguments |= visitor.arguments(x, rows)
+        y = multiply(x, **arguments)
         for visitor, rows in visits:
             y = visitor.after(y, rows) if visitor.changes_output else y
         return y

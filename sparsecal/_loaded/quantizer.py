@@ -14,7 +14,13 @@ from torch import nn
 from transformers import AutoConfig, PreTrainedConfig
 
 from sparsecal._decode.memory import release
-from sparsecal._decode.packed import PackedEmbedding, PackedLinear, replace_layer, state_size
+from sparsecal._decode.packed import (
+    PackedEmbedding,
+    PackedLinear,
+    replace_layer,
+    row_names,
+    state_size,
+)
 from sparsecal._errors import InputError
 from sparsecal._hooks.mask import Mask
 from sparsecal._kernels.cpu.packing import allocate
@@ -96,11 +102,12 @@ class Quantizer(Loader):
     def _add_modules(self, model: Any) -> None:
         options = self.options
         for name, weights in options["packed"].items():
-            placeholder = model.get_submodule(name).weight.detach().to("meta")
-            # Some models initialise their layers' weights by name, even while they load.
-            vars(replace_layer(model, name, weights))["weight"] = placeholder
+            old, new = model.get_submodule(name), replace_layer(model, name, weights)
+            if isinstance(new, PackedLinear):
+                # Some models initialise their layers' weights by name, even while they load.
+                vars(new)["weight"] = old.weight.detach().to("meta")
         for name, head in options["tied"].items():
-            embedding = PackedEmbedding(model.get_submodule(head), model.dtype)
+            embedding = PackedEmbedding(model.get_submodule(head), model.get_submodule(name))
             vars(embedding)["weight"] = model.get_submodule(head).weight
             model.set_submodule(name, embedding, strict=True)
         sites = {(site.module, slot_of(site)): site for site in find_sites(model)}
@@ -121,10 +128,10 @@ class Quantizer(Loader):
         for module in model.modules():
             if isinstance(module, PackedLinear | PackedEmbedding):
                 del module.weight
-            if isinstance(module, PackedLinear) and module.rows.is_cpu:  # into huge pages
-                mapped, module.rows = module.rows, allocate(module.rows.shape, torch.uint8)
-                module.rows.copy_(mapped)
-                release(mapped)
+            for name in row_names(module):
+                if (mapped := getattr(module, name)).is_cpu:  # into huge pages
+                    setattr(module, name, allocate(mapped.shape, torch.uint8).copy_(mapped))
+                    release(mapped)
         make_sparse(model, self._plan or plan_in(model, self.options))
 
 

@@ -15,14 +15,15 @@ from torch.utils.hooks import RemovableHandle
 
 from sparsecal._decode.accelerate import accelerate
 from sparsecal._decode.layout import is_sharded, restore_layouts
-from sparsecal._decode.watch import Watch
+from sparsecal._decode.report import WITHOUT_KERNELS, Decoding, report_of
+from sparsecal._decode.watch import Watch, held_tensors
 from sparsecal._errors import warn
 from sparsecal._hooks import experts
 from sparsecal._hooks.mask import Mask
 from sparsecal._model.positions import Positions, in_backward
 from sparsecal._model.sites import Site, find_sites
 from sparsecal._run.plan import DensePrefix
-from sparsecal._transformers.caches import cache_in
+from sparsecal._transformers.calls import is_decoding
 from sparsecal._transformers.models import is_transformers_model
 
 
@@ -112,7 +113,7 @@ class Runtime:
                 return  # `generate` goes on with the fused step, which needs no scope
             is_inner = self._model not in (None, module) and self._positions.is_open
             if not (is_inner or in_backward()):
-                self._follow(module, is_decoding=cache_in(kwargs) is not None)
+                self._follow(module, is_decoding(args, kwargs))
         elif self._model is None:
             torch.compiler.disable(self._bind)(module)
         if self._model is not None and module in self._owners:
@@ -122,19 +123,29 @@ class Runtime:
         if self._model is not None and module in self._owners:
             self._positions.leave(self._owners[module], output)
 
+    # So a fused step may bypass them.
+    enter.only_opens_scopes = leave.only_opens_scopes = True  # type: ignore[attr-defined]
+
     def _follow(self, entry: nn.Module, is_decoding: bool) -> None:
         with self._lock:
             if self._watch is None or not self._watch.covers(entry):
                 self._bind(entry)
             elif self._watch.change() or self._limits != self._current_limits():
                 self._bind(self._model)
+            obstacle = None
             if self._model.training or self._needs_gradients():
+                obstacle = "the model is in training mode, or gradients are on"
                 self._drop_kernels()
             elif self._wants_kernels and not self._has_kernels:
-                self._start_kernels(is_decoding)
+                obstacle = self._start_kernels()
+            if not self._wants_kernels:
+                report_of(self._model).last = WITHOUT_KERNELS
+            elif obstacle and is_decoding:
+                report_of(self._model).note(Decoding("dense", obstacle))
 
     def _bind(self, model: nn.Module) -> None:
         self._unbind()
+        report_of(model).last = None
         self._masks, self._positions = own_masks(model), Positions(model, self._prefix)
         self._owners = dict(self._positions.owners)
         for site, mask in self._masks.items():
@@ -157,13 +168,12 @@ class Runtime:
     def _needs_gradients(self) -> bool:
         return torch.is_grad_enabled() and next(self._trained(), None) is not None
 
-    def _start_kernels(self, is_decoding: bool) -> None:
+    def _start_kernels(self) -> str | None:
+        """Or say why not."""
         # Kernels store weights input-major. A fused optimizer pairs a weight with its moments by
         # their places in memory, and FSDP gathers into the memory that it knows.
         if is_sharded(self._model) or any(each.grad is not None for each in self._trained()):
-            if is_decoding:
-                warn("nothing gets faster while the weights are sharded, or hold gradients")
-            return
+            return "the weights are sharded, or hold gradients"
         self._has_usual_layout = False
         taken = self._kernels.enter_context(accelerate(self._model, self._masks, self._positions))
         for site, mask in self._masks.items():
@@ -173,10 +183,9 @@ class Runtime:
             if not (weight.is_contiguous() or weight.is_inference()):
                 hook = weight.register_post_accumulate_grad_hook(lambda _: self._drop_kernels())
                 self._kernels.enter_context(hook)
-        tensors = (*self._model.parameters(), *self._model.buffers())
-        watched = [each for each in tensors if not (each.is_meta or _is_float_buffer(each))]
-        self._has_kernels, self._watch = True, Watch(self._model, watched)
+        self._has_kernels, self._watch = True, Watch(self._model, held_tensors(self._model))
         self._limits = self._current_limits()
+        return None
 
     def _stop_kernels(self) -> None:
         if self._has_kernels:
@@ -190,8 +199,3 @@ class Runtime:
             if not self._has_usual_layout:  # a copy has the layout that its original had
                 restore_layouts(self._model)
                 self._has_usual_layout = True
-
-
-def _is_float_buffer(tensor: torch.Tensor) -> bool:
-    """No kernel holds on to one, and some, such as RoPE's frequencies, are replaced as it runs."""
-    return tensor.is_floating_point() and not isinstance(tensor, nn.Parameter)

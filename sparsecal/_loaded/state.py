@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from sparsecal._decode.packed import PackedEmbedding, PackedLinear, packed_weights, rounded_copy
+from sparsecal._decode.packed import PackedEmbedding, packed_weights, rounded_copy, row_names
 from sparsecal._errors import InputError
 from sparsecal._hooks.mask import Mask, build_masks, rules_of
 from sparsecal._hooks.tap import forget_compiled_graphs
@@ -18,6 +18,7 @@ from sparsecal._model.sites import Site, find_sites
 from sparsecal._model.wrappers import join, plain_modules
 from sparsecal._run.manifest import METHOD, VERSION
 from sparsecal._run.plan import Plan
+from sparsecal._transformers.calls import turn_cache_on
 
 _PLAN_OPTIONS = ("dense_prefix", "clip", "include", "exclude", "simulate")
 
@@ -28,6 +29,7 @@ def runtime_of(model: nn.Module) -> Runtime | None:
 
 
 def make_sparse(model: Any, plan: Plan) -> Runtime:
+    turn_cache_on(model)
     return put_masks(model, build_masks(find_sites(model), plan), plan)
 
 
@@ -61,7 +63,7 @@ def _describe(model: Any, masks: Mapping[Site, Mask]) -> dict[str, Any]:
         "weights": packed_weights(model),
         "masks": list(paths.values()),
         "biased": [path for mask, path in paths.items() if mask.changes_output],
-        "packed": {name: m.weights for m, name in names.items() if isinstance(m, PackedLinear)},
+        "packed": {name: m.weights for m, name in names.items() if row_names(m)},
         "tied": {n: names[m.heads[0]] for n, m in every_name if isinstance(m, PackedEmbedding)},
     }
 

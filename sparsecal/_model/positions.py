@@ -5,7 +5,8 @@ decoder around it, so hooks on those keep a stack of scopes for the layers to co
 """
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -113,6 +114,15 @@ class Positions:
         """Whether this thread is inside a call of the model."""
         return len(self._stack) > 0
 
+    @contextmanager
+    def all_dense(self) -> Iterator[None]:
+        """Inside this block, this thread's rows all count as a dense prompt's."""
+        self._local.is_all_dense = True
+        try:
+            yield
+        finally:
+            self._local.is_all_dense = False
+
     def _outside(self, owner: Owner) -> tuple[tuple[Owner, Scope], ...]:
         # Cutting at the owner also drops what a KeyboardInterrupt left behind.
         stack = self._stack
@@ -159,7 +169,8 @@ class Positions:
         else:
             scope = NO_SCOPE if self.given_mask is None else Scope(self.given_mask > 0)
         found = self._rows_in(scope, site, x)
-        if self._keeps_prompt and not x.is_nested and _is_prompt(x, scope, found):
+        is_prompt = self._keeps_prompt and not x.is_nested and _is_prompt(x, scope, found)
+        if is_prompt or getattr(self._local, "is_all_dense", False):
             dense = x.new_ones((), dtype=torch.bool).expand(x.shape[:-1])
             return found._replace(dense=dense, is_prompt=True)
         return found

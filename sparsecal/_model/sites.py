@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -133,8 +134,10 @@ def _banks(modules: Sequence[tuple[str, nn.Module]]) -> dict[nn.Module, str]:
 
 
 def _expert_sites(name: str, module: nn.Module) -> Iterator[Site]:
-    for product, features in fused_products(module).items():
-        count = len(getattr(module, product))
+    own: Any = module
+    is_rounded = isinstance(getattr(module, "width", None), Width)
+    for product, features in (own.features if is_rounded else fused_products(module)).items():
+        count = own.num_experts if is_rounded else len(getattr(module, product))
         layers = (Layer(join(name, str(i), product), "expert", *features) for i in range(count))
         bank = join(name, "*", product)
         yield Site(module, tuple(layers), product, stacked=is_stacked(module), bank=bank)

@@ -10,6 +10,7 @@ from huggingface_hub import ModelCardData
 from torch import nn
 
 from sparsecal._decode.packed import packed_weights
+from sparsecal._decode.path import forecast
 from sparsecal._errors import InputError, name_some
 from sparsecal._model.fingerprint import has_other_weights
 from sparsecal._model.sites import find_sites
@@ -63,6 +64,7 @@ def card(original: Any, saved: nn.Module, plan: Plan) -> str:
         "dense tokens at the start of a sequence": str(plan.dense_prefix),
         "inputs clipped": "yes" if plan.clip else "no",
         **_rounding(saved),
+        "one sequence decodes": forecast(saved),
     }
     tags = ["sparsecal", "activation-sparsity"]
     head = ModelCardData(library_name="transformers", tags=tags, **metadata).to_yaml()

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
-from functools import cache as cached
 from functools import reduce
 from typing import Any
 
@@ -14,12 +13,13 @@ MANY = 1 << 30  # the length of a cache that only tells that it is not empty
 _PLAIN_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}
 
 
-@cached
-def causal_output() -> tuple[Any, str]:
+def causal_output(model: Any = None) -> tuple[Any, str]:
     """The class of a causal model's output, and what this release calls the cache in it."""
-    from transformers.modeling_outputs import CausalLMOutputWithPast as Output
+    from transformers import modeling_outputs as outputs
 
-    return Output, next(each.name for each in fields(Output) if each.name in CACHE_NAMES)
+    is_mixture = hasattr(model, "router_aux_loss_coef")
+    kind = outputs.MoeCausalLMOutputWithPast if is_mixture else outputs.CausalLMOutputWithPast
+    return kind, next(each.name for each in fields(kind) if each.name in CACHE_NAMES)
 
 
 def cache_in(arguments: Mapping[str, Any]) -> Any:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from sparsecal._imports import is_a
 
 Features = tuple[int, int]  # inputs, outputs
+PRODUCTS = "gate_up_proj", "down_proj"  # of experts that have the usual form
 
 
 def is_stacked(module: nn.Module) -> bool:
@@ -36,6 +37,19 @@ def fused_products(module: Any) -> dict[str, Features]:
         _, rows, columns = weight.shape
         products[product] = (rows, columns) if is_transposed else (columns, rows)
     return products
+
+
+def has_usual_form(module: Any) -> bool:
+    """Whether each expert is `down(act_fn(gate(x)) * up(x))`, with no bias, as in Mixtral."""
+    flags, gate = vars(module), getattr(type(module), "_apply_gate", None)
+    return (
+        getattr(gate, "__name__", None) == "_default_apply_gate"
+        and tuple(fused_products(module)) == PRODUCTS
+        and flags.get("is_concatenated", True)
+        and not any(map(flags.get, ("has_bias", "is_transposed", "has_post_expert_norm")))
+        and set(module._parameters) == set(PRODUCTS)
+        and hasattr(module, "act_fn")
+    )
 
 
 def packed_products(module: Any) -> dict[str, Features]:

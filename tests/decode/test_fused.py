@@ -15,12 +15,13 @@ from decoding import (
     FAMILIES,
     MIXED,
     ROPE,
+    all_masked_by_hand,
     assert_nearly_all_close,
     build,
     own_thresholds,
     step_by_step,
 )
-from support import hook_count, masked_by_hand, padded, tiny, tokens, with_biases
+from support import hook_count, padded, tiny, tokens, with_biases
 from torch import nn
 from torch.testing import assert_close
 
@@ -28,6 +29,7 @@ import sparsecal
 from sparsecal._decode.accelerate import fused_obstacle
 from sparsecal._decode.packed import rounded_copy
 
+SDPA = transformers.AttentionInterface()["sdpa"]
 CLOSE = {"rtol": 1e-3, "atol": 1e-3}
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
@@ -38,7 +40,7 @@ def test_hundreds_of_tokens_equal_the_masked_model(name):
     family, changes = FAMILIES[name]
     model, ids = build(family, **changes), tokens(1, size=1, length=400)[0]
     thresholds = own_thresholds(model)
-    with masked_by_hand(model, thresholds, prefix=5):
+    with all_masked_by_hand(model, thresholds, prefix=5):
         expected = model(ids).logits[0, 2:]
     with sparsecal.sparsify(model, thresholds, dense_prefix=5, kernels=True):
         assert_nearly_all_close(step_by_step(model, ids, fused=True)[0], expected)
@@ -69,10 +71,13 @@ def test_frequencies_that_move_with_the_length(rope):
 
 @pytest.mark.parametrize("weights", [None, "int8", "int4", "int4+4"])
 @pytest.mark.parametrize(
-    "options", [{"clip": True, "dense_prefix": 6}, {"include": "*", "exclude": "*.k_proj"}], ids=str
+    "options",
+    [{"clip": True, "dense_prefix": 6}, {"include": "*", "exclude": ["*.k_proj", "*.gate"]}],
+    ids=str,
 )
-def test_it_follows_the_plan_on_each_kind_of_weights(weights, options):
-    model, ids = build("qwen2", tie_word_embeddings=True), tokens(1, size=1, length=60)[0]
+@pytest.mark.parametrize("family", ["qwen2", "gemma", "qwen_moe"])
+def test_it_follows_the_plan_on_each_kind_of_weights(family, weights, options):
+    model, ids = build(family, tie_word_embeddings=True), tokens(1, size=1, length=60)[0]
     plan = with_biases(sparsecal.calibrate(model, tokens(1, 1, 6)).plan(**options), 0.1)
     model = rounded_copy(model, weights)
     with sparsecal.sparsify(model, plan):
@@ -213,10 +218,10 @@ def test_a_cache_of_another_form_never_reaches_the_kernel(pair, change):
     ("change", "reason"),
     [
         (lambda m: setattr(m.model.layers[1].mlp, "up_proj", nn.Linear(32, 8)), "differ in shape"),
-        (lambda m: setattr(m.model.norm, "weight", nn.Parameter(torch.ones(1))), "no plain"),
+        (lambda m: setattr(m.model.norm, "weight", nn.Parameter(torch.ones(1))), "differ in shape"),
         (lambda m: setattr(m.model.norm.weight, "data", torch.ones(64)[::2]), "no plain"),
         (lambda m: setattr(square(m), "bias", nn.Parameter(torch.ones(1))), "no plain"),
-        (lambda m: setattr(m.model.rotary_emb, "inv_freq", torch.ones(1)), "part of each head"),
+        (lambda m: setattr(m.model.layers[0].self_attn, "head_dim", 16), "differ in shape"),
     ],
 )
 def test_a_model_of_other_sizes_than_it_seems_never_reaches_the_kernel(change, reason):
@@ -256,7 +261,8 @@ def test_two_threads_decode_at_once(pair):
         ({"num_beams": 2}, "beams"),
         ({"output_hidden_states": True}, "output_hidden_states"),
         ({"cache_implementation": "static"}, "StaticCache"),
-        ({"use_cache": False}, "one token"),
+        ({"use_cache": False}, "use_cache=False"),
+        ({"prompt_lookup_num_tokens": 3, "input_ids": torch.arange(3, 97).repeat(1, 2)}, "drafted"),
         (
             {
                 key: value[:1]
@@ -269,8 +275,7 @@ def test_two_threads_decode_at_once(pair):
 )
 def test_other_calls_go_layer_by_layer_with_the_same_result(pair, options, reason):
     assert_close(*(generate(model, **options).logits for model in pair), **CLOSE)
-    obstacle = fused_obstacle(pair[0])
-    assert reason in obstacle or (reason == "StaticCache" and "mask of its own" in obstacle)
+    assert reason in fused_obstacle(pair[0])
     generate(pair[0])
     assert fused_obstacle(pair[0]) is None
 
@@ -296,7 +301,19 @@ CHANGES = {
     ),
     "cast": lambda m: m.double(),
     "in place": lambda m: [p.data.mul_(1.1) for p in m.parameters()],
+    "window": lambda m: setattr(m.config, "sliding_window", 3),
+    "kind of block": lambda m: m.config.layer_types.__setitem__(0, "sliding_attention"),
+    "epsilon": lambda m: setattr(m.model.layers[1].input_layernorm, "variance_epsilon", 9.0),
+    "scaling": lambda m: setattr(m.model.layers[0].self_attn, "scaling", 0.01),
+    "frequencies": lambda m: m.model.rotary_emb.inv_freq.mul_(0.3),
+    "depth": lambda m: vars(m.config).update(num_hidden_layers=1, layer_types=["full_attention"]),
+    "attention function": lambda m: m.set_attn_implementation("sharper"),
 }
+FOLLOWED = {"new bias", "new data", "in place", "window", "kind of block", "epsilon", "scaling"}
+FOLLOWED |= {"frequencies", "depth"}
+transformers.AttentionInterface.register(
+    "sharper", lambda module, q, *rest, **options: SDPA(module, 3 * q, *rest, **options)
+)
 
 
 @pytest.mark.parametrize("name", CHANGES)
@@ -307,7 +324,7 @@ def test_any_change_to_the_model_is_followed(pair, name):
     after = generate(pair[0]).logits
     assert_close(after, generate(pair[1]).logits, **CLOSE)
     assert not torch.equal(after[-1], before[-1])
-    assert (fused_obstacle(pair[0]) is None) == (name == "in place")
+    assert (fused_obstacle(pair[0]) is None) == (name in FOLLOWED)
 
 
 def test_a_calibrator_sees_decoded_tokens_and_the_step_returns_after_it(pair):
@@ -320,7 +337,7 @@ def test_a_calibrator_sees_decoded_tokens_and_the_step_returns_after_it(pair):
 
 @pytest.mark.parametrize(
     ("family", "changes", "reason"),
-    [("gemma", {}, "no Llama-shaped"), ("llama", {"hidden_act": "gelu"}, "act_fn is a GELU")],
+    [("gpt2", {}, "no family"), ("llama", {"hidden_act": "gelu"}, "act_fn is a GELU")],
 )
 def test_another_model_says_why_it_is_not_fused(family, changes, reason):
     model = tiny(family, **changes)

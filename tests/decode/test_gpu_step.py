@@ -1,6 +1,7 @@
 """The Triton step: on a GPU if there is one, and else under Triton's interpreter."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -8,6 +9,8 @@ import pytest
 import torch
 from decoding import (
     FAMILIES,
+    GPU_FAMILIES,
+    ROPE,
     assert_nearly_all_close,
     build,
     own_thresholds,
@@ -47,7 +50,7 @@ def test_all_pass_under_the_interpreter():
 
 @runs
 @pytest.mark.parametrize(
-    "name", FAMILIES if DEVICE == "cuda" else ["six queries a key", "qwen3", "smollm3", "yarn"]
+    "name", GPU_FAMILIES if DEVICE == "cuda" else ["six queries a key", "qwen3", "smollm3", "yarn"]
 )
 def test_it_equals_the_masked_model(name):
     family, changes = FAMILIES[name]
@@ -84,8 +87,19 @@ def test_sixteen_bits(dtype):
     assert got.dtype == dtype and (got - expected).norm() < 0.05 * expected.norm()
 
 
+@runs
+def test_frequencies_that_change_in_place_past_the_original_context():
+    rope = ROPE | {"rope_type": "longrope", "original_max_position_embeddings": 128}
+    rope |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    model = build(num_hidden_layers=1, rope_parameters=rope)
+    zeros, ids = dict.fromkeys(own_thresholds(model), 0.0), tokens(1, 1, 130)[0].to(DEVICE)
+    expected = step_by_step(model.to(DEVICE), ids, 127)[0]
+    with sparsecal.sparsify(model, zeros, kernels=True):
+        assert_nearly_all_close(step_by_step(model, ids, 127, fused=True)[0], expected)
+
+
 FAULTS = {
-    "logits are wrong": lambda patch: patch.setattr(
+    "off those of the model": lambda patch: patch.setattr(
         "sparsecal._decode.gpu_step.attend", lambda *_: None
     ),
     "masked product is wrong": lambda patch: patch.setattr(
@@ -136,9 +150,13 @@ def test_every_launch_compiles_for_a_gpu(monkeypatch):
     model = build("qwen", attention_bias=True, num_hidden_layers=1, **sizes).bfloat16()
     plan = with_biases(sparsecal.calibrate(model, tokens(1)).plan())
     with sparsecal.sparsify(model, plan, kernels=True):
-        decoder = model.forward._decoder
+        decoder = model.forward._reading.decoder
         cache = step_by_step(model, tokens(1, 1, 3)[0])[1]
-        GpuStep(decoder)(3, 3, Slots(cache.layers, decoder), False)
+        GpuStep(decoder)(3, decoder.turns(3)[0], Slots(cache.layers, decoder), False)
     assert len(compiled) == 6
     products = [each.asm["ptx"] for each in compiled if each.name == "_project"]
     assert all("evict_first" in ptx and ".v4.b32" in ptx for ptx in products)  # 16 bytes a load
+    (attention,) = (each.asm["ptx"] for each in compiled if each.name == "_attend")
+    wide, narrow = (len(re.findall(rf"ld\.global\.{kind}", attention)) for kind in ("v4", "b16"))
+    assert wide >= 16 and narrow <= 4  # the cache, and the gains of two norms
+    assert all(each.metadata.enable_fp_fusion for each in compiled)

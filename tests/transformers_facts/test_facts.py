@@ -12,6 +12,7 @@ from torch import nn
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 import sparsecal
+from sparsecal._decode.decoder import step_modules
 from sparsecal._transformers import auto, caches, experts, families, models
 from sparsecal._transformers.example import example_for
 from sparsecal._transformers.loading import Loader
@@ -62,13 +63,18 @@ def test_trainers_folders():
 
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_a_family_is_made_of_the_parts_that_the_fused_step_knows(family):
-    config = transformers.AutoConfig.for_model(family, num_hidden_layers=1, head_dim=128)
+    sizes = {"num_hidden_layers": 1, "head_dim": 128}
+    config = transformers.AutoConfig.for_model(
+        family, **{"text_config": sizes} if family == "gemma3" else sizes
+    )
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
-    parts = (each for each in model.modules() if not type(each).__module__.startswith("torch."))
-    assert families.family_of(model) == family
-    assert all(families.is_part_of(family, each) for each in parts)
-    assert families.window_of(config, 0) in (None, getattr(config, "sliding_window", None))
+    parts = (each for each in step_modules(model) if not type(each).__module__.startswith("torch."))
+    assert families.family_of(model) is families.FAMILIES[family]
+    assert all(families.is_part_of(model, each) for each in parts)
+    text = config.get_text_config()
+    window = families.window_of(families.FAMILIES[family], text, 0)
+    assert window in (None, getattr(text, "sliding_window", None))
 
 
 @pytest.mark.parametrize("window", [None, 4])

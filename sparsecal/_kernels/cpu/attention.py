@@ -8,14 +8,14 @@ cut into spans. Each span and key-value head is one task, and the results are jo
 import numpy as np
 
 from sparsecal._kernels.cpu import simd
-from sparsecal._kernels.cpu.jit import kernel
+from sparsecal._kernels.cpu.jit import helper
 from sparsecal._kernels.cpu.simd import LANES
 from sparsecal._kernels.cpu.threads import parallel_for
 
 _SPAN = 256  # tokens: a span's scores and values stay in the nearest caches
 
 
-@kernel(inline="always")
+@helper(inline="always")
 def exp(x: np.float32) -> np.float32:
     """e ** x within 2 ulp, for x clamped to [-87, 88]. Unlike numba's own, it is vectorised."""
     x = np.float32(-87) if x < np.float32(-87) else np.float32(88) if x > np.float32(88) else x
@@ -29,7 +29,18 @@ def exp(x: np.float32) -> np.float32:
     return series * np.int32(np.int32(twos) + np.int32(127) << np.int32(23)).view(np.float32)
 
 
-@kernel
+@helper(error_model="numpy", fastmath={"contract"})
+def scale_and_cap(values: np.ndarray, scale: float, cap: float) -> None:
+    """Multiply by `scale`. With a cap, which is 0 for none, then take `cap * tanh(x / cap)`."""
+    factor, one = np.float32(2 * scale / cap if cap else scale), np.float32(1)
+    for at in range(len(values)):
+        values[at] *= factor
+    for at in range(len(values) if cap else 0):
+        grown = exp(values[at])
+        values[at] = (grown - one) / (grown + one) * np.float32(cap)
+
+
+@helper
 def _multiply(
     out: np.ndarray,
     left: np.ndarray,
@@ -63,7 +74,7 @@ def _multiply(
             simd.store(out, d * out.shape[1] + column, sum_d)
 
 
-@kernel(fastmath={"reassoc"})  # so that the sum is vectorised
+@helper(fastmath={"reassoc"})  # so that the sum is vectorised
 def total_of(values: np.ndarray) -> np.float32:
     total = np.float32(0)
     for at in range(len(values)):
@@ -71,13 +82,12 @@ def total_of(values: np.ndarray) -> np.float32:
     return total
 
 
-@kernel(fastmath={"contract"})
-def _exponentiate(scores: np.ndarray, scaling: np.float32) -> np.float32:
-    """Scale the scores, turn them into `exp(score - the largest)`, and return the largest."""
+@helper(fastmath={"contract"})
+def exponentiate(scores: np.ndarray) -> np.float32:
+    """Turn the scores into `exp(score - the largest)`, and return the largest."""
     # Floats compare like these integers, whose maximum, unlike theirs, is vectorised.
     order = np.int32(-(1 << 31))
     for at in range(len(scores)):
-        scores[at] *= scaling
         bits = np.float32(scores[at]).view(np.int32)
         order = max(order, np.int32(bits ^ (bits >> 31 & 0x7FFFFFFF)))
     peak = np.int32(order ^ (order >> 31 & 0x7FFFFFFF)).view(np.float32)
@@ -86,14 +96,14 @@ def _exponentiate(scores: np.ndarray, scaling: np.float32) -> np.float32:
     return peak
 
 
-@kernel
+@helper
 def _attend_spans(
     begin: int,
     end: int,
     mixed: np.ndarray,
     softmax: np.ndarray,
     queries: np.ndarray,
-    scaling: float,
+    scaling: tuple[float, float],
     keys: np.ndarray,
     values: np.ndarray,
     first: int,
@@ -107,20 +117,22 @@ def _attend_spans(
         head, span = divmod(task, len(mixed) // kv_heads)
         start = first + span * _SPAN
         count = min(_SPAN, last - start)
-        _multiply(scores, queries[head], keys, head * size * capacity + start, size, count, LANES)
+        own_keys = head * size * capacity + start
+        _multiply(scores, queries[head], keys, own_keys, size, count, np.int64(LANES))
         for query in range(group):
             weights = scores[query, :count]
-            softmax[task, query, 0] = _exponentiate(weights, np.float32(scaling))
+            scale_and_cap(weights, *scaling)
+            softmax[task, query, 0] = exponentiate(weights)
             softmax[task, query, 1] = total_of(weights)
         own_values = (head * capacity + start) * padded
         _multiply(mixed[task], scores, values, own_values, count, padded, 32 * padded)
 
 
-@kernel(error_model="numpy")
+@helper(error_model="numpy")
 def attend(
     out: np.ndarray,
     queries: np.ndarray,
-    scaling: float,
+    scaling: tuple[float, float],
     keys: np.ndarray,
     values: np.ndarray,
     first: int,
@@ -128,7 +140,8 @@ def attend(
 ) -> None:
     """Attention of `queries` over the cached tokens from `first` to before `last`.
 
-    `queries` and `out` are fp32 [kv heads, queries that share one, head size].
+    `queries` and `out` are fp32 [kv heads, queries that share one, head size]. `scaling` has
+    the scale and the cap of the scores.
     """
     kv_heads, group, size = queries.shape
     spans = -(-(last - first) // _SPAN)

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from numba import carray
 
-from sparsecal._kernels.cpu.jit import kernel
+from sparsecal._kernels.cpu.jit import helper, kernel
 from sparsecal._kernels.cpu.simd import pointer
 
 PEAK, LOWEST = -2, -1  # the last two slots of a table's row, described in ../table.py
 BLOCK = 128  # most of a table is empty, and an empty block is skipped with a few vector loads
 
 
-@kernel
+@helper
 def is_occupied(block: np.ndarray) -> bool:
     seen = block[0]
     for i in range(len(block)):
@@ -25,7 +25,7 @@ def is_occupied(block: np.ndarray) -> bool:
     return seen != 0
 
 
-@kernel
+@helper
 def occupied_spans(row: np.ndarray, shift: int, infinity: int) -> tuple[tuple[int, int], ...]:
     """Where a row can have counts: bin 0, the other finite bins, and the non-finite ones."""
     finite: Any = max(1, np.int64(row[LOWEST])), (np.int64(row[PEAK]) >> shift) + 1

@@ -15,7 +15,7 @@ from numba import carray
 from torch import Tensor
 
 from sparsecal._kernels.cpu.bins import BLOCK, LOWEST, PEAK, is_occupied, occupied_spans
-from sparsecal._kernels.cpu.jit import kernel
+from sparsecal._kernels.cpu.jit import helper, kernel
 from sparsecal._kernels.cpu.simd import pointer
 from sparsecal._kernels.cpu.threads import parallel_for
 from sparsecal._kernels.table import LAYOUTS
@@ -77,7 +77,7 @@ class CpuCount:
         return True
 
 
-@kernel
+@helper
 def _count_values(
     bits: np.ndarray, row: np.ndarray, shift: int, infinity: int, bins: np.ndarray
 ) -> None:
@@ -100,7 +100,7 @@ def _count_values(
     row[PEAK], row[LOWEST] = peak, np.uint32(below_lowest + one)
 
 
-@kernel
+@helper
 def _count_rows(
     bits: np.ndarray, groups: np.ndarray, table: np.ndarray, shift: int, infinity: int
 ) -> None:
@@ -112,7 +112,7 @@ def _count_rows(
             _count_values(bits[row], table[groups[row]], shift, infinity, bins)
 
 
-@kernel
+@helper
 def _refresh(copy: np.ndarray, values: np.ndarray) -> bool:
     """Make the copy equal to the values, and say whether it had to change."""
     for start in range(0, len(values), _CHUNK):
@@ -128,7 +128,7 @@ def _refresh(copy: np.ndarray, values: np.ndarray) -> bool:
     return False
 
 
-@kernel
+@helper
 def _count_parts(
     begin: int,
     end: int,
@@ -158,7 +158,7 @@ def _count_parts(
         _count_rows(bits[first:last], groups[first:last], scratch[part : part + 1], shift, infinity)
 
 
-@kernel
+@helper
 def _add_bins(scratch: np.ndarray, row: np.ndarray, low: int, high: int) -> None:
     for start in range(low, high, BLOCK):
         total = row[start : min(start + BLOCK, high)]
@@ -169,7 +169,7 @@ def _add_bins(scratch: np.ndarray, row: np.ndarray, low: int, high: int) -> None
                     total[i] += counts[i]
 
 
-@kernel
+@helper
 def _add_shares(
     begin: int, end: int, scratch: np.ndarray, row: np.ndarray, low: int, high: int
 ) -> None:
@@ -177,7 +177,7 @@ def _add_shares(
     _add_bins(scratch, row, low + size * begin // shares, low + size * end // shares)
 
 
-@kernel
+@helper
 def _add_parts(scratch: np.ndarray, row: np.ndarray, shift: int, infinity: int) -> None:
     """Add the scratch tables to a row. That is out of every cache, so the threads share it."""
     for part in scratch:

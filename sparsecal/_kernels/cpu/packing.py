@@ -6,7 +6,7 @@ from numba import carray
 from torch import Tensor
 
 from sparsecal._kernels.cpu import simd
-from sparsecal._kernels.cpu.jit import kernel
+from sparsecal._kernels.cpu.jit import helper, kernel
 from sparsecal._kernels.cpu.rounding import CHUNK, round_weight
 from sparsecal._kernels.cpu.threads import parallel_for
 from sparsecal._kernels.cpu.tiles import GROUPS, PLACES, TILE, TILE_BYTES
@@ -36,6 +36,15 @@ def packed_shape(inputs: int, outputs: int, width: Width) -> tuple[int, int]:
     return inputs * width.rows_per_input, tile_count(outputs) * TILE_BYTES[width.bits]
 
 
+def is_packed(rows: Tensor, scales: Tensor, inputs: int, outputs: int, width: Width) -> bool:
+    """Whether these are what a kernel, which checks nothing, takes them for."""
+    return (
+        (rows.dtype, rows.shape) == (torch.uint8, packed_shape(inputs, outputs, width))
+        and (scales.dtype, scales.shape) == (torch.int16, (outputs,))
+        and all(each.is_cpu and each.is_contiguous() for each in (rows, scales))
+    )
+
+
 def pack(weight: Tensor, width: Width) -> tuple[Tensor, Tensor]:
     """A CPU weight [outputs, inputs] as its packed rows, and each output's bf16 scale as int16."""
     outputs, inputs = weight.shape
@@ -49,12 +58,12 @@ def pack(weight: Tensor, width: Width) -> tuple[Tensor, Tensor]:
     return rows, torch.cat(scales).view(torch.int16)
 
 
-@kernel(inline="always")
+@helper(inline="always")
 def row_bytes(outputs: int, bits: int) -> int:
     return -(-outputs // TILE) * (TILE * bits // 8 + 2 * GROUPS)
 
 
-@kernel
+@helper
 def _write_tiles(
     rows: np.ndarray, at: int, levels: np.ndarray, steps: np.ndarray, bits: int
 ) -> None:
@@ -74,7 +83,7 @@ def _write_tiles(
             own_steps[group] = steps[group, i]
 
 
-@kernel
+@helper
 def _write_chunks(
     begin: int,
     end: int,

@@ -8,7 +8,7 @@ Kernels take the addresses of tensors, since making an array of one costs as muc
 product. An empty array called `like` tells them the dtype at those addresses.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from numba import carray
 from torch import Tensor
 
 from sparsecal._kernels.cpu import simd
-from sparsecal._kernels.cpu.jit import kernel
+from sparsecal._kernels.cpu.jit import helper, kernel
 from sparsecal._kernels.cpu.packing import BF16, BYTES, allocate, bits_of, row_bytes
 from sparsecal._kernels.cpu.rows import (
     add_float_rows,
@@ -32,7 +32,7 @@ MAX_TOKENS = 8
 _PART_ROWS = 64  # a thread with fewer inputs spends more on its sums than it saves
 _FINISH_SUMS = 16384  # fewer partial sums than this are added faster by one thread
 
-# One linear layer, as `describe` lists it. An address of 0 stands for None.
+# One linear layer, as `Matrix.fields` lists it. An address of 0 stands for None.
 MATRIX = np.dtype(
     [(name, np.int64) for name in ("rows", "scales", "bias", "learned_bias")]
     + [(name, np.int64) for name in ("row_count", "outputs", "bits")]
@@ -40,24 +40,35 @@ MATRIX = np.dtype(
 )
 
 
-def describe(
-    rows: Tensor,
-    scales: Tensor | None,
-    bias: Tensor | None,
-    learned_bias: Tensor | None,
-    *limits: float,
-) -> tuple[int | float, ...]:
-    """The fields of a `MATRIX`, from the arguments of `sparse_product`."""
-    return (
-        rows.data_ptr(),
-        0 if scales is None else scales.data_ptr(),
-        0 if bias is None else bias.data_ptr(),
-        0 if learned_bias is None else learned_bias.data_ptr(),
-        rows.shape[0],
-        _outputs(rows, scales),
-        0 if scales is None else bits_of(rows, scales.shape[0]),
-        *limits,
-    )
+class Matrix(NamedTuple):
+    """One linear layer. `sparse_product` explains all but the first field."""
+
+    inputs: int
+    rows: Tensor
+    scales: Tensor | None
+    bias: Tensor | None
+    learned_bias: Tensor | None
+    threshold: float
+    bound: float
+    second_threshold: float = 0.0
+    second_of_mean: float = 0.0
+
+    @property
+    def outputs(self) -> int:
+        return _outputs(self.rows, self.scales)
+
+    def fields(self) -> tuple[int | float, ...]:
+        _, rows, scales, bias, learned_bias, *limits = self
+        return (
+            rows.data_ptr(),
+            0 if scales is None else scales.data_ptr(),
+            0 if bias is None else bias.data_ptr(),
+            0 if learned_bias is None else learned_bias.data_ptr(),
+            rows.shape[0],
+            self.outputs,
+            0 if scales is None else bits_of(rows, scales.shape[0]),
+            *limits,
+        )
 
 
 def _outputs(rows: Tensor, scales: Tensor | None) -> int:
@@ -86,10 +97,16 @@ def sparse_product(
     If there are second rows, an input reads its own from a magnitude of `second_threshold` on, or
     from `second_of_mean` times its token's mean magnitude if that is given.
     """
+    limits = threshold, bound, second_threshold, second_of_mean
+    matrix = Matrix(x.shape[-1], rows, scales, bias, learned_bias, *limits)
+    return product_with(x, dense, matrix.outputs, np.array([matrix.fields()], MATRIX))
+
+
+def product_with(x: Tensor, dense: Tensor | None, outputs: int, matrix: np.ndarray) -> Tensor:
+    """`sparse_product` with an array of one `MATRIX`, which a layer makes once for all calls."""
     x = x.contiguous()
     *batch, inputs = x.shape
-    limits = threshold, bound, second_threshold, second_of_mean
-    out = x.new_empty(*batch, _outputs(rows, scales))  # twice as fast as with a tuple
+    out = x.new_empty(*batch, outputs)  # twice as fast as with a tuple
     _product_at(
         simd.FORMATS[x.dtype],
         out.data_ptr(),
@@ -98,7 +115,7 @@ def sparse_product(
         inputs,
         0 if dense is None else sum(flag << t for t, flag in enumerate(dense.flatten().tolist())),
         torch.get_num_threads(),
-        *describe(rows, scales, bias, learned_bias, *limits),
+        matrix,
     )
     return out
 
@@ -121,18 +138,18 @@ def _empty_product(
 
 
 def transposed(matrix: Tensor) -> Tensor:
-    """A contiguous copy of `matrix.T`."""
+    """A contiguous copy of `matrix.mT`."""
     if not matrix.is_cpu:
-        return matrix.T.contiguous()
-    return allocate(matrix.shape[::-1], matrix.dtype).copy_(matrix.T)
+        return matrix.mT.contiguous()
+    return allocate(matrix.mT.shape, matrix.dtype).copy_(matrix.mT)
 
 
-@kernel(inline="always")
+@helper(inline="always")
 def _whole_tiles(outputs: int) -> int:
     return -(-outputs // TILE) * TILE
 
 
-@kernel
+@helper
 def _sum_parts(
     begin: int,
     end: int,
@@ -168,13 +185,13 @@ def _sum_parts(
                 add_float_rows(own, rows, starts, values)
 
 
-@kernel(inline="always")
+@helper(inline="always")
 def _add(total: np.ndarray, source: np.ndarray, start: int) -> None:
     for column in range(len(total)):
         total[column] += simd.read(source, start + column)
 
 
-@kernel
+@helper
 def _finish(
     begin: int,
     end: int,
@@ -207,7 +224,7 @@ def _finish(
         out_at += matrix.outputs
 
 
-@kernel
+@helper
 def project(
     out: np.ndarray, x: np.ndarray, matrices: np.ndarray, like: np.ndarray, dense: int, threads: int
 ) -> None:
@@ -226,7 +243,7 @@ def project(
     parallel_for(_finish, shares, (shares, out, sums, matrices, like, dense))
 
 
-@kernel
+@helper
 def convert(target: np.ndarray, source: np.ndarray) -> None:
     """Copy between fp32 and any dtype that `simd` knows, rounding to the nearest."""
     for at in range(target.size):
@@ -242,14 +259,10 @@ def _product_at(
     inputs: int,
     dense: int,
     threads: int,
-    *fields: Any,
+    matrices: np.ndarray,
 ) -> None:
-    matrices = np.empty(1, MATRIX)
-    one = matrices[0]
-    one.rows, one.scales, one.bias, one.learned_bias = fields[:4]
-    one.row_count, one.outputs, one.bits = fields[4:7]
-    one.threshold, one.bound, one.second_threshold, one.second_of_mean = fields[7:]
-    x, out = np.empty((tokens, inputs), np.float32), np.empty((tokens, one.outputs), np.float32)
+    x = np.empty((tokens, inputs), np.float32)
+    out = np.empty((tokens, matrices[0].outputs), np.float32)
     convert(x, carray(simd.pointer(x_at, like), x.shape))
     project(out, x, matrices, like, dense, threads)
     convert(carray(simd.pointer(out_at, like), out.shape), out)

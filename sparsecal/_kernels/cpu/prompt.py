@@ -8,7 +8,7 @@ from numba import carray
 from torch import Tensor
 
 from sparsecal._kernels.cpu import panels, simd
-from sparsecal._kernels.cpu.jit import kernel
+from sparsecal._kernels.cpu.jit import helper, kernel
 from sparsecal._kernels.cpu.packing import BF16, BYTES, bits_of, row_bytes
 from sparsecal._kernels.cpu.panels import DEPTH, LARGEST, PAIRS, TOKENS
 from sparsecal._kernels.cpu.threads import parallel_for
@@ -35,7 +35,7 @@ def prompt_product(x: Tensor, rows: Tensor, scales: Tensor, bias: Tensor | None)
     return out
 
 
-@kernel(error_model="numpy", fastmath={"reassoc", "contract"})
+@helper(error_model="numpy", fastmath={"reassoc", "contract"})
 def _round_inputs(out: np.ndarray, x: np.ndarray, start: int, count: int) -> np.float32:
     """Round `count` inputs from `start` into `out`, and return the float that 1 stands for."""
     peak_bits = np.int32(0x0D800000)  # 2**-100, so that nothing is divided by zero
@@ -56,7 +56,7 @@ def _round_inputs(out: np.ndarray, x: np.ndarray, start: int, count: int) -> np.
     return np.float32(1) / unit
 
 
-@kernel
+@helper
 def _round_tokens(
     begin: int, end: int, rounded: np.ndarray, worths: np.ndarray, x: np.ndarray
 ) -> None:
@@ -69,7 +69,7 @@ def _round_tokens(
             worths[block, token] = _round_inputs(own, x, token * inputs + first, count)
 
 
-@kernel
+@helper
 def _add_panel(
     sums: np.ndarray,
     at: int,
@@ -103,7 +103,7 @@ def _add_panel(
             )
 
 
-@kernel
+@helper
 def _sum_slab(
     sums: np.ndarray,
     x: np.ndarray,
@@ -144,7 +144,7 @@ def _sum_slab(
             _add_panel(sums, column, panel, worths, own_x, own_worths, count, rows, wanted)
 
 
-@kernel
+@helper
 def _multiply_tiles(
     begin: int,
     end: int,

@@ -8,7 +8,7 @@ from numba import carray
 from torch import Tensor
 
 from sparsecal._kernels.cpu import simd
-from sparsecal._kernels.cpu.jit import kernel
+from sparsecal._kernels.cpu.jit import helper, kernel
 from sparsecal._kernels.cpu.threads import parallel_for
 from sparsecal._kernels.cpu.tiles import GROUPS, TILE
 from sparsecal._run.widths import Width
@@ -44,12 +44,12 @@ def round_weight(weight: Tensor, width: Width) -> Rounded:
     return Rounded(torch.from_numpy(levels), *floats)
 
 
-@kernel(inline="always")
+@helper(inline="always")
 def _level(weight: np.float32, inverse_step: np.float32, lowest: np.float32) -> np.float32:
     return min(max(np.rint(weight * inverse_step), lowest), -lowest - np.float32(1))
 
 
-@kernel(error_model="numpy", fastmath={"nnan", "nsz", "contract"})
+@helper(error_model="numpy", fastmath={"nnan", "nsz", "contract"})
 def _round_group(
     levels: np.ndarray,
     steps: np.ndarray,
@@ -92,7 +92,7 @@ def _round_group(
             weights[output, i] -= level * simd.read(steps, group * CHUNK + i)
 
 
-@kernel(fastmath={"reassoc"})
+@helper(fastmath={"reassoc"})
 def _root_mean_square(weight: np.ndarray, start: int, count: int) -> np.float32:
     total = 0.0
     for i in range(start, start + count):
@@ -100,7 +100,7 @@ def _root_mean_square(weight: np.ndarray, start: int, count: int) -> np.float32:
     return np.float32(np.sqrt(total / count))
 
 
-@kernel(error_model="numpy")
+@helper(error_model="numpy")
 def _round_tiles(
     begin: int,
     end: int,

@@ -11,7 +11,7 @@ import numpy as np
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from sparsecal._kernels.cpu import passes, simd
-from sparsecal._kernels.cpu.jit import kernel
+from sparsecal._kernels.cpu.jit import helper
 from sparsecal._kernels.cpu.passes import PASS_ROWS
 from sparsecal._kernels.cpu.simd import LANES
 from sparsecal._kernels.cpu.tiles import GROUPS, TILE
@@ -20,7 +20,7 @@ _AHEAD_BYTES = 512  # how far prefetching runs in front, in each row of a pass
 _PIECE_BYTES = 2400  # of each packed row at a time, so that a pass and the next fit the L1 cache
 
 
-@kernel(fastmath={"reassoc"})  # so that the sum is vectorised
+@helper(fastmath={"reassoc"})  # so that the sum is vectorised
 def _mean_magnitude(values: np.ndarray) -> np.float32:
     total = np.float32(0)
     for at in range(len(values)):
@@ -28,7 +28,7 @@ def _mean_magnitude(values: np.ndarray) -> np.float32:
     return total / np.float32(len(values))
 
 
-@kernel
+@helper
 def mask_inputs(masked: np.ndarray, x: np.ndarray, matrix: np.record, dense: int) -> None:
     """Fill `masked` [tokens, rows] with what multiplies each row: its input, or else zero.
 
@@ -50,7 +50,7 @@ def mask_inputs(masked: np.ndarray, x: np.ndarray, matrix: np.record, dense: int
             seconds[at] = zero if abs(firsts[at]) < cut else firsts[at]
 
 
-@kernel
+@helper
 def list_kept(kept: np.ndarray, masked: np.ndarray) -> int:
     """Fill `kept` with the rows that any token needs, and return how many there are.
 
@@ -71,7 +71,7 @@ def list_kept(kept: np.ndarray, masked: np.ndarray) -> int:
     return count
 
 
-@kernel
+@helper
 def schedule(kept: np.ndarray, masked: np.ndarray, row_size: int) -> tuple[np.ndarray, np.ndarray]:
     """Deal the kept rows into passes.
 
@@ -91,14 +91,14 @@ def schedule(kept: np.ndarray, masked: np.ndarray, row_size: int) -> tuple[np.nd
     return starts, inputs
 
 
-@kernel(inline="always")
+@helper(inline="always")
 def _prefetch(matrix: np.ndarray, starts: np.ndarray, step: int, at: int) -> None:
     """Start fetching element `at` of each row of a pass."""
     for stream in range(PASS_ROWS):
         simd.prefetch(matrix, starts[np.uint64(step), stream] + at)
 
 
-@kernel
+@helper
 def add_float_rows(
     sums: np.ndarray, matrix: np.ndarray, starts: np.ndarray, inputs: np.ndarray
 ) -> None:
@@ -124,7 +124,7 @@ def add_float_rows(
                     sums[token, column] += weight * inputs[step, token, row]
 
 
-@kernel
+@helper
 def add_packed_rows(
     sums: np.ndarray, packed: np.ndarray, starts: np.ndarray, inputs: np.ndarray, bits: int
 ) -> None:

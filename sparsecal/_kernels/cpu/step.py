@@ -1,4 +1,4 @@
-"""One token through a Llama-shaped model, in one call. Start reading at `decode_token`.
+"""One token through a decoder, in one call. Start reading at `decode_token`.
 
 Activations are fp32 throughout. Weights, norms and the cache are read where they lie, in the
 model's dtype, which the empty array `like` stands for. No argument is checked.
@@ -8,56 +8,68 @@ import numpy as np
 from numba import carray
 
 from sparsecal._kernels.cpu import simd
-from sparsecal._kernels.cpu.attention import attend, exp, total_of
-from sparsecal._kernels.cpu.jit import kernel
+from sparsecal._kernels.cpu.attention import attend, exp, exponentiate, scale_and_cap, total_of
+from sparsecal._kernels.cpu.jit import helper, kernel
 from sparsecal._kernels.cpu.packing import BF16, BYTES, row_bytes
 from sparsecal._kernels.cpu.product import convert, project
+from sparsecal._kernels.cpu.threads import parallel_for
 from sparsecal._kernels.cpu.unpacking import unpack_output
 
-# An RMS norm: the address of its gains, or 0 where the model has no such norm.
-NORM = np.dtype([("gains", np.int64), ("epsilon", np.float64)])
-# A block has seven matrices and four norms, in these orders. The head and its norm come last.
-Q, K, V, OUT, GATE, UP, DOWN, MATRICES = range(8)
-BEFORE_ATTENTION, ON_QUERIES, ON_KEYS, BEFORE_MLP, NORMS = range(5)
-BLOCK = np.dtype([("scaling", np.float64), ("rotates", np.bool_)], align=True)
+
+def _record(integers: str, floats: str) -> np.dtype:
+    fields = [(name, np.int64) for name in integers.split()]
+    return np.dtype(fields + [(name, np.float64) for name in floats.split()])
 
 
-@kernel
-def _embed(
-    out: np.ndarray, token: int, embedding: tuple[int, int, int], head: np.record, like: np.ndarray
-) -> None:
-    """`embedding` is a table's address and strides, or zeros if it is tied to the packed head."""
-    table_at, token_stride, stride = embedding
-    if table_at:
-        table = carray(simd.pointer(table_at, like), 0)
+# An RMS norm over runs of `width` values, which it multiplies by `offset` plus the gains at that
+# address. The address is 0 where the model has no such norm.
+NORM = _record("gains width", "epsilon offset")
+# A block's norms come in this order. That of the head is the last of all.
+BEFORE_ATTENTION, ON_QUERIES, ON_KEYS, AFTER_ATTENTION, BEFORE_MLP, AFTER_MLP, NORMS = range(7)
+# `qkv`, `out`, `gate_up` and `down` say where each kind of a block's matrices begins, in that
+# order. There may be one or three of the first kind. An MLP has one or two of the third and one of
+# the last, and a mixture has one of each for every expert. `router` is an address, or 0 for an MLP.
+# `turn` numbers the block's RoPE, or is -1 for none. `_gate` explains `linear` and `cubic`.
+BLOCK = _record(
+    "qkv out gate_up down turn router top_k renormalises",
+    "scaling score_cap residual_scale linear cubic",
+)
+# What comes before and after the blocks. `table` is the embedding's address, or 0 if it is tied to
+# the packed head.
+ENDS = _record("table token_stride stride", "embedding_scale logit_scale logit_cap")
+
+
+@helper
+def _embed(out: np.ndarray, token: int, ends: np.record, head: np.record, like: np.ndarray) -> None:
+    if ends.table:
+        table = carray(simd.pointer(ends.table, like), 0)
         for at in range(len(out)):
-            out[at] = simd.read(table, token * token_stride + at * stride)
+            out[at] = simd.read(table, token * ends.token_stride + at * ends.stride)
     else:
         rows = carray(
             simd.pointer(head.rows, BYTES), (head.row_count, row_bytes(head.outputs, head.bits))
         )
         unpack_output(out, token, rows, carray(simd.pointer(head.scales, BF16), 0), head.bits)
+    scale_and_cap(out, ends.embedding_scale, 0.0)
 
 
-@kernel(error_model="numpy")
-def _rms_norm(out: np.ndarray, x: np.ndarray, norm: np.record, like: np.ndarray) -> None:
-    """Normalise each row of x into `out`, which may be x itself."""
+@helper(error_model="numpy", fastmath={"reassoc"})  # so that the sum is vectorised
+def _normalise(x: np.ndarray, norm: np.record, like: np.ndarray) -> None:
     if not norm.gains:
         return
-    width = x.shape[1]
-    gains, squares = carray(simd.pointer(norm.gains, like), width), np.empty(width, np.float32)
-    for row in range(len(x)):
-        source, target = x[row], out[row]
-        for at in range(width):
-            squares[at] = source[at] * source[at]
-        scale = np.float32(1 / np.sqrt(total_of(squares) / width + norm.epsilon))
-        for at in range(width):
-            target[at] = source[at] * scale * simd.read(gains, at)
+    gains, offset = carray(simd.pointer(norm.gains, like), 0), np.float32(norm.offset)
+    for first in range(0, len(x), norm.width):
+        run, squares = x[first : first + norm.width], np.float32(0)
+        for at in range(len(run)):
+            squares += run[at] * run[at]
+        scale = np.float32(1 / np.sqrt(squares / len(run) + norm.epsilon))
+        for at in range(len(run)):
+            run[at] *= scale * (offset + simd.read(gains, at))
 
 
-@kernel
+@helper
 def _rotate(heads: np.ndarray, turn: np.ndarray) -> None:
-    """RoPE: turn each pair (i, i + half) of each head by the cosines and sines in `turn`."""
+    """RoPE: turn each pair (i, i + half) of each head. `turn` [2, half] has cosines, then sines."""
     half = turn.shape[1]
     for head in range(len(heads)):
         low, high = heads[head, :half], heads[head, half:]
@@ -66,42 +78,117 @@ def _rotate(heads: np.ndarray, turn: np.ndarray) -> None:
             low[at], high[at] = low[at] * cos - high[at] * sin, high[at] * cos + low[at] * sin
 
 
-@kernel
+@helper
 def _remember(
     keys: np.ndarray, values: np.ndarray, k: np.ndarray, v: np.ndarray, slot: int
 ) -> None:
     kv_heads, size, capacity = keys.shape
     for head in range(kv_heads):
         for at in range(size):
-            simd.write(keys, (head * size + at) * capacity + slot, k[head, at])
-            simd.write(values, (head * capacity + slot) * values.shape[2] + at, v[head, at])
+            simd.write(keys, (head * size + at) * capacity + slot, k[head * size + at])
+            simd.write(values, (head * capacity + slot) * values.shape[2] + at, v[head * size + at])
 
 
-@kernel(error_model="numpy", fastmath={"contract"})
-def _gate(out: np.ndarray, gates: np.ndarray, ups: np.ndarray) -> None:
-    """`silu(gates) * ups`."""
-    for at in range(len(out)):
-        out[at] = gates[at] / (np.float32(1) + exp(-gates[at])) * ups[at]
-
-
-@kernel
-def _add(total: np.ndarray, more: np.ndarray) -> None:
+@helper
+def _add(total: np.ndarray, more: np.ndarray, scale: float) -> None:
     for at in range(len(total)):
-        total[at] += more[at]
+        total[at] += more[at] * np.float32(scale)
+
+
+@helper
+def _times(
+    x: np.ndarray, matrices: np.ndarray, like: np.ndarray, dense: int, threads: int
+) -> np.ndarray:
+    """One token's products with some matrices, end to end."""
+    outputs = 0
+    for index in range(len(matrices)):
+        outputs += matrices[index].outputs
+    out = np.empty((1, outputs), np.float32)
+    project(out, x.reshape(1, len(x)), matrices, like, dense, threads)
+    return out[0]
+
+
+@helper(error_model="numpy", fastmath={"contract"})
+def _gate(both: np.ndarray, block: np.record) -> np.ndarray:
+    """`activation(gates) * ups`, in the place of the gates.
+
+    SiLU and GELU's tanh form are both `x * sigmoid(linear * x + cubic * x**3)`.
+    """
+    gates, ups = both[: len(both) // 2], both[len(both) // 2 :]
+    linear, cubic = np.float32(block.linear), np.float32(block.cubic)
+    for at in range(len(gates)):
+        x = gates[at]
+        gates[at] = x / (np.float32(1) + exp(-x * (linear + cubic * x * x))) * ups[at]
+    return gates
+
+
+@helper(fastmath={"reassoc", "contract"})
+def _score_experts(
+    begin: int, end: int, scores: np.ndarray, x: np.ndarray, router: np.ndarray
+) -> None:
+    for expert in range(begin, end):
+        total = np.float32(0)
+        for at in range(len(x)):
+            total += x[at] * simd.read(router, expert * len(x) + at)
+        scores[expert] = total
+
+
+@helper(error_model="numpy")
+def _route(x: np.ndarray, block: np.record, like: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The experts with the highest scores, and each one's share of the softmax."""
+    scores = np.empty(block.down - block.gate_up, np.float32)
+    router = carray(simd.pointer(block.router, like), 0)
+    parallel_for(_score_experts, len(scores), (scores, x, router))
+    exponentiate(scores)
+    total = total_of(scores)
+    chosen, shares = np.empty(block.top_k, np.int64), np.empty(block.top_k, np.float32)
+    for rank in range(len(chosen)):
+        best = 0
+        for expert in range(len(scores)):
+            best = expert if scores[expert] > scores[best] else best
+        chosen[rank], shares[rank], scores[best] = best, scores[best], -1
+    scale_and_cap(shares, 1.0 / (total_of(shares) if block.renormalises else total), 0.0)
+    return chosen, shares
+
+
+@helper
+def _mlp(
+    x: np.ndarray,
+    block: np.record,
+    matrices: np.ndarray,
+    like: np.ndarray,
+    dense: int,
+    threads: int,
+) -> np.ndarray:
+    if not block.router:
+        both = _times(x, matrices[block.gate_up : block.down], like, dense, threads)
+        return _times(_gate(both, block), matrices[block.down :][:1], like, dense, threads)
+    (chosen, shares), mixed = _route(x, block, like), np.zeros(len(x), np.float32)
+    for rank in range(len(chosen)):
+        own = matrices[chosen[rank] :]
+        both = _times(x, own[block.gate_up :][:1], like, dense, threads)
+        y = _times(_gate(both, block), own[block.down :][:1], like, dense, threads)
+        _add(mixed, y, np.float64(shares[rank]))
+    return mixed
+
+
+@helper
+def _normalised(x: np.ndarray, norm: np.record, like: np.ndarray) -> np.ndarray:
+    own = x.copy()
+    _normalise(own, norm, like)
+    return own
 
 
 @kernel
 def decode_token(
     like: np.ndarray,
-    embedding: tuple[int, int, int],
+    all_ends: np.ndarray,
+    blocks: np.ndarray,
     matrices: np.ndarray,
     norms: np.ndarray,
-    blocks: np.ndarray,
     token: int,
-    position: int,
+    turns: np.ndarray,
     dense: int,
-    frequencies_at: int,
-    rope_scale: float,
     keys_at: int,
     values_at: int,
     cache_shape: tuple[int, int, int, int],
@@ -113,52 +200,39 @@ def decode_token(
     """Write the logits that follow one token, and put its keys and values in the cache's `slot`.
 
     Block b attends to the slots from `firsts[b]` to `slot`. `dense` is 1 in the dense prefix.
+    `turns` has each RoPE's cosines and sines at this token. The head is the last matrix.
     """
     kv_heads, size, capacity, padded_size = cache_shape
     keys = carray(simd.pointer(keys_at, like), (len(blocks), kv_heads, size, capacity))
     values = carray(simd.pointer(values_at, like), (len(blocks), kv_heads, capacity, padded_size))
-    heads, width, inner = matrices[Q].outputs // size, matrices[OUT].outputs, matrices[UP].outputs
-
-    turn = np.empty((2, size // 2), np.float32)
-    frequencies = carray(simd.pointer(frequencies_at, turn), size // 2)
-    for at in range(len(frequencies)):
-        angle = np.float32(position) * frequencies[at]
-        turn[0, at], turn[1, at] = np.cos(angle) * rope_scale, np.sin(angle) * rope_scale
-
-    hidden = np.empty((1, width), np.float32)
-    normed, change = np.empty_like(hidden), np.empty_like(hidden)
-    qkv = np.empty((heads + 2 * kv_heads, size), np.float32)
-    q, k, v = qkv[:heads], qkv[heads : heads + kv_heads], qkv[heads + kv_heads :]
-    attended = np.empty((kv_heads, heads // kv_heads, size), np.float32)
-    gate_and_up, gated = np.empty((1, 2 * inner), np.float32), np.empty((1, inner), np.float32)
-    _embed(hidden[0], token, embedding, matrices[-1], like)
+    ends, hidden = all_ends[0], np.empty(norms[-1].width, np.float32)
+    _embed(hidden, token, ends, matrices[-1], like)
 
     for index in range(len(blocks)):
-        block, own, own_norms = blocks[index], matrices[index * MATRICES :], norms[index * NORMS :]
+        block, own_norms = blocks[index], norms[index * NORMS :]
 
-        _rms_norm(normed, hidden, own_norms[BEFORE_ATTENTION], like)
-        project(qkv.reshape(1, qkv.size), normed, own[Q : V + 1], like, dense, threads)
-        _rms_norm(q, q, own_norms[ON_QUERIES], like)
-        _rms_norm(k, k, own_norms[ON_KEYS], like)
-        if block.rotates:
-            _rotate(qkv[: heads + kv_heads], turn)
+        x = _normalised(hidden, own_norms[BEFORE_ATTENTION], like)
+        qkv = _times(x, matrices[block.qkv : block.out], like, dense, threads)
+        k_at, v_at = len(qkv) - 2 * kv_heads * size, len(qkv) - kv_heads * size
+        q, k, v = qkv[:k_at], qkv[k_at:v_at], qkv[v_at:]
+        _normalise(q, own_norms[ON_QUERIES], like)
+        _normalise(k, own_norms[ON_KEYS], like)
+        if block.turn >= 0:
+            _rotate(qkv[:v_at].reshape(v_at // size, size), turns[block.turn])
         _remember(keys[index], values[index], k, v, slot)
-        queries = q.reshape(attended.shape)
-        attend(
-            attended, queries, block.scaling, keys[index], values[index], firsts[index], slot + 1
-        )
-        project(
-            change, attended.reshape(1, attended.size), own[OUT : OUT + 1], like, dense, threads
-        )
-        _add(hidden[0], change[0])
+        queries = q.reshape(kv_heads, len(q) // len(k), size)
+        attended, scaling = np.empty(queries.shape, np.float32), (block.scaling, block.score_cap)
+        attend(attended, queries, scaling, keys[index], values[index], firsts[index], slot + 1)
+        x = _times(attended.reshape(len(q)), matrices[block.out :][:1], like, dense, threads)
+        _normalise(x, own_norms[AFTER_ATTENTION], like)
+        _add(hidden, x, block.residual_scale)
 
-        _rms_norm(normed, hidden, own_norms[BEFORE_MLP], like)
-        project(gate_and_up, normed, own[GATE : UP + 1], like, dense, threads)
-        _gate(gated[0], gate_and_up[0, :inner], gate_and_up[0, inner:])
-        project(change, gated, own[DOWN : DOWN + 1], like, dense, threads)
-        _add(hidden[0], change[0])
+        x = _normalised(hidden, own_norms[BEFORE_MLP], like)
+        x = _mlp(x, block, matrices, like, dense, threads)
+        _normalise(x, own_norms[AFTER_MLP], like)
+        _add(hidden, x, block.residual_scale)
 
-    logits = np.empty((1, matrices[-1].outputs), np.float32)
-    _rms_norm(normed, hidden, norms[-1], like)
-    project(logits, normed, matrices[-1:], like, dense, threads)
+    _normalise(hidden, norms[-1], like)
+    logits = _times(hidden, matrices[-1:], like, dense, threads)
+    scale_and_cap(logits, ends.logit_scale, ends.logit_cap)
     convert(carray(simd.pointer(logits_at, like), logits.shape), logits)

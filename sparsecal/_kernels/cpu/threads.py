@@ -1,6 +1,6 @@
 """Runs numba kernels on torch's own thread pool.
 
-    @kernel
+    @helper
     def _double_span(begin, end, x, out):
         for i in range(begin, end):
             out[i] = 2 * x[i]

@@ -6,7 +6,7 @@ from llvmlite import ir
 from torch import Tensor
 
 from sparsecal._kernels.cpu import simd
-from sparsecal._kernels.cpu.jit import kernel
+from sparsecal._kernels.cpu.jit import helper, kernel
 from sparsecal._kernels.cpu.packing import bits_of, row_bytes, tile_count
 from sparsecal._kernels.cpu.threads import parallel_for
 from sparsecal._kernels.cpu.tiles import GROUPS, PLACES, TILE, first_output
@@ -34,7 +34,7 @@ def _(rows: Tensor, scales: Tensor, first: int, last: int) -> Tensor:
     return rows.new_empty((len(rows), width), dtype=torch.float32)[:, : last - first]
 
 
-@kernel(inline="always")
+@helper(inline="always")
 def _stored_weight(rows: np.ndarray, row: int, output: int, bits: int) -> np.float32:
     """Level times step."""
     size, own = TILE * bits // 8, output % TILE
@@ -46,7 +46,7 @@ def _stored_weight(rows: np.ndarray, row: int, output: int, bits: int) -> np.flo
     return np.float32(level) * step.view(np.float32)
 
 
-@kernel
+@helper
 def unpack_output(
     out: np.ndarray, output: int, rows: np.ndarray, scales: np.ndarray, bits: int
 ) -> None:
@@ -91,7 +91,7 @@ _read_int4_tile, _read_int8_tile = (
 )
 
 
-@kernel
+@helper
 def _unpack_rows(
     begin: int,
     end: int,

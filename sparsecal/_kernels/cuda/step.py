@@ -20,7 +20,7 @@ _TOKENS, _SPLITS = 64, 8  # attention loads this many tokens at once, in this ma
 
 # What changes from token to token lies in one int64 tensor, so that one CUDA graph serves all
 # tokens and all caches. These are its entries. The first slot that each block attends to follows.
-TOKEN, POSITION, DENSE, SLOT, KEYS, VALUES, CAPACITY, FIRSTS = map(tl.constexpr, range(8))
+TOKEN, DENSE, SLOT, KEYS, VALUES, CAPACITY, FIRSTS = map(tl.constexpr, range(7))
 
 
 class Matrix(NamedTuple):
@@ -172,6 +172,7 @@ def project(
         STEPS=_STEPS,
         ROWS=_ROWS,
         COLUMNS=COLUMNS,
+        enable_fp_fusion=True,
     )
 
 
@@ -218,10 +219,12 @@ def _attend(
     """Program (head, split) attends to every `SPLITS`-th run of cached tokens."""
     head, split, lane = tl.program_id(0), tl.program_id(1), tl.arange(0, LANES)
     kv_head, inside = head // (HEADS // KV_HEADS), lane < SIZE
-    slot, capacity = tl.load(call_at + SLOT), tl.load(call_at + CAPACITY)
+    # Triton loads 16 bytes at a time only where it knows them to be aligned, as `Slots` makes them.
+    slot, capacity = tl.load(call_at + SLOT), tl.multiple_of(tl.load(call_at + CAPACITY), 16)
     before = (block * KV_HEADS + kv_head) * capacity
-    keys_at = tl.load(call_at + KEYS).to(tl.pointer_type(DTYPE)) + before * SIZE
-    values_at = tl.load(call_at + VALUES).to(tl.pointer_type(DTYPE)) + before * PADDED
+    keys_at = tl.multiple_of(tl.load(call_at + KEYS).to(tl.pointer_type(DTYPE)), 16)
+    values_at = tl.multiple_of(tl.load(call_at + VALUES).to(tl.pointer_type(DTYPE)), 16)
+    keys_at, values_at = keys_at + before * SIZE, values_at + before * PADDED
 
     q = _head(qkv_at + head * SIZE, query_norm, turn_at, SIZE, LANES) * scaling
     k = _head(qkv_at + (HEADS + kv_head) * SIZE, key_norm, turn_at, SIZE, LANES)
@@ -233,13 +236,18 @@ def _attend(
     # A running softmax: the weights are exp(score - peak). Only split 0 counts the new token.
     peak, weight = tl.sum(q * k), (split == 0).to(tl.float32)
     mixed = v * weight
-    start = tl.load(call_at + FIRSTS + block) + split * TOKENS
+    first = tl.load(call_at + FIRSTS + block)
+    start = (first // TOKENS + split) * TOKENS
     while start < slot:
-        at = start + tl.arange(0, TOKENS)
-        keys = tl.load(keys_at + lane[:, None] * capacity + at, inside[:, None] & (at < slot), 0.0)
-        wanted = (at < slot)[:, None] & inside
-        values = tl.load(values_at + at[:, None] * PADDED + lane, wanted, 0.0)
-        scores = tl.where(at < slot, tl.sum(keys.to(tl.float32) * q[:, None], 0), -float("inf"))
+        at = tl.multiple_of(start, TOKENS) + tl.arange(0, TOKENS)
+        seen = (at >= first) & (at < slot)
+        # A mask that changed within 16 bytes would split the load, so unseen keys are read too.
+        exist = inside[:, None] & (at < capacity)
+        keys = tl.load(keys_at + lane[:, None] * capacity + at, exist, 0.0)
+        values = tl.load(
+            values_at + at[:, None] * PADDED + lane, seen[:, None] & (lane < PADDED), 0.0
+        )
+        scores = tl.where(seen, tl.sum(keys.to(tl.float32) * q[:, None], 0), -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores))
         weights, fade = tl.exp(scores - new_peak), tl.exp(peak - new_peak)
         mixed = mixed * fade + tl.sum(weights[:, None] * values.to(tl.float32), 0)
@@ -294,4 +302,5 @@ def attend(
         LANES=lanes,
         TOKENS=_TOKENS,
         SPLITS=_SPLITS,
+        enable_fp_fusion=True,
     )
