@@ -6,13 +6,22 @@ import time
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import sparsecal
 from sparsecal._data import CALIBRATION_TEXT, Source, sample_windows
 from sparsecal._decode.meter import Stopwatch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
+LLAMA_1B = {  # TinyLlama
+    "vocab_size": 32000,
+    "hidden_size": 2048,
+    "intermediate_size": 5632,
+    "num_hidden_layers": 22,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 4096,
+}
 
 
 def cpu_name():
@@ -38,6 +47,11 @@ def ratio(times, baseline):
     """The median of the round-by-round ratios, and their range."""
     ratios = [own / base for own, base in zip(times, baseline, strict=True)]
     return f"{statistics.median(ratios):.3f}x ({min(ratios):.3f} to {max(ratios):.3f})"
+
+
+def random_model(family, **sizes):
+    config = AutoConfig.for_model(family, pad_token_id=0, **sizes)
+    return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
 def load_model(name=MODEL):

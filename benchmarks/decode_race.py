@@ -2,6 +2,7 @@
 
 python benchmarks/decode_race.py WORK int4+4@0.28 int4@0        # TinyLlama's shapes, random weights
 python benchmarks/decode_race.py WORK int4+4@0.28 --prompt 400  # the time to the first token
+python benchmarks/decode_race.py WORK int4+4@0.28 --experts     # Qwen3-MoE's shapes
 python benchmarks/decode_race.py WORK 16@0.5 --peers F16 --run RUN    # a run's model and thresholds
 python benchmarks/decode_race.py WORK int4+4@0.28 int8@0.28 --memory  # of loading and decoding
 
@@ -20,34 +21,41 @@ from statistics import median
 
 import torch
 import transformers
-from common import MODEL, cpu_name, decode, load_lean_llama, plan_for, ratio
+from common import LLAMA_1B, MODEL, cpu_name, decode, load_lean_llama, plan_for, random_model, ratio
 from peer import convert, llama_cpp
 
 import sparsecal
 from sparsecal._data import SCORING_TEXT
 from sparsecal._decode.meter import decoded_sparsity
 
-LLAMA_1B = {
+# Four blocks of Qwen3-30B-A3B. The vocabulary is cut too, so that the head keeps its share.
+EXPERTS = {
     "hidden_size": 2048,
-    "intermediate_size": 5632,
-    "num_hidden_layers": 22,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "num_hidden_layers": 4,
     "num_attention_heads": 32,
     "num_key_value_heads": 4,
-    "max_position_embeddings": 4096,
+    "head_dim": 128,
+    "vocab_size": 12800,
 }
 
 
-def random_run(work):
+def random_run(work, experts):
     checkpoint, folder = work / "model", work / "run"
     if not checkpoint.exists():
-        config = transformers.LlamaConfig(**LLAMA_1B)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model = (
+            random_model("qwen3_moe", **EXPERTS) if experts else random_model("llama", **LLAMA_1B)
+        )
         model.save_pretrained(checkpoint)
         transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(checkpoint)
     if not folder.exists():
-        model = load_lean_llama(checkpoint)
+        load = transformers.AutoModelForCausalLM.from_pretrained if experts else load_lean_llama
+        model = load(checkpoint)
         # As long as the sequences that are timed: attention's output shrinks as they grow.
-        ids = torch.randint(model.config.vocab_size, (4, 40))
+        ids = torch.randint(model.config.vocab_size, (32 if experts else 4, 40))
         sparsecal.calibrate(model, [ids], sparsity=0.28, refine=True, output=folder)
     return folder
 
@@ -77,6 +85,7 @@ def race(run, peers, prompt, flags):
             for peer in peers:
                 decoding, first = ratio(speeds[name], speeds[peer]), ratio(waits[peer], waits[name])
                 print(f"  against {peer}: decoding {decoding}, the first token {first}")
+            assert sparsecal.decoding(models[name]).path == "fused step"
             ids = decode(models[name], prompt[:, :24], flags.tokens)[2]
             achieved = decoded_sparsity(models[name], plans[name][0], ids, prompt[:, :24].numel())
             print(f"  sparsity while decoding: {achieved:.3f}", flush=True)
@@ -102,6 +111,7 @@ def main():
     parser.add_argument(
         "--pure", action="store_true", help="the peers' heads as narrow as the rest"
     )
+    parser.add_argument("--experts", action="store_true")
     parser.add_argument("--run")
     parser.add_argument("--prompt", type=int, default=24, help="tokens")
     parser.add_argument("--tokens", type=int, default=24)
@@ -111,7 +121,7 @@ def main():
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
-    run = flags.run or random_run(flags.work.resolve())
+    run = flags.run or random_run(flags.work.resolve(), flags.experts)
     if flags.memory:
         for setting in flags.settings:
             peak_memory(run, setting)
@@ -121,7 +131,7 @@ def main():
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         ids = tokenizer(SCORING_TEXT.read_text("utf-8"), return_tensors="pt").input_ids
     else:
-        ids = torch.randint(32000, (1, flags.prompt))
+        ids = torch.randint(EXPERTS["vocab_size"], (1, flags.prompt))
     with ExitStack() as processes:
         paths = {kind: convert(name, flags.work, kind, flags.pure) for kind in flags.peers}
         context = flags.prompt + flags.tokens + 200

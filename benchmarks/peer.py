@@ -1,4 +1,4 @@
-"""llama.cpp, on the weights of a transformers Llama.
+"""llama.cpp, on the weights of a transformers Llama or Qwen3-MoE.
 
 Needs `gguf` and `llama-cpp-python`, built from source so that it uses this CPU's instructions:
 pip install gguf llama-cpp-python --no-binary llama-cpp-python
@@ -26,9 +26,28 @@ _QUIET = api.llama_log_callback(lambda *_: None)
 api.llama_log_set(_QUIET, None)
 
 
+def _weights(model):
+    """A tied head is left out, and experts' gates and ups come apart, as llama.cpp expects."""
+    for name, weight in model.named_parameters():
+        name, weight = name.removesuffix(".weight") + ".weight", weight.detach()
+        if "gate_up_proj" in name:
+            halves = zip(("gate", "up"), weight.chunk(2, 1), strict=True)
+            yield from ((name.replace("gate_up", half), own.contiguous()) for half, own in halves)
+        else:
+            yield name, weight
+
+
 def _write_f16(checkpoint, path):
     model = AutoModelForCausalLM.from_pretrained(checkpoint)
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    config, has_experts = model.config, model.config.model_type == "qwen3_moe"
+    family = gguf.MODEL_ARCH.QWEN3MOE if has_experts else gguf.MODEL_ARCH.LLAMA
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[family])
+    if has_experts:
+        writer.add_expert_count(config.num_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+        writer.add_expert_feed_forward_length(config.moe_intermediate_size)
+        writer.add_key_length(config.head_dim)
+        writer.add_value_length(config.head_dim)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_block_count(config.num_hidden_layers)
@@ -40,12 +59,11 @@ def _write_f16(checkpoint, path):
     writer.add_rope_freq_base(float(config.rope_parameters["rope_theta"]))
     writer.add_vocab_size(config.vocab_size)
     writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, weight in model.named_parameters():  # a tied head is left out, as llama.cpp expects
-        weight = weight.detach()
-        if "q_proj" in name or "k_proj" in name:  # its RoPE pairs neighbours, not halves
+    names = gguf.get_tensor_name_map(family, config.num_hidden_layers)
+    for name, weight in _weights(model):
+        if not has_experts and ("q_proj" in name or "k_proj" in name):  # its RoPE pairs neighbours
             weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).swapaxes(1, 2).flatten(0, 2)
-        stored = weight.half() if weight.dim() == 2 else weight.float()
+        stored = weight.float() if weight.dim() == 1 or "mlp.gate." in name else weight.half()
         writer.add_tensor(names.get_name(name, [".weight"]), stored.numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

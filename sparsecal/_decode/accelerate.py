@@ -12,6 +12,7 @@ from sparsecal._decode.decoder import Kernels, NotCoveredError, check_family
 from sparsecal._decode.experts import SparseExperts
 from sparsecal._decode.layers import SparseForward, can_take_experts, choose_sites
 from sparsecal._decode.layout import contiguous_state, input_major, own_forward
+from sparsecal._decode.packed import row_names
 from sparsecal._decode.report import FUSED, Decoding, report_of
 from sparsecal._hooks.hook import Hook
 from sparsecal._hooks.mask import Mask, no_mask
@@ -57,8 +58,9 @@ def accelerate(
     report, on_gpu = report_of(inner), _wants_gpu_step(inner)
     with ExitStack() as undo:  # unwinds at once if memory runs out part of the way
         undo.callback(setattr, report, "last", None)
-        if away := next((s for s in every_site if s.width and s.device.type != "cpu"), None):
-            reason = f"rounded weights gain no speed on {away.device}: their kernels need the CPU"
+        rows = (getattr(module, name) for module in inner.modules() for name in row_names(module))
+        if away := next((each.device for each in rows if not each.is_cpu), None):
+            reason = f"rounded weights gain no speed on {away}, since their kernels need the CPU"
             report.note(Decoding("dense", reason))
             yield ()
             return

@@ -93,7 +93,7 @@ class Slots:
 def cache_obstacle(cache: Any, decoder: Decoder | None = None) -> str | None:
     """Why this cache cannot be moved into `Slots`, or None. With no decoder, by its kind."""
     if not is_plain_dynamic(cache):
-        return f"its cache is no plain DynamicCache ({type(cache).__name__})"
+        return f"its cache, a {type(cache).__name__}, does more than grow, or keeps drafted tokens"
     if decoder is None:
         return None
     lengths = {layer.get_seq_length() for layer in cache.layers}

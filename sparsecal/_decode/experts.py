@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from sparsecal._decode.layout import dense_product
 from sparsecal._decode.long_product import needs_gradient, packed_product
-from sparsecal._decode.watch import view_of
+from sparsecal._decode.watch import Memory
 from sparsecal._hooks.experts import run_experts
 from sparsecal._hooks.mask import Mask
 from sparsecal._kernels.cpu import packing
@@ -77,7 +77,6 @@ class PackedExperts(nn.Module):
         gate, up = both.chunk(2, dim=-1)
         return self.act_fn(gate) * up
 
-    @torch.compiler.disable  # which experts run depends on the data
     def _multiply(
         self, product: str, x: Tensor, _: Tensor, ends: Tensor, second_input: Tensor | None = None
     ) -> Tensor:
@@ -99,9 +98,7 @@ class SparseExperts:
     def __init__(self, module: Any, masks: Mapping[str, Mask]) -> None:
         self._module, self._masks = module, masks
         self._is_packed = isinstance(module, PackedExperts)
-        # The tensors are kept, so that no other tensor can come to lie at their addresses.
-        self._kept = [each.detach() for each in self._weights()]
-        self._views = list(map(view_of, self._kept))
+        self._memory = Memory(self._weights())
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         module, routed = self._module, (hidden_states, top_k_index, top_k_weights)
@@ -149,7 +146,7 @@ class SparseExperts:
         return [getattr(self._module, product) for product in PRODUCTS]
 
     def _is_current(self) -> bool:
-        return list(map(view_of, self._weights())) == self._views
+        return self._memory.is_read_by(self._weights())
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model has no kernels."""

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -19,10 +20,16 @@ from sparsecal._decode.layout import (
 )
 from sparsecal._decode.long_product import PROMPT_TOKENS, needs_gradient
 from sparsecal._decode.packed import PackedLinear
-from sparsecal._decode.watch import view_of
+from sparsecal._decode.watch import Memory
 from sparsecal._hooks.mask import Mask
 from sparsecal._kernels.cpu import prompt, simd
-from sparsecal._kernels.cpu.product import MAX_TOKENS, Matrix, sparse_product, sparse_product_op
+from sparsecal._kernels.cpu.product import (
+    MATRIX,
+    MAX_TOKENS,
+    Matrix,
+    product_with,
+    sparse_product_op,
+)
 from sparsecal._model.positions import Positions, Rows
 from sparsecal._model.sites import Site
 
@@ -35,11 +42,11 @@ class SparseForward:
         self.module: Any = site.module
         self.is_packed = isinstance(self.module, PackedLinear)
         self.inputs, self.outputs = site.layers[0].in_features, site.layers[0].out_features
-        # The tensors are kept, so that no other tensor can come to lie at their addresses.
-        self._kept = [each.detach() for each in self._weights() if each is not None]
-        self._views = list(map(view_of, self._kept))
-        self.rows = self._kept[0] if self.is_packed else weight_rows(self.module).detach()
-        self.scales = self._kept[1] if self.is_packed else None
+        self._memory = Memory(self._weights())
+        self.rows, self.scales = (
+            self._memory.tensors if self.is_packed else (weight_rows(self.module).detach(), None)
+        )
+        self._described: tuple[Any, Any] = None, None  # what it was made from, and a `MATRIX`
         self.dtypes = tuple(simd.FORMATS) if self.is_packed else (self.rows.dtype,)
         self.learned_bias = (
             None if mask.bias is None else mask.bias[0].to(self.rows.device, torch.float32)
@@ -52,7 +59,7 @@ class SparseForward:
         if self._suits(x, facts):
             if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
                 if self._is_current():
-                    return sparse_product(x, facts.dense, self.rows, *self.operands(x.dtype))
+                    return product_with(x, facts.dense, self.outputs, self._description(x.dtype))
             elif not self.is_packed:
                 rows = weight_rows(self.module)
                 if rows.is_contiguous() and (rows.dtype, rows.device) == (x.dtype, x.device):
@@ -94,14 +101,23 @@ class SparseForward:
             and not torch.is_autocast_enabled("cpu")
         )
 
-    def _weights(self) -> list[Tensor | None]:
+    def _description(self, dtype: torch.dtype) -> np.ndarray:
+        """Kept, since making it would take as long as a small product."""
+        bias, (earlier, described) = self.module._parameters.get("bias"), self._described
+        source = dtype, self.mask.limits, bias is not None and bias.data_ptr()
+        if source != earlier:
+            described = np.array([self.matrices(dtype)[0].fields()], MATRIX)
+            self._described = source, described
+        return described
+
+    def _weights(self) -> list[Any]:
         if self.is_packed:
-            return [self.module._buffers.get(name) for name in ("rows", "scales")]
+            return [self.module._buffers.get("rows"), self.module._buffers.get("scales")]
         return [self.module._parameters.get("weight")]
 
     def _is_current(self) -> bool:
         """Whether the layer still reads the same memory in the same way. Its values may change."""
-        return list(map(view_of, self._weights())) == self._views
+        return self._memory.is_read_by(self._weights())
 
     @property
     def _dense_forward(self) -> Any:

@@ -16,7 +16,7 @@ from sparsecal._kernels.cpu import packing
 from sparsecal._kernels.unpack import weights_of
 from sparsecal._model.sites import find_sites, rounded_to
 from sparsecal._run.widths import WIDTHS, Weights, Width
-from sparsecal._transformers.experts import PRODUCTS
+from sparsecal._transformers.experts import PRODUCTS, has_usual_form
 from sparsecal._transformers.families import has_scaled_rows
 from sparsecal._transformers.models import forget_lost_ties
 
@@ -147,7 +147,7 @@ def replace_layer(model: nn.Module, name: str, weights: Weights) -> Any:
     """Put an empty packed layer, or empty packed experts, wherever that module is."""
     old: Any = model.get_submodule(name)
     new: nn.Module
-    if is_plain_experts(old):
+    if has_usual_form(old):
         new = PackedExperts(old, weights)
     else:
         inputs, outputs = weight_rows(old).shape
@@ -191,20 +191,15 @@ def pack_model(
 
 
 def _packed_buffers(module: Any, name: str, weights: Weights) -> Iterator[tuple[str, Tensor]]:
-    def pack(matrix: Tensor) -> tuple[Tensor, Tensor]:
-        rows, scales = packing.pack(matrix.cpu(), WIDTHS[weights])
+    if has_usual_form(module):
+        own = {PackedExperts.names(product): getattr(module, product) for product in PRODUCTS}
+    else:
+        own = {("rows", "scales"): weight_rows(module).T}
+    for names, weight in own.items():
+        rows, scales = packing.pack(weight.cpu(), WIDTHS[weights])
         if not scales.view(torch.bfloat16).isfinite().all():
             raise InputError(f"{name} cannot be rounded to {weights}: a weight is NaN or infinite")
-        return rows.to(matrix.device), scales.to(matrix.device)
-
-    if not is_plain_experts(module):
-        yield from zip(("rows", "scales"), pack(weight_rows(module).T), strict=True)
-        return
-    for product in PRODUCTS:
-        rows, scales = zip(*map(pack, getattr(module, product)), strict=True)
-        together = packing.allocate((len(rows), *rows[0].shape), torch.uint8).to(rows[0].device)
-        stacked = torch.stack(rows, out=together), torch.stack(scales)
-        yield from zip(PackedExperts.names(product), stacked, strict=True)
+        yield from zip(names, (rows.to(weight.device), scales.to(weight.device)), strict=True)
 
 
 def rounded_copy(model: Any, weights: Weights | None) -> Any:

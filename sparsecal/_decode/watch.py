@@ -4,7 +4,7 @@ A kernel holds addresses, so it sees new values in the same memory by itself. An
 noticed. That takes several hundred checks, so they are written as loops that run in C.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from itertools import chain, repeat
 from operator import attrgetter, is_
@@ -19,14 +19,24 @@ from sparsecal._hooks.hook import inert
 from sparsecal._hooks.mask import Mask
 from sparsecal._transformers.models import is_idle_hook, is_transformers_model
 
-_SHAPE_AND_DTYPE = attrgetter("shape", "dtype")
+_KIND = attrgetter("dtype", "layout", "device")
+_ADDRESS = Tensor.data_ptr
 
 
-def view_of(tensor: Tensor | None) -> tuple[Any, ...] | None:
-    """Which memory a tensor reads, and how."""
-    if tensor is None or tensor.layout is not torch.strided:
-        return None
-    return tensor.data_ptr(), tensor.stride(), _SHAPE_AND_DTYPE(tensor), tensor.is_neg()
+class Memory:
+    """Which memory some tensors read, and how. No other tensor can come to lie there."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.tensors = [each.detach() for each in tensors]
+        self._kinds, self._addresses = list(map(_KIND, tensors)), list(map(_ADDRESS, tensors))
+
+    def is_read_by(self, tensors: Sequence[Any]) -> bool:
+        return (
+            not any(map(is_, tensors, repeat(None)))
+            and list(map(_KIND, tensors)) == self._kinds
+            and list(map(_ADDRESS, tensors)) == self._addresses
+            and all(map(Tensor.is_set_to, tensors, self.tensors))
+        )
 
 
 def held_tensors(model: nn.Module) -> list[Tensor]:
@@ -86,9 +96,7 @@ class Watch:
         self._model = model
         self._inner = {module: name for module, name in names.items() if name}
         self._experts = [module for module, name in names.items() if name.endswith(".experts")]
-        self._tensors = tensors
-        # Kept, so that no other tensor can come to lie at their addresses.
-        self._memory = [tensor.detach() for tensor in tensors]
+        self._tensors, self._memory = tensors, Memory(tensors)
         held = set(map(id, tensors))
         registries = (
             each
@@ -102,7 +110,7 @@ class Watch:
             *(m._forward_pre_hooks for m in self._inner),
             *(m._forward_hooks for m in self._inner),
         ]
-        self._members, self._views = self._current_members(), self._current_views()
+        self._members = self._current_members()
         self._harmless_hooks: list[int] = []
 
     def covers(self, module: nn.Module) -> bool:
@@ -113,7 +121,7 @@ class Watch:
         members = self._current_members()
         if len(members) != len(self._members) or not all(map(is_, members, self._members)):
             return "a module, a parameter or a forward has been replaced"
-        if self._current_views() != self._views:
+        if not self._memory.is_read_by(self._tensors):
             return "a weight has been cast, moved or replaced"
         return None
 
@@ -134,14 +142,6 @@ class Watch:
     def _current_members(self) -> list[Any]:
         forwards = map(dict.get, self._attributes, repeat("forward"))
         return [*chain.from_iterable(self._registries), *forwards]
-
-    def _current_views(self) -> list[Any]:
-        tensors = self._tensors
-        return [
-            *map(Tensor.data_ptr, tensors),
-            *map(Tensor.is_set_to, tensors, self._memory),
-            *map(attrgetter("dtype"), tensors),
-        ]
 
     def _hooked_module(self) -> str | None:
         for module, name in self._inner.items():

@@ -130,6 +130,8 @@ class Runtime:
         with self._lock:
             if self._watch is None or not self._watch.covers(entry):
                 self._bind(entry)
+            elif is_decoding and self._has_kernels and not hasattr(entry.forward, "is_next_token"):
+                pass  # with no fused step, each layer looks for changes itself
             elif self._watch.change() or self._limits != self._current_limits():
                 self._bind(self._model)
             obstacle = None

@@ -4,7 +4,6 @@ import copy
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -50,7 +49,10 @@ def bare_forward(model: Any, **arguments: Any) -> Any:
     Those log, count or time the user's own calls, and this is none of them.
     """
     twin, base = copy.copy(model), model.base_model
-    unwrapped = partial(inspect.unwrap(type(base).forward), base)
+
+    def unwrapped(return_dict: bool = True, **given: Any) -> Any:
+        return inspect.unwrap(type(base).forward)(base, **given)
+
     vars(twin)[model.base_model_prefix] = unwrapped
     return type(model).forward(twin, **arguments)
 

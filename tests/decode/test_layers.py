@@ -21,7 +21,7 @@ from torch.testing import assert_close
 import sparsecal
 from sparsecal._decode import layers, layout, long_product
 from sparsecal._decode.packed import rounded_copy
-from sparsecal._kernels.cpu.product import sparse_product
+from sparsecal._kernels.cpu.product import product_with
 from sparsecal._model.sites import find_sites
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
@@ -36,9 +36,9 @@ def calls(monkeypatch):
 
     def watched(x, *arguments):
         seen.append(x.shape)
-        return sparse_product(x, *arguments)
+        return product_with(x, *arguments)
 
-    monkeypatch.setattr(layers, "sparse_product", watched)
+    monkeypatch.setattr(layers, "product_with", watched)
     return seen
 
 
@@ -67,7 +67,7 @@ def decode(model, **batch):
     return model.generate(**batch, max_new_tokens=5, min_new_tokens=5, **options)
 
 
-@pytest.mark.parametrize("family", ["phi3", "gpt2"])
+@pytest.mark.parametrize("family", ["bloom", "gpt2"])
 def test_generate_equals_masking_the_whole_sequence_by_hand(family, calls):
     model, prompt = tiny(family), tokens(size=1, length=12)[0]
     thresholds = medians(model)

@@ -46,16 +46,17 @@ def is_packed(rows: Tensor, scales: Tensor, inputs: int, outputs: int, width: Wi
 
 
 def pack(weight: Tensor, width: Width) -> tuple[Tensor, Tensor]:
-    """A CPU weight [outputs, inputs] as its packed rows, and each output's bf16 scale as int16."""
-    outputs, inputs = weight.shape
-    rows, scales = allocate(packed_shape(inputs, outputs, width), torch.uint8), []
-    slab = _SLAB * torch.get_num_threads()
-    for first in range(0, len(weight), slab):
-        levels, steps, own_scales = round_weight(weight[first : first + slab], width)
-        stored = levels.numpy(), steps.view(torch.uint16).numpy()
-        _write(rows.numpy(), first // TILE * TILE_BYTES[width.bits], *stored, width.bits)
-        scales.append(own_scales)
-    return rows, torch.cat(scales).view(torch.int16)
+    """A CPU weight [..., outputs, inputs] as packed rows, and each output's bf16 scale as int16."""
+    *experts, outputs, inputs = weight.shape
+    rows = allocate((*experts, *packed_shape(inputs, outputs, width)), torch.uint8)
+    scales, slab = [], _SLAB * torch.get_num_threads()
+    for matrix, own_rows in zip(weight, rows, strict=True) if experts else [(weight, rows)]:
+        for first in range(0, outputs, slab):
+            levels, steps, own_scales = round_weight(matrix[first : first + slab], width)
+            stored = levels.numpy(), steps.view(torch.uint16).numpy()
+            _write(own_rows.numpy(), first // TILE * TILE_BYTES[width.bits], *stored, width.bits)
+            scales.append(own_scales)
+    return rows, torch.cat(scales).view(torch.int16).view(*experts, outputs)
 
 
 @helper(inline="always")

@@ -81,7 +81,8 @@ def emit_pass(
         lines = -(-together * size // 64)
         for row in _rows_of(builder, moved(wanted, size), wanted_starts):
             for line in range(1, lines + 1):
-                vectors.prefetch(row, together * size * line // lines - 1)
+                # The first cache can wait for few lines at once, and would hold up the product.
+                vectors.prefetch(row, together * size * line // lines - 1, cache=2)
         for tile in range(together):
             own = [builder.gep(each, [I64(tile * size)]) for each in tiles]
             own_sums = builder.gep(moved(sums, TILE), [I64(tile * TILE)])

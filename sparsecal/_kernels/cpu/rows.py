@@ -16,7 +16,7 @@ from sparsecal._kernels.cpu.passes import PASS_ROWS
 from sparsecal._kernels.cpu.simd import LANES
 from sparsecal._kernels.cpu.tiles import GROUPS, TILE
 
-_AHEAD_BYTES = 512  # how far prefetching runs in front, in each row of a pass
+_AHEAD_BYTES = 512  # how far prefetching runs in front, in each row of floats
 _PIECE_BYTES = 2400  # of each packed row at a time, so that a pass and the next fit the L1 cache
 
 
@@ -133,7 +133,7 @@ def add_packed_rows(
     tiles, last = width // TILE, len(inputs) - 1
     size, offsets = packed.shape[1] // tiles, np.zeros((tokens, tiles + 1, GROUPS), np.float32)
     # Long rows are added in pieces, and each fetches the next. Short ones fetch a later pass.
-    pieces, passes_ahead = -(-tiles * size // _PIECE_BYTES), max(1, _AHEAD_BYTES // (tiles * size))
+    pieces, passes_ahead = -(-tiles * size // _PIECE_BYTES), max(1, _PIECE_BYTES // (tiles * size))
     piece = -(-tiles // (2 * pieces)) * 2
     for step in range(len(inputs)):
         for first in range(0, tiles, piece):

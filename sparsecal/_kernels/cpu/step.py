@@ -152,6 +152,26 @@ def _route(x: np.ndarray, block: np.record, like: np.ndarray) -> tuple[np.ndarra
 
 
 @helper
+def _run_experts(
+    begin: int,
+    end: int,
+    outputs: np.ndarray,
+    chosen: np.ndarray,
+    x: np.ndarray,
+    block: np.record,
+    matrices: np.ndarray,
+    like: np.ndarray,
+    dense: int,
+    threads: int,
+) -> None:
+    for rank in range(begin, end):
+        own = matrices[chosen[rank] :]
+        both = _times(x, own[block.gate_up :][:1], like, dense, threads)
+        y = _times(_gate(both, block), own[block.down :][:1], like, dense, threads)
+        convert(outputs[rank], y)
+
+
+@helper
 def _mlp(
     x: np.ndarray,
     block: np.record,
@@ -163,12 +183,16 @@ def _mlp(
     if not block.router:
         both = _times(x, matrices[block.gate_up : block.down], like, dense, threads)
         return _times(_gate(both, block), matrices[block.down :][:1], like, dense, threads)
-    (chosen, shares), mixed = _route(x, block, like), np.zeros(len(x), np.float32)
+    chosen, shares = _route(x, block, like)
+    outputs = np.empty((len(chosen), len(x)), np.float32)
+    work = outputs, chosen, x, block, matrices, like, dense
+    if len(chosen) % threads:
+        _run_experts(np.int64(0), len(chosen), *work, threads)
+    else:  # an expert is so small that threads do better with whole ones than with shares
+        parallel_for(_run_experts, len(chosen), (*work, 1))
+    mixed = np.zeros(len(x), np.float32)
     for rank in range(len(chosen)):
-        own = matrices[chosen[rank] :]
-        both = _times(x, own[block.gate_up :][:1], like, dense, threads)
-        y = _times(_gate(both, block), own[block.down :][:1], like, dense, threads)
-        _add(mixed, y, np.float64(shares[rank]))
+        _add(mixed, outputs[rank], np.float64(shares[rank]))
     return mixed
 
 

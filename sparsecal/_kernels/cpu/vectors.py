@@ -45,10 +45,11 @@ class Vectors:
         words = (at for at in range(count) if at % 8 // 4 == half)
         return self.pick(low, [each for at in words for each in (at, count + at)], high)
 
-    def prefetch(self, pointer: ir.Value, offset: int) -> None:
-        # The flags: for reading, into every cache, data. The hint for data that is used only once
-        # would halve the speed of a Xeon.
-        flags = I32(0), I32(3), I32(1)
+    def prefetch(self, pointer: ir.Value, offset: int, cache: int = 1) -> None:
+        """Into the cache of that level."""
+        # The flags: for reading, how near, data. The hint for data that is used only once would
+        # halve the speed of a Xeon.
+        flags = I32(0), I32(4 - cache), I32(1)
         self.call(
             "llvm.prefetch.p0", ir.VoidType(), self.at(pointer, offset, ir.IntType(8)), *flags
         )
