@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint lowest
+.PHONY: run test lint lowest gpu-check
 
 run: .venv/.all
 	$(BIN)/sparsecal run --sparsity 0.5
@@ -14,6 +14,11 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# In the Python that is active, since .venv pins torch. It needs a CUDA build of torch, this package
+# with its triton and offload extras, pytest, pytest-xdist and hypothesis.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py $(FLAGS)
 
 # The quick tests, on the lowest version of each dependency that pyproject.toml allows. torch stays
 # as in constraints.txt, since another build is gigabytes; `make lowest KEEP=` lowers it too.

@@ -4,6 +4,7 @@ import resource
 import statistics
 import time
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -52,6 +53,13 @@ def ratio(times, baseline):
 def random_model(family, **sizes):
     config = AutoConfig.for_model(family, pad_token_id=0, **sizes)
     return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def reloaded(model, device):
+    """The model as users get it: `from_pretrained` also swaps in any kernels from the Hub."""
+    with TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return AutoModelForCausalLM.from_pretrained(folder, device_map=str(device))
 
 
 def load_model(name=MODEL):

@@ -2,24 +2,31 @@
 
 python benchmarks/decode_gpu.py [--blocks 8]
 
+Each line has what was measured, the figure and any target, with tabs between them.
 With --toy it runs on the CPU at tiny sizes, which tests this script and times nothing of interest.
 """
 
 import argparse
-import copy
 import sys
 from functools import partial
 from statistics import median
+from tempfile import TemporaryDirectory
 
 import torch
-from common import interleave, ratio
+from common import interleave, ratio, reloaded
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import sparsecal
-from sparsecal._decode.accelerate import fused_obstacle
 from sparsecal._decode.meter import decoded_sparsity
 
 PROMPT, TOKENS = 8, 200
+
+
+def exported(model, result):
+    with TemporaryDirectory() as folder:
+        sparsecal.export_hf(model, result, folder)
+        options = {"device_map": str(model.device), "trust_remote_code": True}
+        return AutoModelForCausalLM.from_pretrained(folder, **options)
 
 
 @torch.no_grad()
@@ -36,10 +43,9 @@ def main():
     with torch.device("cpu" if flags.toy else "cuda"):
         dense = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         ids = torch.randint(config.vocab_size, (8, PROMPT + TOKENS))
+    dense = reloaded(dense, ids.device)
     result = sparsecal.calibrate(dense, [ids], refine=True)
-    sparse, unmasked = copy.deepcopy(dense), copy.deepcopy(dense)
-    sparsecal.sparsify(sparse, result, kernels=True)
-    sparsecal.sparsify(unmasked, result.with_sparsity(0), kernels=True)
+    sparse, unmasked = (exported(dense, each) for each in (result, result.with_sparsity(0)))
 
     def generate(model, **options):
         length = {"max_new_tokens": TOKENS, "eos_token_id": None, "pad_token_id": 0}
@@ -52,13 +58,15 @@ def main():
         "compiled transformers": partial(generate, dense, cache_implementation="static"),
     }
     interleave(contenders, 2)  # compiles
-    assert (obstacle := fused_obstacle(sparse) or fused_obstacle(unmasked)) is None, obstacle
+    for name, model in (("sparse", sparse), ("unmasked", unmasked)):
+        decoding = sparsecal.decoding(model)
+        print(f"path of the {name} model\t{decoding.path}: {decoding.reason}\tfused step")
     times = interleave(contenders, 5)
-    for name, own in times.items():
-        gain = ratio(own, times["sparse"])
-        print(f"{name:22}{TOKENS / median(own):7.1f} a second; sparse is {gain} as fast")
+    print(f"decoding at 0.5\t{TOKENS / median(times['sparse']):.1f} tokens a second\t")
+    for name, target in (("unmasked", ""), ("compiled transformers", "at least 1.25x")):
+        print(f"  against {name}\t{ratio(times[name], times['sparse'])}\t{target}")
     decoded = generate(sparse).to(ids.device)
-    print(f"sparsity: {decoded_sparsity(sparse, result.plan(), decoded, PROMPT):.3f}")
+    print(f"  its sparsity\t{decoded_sparsity(sparse, result.plan(), decoded, PROMPT):.3f}\t")
 
 
 if __name__ == "__main__":

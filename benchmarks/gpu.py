@@ -2,6 +2,7 @@
 
 python benchmarks/gpu.py [--blocks 8]
 
+Each line has what was measured, the figure and any target, with tabs between them.
 With --toy it runs on the CPU at tiny sizes, which tests this script and times nothing of interest.
 """
 
@@ -14,7 +15,7 @@ from functools import partial
 from statistics import median
 
 import torch
-from common import interleave, ratio, seconds
+from common import interleave, ratio, reloaded, seconds
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import sparsecal
@@ -61,9 +62,11 @@ def time_count(rows, width, dtype):
     work = {name: partial(count, x, None, tables[name]) for name, count in counts.items()}
     times = interleave({name: repeated(f) for name, f in ({"sum": x.sum} | work).items()}, 15)
     assert torch.equal(*tables.values()), "the two counts differ"
-    print(f"counting {rows} x {width}, {dtype}")
-    for name, own in times.items():
-        print(f"  {name:16}{median(own) / REPEATS * 1e6:8.1f} us  {ratio(own, times['sum'])}")
+    for name in counts:
+        against = (
+            f"{median(times[name]) / REPEATS * 1e6:.1f} us, {ratio(times[name], times['sum'])}"
+        )
+        print(f"counting {rows} x {width} of {dtype}, {name}\t{against} a sum's time\t")
 
 
 @contextmanager
@@ -120,17 +123,17 @@ def time_calibration(model, batch, tokens):
             if name == "sparsecal":
                 fixed.append(time.perf_counter() - start - times[name][-1])
     plain = times.pop("plain")
-    print(f"calibrating on {batch} x {tokens} tokens: plain {median(plain) / passes * 1e3:.0f} ms")
+    print(f"a plain pass of {batch} x {tokens} tokens\t{median(plain) / passes * 1e3:.0f} ms\t")
     for name, own in times.items():
-        print(f"  {name:16}{ratio(own, plain)}")
-    print(f"  attaching and closing sparsecal: {median(fixed):.2f} s a run")
+        print(f"  with {name}\t{ratio(own, plain)}\t{'at most 1.08x' * (name == 'sparsecal')}")
+    print(f"  attaching and closing sparsecal\t{median(fixed):.2f} s a run\t")
 
 
 @torch.no_grad()
 def main():
     if not options.toy and not torch.cuda.is_available():
         sys.exit("this benchmark needs a CUDA GPU")
-    print("the CPU, at toy sizes" if options.toy else torch.cuda.get_device_name())
+    print(f"device\t{'the CPU, at toy sizes' if options.toy else torch.cuda.get_device_name()}\t")
     torch.manual_seed(0)
     for dtype in LAYOUTS:
         time_count(TOKENS // 4, HIDDEN, dtype)
@@ -138,7 +141,8 @@ def main():
     blocks = 2 if options.toy else options.blocks
     config = LlamaConfig(hidden_size=HIDDEN, intermediate_size=INNER, num_hidden_layers=blocks)
     with DEVICE:
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model = reloaded(model, DEVICE)
     for batch, tokens in ((1, TOKENS // 4), (1, TOKENS), (8, TOKENS)):
         time_calibration(model, batch, tokens)
 

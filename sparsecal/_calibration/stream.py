@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from sparsecal._calibration.recorder import Recorder, Snapshot
+from sparsecal._calibration.tables import in_background
 from sparsecal._calibration.ticker import Ticker
 from sparsecal._errors import SparsecalWarning, warn
 from sparsecal._run import files
@@ -34,7 +35,7 @@ class Stream(ABC):
         self._writer = None if claim is None else Writer(claim)
         self._ticker = Ticker(UPDATE_SECONDS, self._tick, self.close)
         self._lock = threading.RLock()
-        self._closed = False
+        self._closed, self._last_error = False, ""
 
     def start(self) -> None:
         if self.claim is not None:
@@ -93,10 +94,18 @@ class Stream(ABC):
         writer = self._writer
         assert writer is not None
         # A warning is raised if the user turns warnings into errors.
-        with self._lock, suppress(SparsecalWarning):
+        with self._lock, suppress(SparsecalWarning), in_background():
             is_behind = self.recorder.changed or self.failure or writer.state_is_stale
-            if is_behind or writer.is_damaged():
-                self.update()
+            try:
+                if is_behind or writer.is_damaged():
+                    self.update()
+            except SparsecalWarning:
+                raise
+            except Exception as error:  # a device's, say. It must not end this thread unseen
+                self.recorder.changed = True
+                if str(error) != self._last_error:
+                    self._last_error = str(error)
+                    warn(f"the run's files could not be updated, which is tried again: {error}")
 
     def _update(self, everything: bool, last: bool = False, finished: bool = False) -> None:
         changed, self.recorder.changed = self.recorder.changed, False

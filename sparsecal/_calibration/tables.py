@@ -3,6 +3,7 @@
 There is one object for each device. The recorder's lock guards every call of `add` and `empty`.
 """
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from torch import Tensor
 from sparsecal._errors import InputError
 from sparsecal._kernels.count import Count, count_torch
 from sparsecal._kernels.cpu.count import CpuCount
+from sparsecal._kernels.cuda.nvrtc import ignore_captures
 from sparsecal._kernels.table import new_table
 from sparsecal._kernels.tally import Tally, read_tables
 
@@ -21,6 +23,21 @@ from sparsecal._kernels.tally import Tally, read_tables
 Places = tuple[int, ...]
 _CPU = torch.device("cpu")
 _SLAB_ROWS = 64
+_thread = threading.local()
+
+
+@contextmanager
+def in_background() -> Iterator[None]:
+    """For a thread that cannot know whether the user's is capturing a CUDA graph.
+
+    Waiting for a whole device would spoil that capture, so tables that a graph counts into are
+    left for the user's thread to empty.
+    """
+    _thread.is_background = True
+    try:
+        yield
+    finally:
+        _thread.is_background = False
 
 
 def _set_addresses(addresses: np.ndarray, places: Places, table: Tensor, start: int) -> None:
@@ -126,6 +143,12 @@ class DeviceTables:
         with torch.accelerator.device_index(self._device.index):
             return self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
+    def _is_any_capturing(self) -> bool:
+        """This thread's stream, or the one that the model used last."""
+        is_own = self._is_capturing()
+        with torch.accelerator.device_index(self._device.index), self._stream:
+            return is_own or self._is_capturing()
+
     def _follow(self, stream: torch.Stream) -> None:
         if self._is_capturing():  # this stream only records, and must not wait for another
             self._is_in_a_graph = True
@@ -153,6 +176,13 @@ class DeviceTables:
         way to the host is left to a stream on the side.
         """
         if not self._tables or not (self._has_counts or self._is_in_a_graph):
+            return
+        if getattr(_thread, "is_background", False):
+            if self._is_in_a_graph:
+                return
+            if self._device.type == "cuda":
+                ignore_captures()
+        if self._is_any_capturing():  # the copy would become a part of the graph
             return
         if len(self._flat) != len(self._tables):
             self._lay_out()

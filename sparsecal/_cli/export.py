@@ -109,6 +109,7 @@ def export(
         check_destination(output, overwrite)
         check_output(output.parent, overwrite=True)
 
+        from sparsecal._decode.path import forecast
         from sparsecal._model.sites import find_sites
         from sparsecal._resolve import resolve_plan
         from sparsecal._shipping.write import DEFAULT_SHARD_SIZE, check_shard_size, export_hf
@@ -120,6 +121,7 @@ def export(
         plan = resolve_plan(result, find_sites(loaded), **options)
         writing = {"tokenizer": checkpoint.tokenizer, "max_shard_size": shard_size}
         export_hf(loaded, plan, output, weights, overwrite=True, **writing)
+        note(f"One sequence decodes {forecast(loaded, plan, weights)}.")
         files = [output / name for name in files_of_export(output)]
     else:
         path = output if output.suffix == ".onnx" else output / _ONNX_FILE

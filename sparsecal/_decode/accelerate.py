@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from sparsecal._decode.decoder import Kernels, NotCoveredError, check_family
+from sparsecal._decode.decoder import Kernels, check_family, family_obstacle
 from sparsecal._decode.experts import SparseExperts
 from sparsecal._decode.layers import SparseForward, can_take_experts, choose_sites
 from sparsecal._decode.layout import contiguous_state, input_major, own_forward
@@ -35,17 +35,9 @@ def _standing_in(module: nn.Module, method: str, stand_in: Callable[..., Any]) -
             own[method] = earlier
 
 
-def _family_obstacle(model: Any) -> str | None:
-    try:
-        check_family(model)
-    except NotCoveredError as error:
-        return str(error)
-    return None
-
-
 def _wants_gpu_step(model: Any) -> bool:
     """Layer by layer, a GPU is faster with no kernels, so only a fused step is of use there."""
-    is_covered = not _family_obstacle(model) and check_family(model).on_gpu
+    is_covered = not family_obstacle(model) and check_family(model).on_gpu
     return is_covered and all(weight.is_cuda for weight in model.parameters())
 
 
@@ -98,7 +90,7 @@ def _kernels_for(
 def _why_no_kernel(model: Any, sites: list[Site]) -> str:
     if not any(site.device.type == "cuda" for site in sites):
         return "no masked layer suits the kernels, which take plain layers of floats on a CPU"
-    if obstacle := _family_obstacle(model):
+    if obstacle := family_obstacle(model):
         return f"a GPU gains only by the fused step, and {obstacle}"
     if not check_family(model).on_gpu:
         return f"the fused step of {type(model).__name__} needs the CPU"
@@ -119,7 +111,7 @@ def _fused(model: Any, kernels: Kernels, positions: Positions, on_gpu: bool) -> 
 
 def _without_step(model: nn.Module) -> RemovableHandle:
     """Say why, once the model decodes a token."""
-    report, decoding = report_of(model), Decoding("layer by layer", str(_family_obstacle(model)))
+    report, decoding = report_of(model), Decoding("layer by layer", str(family_obstacle(model)))
     report.last = decoding
 
     def note(_: nn.Module, args: Any, kwargs: Any) -> None:

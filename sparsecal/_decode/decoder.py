@@ -121,9 +121,17 @@ def check_family(model: Any) -> Family:
         is_ours = getattr(forward, "__module__", "").startswith("sparsecal.")
         if not (forward is None or is_ours or families.has_hub_kernel(module)):
             raise NotCoveredError(f"{name or 'the model'} has a forward of its own")
-    if name := families.foreign_attention(model.config.get_text_config()) or "":
-        raise NotCoveredError(f"its attention function, {name!r}, is not transformers' own")
+    if attention := families.foreign_attention(model.config.get_text_config()):
+        raise NotCoveredError(f"its attention function, {attention!r}, is not transformers' own")
     return family
+
+
+def family_obstacle(model: Any) -> str | None:
+    try:
+        check_family(model)
+    except NotCoveredError as error:
+        return str(error)
+    return None
 
 
 def read_decoder(model: Any, kernels: Kernels) -> Decoder:

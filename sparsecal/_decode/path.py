@@ -4,12 +4,13 @@ from typing import Any
 
 from torch import nn
 
-from sparsecal._decode.decoder import NotCoveredError, check_family
+from sparsecal._decode.decoder import check_family, family_obstacle
 from sparsecal._decode.report import NOT_YET, WITHOUT_KERNELS, Decoding, report_of
 from sparsecal._errors import InputError
 from sparsecal._hooks.applied import applied_to, holds_masks
-from sparsecal._model.sites import find_sites
 from sparsecal._model.wrappers import unwrap
+from sparsecal._run.plan import Plan
+from sparsecal._run.widths import Weights
 
 
 def decoding(model: nn.Module) -> Decoding:
@@ -34,23 +35,14 @@ def decoding(model: nn.Module) -> Decoding:
     if last := report_of(inner).last:
         return last
     if holds_masks(inner):  # a loaded model has no kernels before its first call
-        return Decoding("layer by layer", _obstacle(inner) or NOT_YET)
+        return Decoding("layer by layer", family_obstacle(inner) or NOT_YET)
     return WITHOUT_KERNELS
 
 
-def _obstacle(model: Any) -> str | None:
-    try:
-        check_family(model)
-    except NotCoveredError as error:
-        return str(error)
-    routers = (site.module for site in find_sites(model) if site.layers[0].role == "router")
-    return "its routers are masked" if any(map(holds_masks, routers)) else None
-
-
-def forecast(model: Any) -> str:
-    """How a loaded model will decode one sequence, as far as its modules show."""
-    if obstacle := _obstacle(model):
+def forecast(model: Any, plan: Plan, weights: Weights | None) -> str:
+    """How a model will decode one sequence once it is exported, as far as its modules show."""
+    masks_routers = any(rule.layer.role == "router" for rule in plan.rules)
+    if obstacle := family_obstacle(model) or (masks_routers and "its routers are masked"):
         return f"layer by layer, with no fused step: {obstacle}"
-    is_rounded = any(site.width for site in find_sites(model))
-    on_gpu = check_family(model).on_gpu and not is_rounded
+    on_gpu = check_family(model).on_gpu and not weights
     return f"by the fused step, on a CPU{' or a CUDA GPU' if on_gpu else ''}"

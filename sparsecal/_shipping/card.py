@@ -64,7 +64,7 @@ def card(original: Any, saved: nn.Module, plan: Plan) -> str:
         "dense tokens at the start of a sequence": str(plan.dense_prefix),
         "inputs clipped": "yes" if plan.clip else "no",
         **_rounding(saved),
-        "one sequence decodes": forecast(saved),
+        "one sequence decodes": forecast(saved, plan, packed_weights(saved)),
     }
     tags = ["sparsecal", "activation-sparsity"]
     head = ModelCardData(library_name="transformers", tags=tags, **metadata).to_yaml()

@@ -187,6 +187,38 @@ class TestPretended:
             found = state(calibrator)
         assert found == state_after(model, batches)
 
+    def test_the_thread_of_the_files_never_waits_for_a_device_with_a_graph(
+        self, pretence, tmp_path, monkeypatch
+    ):
+        model, batches, waits = Layers(), steps(2), []
+        pretence.finished.set()
+        tables.torch.accelerator.synchronize = lambda _: waits.append(threading.current_thread())
+        with Calibrator(model, output=tmp_path) as calibrator, ThreadPoolExecutor(1) as thread:
+            model(spread(batches[0]))
+            for own in calibrator._recorder._devices.values():
+                own._is_in_a_graph = True
+            with monkeypatch.context() as capture:  # a call of the model ends inside the capture
+                capture.setattr(tables.DeviceTables, "_is_capturing", lambda _: True)
+                model(spread(batches[0]))
+            thread.submit(calibrator._stream._tick).result()
+            assert not waits
+            calibrator.flush()
+            assert set(waits) == {threading.current_thread()}
+            assert calibrator.result().to_frame()["count"].tolist() == [2 * 2400] * 4
+
+    def test_an_error_in_that_thread_is_told_once_and_the_files_catch_up(self, tmp_path):
+        model = Layers()
+        with Calibrator(model, output=tmp_path) as calibrator:
+            stream = calibrator._stream
+            with stream._lock:  # keeps the real thread out
+                model(steps(1)[0])
+                stream._latest = lambda: 1 / 0
+                with pytest.warns(UserWarning, match="could not be updated") as warned:
+                    stream._tick(), stream._tick()
+                del stream._latest
+                stream._tick()
+            assert len(warned) == 1 and (tmp_path / "thresholds.json").exists()
+
     def test_a_device_that_cannot_count_hands_its_inputs_to_the_cpu(self, monkeypatch):
         """As MPS does. No stream may be touched: there, waiting for one raises."""
         monkeypatch.setattr(recorder, "choose_count", lambda *_: None)
@@ -243,3 +275,15 @@ class TestOnAGpu:
             graph.replay()
             graph.replay()
             assert calibrator.result().thresholds() == {"0": 3}
+
+    @torch.no_grad()
+    def test_the_files_are_updated_in_the_middle_of_a_capture(self, tmp_path):
+        model, x = nn.Sequential(nn.Linear(64, 8)).cuda(), torch.ones(300, 64, device="cuda")
+        with Calibrator(model, output=tmp_path) as calibrator, ThreadPoolExecutor(1) as thread:
+            model(x)
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                for _ in range(2):
+                    thread.submit(calibrator._stream._tick).result()
+                    model(x)
+            graph.replay()
+            assert calibrator.result().to_frame()["count"].tolist() == [3 * x.numel()]

@@ -88,8 +88,7 @@ def test_a_bf16_mixture_of_experts_keeps_its_dtype(generate, tmp_path):
     outcome = generate("--json", run=calibrated(model, tmp_path / "run"), model=folder)
     assert figures(outcome)["sparsity"] == pytest.approx(0.5, abs=0.1)
     assert "bfloat16 on cpu" in outcome[2]
-    assert figures(outcome)["path"] == "layer by layer"
-    assert "no Llama-shaped" in figures(outcome)["reason"]
+    assert figures(outcome)["path"] == "fused step"
 
 
 @pytest.mark.parametrize(

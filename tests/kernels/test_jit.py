@@ -39,7 +39,7 @@ print(outer(), len(outer.stats.cache_hits))
 def folder(tmp_path):
     """A folder of kernels in which one calls another across files."""
     shutil.copy(jit.__file__, tmp_path)
-    (tmp_path / "callee.py").write_text("from jit import kernel\n@kernel\ndef inner(): return 1\n")
+    (tmp_path / "callee.py").write_text("from jit import helper\n@helper\ndef inner(): return 1\n")
     (tmp_path / "caller.py").write_text(CALLER)
     return tmp_path
 
@@ -55,6 +55,24 @@ def test_an_edit_to_another_file_makes_the_cache_stale(folder):
     callee = folder / "callee.py"
     callee.write_text(callee.read_text().replace("return 1", "return 2"))
     assert run(folder) == ["2", "0"]
+
+
+def test_a_new_index_beside_old_machine_code_is_not_trusted(folder):
+    """As a full disk leaves them, since numba writes the index first."""
+    run(folder)
+    old = {path: path.read_bytes() for path in folder.rglob("*.nbc")}
+    callee = folder / "callee.py"
+    callee.write_text(callee.read_text().replace("return 1", "return 2"))
+    run(folder)
+    for path, code in old.items():
+        path.write_bytes(code)
+    assert old and [run(folder), run(folder)] == [["2", "0"], ["2", "1"]]
+
+
+def test_only_a_start_that_compiles_says_why_it_waits(folder):
+    command = [sys.executable, "-B", folder / "caller.py"]
+    said = [subprocess.run(command, capture_output=True, text=True).stderr for _ in range(2)]
+    assert [each.count("is compiling its kernels") for each in said] == [1, 0]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the user's cache is not under HOME")

@@ -340,7 +340,8 @@ def test_a_layer_whose_weight_the_model_reads_stays_unrounded(family, kept, tmp_
         folder = sparsecal.export_hf(model, result, tmp_path / "out", "int8")
     loaded = sparsecal.load_model(folder)
     assert packed_weights(loaded) == "int8" and kept in (folder / "README.md").read_text("utf-8")
-    assert loaded.generate(IDS, min_new_tokens=3, max_new_tokens=3).shape[1] >= 4
+    with pytest.warns(sparsecal.SparsecalWarning, match="of no family"):
+        assert loaded.generate(IDS, min_new_tokens=3, max_new_tokens=3).shape[1] >= 4
 
 
 @pytest.mark.parametrize("weights", [None, "int8"])

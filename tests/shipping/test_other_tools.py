@@ -35,6 +35,23 @@ def python(*arguments):
     return done.stdout
 
 
+def log_of_paths(folder):
+    """Make any process that loads the folder write each `generate`'s path to the file returned."""
+    log = folder.with_name("paths.txt")
+    with (folder / "configuration_sparsecal.py").open("a") as code:
+        code.write(f"""
+import functools, sparsecal, transformers
+@functools.wraps(generate := transformers.GenerationMixin.generate)
+def logged(model, *args, **kwargs):
+    output = generate(model, *args, **kwargs)
+    with open({str(log)!r}, "a") as log:
+        print(sparsecal.decoding(model).path, file=log)
+    return output
+transformers.GenerationMixin.generate = logged
+""")
+    return log
+
+
 def reply(model, folder):
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     inputs = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_tensors="pt")
@@ -50,17 +67,18 @@ def test_from_pretrained_and_pipeline(exported, model, weights):
     loaded = copy.deepcopy(sparsecal.load_model(folder.with_name("moved")))
     PreTrainedModel.save_pretrained(loaded, folder)
     code = f"""
-import json, sys, transformers
+import json, sys, sparsecal, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], trust_remote_code=True)
 piped = transformers.pipeline("text-generation", sys.argv[1], trust_remote_code=True)
 tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=True)
 own = transformers.pipeline("text-generation", model, tokenizer=tokenizer)
 chats = [each({CHAT}, max_new_tokens=12, do_sample=False)[0] for each in (piped, own)]
 replies = [chat["generated_text"][-1]["content"] for chat in chats]
-print(json.dumps([replies, piped.model.forward.obstacle, model.forward.obstacle]))
+print(json.dumps([replies, *(sparsecal.decoding(each).path for each in (piped.model, model))]))
 """
     expected = reply(sparsecal.load_model(folder, device="cpu"), folder)
-    assert json.loads(python("-c", code, folder).splitlines()[-1]) == [[expected] * 2, None, None]
+    found = json.loads(python("-c", code, folder).splitlines()[-1])
+    assert found == [[expected] * 2, "fused step", "fused step"]
     assert expected != reply(model, folder)
 
 
@@ -95,6 +113,7 @@ for load in (
 
 def test_transformers_serve(exported, tmp_path):
     folder = exported("int4")
+    paths = log_of_paths(folder)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = ["--trust-remote-code", "--host", "127.0.0.1", "--port", str(port)]
@@ -119,6 +138,7 @@ def test_transformers_serve(exported, tmp_path):
     assert answer, log.read_text()
     expected = reply(sparsecal.load_model(folder), folder)
     assert answer["choices"][0]["message"]["content"].strip() == expected.strip()
+    assert set(paths.read_text().splitlines()) == {"fused step"}
 
 
 @torch.no_grad()
@@ -137,14 +157,21 @@ def test_lm_eval(exported, tmp_path):
     }
     (tasks := tmp_path / "tasks").mkdir()
     (tasks / "tides.yaml").write_text(json.dumps(task))
+    written = {"task": "written", "output_type": "generate_until"}
+    written |= {"generation_kwargs": {"until": ["zzz"], "max_gen_toks": 6}}
+    written |= {"metric_list": [{"metric": "exact_match"}]}
+    (tasks / "written.yaml").write_text(json.dumps(task | written))
+    paths = log_of_paths(folder)
     python(
-        *("-m", "lm_eval", "--model", "hf", "--device", "cpu", "--tasks", tasks / "tides.yaml"),
+        *("-m", "lm_eval", "--model", "hf", "--device", "cpu", "--tasks", "tides,written"),
+        *("--include_path", tasks),
         *("--model_args", f"pretrained={folder},trust_remote_code=True"),
         *("--output_path", tmp_path / "scores"),
     )
     (scores,) = (tmp_path / "scores").rglob("results*.json")
     found = json.loads(scores.read_bytes())["results"]["tides"]["perplexity,none"]
 
+    assert paths.read_text().splitlines() == ["fused step"] * 2
     model = sparsecal.load_model(folder)
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     ids, start = torch.tensor(tokenizer.encode(question + answer)), len(tokenizer.encode(question))

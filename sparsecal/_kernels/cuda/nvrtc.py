@@ -5,6 +5,7 @@ torch's CUDA wheels for Linux install both, so users need no CUDA toolkit.
 
 import ctypes
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -21,6 +22,18 @@ def _call(function: Callable[..., Any], *arguments: Any) -> Any:
     if answer[0]:
         raise RuntimeError(f"{function.__name__} gave {answer[0].name}")
     return answer[-1]
+
+
+def ignore_captures() -> None:
+    """Let this thread allocate memory and wait for events while another captures a graph.
+
+    By default CUDA refuses such calls in every thread, and ends the capture with an error.
+    """
+    with suppress(ImportError):  # ROCm has no cuda-bindings
+        from cuda.bindings import driver
+
+        relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        _call(driver.cuThreadExchangeStreamCaptureMode, relaxed)
 
 
 def compile_cubin(source: str, architecture: str, **macros: int) -> bytes:
