@@ -7,6 +7,7 @@ python benchmarks/decode_families.py trial llama        # what the step's first-
 
 import argparse
 import copy
+import gc
 import time
 from functools import partial
 from statistics import median
@@ -64,6 +65,7 @@ def gain(families, rounds):
             f"{family} at {achieved:.3f}: {median(own):.2f}x, which is {ratio(own, base)} Llama's"
         )
         del models
+        gc.collect()  # a model and its masks refer to each other
 
 
 def layers(families, rounds):

@@ -53,6 +53,7 @@ class CpuStep:
         """The logits [1, 1, vocabulary] after one token. It is written to the next free slot."""
         logits = torch.empty(1, 1, self._vocabulary, dtype=self._dtype, device="cpu")
         decode_token(
+            torch.get_num_threads(),
             *self._model,
             token,
             turns.numpy(),
@@ -63,6 +64,5 @@ class CpuStep:
             np.array(slots.firsts()),
             slots.filled,
             logits.data_ptr(),
-            torch.get_num_threads(),
         )
         return logits

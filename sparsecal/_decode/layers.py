@@ -43,9 +43,9 @@ class SparseForward:
         self.is_packed = isinstance(self.module, PackedLinear)
         self.inputs, self.outputs = site.layers[0].in_features, site.layers[0].out_features
         self._memory = Memory(self._weights())
-        self.rows, self.scales = (
-            self._memory.tensors if self.is_packed else (weight_rows(self.module).detach(), None)
-        )
+        kept = self._memory.tensors
+        self.rows = kept[0] if self.is_packed else weight_rows(self.module).detach()
+        self.scales = kept[1] if self.is_packed else None
         self._described: tuple[Any, Any] = None, None  # what it was made from, and a `MATRIX`
         self.dtypes = tuple(simd.FORMATS) if self.is_packed else (self.rows.dtype,)
         self.learned_bias = (

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 import torch
 
-from sparsecal._kernels.cpu.jit import kernel
+from sparsecal._kernels.cpu.jit import helper, kernel
+from sparsecal._kernels.cpu.team import deal, lead, new_team
 from sparsecal._kernels.cpu.threads import parallel_for
 
 
-@kernel
+@helper
 def mark_span(begin, end, visits, starts, step):
     if step < 0:
         raise ValueError
@@ -49,6 +50,27 @@ def test_it_follows_torch_and_visits_each_index_once(threads, number):
     threads(number)
     assert [spans(count) for count in (0, 1, 2, 101)] == [0, 1, min(2, number), number]
     assert torch.get_num_threads() == number
+
+
+@helper
+def deal_often(_, __, team, visits, starts, step):
+    for turn in range(3000):
+        deal(team, mark_span, turn % (len(visits) + 1), (visits, starts, step))
+
+
+@kernel
+def lead_marking(threads, visits, starts, step):
+    team = new_team(threads)
+    lead(team, deal_often, 1, (team, visits, starts, step))
+
+
+@pytest.mark.parametrize(("present", "expected"), [(1, 1), (2, 2), (5, 5), (1, 4), (2, 4)])
+def test_a_team_does_each_share_once_however_many_of_its_threads_come(threads, present, expected):
+    threads(present)
+    lead_marking(expected, visits := np.zeros(9, np.int64), np.zeros(9, np.int64), 1)
+    assert visits.tolist() == [300 * (9 - at) for at in range(9)]
+    with pytest.raises(RuntimeError, match="task failed"):
+        lead_marking(expected, visits, visits, -1)
 
 
 def test_a_failed_task_raises(threads):

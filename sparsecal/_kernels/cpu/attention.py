@@ -10,7 +10,7 @@ import numpy as np
 from sparsecal._kernels.cpu import simd
 from sparsecal._kernels.cpu.jit import helper
 from sparsecal._kernels.cpu.simd import LANES
-from sparsecal._kernels.cpu.threads import parallel_for
+from sparsecal._kernels.cpu.team import deal
 
 _SPAN = 256  # tokens: a span's scores and values stay in the nearest caches
 
@@ -137,6 +137,7 @@ def attend(
     values: np.ndarray,
     first: int,
     last: int,
+    team: np.ndarray,
 ) -> None:
     """Attention of `queries` over the cached tokens from `first` to before `last`.
 
@@ -147,9 +148,8 @@ def attend(
     spans = -(-(last - first) // _SPAN)
     mixed = np.empty((kv_heads * spans, group, values.shape[2]), np.float32)
     softmax = np.empty((kv_heads * spans, group, 2), np.float32)
-    parallel_for(
-        _attend_spans, len(mixed), (mixed, softmax, queries, scaling, keys, values, first, last)
-    )
+    work = mixed, softmax, queries, scaling, keys, values, first, last
+    deal(team, _attend_spans, len(mixed), work)
     out.fill(0)
     for head in range(kv_heads):
         tasks = range(head * spans, (head + 1) * spans)

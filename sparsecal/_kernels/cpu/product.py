@@ -8,7 +8,7 @@ Kernels take the addresses of tensors, since making an array of one costs as muc
 product. An empty array called `like` tells them the dtype at those addresses.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ from sparsecal._kernels.cpu.rows import (
     mask_inputs,
     schedule,
 )
-from sparsecal._kernels.cpu.threads import parallel_for
+from sparsecal._kernels.cpu.team import SIZE, deal, lead, new_team
 from sparsecal._kernels.cpu.tiles import TILE
 
 MAX_TOKENS = 8
@@ -226,7 +226,12 @@ def _finish(
 
 @helper
 def project(
-    out: np.ndarray, x: np.ndarray, matrices: np.ndarray, like: np.ndarray, dense: int, threads: int
+    out: np.ndarray,
+    x: np.ndarray,
+    matrices: np.ndarray,
+    like: np.ndarray,
+    dense: int,
+    team: np.ndarray,
 ) -> None:
     """Multiply x [tokens, inputs] by each `MATRIX`, under that matrix's own mask.
 
@@ -236,11 +241,11 @@ def project(
     width = 0
     for index in range(len(matrices)):
         width += _whole_tiles(matrices[index].outputs)
-    parts = max(1, min(threads, x.shape[1] // _PART_ROWS))
+    parts = max(1, min(team[SIZE], x.shape[1] // _PART_ROWS))
     sums = np.empty((parts, len(x) * width), np.float32)
-    parallel_for(_sum_parts, parts, (sums, x, matrices, like, dense))
+    deal(team, _sum_parts, parts, (sums, x, matrices, like, dense))
     shares = 1 + sums.size // _FINISH_SUMS
-    parallel_for(_finish, shares, (shares, out, sums, matrices, like, dense))
+    deal(team, _finish, shares, (shares, out, sums, matrices, like, dense))
 
 
 @helper
@@ -248,6 +253,11 @@ def convert(target: np.ndarray, source: np.ndarray) -> None:
     """Copy between fp32 and any dtype that `simd` knows, rounding to the nearest."""
     for at in range(target.size):
         simd.write(target, at, simd.read(source, at))
+
+
+@helper
+def _project_once(_: int, __: int, arguments: tuple[Any, ...], team: np.ndarray) -> None:
+    project(*arguments, team)
 
 
 @kernel
@@ -264,5 +274,6 @@ def _product_at(
     x = np.empty((tokens, inputs), np.float32)
     out = np.empty((tokens, matrices[0].outputs), np.float32)
     convert(x, carray(simd.pointer(x_at, like), x.shape))
-    project(out, x, matrices, like, dense, threads)
+    team = new_team(min(threads, 1 + inputs // _PART_ROWS))
+    lead(team, _project_once, 1, ((out, x, matrices, like, dense), team))
     convert(carray(simd.pointer(out_at, like), out.shape), out)

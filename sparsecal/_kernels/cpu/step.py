@@ -1,8 +1,10 @@
-"""One token through a decoder, in one call. Start reading at `decode_token`.
+"""One token through a decoder, in one call. Start reading at `_decode`.
 
 Activations are fp32 throughout. Weights, norms and the cache are read where they lie, in the
 model's dtype, which the empty array `like` stands for. No argument is checked.
 """
+
+from typing import Any
 
 import numpy as np
 from numba import carray
@@ -12,7 +14,7 @@ from sparsecal._kernels.cpu.attention import attend, exp, exponentiate, scale_an
 from sparsecal._kernels.cpu.jit import helper, kernel
 from sparsecal._kernels.cpu.packing import BF16, BYTES, row_bytes
 from sparsecal._kernels.cpu.product import convert, project
-from sparsecal._kernels.cpu.threads import parallel_for
+from sparsecal._kernels.cpu.team import SIZE, deal, lead, new_team
 from sparsecal._kernels.cpu.unpacking import unpack_output
 
 
@@ -97,14 +99,14 @@ def _add(total: np.ndarray, more: np.ndarray, scale: float) -> None:
 
 @helper
 def _times(
-    x: np.ndarray, matrices: np.ndarray, like: np.ndarray, dense: int, threads: int
+    x: np.ndarray, matrices: np.ndarray, like: np.ndarray, dense: int, team: np.ndarray
 ) -> np.ndarray:
     """One token's products with some matrices, end to end."""
     outputs = 0
     for index in range(len(matrices)):
         outputs += matrices[index].outputs
     out = np.empty((1, outputs), np.float32)
-    project(out, x.reshape(1, len(x)), matrices, like, dense, threads)
+    project(out, x.reshape(1, len(x)), matrices, like, dense, team)
     return out[0]
 
 
@@ -134,11 +136,13 @@ def _score_experts(
 
 
 @helper(error_model="numpy")
-def _route(x: np.ndarray, block: np.record, like: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _route(
+    x: np.ndarray, block: np.record, like: np.ndarray, team: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """The experts with the highest scores, and each one's share of the softmax."""
     scores = np.empty(block.down - block.gate_up, np.float32)
     router = carray(simd.pointer(block.router, like), 0)
-    parallel_for(_score_experts, len(scores), (scores, x, router))
+    deal(team, _score_experts, len(scores), (scores, x, router))
     exponentiate(scores)
     total = total_of(scores)
     chosen, shares = np.empty(block.top_k, np.int64), np.empty(block.top_k, np.float32)
@@ -162,12 +166,12 @@ def _run_experts(
     matrices: np.ndarray,
     like: np.ndarray,
     dense: int,
-    threads: int,
+    team: np.ndarray,
 ) -> None:
     for rank in range(begin, end):
         own = matrices[chosen[rank] :]
-        both = _times(x, own[block.gate_up :][:1], like, dense, threads)
-        y = _times(_gate(both, block), own[block.down :][:1], like, dense, threads)
+        both = _times(x, own[block.gate_up :][:1], like, dense, team)
+        y = _times(_gate(both, block), own[block.down :][:1], like, dense, team)
         convert(outputs[rank], y)
 
 
@@ -178,18 +182,18 @@ def _mlp(
     matrices: np.ndarray,
     like: np.ndarray,
     dense: int,
-    threads: int,
+    team: np.ndarray,
 ) -> np.ndarray:
     if not block.router:
-        both = _times(x, matrices[block.gate_up : block.down], like, dense, threads)
-        return _times(_gate(both, block), matrices[block.down :][:1], like, dense, threads)
-    chosen, shares = _route(x, block, like)
+        both = _times(x, matrices[block.gate_up : block.down], like, dense, team)
+        return _times(_gate(both, block), matrices[block.down :][:1], like, dense, team)
+    chosen, shares = _route(x, block, like, team)
     outputs = np.empty((len(chosen), len(x)), np.float32)
     work = outputs, chosen, x, block, matrices, like, dense
-    if len(chosen) % threads:
-        _run_experts(np.int64(0), len(chosen), *work, threads)
+    if len(chosen) % team[SIZE]:
+        _run_experts(np.int64(0), len(chosen), *work, team)
     else:  # an expert is so small that threads do better with whole ones than with shares
-        parallel_for(_run_experts, len(chosen), (*work, 1))
+        deal(team, _run_experts, len(chosen), (*work, new_team(1)))
     mixed = np.zeros(len(x), np.float32)
     for rank in range(len(chosen)):
         _add(mixed, outputs[rank], np.float64(shares[rank]))
@@ -203,8 +207,10 @@ def _normalised(x: np.ndarray, norm: np.record, like: np.ndarray) -> np.ndarray:
     return own
 
 
-@kernel
-def decode_token(
+@helper
+def _decode(
+    _: int,
+    __: int,
     like: np.ndarray,
     all_ends: np.ndarray,
     blocks: np.ndarray,
@@ -219,7 +225,7 @@ def decode_token(
     firsts: np.ndarray,
     slot: int,
     logits_at: int,
-    threads: int,
+    team: np.ndarray,
 ) -> None:
     """Write the logits that follow one token, and put its keys and values in the cache's `slot`.
 
@@ -236,7 +242,7 @@ def decode_token(
         block, own_norms = blocks[index], norms[index * NORMS :]
 
         x = _normalised(hidden, own_norms[BEFORE_ATTENTION], like)
-        qkv = _times(x, matrices[block.qkv : block.out], like, dense, threads)
+        qkv = _times(x, matrices[block.qkv : block.out], like, dense, team)
         k_at, v_at = len(qkv) - 2 * kv_heads * size, len(qkv) - kv_heads * size
         q, k, v = qkv[:k_at], qkv[k_at:v_at], qkv[v_at:]
         _normalise(q, own_norms[ON_QUERIES], like)
@@ -246,17 +252,25 @@ def decode_token(
         _remember(keys[index], values[index], k, v, slot)
         queries = q.reshape(kv_heads, len(q) // len(k), size)
         attended, scaling = np.empty(queries.shape, np.float32), (block.scaling, block.score_cap)
-        attend(attended, queries, scaling, keys[index], values[index], firsts[index], slot + 1)
-        x = _times(attended.reshape(len(q)), matrices[block.out :][:1], like, dense, threads)
+        seen = keys[index], values[index], firsts[index], slot + 1
+        attend(attended, queries, scaling, *seen, team)
+        x = _times(attended.reshape(len(q)), matrices[block.out :][:1], like, dense, team)
         _normalise(x, own_norms[AFTER_ATTENTION], like)
         _add(hidden, x, block.residual_scale)
 
         x = _normalised(hidden, own_norms[BEFORE_MLP], like)
-        x = _mlp(x, block, matrices, like, dense, threads)
+        x = _mlp(x, block, matrices, like, dense, team)
         _normalise(x, own_norms[AFTER_MLP], like)
         _add(hidden, x, block.residual_scale)
 
     _normalise(hidden, norms[-1], like)
-    logits = _times(hidden, matrices[-1:], like, dense, threads)
+    logits = _times(hidden, matrices[-1:], like, dense, team)
     scale_and_cap(logits, ends.logit_scale, ends.logit_cap)
     convert(carray(simd.pointer(logits_at, like), logits.shape), logits)
+
+
+@kernel
+def decode_token(threads: int, *arguments: Any) -> None:
+    """`_decode` with so many threads. It takes the arguments from `like` to `logits_at`."""
+    team = new_team(threads)
+    lead(team, _decode, 1, (*arguments, team))

@@ -22,6 +22,8 @@ layer aborts when two threads call it, and a second pool competes with torch's s
 import ctypes
 import os
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -31,9 +33,9 @@ from numba.extending import intrinsic
 
 _INDEX = ir.IntType(64)
 # `ParallelFunc` and `torch_parallel_for` of torch's stable C interface, torch/csrc/stable/c/shim.h
-_SPAN = ir.FunctionType(ir.VoidType(), [_INDEX, _INDEX, cgutils.voidptr_t])
+SPAN = ir.FunctionType(ir.VoidType(), [_INDEX, _INDEX, cgutils.voidptr_t])
 _LAUNCH = ir.FunctionType(
-    ir.IntType(32), [_INDEX, _INDEX, _INDEX, _SPAN.as_pointer(), cgutils.voidptr_t]
+    ir.IntType(32), [_INDEX, _INDEX, _INDEX, SPAN.as_pointer(), cgutils.voidptr_t]
 )
 
 
@@ -60,7 +62,7 @@ if sys.platform != "win32":
 
 def _define_span(context: Any, module: ir.Module, task: Any, frame_type: ir.Type) -> ir.Function:
     """The C callback: it unpacks a frame of (arguments, failed) and calls the compiled task."""
-    span = ir.Function(module, _SPAN, module.get_unique_name("span"))
+    span = ir.Function(module, SPAN, module.get_unique_name("span"))
     span.linkage = "internal"
     builder = ir.IRBuilder(span.append_basic_block())
     begin, end, pointer = span.args
@@ -84,16 +86,23 @@ def _borrowed(context: Any, builder: ir.IRBuilder, value: ir.Value, kind: Any) -
     return array._getvalue()
 
 
-@intrinsic
-def parallel_for(typing: Any, task: Any, count: Any, arguments: Any) -> Any:
-    """Run `task(begin, end, *arguments)` over spans that cover `range(count)`."""
+def _raise_if(context: Any, builder: ir.IRBuilder, failed: ir.Value) -> None:
+    with cgutils.if_unlikely(builder, cgutils.is_true(builder, failed)):
+        context.call_conv.return_user_exc(builder, RuntimeError, ("a kernel's task failed",))
+
+
+def launching(typing: Any, task: Any, arguments: Any) -> tuple[Any, Callable[..., Any]]:
+    """The type of a task's arguments, and a block in which to write the code that runs it.
+
+    The block gets a `SPAN` and the frame to call it with. After it, a task that failed raises.
+    """
     arguments = types.Tuple([types.unliteral(argument) for argument in arguments])
     call = task.get_call_type(typing, (types.int64, types.int64, *arguments), {})
 
-    def generate(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> Any:
+    @contextmanager
+    def launch(context: Any, builder: ir.IRBuilder, given: ir.Value) -> Iterator[Any]:
         compiled = task.dispatcher.overloads[call.args]
         context.add_linking_libs([compiled.library])
-        _, stop, given = values
         cast = [
             _borrowed(context, builder, context.cast(builder, value, have, want), want)
             for value, have, want in zip(
@@ -103,21 +112,28 @@ def parallel_for(typing: Any, task: Any, count: Any, arguments: Any) -> Any:
         packed = cgutils.make_anonymous_struct(builder, cast)
         contents = cgutils.make_anonymous_struct(builder, [packed, cgutils.false_byte])
         frame = cgutils.alloca_once_value(builder, contents)
-        pointer = builder.bitcast(frame, cgutils.voidptr_t)
+        span = _define_span(context, builder.module, compiled, contents.type)
+        yield span, builder.bitcast(frame, cgutils.voidptr_t)
+        _raise_if(context, builder, builder.load(cgutils.gep(builder, frame, 0, 1)))
 
-        module = builder.module
-        span = _define_span(context, module, compiled, contents.type)
-        launch = cgutils.get_or_insert_function(module, _LAUNCH, "sparsecal_launch")
+    return arguments, launch
+
+
+@intrinsic
+def parallel_for(typing: Any, task: Any, count: Any, arguments: Any) -> Any:
+    """Run `task(begin, end, *arguments)` over spans that cover `range(count)`."""
+    arguments, launch = launching(typing, task, arguments)
+
+    def generate(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> Any:
+        (_, stop, given), module = values, builder.module
+        start = cgutils.get_or_insert_function(module, _LAUNCH, "sparsecal_launch")
         forked = module.globals.get("sparsecal_forked") or ir.GlobalVariable(
             module, cgutils.int8_t, "sparsecal_forked"
         )
         # torch keeps to the calling thread when the grain covers the whole range.
         grain = builder.select(cgutils.is_true(builder, builder.load(forked)), stop, _INDEX(1))
-        error = builder.call(launch, [_INDEX(0), stop, grain, span, pointer])
-
-        failed = builder.zext(builder.load(cgutils.gep(builder, frame, 0, 1)), error.type)
-        with cgutils.if_unlikely(builder, cgutils.is_true(builder, builder.or_(error, failed))):
-            context.call_conv.return_user_exc(builder, RuntimeError, ("a kernel's task failed",))
+        with launch(context, builder, given) as (span, frame):
+            _raise_if(context, builder, builder.call(start, [_INDEX(0), stop, grain, span, frame]))
         return context.get_dummy_value()
 
     return types.none(task, types.int64, arguments), generate
