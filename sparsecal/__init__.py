@@ -7,10 +7,11 @@ from sparsecal._errors import InputError, SparsecalWarning
 from sparsecal._imports import forwarding as _forwarding
 
 if _TYPE_CHECKING:
-    from sparsecal import plots
+    from sparsecal import plots, rules
     from sparsecal._calibration.calibrate import calibrate
     from sparsecal._calibration.calibrator import Calibrator
     from sparsecal._calibration.trainer import CalibrationCallback as CalibrationCallback
+    from sparsecal._choosing.ship import ship
     from sparsecal._decode.path import decoding
     from sparsecal._onnx.export import export_onnx
     from sparsecal._result import Result, load
@@ -42,6 +43,8 @@ __all__ = [
     "load",
     "load_model",
     "plots",
+    "rules",
+    "ship",
     "sparsify",
     "sweep",
 ]
@@ -61,6 +64,7 @@ _HOMES = {
     "firing_rates": "_scoring.firing",
     "load": "_result",
     "load_model": "_shipping.load",
+    "ship": "_choosing.ship",
     "sparsify": "_sparsify",
     "sweep": "_scoring.sweep",
 }
@@ -68,7 +72,7 @@ _find = _forwarding(__name__, _HOMES)
 
 
 def __getattr__(name: str) -> object:
-    return _import_module(".plots", __name__) if name == "plots" else _find(name)
+    return _import_module(f".{name}", __name__) if name in ("plots", "rules") else _find(name)
 
 
 def __dir__() -> list[str]:

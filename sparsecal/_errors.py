@@ -1,9 +1,13 @@
 """What sparsecal raises and warns."""
 
 import importlib
+import re
 import warnings
 from collections.abc import Iterable
 from types import ModuleType
+
+_SIZE_UNITS = {"": 1, "b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12}
+_SIZE_UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 
 
 class InputError(ValueError):
@@ -45,3 +49,10 @@ def check_sparsity(sparsity: float | str) -> float:
         hint = f" (for {value:g}%, give {value / 100:g})" if 1 < value < 100 else ""
         raise InputError(f"sparsity must be at least 0 and below 1, not {value:g}{hint}")
     return value
+
+
+def parse_size(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *([a-z]*)", text.strip().lower())
+    if not found or found[2] not in _SIZE_UNITS:
+        raise InputError(f"--max-memory takes a size such as 8GB or 512MiB, not {text!r}")
+    return int(float(found[1]) * _SIZE_UNITS[found[2]])

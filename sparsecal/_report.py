@@ -1,4 +1,4 @@
-"""Pages about one run or two, each with everything inside it."""
+"""Pages about one run, two runs or a shipped model, each with everything inside it."""
 
 import base64
 import io
@@ -8,15 +8,17 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import matplotlib.style
+import pandas as pd
 from matplotlib.figure import Figure
 
 from sparsecal import __version__, plots
-from sparsecal._display import axes
+from sparsecal._display import axes, candidates
 from sparsecal._display.comparison import Comparison
 from sparsecal._display.html import fill, render
 from sparsecal._display.overview import LAYER_COLUMNS, layer_frame
 from sparsecal._errors import InputError
 from sparsecal._result import Result
+from sparsecal._run.budget import Budget
 from sparsecal._run.run import Run
 from sparsecal._run.summary import to_frame
 
@@ -112,4 +114,26 @@ def comparison_page(
         notes=found.notes,
         table=found.layer_table(most_layers),
         **_drawn(wanted.items()),
+    )
+
+
+def shipping_page(
+    model: str,
+    frame: pd.DataFrame,
+    method: str,
+    budget: Budget,
+    answers: Iterable[tuple[str, Any]],
+    endings: str,
+) -> str:
+    """`answers` has each prompt, with the original's answer and the sparse model's."""
+    caption = "Each point is labelled with its sparsity. The bars are standard errors."
+    return fill(
+        "shipping.html",
+        heading="What was shipped",
+        subject=model,
+        table=candidates.rows_of(frame),
+        method=method,
+        answers=answers,
+        endings=endings,
+        **_drawn([(caption, partial(candidates.plot, frame, budget.kl or 0))]),
     )

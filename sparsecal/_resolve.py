@@ -1,12 +1,20 @@
 """From whatever a user passes as `result` to the one Plan that the back ends read."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import nn
 
 from sparsecal._errors import InputError, warn
+from sparsecal._hooks.adapters import AdapterMasks
+from sparsecal._hooks.mask import Mask, build_masks
+from sparsecal._hooks.rule import KeepRule, RuleMask, rule_masks
+from sparsecal._hooks.tap import Tap
 from sparsecal._model.fingerprint import has_other_weights
+from sparsecal._model.positions import Positions
 from sparsecal._model.scopes import decodes_tokens
 from sparsecal._model.sites import Site
 from sparsecal._result import Result, run_of
@@ -14,7 +22,18 @@ from sparsecal._run.files import PathLike
 from sparsecal._run.layer import Layer
 from sparsecal._run.manifest import is_export
 from sparsecal._run.patterns import Patterns, as_patterns
-from sparsecal._run.plan import PROMPT, DensePrefix, Plan, fit_rules, make_plan
+from sparsecal._run.plan import (
+    DEFAULT_DENSE_PREFIX,
+    NO_RULE,
+    PROMPT,
+    DensePrefix,
+    Plan,
+    check_dense_prefix,
+    chosen_names,
+    fit_rules,
+    is_rule,
+    make_plan,
+)
 from sparsecal._run.run import Run
 
 # A result, a plan, a run's or an export's folder, or {layer name: threshold}.
@@ -39,11 +58,7 @@ def resolve_plan(
     }
     given = {name: value for name, value in options.items() if value is not None}
     plan = _plan_for(source, [layer for site in sites for layer in site.layers], given)
-    if plan.dense_prefix == PROMPT and not decodes_tokens(sites[0].model):
-        raise InputError(
-            f"with dense_prefix={PROMPT!r} nothing would be masked, since "
-            f"{type(sites[0].model).__name__} does not decode tokens one at a time: give a number"
-        )
+    check_prefix(plan.dense_prefix, sites)
     if has_other_weights(sites, plan.fingerprint):
         warn(
             "the model has other weights than the run was calibrated on, as after fine-tuning, "
@@ -52,7 +67,59 @@ def resolve_plan(
     return plan
 
 
+def check_prefix(prefix: DensePrefix | None, sites: Sequence[Site]) -> DensePrefix:
+    if prefix == PROMPT and not (sites and decodes_tokens(sites[0].model)):
+        name = type(sites[0].model).__name__ if sites else "the model"
+        raise InputError(
+            f"with dense_prefix={PROMPT!r} nothing would be masked, since "
+            f"{name} does not decode tokens one at a time: give a number"
+        )
+    return DEFAULT_DENSE_PREFIX if prefix is None else check_dense_prefix(prefix)
+
+
+class Masking(NamedTuple):
+    """The masks of a plan or a rule, and how they are applied."""
+
+    masks: Mapping[Site, Mask | RuleMask]
+    dense_prefix: DensePrefix
+    plan: Plan | None = None
+
+    @classmethod
+    def of(cls, plan: Plan, sites: Sequence[Site]) -> "Masking":
+        return cls(build_masks(sites, plan), plan.dense_prefix, plan)
+
+    @property
+    def simulate(self) -> str | None:
+        return self.plan.simulate if self.plan else None
+
+    @contextmanager
+    def applied(self, model: nn.Module, positions: Positions) -> Iterator[None]:
+        is_held = self.plan is not None and self.plan.is_held
+        with Tap(positions, self.masks), AdapterMasks(self.masks, positions) as adapters:
+            if is_held:
+                adapters.attach(model)
+            yield
+
+
+def resolve_masking(
+    source: PlanSource | KeepRule, sites: Sequence[Site], **options: Any
+) -> Masking:
+    """As `resolve_plan`, for the callers that take a rule too."""
+    if not is_rule(source):
+        return Masking.of(resolve_plan(source, sites, **options), sites)  # type: ignore[arg-type]
+    if options.get("clip"):
+        raise InputError("clip needs max values, which a rule has none of")
+    include, exclude = (as_patterns(options.get(name)) for name in ("include", "exclude"))
+    layers = [layer for site in sites if not site.obstacle for layer in site.layers]
+    if not (names := chosen_names(layers, include, exclude)):
+        raise InputError("include and exclude leave no layer for the rule to mask")
+    masks = rule_masks(sites, source, names)  # type: ignore[arg-type]
+    return Masking(masks, check_prefix(options.get("dense_prefix"), sites))
+
+
 def _plan_for(source: PlanSource | Run, layers: list[Layer], given: Mapping[str, Any]) -> Plan:
+    if is_rule(source):
+        raise InputError(NO_RULE)
     if isinstance(source, str | os.PathLike) and is_export(source):
         from sparsecal._loaded.folder import open_export  # late, since it is slow to import
         from sparsecal._loaded.state import plan_in

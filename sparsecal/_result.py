@@ -9,7 +9,7 @@ from sparsecal._errors import InputError
 from sparsecal._run.concerns import concerns
 from sparsecal._run.files import SWEEP, PathLike
 from sparsecal._run.merge import merge
-from sparsecal._run.plan import DEFAULT_DENSE_PREFIX, DensePrefix, Plan, make_plan
+from sparsecal._run.plan import DEFAULT_DENSE_PREFIX, NO_RULE, DensePrefix, Plan, is_rule, make_plan
 from sparsecal._run.run import Run
 from sparsecal._run.scores import Evaluation, read_scores, stored_evaluation
 from sparsecal._run.store import load_run, save_run
@@ -46,8 +46,13 @@ class Result:
 
     @property
     def achieved_sparsity(self) -> float | None:
-        """Model-wide sparsity on the calibration data, weighted by weight count."""
+        """The masked layers' sparsity on the calibration data, weighted by weight count."""
         return self._run.achieved_sparsity
+
+    @property
+    def overall_sparsity(self) -> float | None:
+        """The same over all linear layers, where those that stay dense have no zeros."""
+        return self._run.overall_sparsity
 
     @property
     def coverage(self) -> float | None:
@@ -201,6 +206,8 @@ def run_of(source: Result | Plan | PathLike) -> Run:
         return source.run
     if isinstance(source, str | os.PathLike):
         return load_run(source)
+    if is_rule(source):
+        raise InputError(NO_RULE)
     what = "a stored plan, which has none" if isinstance(source, Plan) else type(source).__name__
     raise InputError(f"this needs counts: pass a result or a run's folder, not {what}")
 

@@ -1,20 +1,21 @@
 """Applies a plan to a model, in place."""
 
 from contextlib import ExitStack
-from typing import Self
+from typing import Any, Self
 
 from torch import nn
 
 from sparsecal._errors import InputError
+from sparsecal._hooks.adapters import AdapterMasks
 from sparsecal._hooks.applied import applied_to, forget, holds_masks, remember
-from sparsecal._hooks.mask import build_masks
+from sparsecal._hooks.rule import KeepRule
 from sparsecal._hooks.tap import Tap, forget_compiled_graphs
 from sparsecal._model.positions import Positions
 from sparsecal._model.sites import find_sites
 from sparsecal._model.wrappers import unwrap
-from sparsecal._resolve import PlanSource, resolve_plan
+from sparsecal._resolve import Masking, PlanSource, resolve_masking
 from sparsecal._run.patterns import Patterns
-from sparsecal._run.plan import DEFAULT_DENSE_PREFIX, PROMPT, DensePrefix, Plan
+from sparsecal._run.plan import DEFAULT_DENSE_PREFIX, NO_RULE, PROMPT, DensePrefix, Plan
 from sparsecal._training.hold import Hold
 from sparsecal._transformers.calls import cache_turned_on
 
@@ -22,17 +23,20 @@ from sparsecal._transformers.calls import cache_turned_on
 class Sparsified:
     """Masks that are in place, until `remove` or the end of a `with` block."""
 
-    def __init__(self, model: nn.Module, plan: Plan, kernels: bool, hold: bool = False) -> None:
+    def __init__(self, model: nn.Module, masking: Masking, kernels: bool, hold: bool) -> None:
+        masks: Any = masking.masks
+        prefix, plan = masking.dense_prefix, masking.plan
+        if plan is None and (kernels or hold or holds_masks(model)):
+            raise InputError(NO_RULE)
         self._plan, self._in_block = plan, False
         # Training decodes nothing, so its tokens stand in for the decoded ones.
-        prefix = DEFAULT_DENSE_PREFIX if hold and plan.dense_prefix == PROMPT else plan.dense_prefix
-        masks, positions = build_masks(find_sites(model), plan), Positions(model, prefix)
-        self._hold = Hold(model, masks, plan, positions) if hold else None
+        positions = Positions(model, DEFAULT_DENSE_PREFIX if hold and prefix == PROMPT else prefix)
+        self._hold = Hold(model, masks, plan, positions) if hold and plan else None
         self._replace_earlier(model)
         with ExitStack() as undo:
             undo.callback(forget_compiled_graphs)
             undo.callback(setattr, positions, "removed", True)
-            if holds_masks(model):
+            if plan and holds_masks(model):
                 from sparsecal._loaded.state import replacing_masks  # late: numba is slow to import
 
                 taken = undo.enter_context(replacing_masks(model, masks, plan, kernels, hold))
@@ -49,6 +53,8 @@ class Sparsified:
             undo.enter_context(tap)
             if self._hold:
                 tap.add(undo.enter_context(self._hold).counters)
+            elif plan and plan.is_held and not holds_masks(model):
+                undo.enter_context(AdapterMasks(masking.masks, positions)).attach(model)
             remember(model, self)
             undo.callback(forget, self)
             self._undo = undo.pop_all()
@@ -70,6 +76,8 @@ class Sparsified:
             ...     masks.plan() == result.plan()
             True
         """
+        if self._plan is None:
+            raise InputError("these masks come from a rule, which has no plan")
         return self._hold.plan() if self._hold else self._plan
 
     @property
@@ -96,7 +104,7 @@ class Sparsified:
 
 def sparsify(
     model: nn.Module,
-    result: PlanSource,
+    result: PlanSource | KeepRule,
     *,
     dense_prefix: DensePrefix | None = None,
     clip: bool | None = None,
@@ -110,7 +118,8 @@ def sparsify(
     Args:
         model: It is changed in place. A second call replaces the first one's masks. A model from
             `load_model` gets its own back afterwards, or under `hold` keeps the held ones.
-        result: A result, a plan, a run's folder or a {name: threshold} mapping.
+        result: A result, a plan, a run's folder or a {name: threshold} mapping; or a rule, as
+            in `sparsecal.rules`.
         dense_prefix, clip, include, exclude: As for `Result.plan`, with the same defaults.
             With a plan, leave them out: one that contradicts it is an error.
         kernels: Skip the weights of masked inputs while decoding, which makes it faster.
@@ -123,7 +132,7 @@ def sparsify(
     """
     if hold and kernels:
         raise InputError("hold is for training and kernels for decoding: give only one of them")
-    plan = resolve_plan(
+    masking = resolve_masking(
         result,
         find_sites(model),
         dense_prefix=dense_prefix,
@@ -131,4 +140,4 @@ def sparsify(
         include=include,
         exclude=exclude,
     )
-    return Sparsified(model, plan, kernels, hold)
+    return Sparsified(model, masking, kernels, hold)

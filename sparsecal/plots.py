@@ -153,7 +153,7 @@ def tradeoff(
     thresholds = run.thresholds
     if layer is None:
         counted = [record for record in run.records if record.observed]
-        masked = [record for record in counted if record.layer.masked_by_default] or counted
+        masked = [record for record in counted if run.settings.masks(record.layer)] or counted
         if not any(thresholds[record.layer.name] for record in masked):
             raise InputError("no threshold is above zero, so none can be scaled: name a layer")
         chosen, x = 1.0, 2 ** np.linspace(-4, 4, 81)
@@ -256,7 +256,8 @@ def quality(
     frame = sweep if isinstance(sweep, pd.DataFrame) else Result(run_of(sweep)).sweep_frame()
     if frame is None:
         raise InputError("this run holds no sweep: run `sparsecal sweep` on its folder")
-    offered = tuple(column for column in _METRICS if column in frame)
+    own = (str(column) for column in frame if str(column).startswith("metric_"))
+    offered = (*(column for column in _METRICS if column in frame), *own)
     if not offered or not {"sparsity", "allocate"} <= set(frame):
         raise InputError("this frame holds no scores from sparsecal.sweep")
     metric = metric or offered[0]
@@ -275,7 +276,7 @@ def quality(
     if broken := len(frame) - len(finite):
         ax.plot([], [], " ", label=f"not finite: {broken} of {len(frame)}")
     axes.fit_y_scale(ax, [*finite[metric], *dense])
-    ax.set(xlabel="achieved sparsity", ylabel=_METRICS[metric])
+    ax.set(xlabel="achieved sparsity", ylabel=_METRICS.get(metric) or axes.text(metric))
     ax.legend(fontsize="small", edgecolor="none")
     axes.title(ax, "Quality against sparsity")
     return ax

@@ -21,7 +21,8 @@ matplotlib.use("agg")
 
 def public_members():
     found = {name: getattr(sparsecal, name) for name in [*sparsecal.__all__, "CalibrationCallback"]}
-    found |= {f"plots.{name}": getattr(sparsecal.plots, name) for name in sparsecal.plots.__all__}
+    for module in (sparsecal.plots, sparsecal.rules):
+        found |= {f"{module.__name__}.{name}": getattr(module, name) for name in module.__all__}
     for owner in (sparsecal.Calibrator, sparsecal.Plan, sparsecal.Result, Sparsified):
         names = (name for name in vars(owner) if name[0] != "_")
         found |= {f"{owner.__name__}.{name}": getattr(owner, name) for name in names}

@@ -1,5 +1,6 @@
 """A PEFT adapter's folder, such as a LoRA's, as the model that it makes of its base."""
 
+import copy
 import json
 import warnings
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from sparsecal._checkpoints.placement import first_line
 from sparsecal._errors import InputError, require
 from sparsecal._transformers.auto import find_file
+from sparsecal._transformers.models import forget_tie
 
 
 def base_of(name: str) -> str | None:
@@ -36,9 +38,27 @@ def merge(model: Any, name: str) -> Any:
         with warnings.catch_warnings(action="ignore"):
             # PEFT only warns of this, and would merge an adapter that does nothing.
             warnings.filterwarnings("error", "Found missing adapter keys")
-            return peft.PeftModel.from_pretrained(model, name).merge_and_unload()
+            head, table = model.get_output_embeddings(), model.get_input_embeddings()
+            is_tied = head is not None and head.weight is table.weight
+            tuned = peft.PeftModel.from_pretrained(model, name)
+            return _merge_apart(tuned, head) if is_tied else tuned.merge_and_unload()
     except Exception as error:  # PEFT, the Hub client, safetensors: each has its own
         raise InputError(f"cannot merge the adapter {name}: {first_line(error)[:300]}") from error
+
+
+def _merge_apart(tuned: Any, head: Any) -> Any:
+    """Merge so that an adapter on a tied head or embedding changes only the one that it is on."""
+    head.weight = copy.deepcopy(head.weight)
+    model = tuned.merge_and_unload()
+    head, table = model.get_output_embeddings(), model.get_input_embeddings()
+    is_same = head.weight.equal(table.weight)
+    if is_same:
+        head.weight = table.weight
+    for config in (model.config, model.config.get_text_config()):
+        config.tie_word_embeddings = is_same
+    if not is_same:
+        forget_tie(model, head)
+    return model
 
 
 def _fit_vocabulary(model: Any, weights: dict[str, Any]) -> None:

@@ -17,6 +17,7 @@ from sparsecal._data.pretokenized import IGNORED_LABEL
 from sparsecal._data.windows import PADDING, Windows
 from sparsecal._errors import InputError, name_some, require, warn
 from sparsecal._transformers.auto import find_file, text_class
+from sparsecal._transformers.models import context_of
 
 DEFAULT_SEQ_LEN = 512
 _PACKAGES = {"compressed-tensors": "compressed_tensors", "bitsandbytes": "bitsandbytes"}
@@ -72,7 +73,10 @@ class Checkpoint:
         """An adapter's own, or else its base's, with a chat template from wherever there is one."""
         names = list(dict.fromkeys((self.name, self._weights)))
         owners = (name for name in names[:-1] if find_file(name, "tokenizer_config.json"))
-        tokenizer = self._fetch(transformers.AutoTokenizer, next(owners, self._weights))
+        tokenizer = self._fetch(transformers.AutoTokenizer, owner := next(owners, self._weights))
+        if type(tokenizer).__name__ == "MistralCommonBackend":
+            # It has no chat template, and reads special tokens in a text as plain letters.
+            tokenizer = self._fetch(transformers.TokenizersBackend, owner)
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # made up from no files
             raise InputError(f"{self.name} has no tokenizer: save one beside the model")
         # Multimodal checkpoints keep the template with their processor, in one of three files.
@@ -96,10 +100,7 @@ class Checkpoint:
 
     def seq_len(self, wanted: int | None) -> int:
         """The length asked for if the model allows it; by default 512, or all that it allows."""
-        config = self.config.get_text_config()
-        limit = getattr(config, "max_position_embeddings", None) or 1 << 40
-        if limit < 0:  # XLNet's way to say that there is none
-            limit = 1 << 40
+        limit = context_of(self.config)
         if limit - 2 == self.tokenizer.model_max_length:  # RoBERTa's positions start at 2
             limit -= 2
         if wanted is not None and wanted > limit:

@@ -1,6 +1,5 @@
 """Where a model's weights go, and in which precision."""
 
-import re
 from dataclasses import dataclass
 from functools import cache
 from tempfile import TemporaryDirectory
@@ -9,15 +8,13 @@ from typing import Any
 import psutil
 import torch
 
-from sparsecal._errors import InputError, require
+from sparsecal._errors import InputError, parse_size, require
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _FAST_WITH = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
     torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
 }
-_SIZE_UNITS = {"": 1, "b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12}
-_SIZE_UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 
 
 @dataclass(frozen=True)
@@ -58,13 +55,6 @@ def check_placement(placement: Placement) -> None:
             raise InputError("--max-memory needs --device auto")
     if placement.device != "auto":
         _device(placement.device)
-
-
-def parse_size(text: str) -> int:
-    found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *([a-z]*)", text.strip().lower())
-    if not found or found[2] not in _SIZE_UNITS:
-        raise InputError(f"--max-memory takes a size such as 8GB or 512MiB, not {text!r}")
-    return int(float(found[1]) * _SIZE_UNITS[found[2]])
 
 
 def _device(name: str | None) -> torch.device:

@@ -11,7 +11,18 @@ import typer
 from typer.core import TyperGroup
 
 from sparsecal import __version__
-from sparsecal._cli import compare, evaluate, export, generate, merge, report, run, show, sweep
+from sparsecal._cli import (
+    compare,
+    evaluate,
+    export,
+    generate,
+    merge,
+    report,
+    run,
+    ship,
+    show,
+    sweep,
+)
 from sparsecal._cli.console import note
 from sparsecal._cli.failure import TRACEBACK_VARIABLE, explain
 from sparsecal._errors import InputError, SparsecalWarning
@@ -48,6 +59,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(ship.ship)
 app.command()(run.run)
 app.command()(show.show)
 app.command()(compare.compare)

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from sparsecal._cli import options as o
 from sparsecal._cli.console import print_json, print_table
-from sparsecal._cli.inputs import open_run
+from sparsecal._cli.inputs import open_run_or_export
 from sparsecal._cli.report import check_page
 from sparsecal._display.names import printable
 from sparsecal._run.files import write_bytes
@@ -15,7 +15,9 @@ from sparsecal._run.summary import summary
 
 
 def compare(
-    first: Annotated[Path, Argument(metavar="A", help="A run's folder.", show_default=False)],
+    first: Annotated[
+        Path, Argument(metavar="A", help="A run's folder, or an exported one.", show_default=False)
+    ],
     second: Annotated[Path, Argument(metavar="B", help="Another one.", show_default=False)],
     output: Annotated[
         Path | None, Option("--output", "-o", help="A page to write or replace.")
@@ -26,7 +28,7 @@ def compare(
     """Put two runs side by side: their settings, scores, and the layers that differ most."""
     if output is not None:
         check_page(output)
-    runs, names = (open_run(first), open_run(second)), (str(first), str(second))
+    runs, names = (open_run_or_export(first), open_run_or_export(second)), (str(first), str(second))
 
     from sparsecal._display import comparison
 

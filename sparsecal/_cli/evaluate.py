@@ -1,6 +1,7 @@
 """sparsecal eval"""
 
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -10,15 +11,19 @@ from sparsecal._cli.console import note, print_json, print_table, progress
 from sparsecal._cli.inputs import (
     Text,
     device_for,
+    find_checkpoint,
     is_other_model,
     load_weights,
     open_checkpoint,
+    open_export_checkpoint,
+    open_exported,
     open_run,
 )
 from sparsecal._data import SCORING_TEXT, Source
-from sparsecal._errors import warn
+from sparsecal._errors import InputError, warn
 from sparsecal._result import Result
 from sparsecal._run.files import EVALUATION
+from sparsecal._run.manifest import is_export
 from sparsecal._run.run import Run
 from sparsecal._run.scores import write_scores
 
@@ -54,7 +59,9 @@ def described(
 
 
 def _rows(scores: "Evaluation") -> list[tuple[str, str]]:
-    rows = [("sparsity", f"{scores.sparsity:.4f}")]
+    from sparsecal._display.overview import both_shares
+
+    rows = [("sparsity", both_shares(scores.sparsity, scores.overall_sparsity, ".4f"))]
     if scores.bits_read is not None:
         rows.append(("bits read a weight", f"{scores.bits_read:.2f}"))
     if scores.perplexity and scores.dense_perplexity:
@@ -70,8 +77,45 @@ def _rows(scores: "Evaluation") -> list[tuple[str, str]]:
     return rows
 
 
+def _print(scores: "Evaluation", as_json: bool, layers: bool) -> None:
+    if as_json:
+        print_json(asdict(scores))
+    else:
+        shares = scores.layer_sparsity.items() if layers else ()
+        print_table([*((name, f"{share:.4f}") for name, share in shares), *_rows(scores)], left=2)
+
+
+def _of_export(
+    folder: Path,
+    original: str | None,
+    trust_remote_code: bool,
+    text: Text,
+    batch_size: int,
+    simulate: str | None,
+    **loading: Any,
+) -> "Evaluation":
+    """The exported weights and masks, against the model that they were made from."""
+    from sparsecal._checkpoints.placement import DTYPES
+    from sparsecal._scoring import evaluate as scoring
+
+    own = open_export_checkpoint(folder)
+    options = own.config.quantization_config
+    if not (original := original or options.get("original")):
+        raise InputError(f"{folder} names no model on the Hub: give the original with -m")
+    checkpoint = find_checkpoint(original, trust_remote_code)
+    loading["device"] = device_for(options["weights"], loading["device"])
+    reference = load_weights(checkpoint, **loading)
+    dtype = next((name for name, each in DTYPES.items() if each == reference.dtype), "auto")
+    sparse = open_exported(folder, dtype)
+    sparse.to("cpu" if reference.device.type == "meta" else reference.device)
+    prefix = sparse.config.quantization_config["dense_prefix"]
+    batches = progress(own.batches(text.windows(own, prefix), batch_size), "scoring")
+    scores = scoring.evaluate(sparse, None, batches, reference=reference, simulate=simulate)
+    return described(scores, text, own, sparse, loading["dtype"])
+
+
 def evaluate(
-    run: o.RunFolder,
+    run: o.RunOrExport,
     data: o.Data = None,
     sparsity: o.OtherSparsity = None,
     layers: Annotated[bool, Option("--layers", help="Print each layer's sparsity too.")] = False,
@@ -86,6 +130,7 @@ def evaluate(
     split: o.Split = None,
     text_column: o.TextColumn = None,
     encoding: o.Encoding = None,
+    chat_template_kwargs: o.ChatTemplateKwargs = None,
     assistant_only: o.AssistantOnly = False,
     num_samples: o.NumSamples = None,
     seq_len: o.SeqLen = None,
@@ -99,11 +144,19 @@ def evaluate(
     trust_remote_code: o.TrustRemoteCode = False,
     json: o.Json = False,
 ) -> None:
-    """Measure what a run's masks cost, on held-out text."""
+    """Measure what a run's masks, or an exported model, lose on held-out text."""
     source = Source(
         tuple(data or ()), dataset, dataset_config, split, text_column, encoding, assistant_only
     )
+    source = replace(source, template_options=chat_template_kwargs or {})
     text = Text(source, num_samples, seq_len, sampling, seed).checked(SCORING_TEXT)
+    if is_export(run):
+        if any([sparsity is not None, weights, clip, dense_prefix != 1, include, exclude]):
+            raise InputError(f"{run} is an export: its weights and its plan cannot be changed")
+        loading = {"dtype": dtype, "device": device, "max_memory": max_memory}
+        found = _of_export(run, model, trust_remote_code, text, batch_size, simulate, **loading)
+        _print(found, json, layers)
+        return
     result, device = open_run(run, sparsity), device_for(weights, device)
     warn_if_seen(result, text)
     checkpoint = open_checkpoint(result, model, trust_remote_code)
@@ -125,11 +178,7 @@ def evaluate(
         weights=weights,
     )
     scores = described(scores, text, checkpoint, loaded, dtype)
-    if json:
-        print_json(asdict(scores))
-    else:
-        shares = scores.layer_sparsity.items() if layers else ()
-        print_table([*((name, f"{share:.4f}") for name, share in shares), *_rows(scores)], left=2)
+    _print(scores, json, layers)
     altered = weights or clip or include or exclude or dense_prefix != 1 or not is_own
     altered = altered or scores.simulate != result.settings.simulate
     if result.folder is None and result.settings.sparsity is None:

@@ -2,19 +2,17 @@
 
 import math
 from functools import partial
-from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Option
 
 from sparsecal._cli import options as o
 from sparsecal._cli.console import print_json, print_table
 from sparsecal._cli.inputs import (
     device_for,
-    find_checkpoint,
     load_weights,
     open_checkpoint,
+    open_export_checkpoint,
     open_run,
 )
 from sparsecal._data import encode_prompt
@@ -29,22 +27,20 @@ if TYPE_CHECKING:
 _WARMING = 9  # tokens of a prompt, which take the kernels that a longer one takes
 
 
-def _encode(checkpoint: "Checkpoint", prompt: str, chat: bool, new_tokens: int) -> list[int]:
-    ids = encode_prompt(checkpoint.tokenizer, prompt, chat=chat)
+def _encode(
+    checkpoint: "Checkpoint", prompt: str, chat: bool, options: Any, new_tokens: int
+) -> list[int]:
+    from sparsecal._transformers.models import context_of
+
+    ids = encode_prompt(checkpoint.tokenizer, prompt, chat=chat, options=options)
     if not ids:
         raise InputError("the prompt has no tokens")
-    limit = getattr(checkpoint.config.get_text_config(), "max_position_embeddings", None) or 0
-    if 0 < limit < len(ids) + new_tokens:
+    if (limit := context_of(checkpoint.config)) < len(ids) + new_tokens:
         raise InputError(
             f"{len(ids)} tokens of prompt and {new_tokens} new ones are more than "
             f"{checkpoint.name} allows ({limit})"
         )
     return ids
-
-
-def _open_export(folder: Path) -> "Checkpoint":
-    import_module("sparsecal._loaded.quantizer")  # transformers then needs no code from the folder
-    return find_checkpoint(str(folder), trust_remote_code=False)
 
 
 def _require_causal(model: Any, name: str) -> None:
@@ -72,6 +68,7 @@ def _print_figures(figures: dict[str, Any]) -> None:
     formats = {
         "tokens": "d",
         "tokens_per_second": ".1f",
+        "seconds_to_first_token": ".3f",
         "sparsity": ".4f",
         "path": "",
         "reason": "",
@@ -88,9 +85,10 @@ def _print_figures(figures: dict[str, Any]) -> None:
 
 
 def generate(
-    run: Annotated[Path, Argument(help="A run's folder, or an exported one.", show_default=False)],
+    run: o.RunOrExport,
     prompt: Annotated[str, Option("--prompt", "-p", help="The text to continue.")],
     chat: Annotated[bool, Option("--chat", help="Put the prompt in the chat template.")] = False,
+    chat_template_kwargs: o.ChatTemplateKwargs = None,
     weights: o.Weights = None,
     max_new_tokens: Annotated[int, Option(min=1, help="The most tokens to add.")] = 64,
     temperature: Annotated[float, Option(min=0, help="0 takes the likeliest token.")] = 0,
@@ -113,6 +111,8 @@ def generate(
     """Continue a prompt with the sparse kernels, and report the speed and sparsity."""
     if not (temperature == 0 or 1e-6 <= temperature < math.inf):
         raise InputError(f"--temperature must be 0, or finite and from 1e-6, not {temperature}")
+    if chat_template_kwargs and not chat:
+        raise InputError("--chat-template-kwargs needs --chat")
     options: dict[str, Any] = {
         "dense_prefix": dense_prefix,
         "clip": clip,
@@ -125,8 +125,8 @@ def generate(
     elif any([sparsity is not None, model, max_memory, dense_prefix != 1, clip, include, exclude]):
         raise InputError(f"{run} is an export: its model and its plan cannot be changed")
     else:
-        result, checkpoint = None, _open_export(run)
-    prompt_ids = _encode(checkpoint, prompt, chat, max_new_tokens)
+        result, checkpoint = None, open_export_checkpoint(run)
+    prompt_ids = _encode(checkpoint, prompt, chat, chat_template_kwargs, max_new_tokens)
     device = device_for(weights, device)
 
     import torch
@@ -166,6 +166,7 @@ def generate(
         "text": tokenizer.decode(out[0, ids.numel() :], skip_special_tokens=True),
         "tokens": watch.tokens,
         "tokens_per_second": watch.tokens_per_second,
+        "seconds_to_first_token": watch.seconds_to_first_token,
         "sparsity": None,
         "path": "dense",
         "reason": "--dense was given",

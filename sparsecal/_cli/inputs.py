@@ -4,6 +4,7 @@ import os
 import tempfile
 import time
 from dataclasses import dataclass, replace
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -11,6 +12,7 @@ from sparsecal._cli.console import note
 from sparsecal._data import Source, Windows, draw_windows
 from sparsecal._errors import InputError, check_sparsity, warn
 from sparsecal._run.files import check_free, write_error
+from sparsecal._run.manifest import is_export
 from sparsecal._run.plan import PROMPT, DensePrefix
 from sparsecal._run.run import Run
 from sparsecal._run.store import load_run
@@ -71,15 +73,41 @@ def open_run(folder: Path, sparsity: float | None = None) -> Run:
     return result.with_sparsity(sparsity)
 
 
-def find_checkpoint(name: str, trust_remote_code: bool) -> "Checkpoint":
-    """The checkpoint, with transformers' own logs and progress bars turned off."""
+def _silence_transformers() -> None:
     import transformers
-
-    from sparsecal._checkpoints.checkpoint import Checkpoint
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+
+
+def find_checkpoint(name: str, trust_remote_code: bool) -> "Checkpoint":
+    _silence_transformers()
+    from sparsecal._checkpoints.checkpoint import Checkpoint
+
     return Checkpoint(name, trust_remote_code)
+
+
+def open_export_checkpoint(folder: Path) -> "Checkpoint":
+    import_module("sparsecal._loaded.quantizer")  # transformers then needs no code from the folder
+    return find_checkpoint(str(folder), trust_remote_code=False)
+
+
+def open_exported(folder: Path, dtype: str = "auto") -> Any:
+    _silence_transformers()
+    from sparsecal._loaded.folder import open_export
+
+    return open_export(folder, dtype)
+
+
+def open_run_or_export(folder: Path, sparsity: float | None = None) -> Run:
+    """An export comes as a run with no counts."""
+    if not is_export(folder):
+        return open_run(folder, sparsity)
+    if sparsity is not None:
+        raise InputError(f"{folder} is an export: its sparsity cannot be changed")
+    from sparsecal._shipping.view import as_run
+
+    return as_run(open_exported(folder))
 
 
 def open_checkpoint(result: Run, model: str | None, trust_remote_code: bool) -> "Checkpoint":

@@ -6,10 +6,15 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
+from sparsecal._data.messages import template_options
+from sparsecal._errors import InputError
 from sparsecal._run import widths
 from sparsecal._run.plan import MAX_DENSE_PREFIX, PROMPT, check_dense_prefix
 
 RunFolder = Annotated[Path, Argument(help="A run's folder.", show_default=False)]
+RunOrExport = Annotated[
+    Path, Argument(help="A run's folder, or an exported one.", show_default=False)
+]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is at the output.")]
 OtherSparsity = Annotated[
@@ -47,6 +52,21 @@ TextColumn = Annotated[
 ]
 AssistantOnly = Annotated[
     bool, Option("--assistant-only", help="Score only the replies in the chats.")
+]
+
+
+def _template_options(text: str) -> dict[str, Any]:
+    try:
+        return template_options(text)
+    except InputError:
+        raise BadParameter(
+            f'give JSON such as {{"enable_thinking": false}}, not {text!r}'
+        ) from None
+
+
+ChatTemplateKwargs = Annotated[
+    Any,
+    Option(parser=_template_options, metavar="JSON", help="Variables for the chat template."),
 ]
 Encoding = Annotated[str | None, Option(help="The files' encoding, if not UTF-8.")]
 NumSamples = Annotated[

@@ -7,7 +7,7 @@ from typer import Option
 
 from sparsecal._cli import options as o
 from sparsecal._cli.console import print_json
-from sparsecal._cli.inputs import check_output, open_run
+from sparsecal._cli.inputs import check_output, open_run_or_export
 from sparsecal._errors import InputError, require
 from sparsecal._run.files import write_bytes
 
@@ -20,7 +20,7 @@ def check_page(output: Path) -> None:
 
 
 def report(
-    run: o.RunFolder,
+    run: o.RunOrExport,
     output: Annotated[Path, Option("--output", "-o", help="The page to write or replace.")] = Path(
         "report.html"
     ),
@@ -29,7 +29,7 @@ def report(
 ) -> None:
     """Write one HTML page about a run, which works offline."""
     check_page(output)
-    result = open_run(run, sparsity)
+    result = open_run_or_export(run, sparsity)
 
     from sparsecal._report import page
 

@@ -83,6 +83,7 @@ def run(
     split: o.Split = None,
     text_column: o.TextColumn = None,
     encoding: o.Encoding = None,
+    chat_template_kwargs: o.ChatTemplateKwargs = None,
     num_samples: o.NumSamples = None,
     seq_len: o.SeqLen = None,
     batch_size: o.BatchSize = 1,
@@ -101,6 +102,7 @@ def run(
     """Calibrate a model on text, and write its thresholds."""
     target = parse_target(sparsity or ["0.5"])
     source = Source(tuple(data or ()), dataset, dataset_config, split, text_column, encoding)
+    source = replace(source, template_options=chat_template_kwargs or {})
     text = Text(source, num_samples, seq_len, sampling, seed).checked(CALIBRATION_TEXT)
     if resume and (output is None or not output.is_dir()):
         raise InputError("--resume needs -o with the folder of the unfinished run")

@@ -10,7 +10,7 @@ from typer import Option
 
 from sparsecal._cli import options as o
 from sparsecal._cli.console import print_json, print_table
-from sparsecal._cli.inputs import open_run
+from sparsecal._cli.inputs import open_run_or_export
 from sparsecal._display.names import printable
 from sparsecal._errors import InputError
 from sparsecal._run.concerns import concerns
@@ -73,7 +73,7 @@ def _saved_at(run: Path) -> list[int]:
 
 def _watch(run: Path, sparsity: float | None, layers: bool) -> None:
     while True:
-        saved_at, result = _saved_at(run), open_run(run, sparsity)
+        saved_at, result = _saved_at(run), open_run_or_export(run, sparsity)
         if sys.stdout.isatty():
             print(_CLEAR_SCREEN, end="")
         print_summary(result, layers)
@@ -85,7 +85,7 @@ def _watch(run: Path, sparsity: float | None, layers: bool) -> None:
 
 
 def show(
-    run: o.RunFolder,
+    run: o.RunOrExport,
     sparsity: o.OtherSparsity = None,
     layers: Annotated[bool, Option("--layers", help="List every layer.")] = False,
     json: o.Json = False,
@@ -94,14 +94,14 @@ def show(
         bool, Option("--watch", help="Redraw as a live run saves its counts, until it ends.")
     ] = False,
 ) -> None:
-    """Sum up a run."""
+    """Sum up a run or an exported model."""
     if json + as_csv + watch > 1:
         raise InputError("give only one of --json, --csv and --watch")
     if watch:
         _watch(run, sparsity, layers)
     elif json:
-        _print_json(open_run(run, sparsity), layers)
+        _print_json(open_run_or_export(run, sparsity), layers)
     elif as_csv:
-        _print_csv(open_run(run, sparsity))
+        _print_csv(open_run_or_export(run, sparsity))
     else:
-        print_summary(open_run(run, sparsity), layers)
+        print_summary(open_run_or_export(run, sparsity), layers)

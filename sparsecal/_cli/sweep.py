@@ -1,10 +1,8 @@
 """sparsecal sweep"""
 
-import math
-from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -22,6 +20,7 @@ from sparsecal._cli.inputs import (
 )
 from sparsecal._data import SCORING_TEXT, Source
 from sparsecal._errors import InputError, check_sparsity
+from sparsecal._run.budget import budget_of, search
 from sparsecal._run.files import EVALUATION, SWEEP
 from sparsecal._run.run import Run
 from sparsecal._run.scores import Evaluation, write_scores
@@ -30,11 +29,11 @@ from sparsecal._run.store import save_run
 Row = dict[str, Any]
 Scored = tuple[Run, Evaluation]
 
-_HIGHEST_PERCENT = 95
 _COLUMNS = {
     "target": "g",
     "allocate": "",
     "sparsity": ".3f",
+    "overall_sparsity": ".3f",
     "bits_read": ".2f",
     "perplexity": ".2f",
     "dense_perplexity": ".2f",
@@ -55,51 +54,6 @@ def _parse_share(text: str) -> float:
     return budget
 
 
-class _Budget(NamedTuple):
-    """The most that a target may cost. None is no limit."""
-
-    ppl_increase: float | None
-    kl: float | None
-
-    def allows(self, scores: Evaluation) -> bool:
-        if self.ppl_increase is not None:
-            if scores.perplexity is None or scores.dense_perplexity is None:
-                raise InputError("--max-ppl-increase needs a model that has a perplexity")
-            if not scores.perplexity <= scores.dense_perplexity * (1 + self.ppl_increase):
-                return False
-        if self.kl is None:
-            return True
-        if scores.kl is None:
-            raise InputError("--max-kl needs a language model")
-        return scores.kl <= self.kl
-
-    def __str__(self) -> str:
-        perplexity = self.ppl_increase and f"{100 * self.ppl_increase:g}% more perplexity"
-        return " and ".join(filter(None, [perplexity, self.kl and f"a KL of {self.kl:g}"]))  # type: ignore[list-item]
-
-
-def _budget(max_ppl_increase: str | None, max_kl: float | None) -> _Budget | None:
-    if max_kl is not None and not 0 < max_kl < math.inf:
-        raise InputError(f"--max-kl takes a number above 0, such as 0.1, not {max_kl:g}")
-    share = None if max_ppl_increase is None else _parse_share(max_ppl_increase)
-    return None if share is None and max_kl is None else _Budget(share, max_kl)
-
-
-def _search(
-    score: Callable[[float], Scored], budget: _Budget
-) -> tuple[list[Scored], Scored | None]:
-    """Bisect whole percents for the highest target within budget. Returns all tried, and that."""
-    tried, best, low, high = {}, None, 0, _HIGHEST_PERCENT + 1
-    while high - low > 1:
-        middle = (low + high) // 2
-        tried[middle] = score(middle / 100)
-        if budget.allows(tried[middle][1]):
-            low, best = middle, tried[middle]
-        else:
-            high = middle
-    return [tried[percent] for percent in sorted(tried)], best
-
-
 def _naming(run: Run, model: str) -> Run:
     """The run, remembering the model that was scored, which `-m` may have named."""
     recipe = replace(run.settings.recipe, pretrained=True)
@@ -116,6 +70,8 @@ def _write(found: Scored, rows: list[Row], folder: Path, overwrite: bool, is_own
 
 def _print_rows(rows: list[Row]) -> None:
     columns = [column for column in _COLUMNS if column in rows[0]]
+    if all(abs(row["overall_sparsity"] - row["sparsity"]) < 5e-4 for row in rows):
+        columns.remove("overall_sparsity")
     cells = ([format(row[column], _COLUMNS[column]) for column in columns] for row in rows)
     print_table([columns, *cells], left=2)
 
@@ -147,6 +103,7 @@ def sweep(
     split: o.Split = None,
     text_column: o.TextColumn = None,
     encoding: o.Encoding = None,
+    chat_template_kwargs: o.ChatTemplateKwargs = None,
     assistant_only: o.AssistantOnly = False,
     num_samples: o.NumSamples = None,
     seq_len: o.SeqLen = None,
@@ -163,7 +120,7 @@ def sweep(
 ) -> None:
     """Score a range of targets from a run's stored counts."""
     targets = [check_sparsity(target) for target in sparsity or ()]
-    budget = _budget(max_ppl_increase, max_kl)
+    budget = budget_of(max_kl, None if max_ppl_increase is None else _parse_share(max_ppl_increase))
     if budget is None and output is not None:
         raise InputError("-o needs --max-ppl-increase or --max-kl: a plain sweep writes no run")
     if budget is not None and targets:
@@ -174,6 +131,7 @@ def sweep(
     source = Source(
         tuple(data or ()), dataset, dataset_config, split, text_column, encoding, assistant_only
     )
+    source = replace(source, template_options=chat_template_kwargs or {})
     text = Text(source, num_samples, seq_len, sampling, seed).checked(SCORING_TEXT)
     result, device = open_run(run), device_for(weights, device)
     warn_if_seen(result, text)
@@ -203,9 +161,9 @@ def sweep(
     if budget is None:
         scored, best = score(candidates, "scoring"), None
     else:
-        scored, best = _search(
-            lambda at: score(variants(chosen, [at])[:1], f"scoring {at}")[0], budget
-        )
+        found = search(lambda at: score(variants(chosen, [at])[:1], f"scoring {at}")[0][1], budget)
+        pairs = {at: (variants(chosen, [at])[0], scores) for at, scores in found.tried.items()}
+        scored, best = list(pairs.values()), pairs[found.best] if found.best else None
     flags: Row = {"weights": weights} if weights else {}  # that a run does not remember
     flags |= {} if dense_prefix == 1 else {"dense_prefix": dense_prefix}
     rows = [row | {"data": text.source.describe()} | flags for row in sweep_rows(scored)]

@@ -15,6 +15,7 @@ REPLIES = (
     *("completion", *CHOSEN, "output", "response", "revision", "answer", "generation"),
     *("message_2", "solution", "explanation", "completions", "answers", "summary", "message"),
 )
+TEMPLATE_OPTIONS = "chat_template_kwargs"
 TOOLS = ("tools", "functions")
 REPLY_MASKS = ("assistant_masks", "completion_mask", "labels")
 # An API's log keeps the request and the response inside these. Requests come first.
@@ -26,7 +27,7 @@ _SUFFICIENT |= {"request", "request_body", "unanswerable_question"}
 # These do so only beside a reply: alone, they may mean anything.
 _QUESTIONS = {*PROMPTS, *CONTEXTS, "input"}
 _KNOWN = _SUFFICIENT | _QUESTIONS | {*SYSTEMS, *REPLIES, *TOOLS, *REPLY_MASKS, *ENVELOPES}
-_KNOWN |= {"history", "choices", "attention_mask", "model", "error"}
+_KNOWN |= {"history", "choices", "attention_mask", "model", "error", TEMPLATE_OPTIONS}
 
 
 def is_readable(names: Collection[str], wanted: tuple[str, ...] = ()) -> bool:

@@ -40,7 +40,7 @@ class Corpus:
 
     def __init__(self, source: Source, tokenizer: Any, length: int, vocabulary: int | None) -> None:
         self.source, self.length, self.vocabulary = source, length, vocabulary
-        self.template, self.findings = Template(tokenizer), Findings()
+        self.template, self.findings = Template(tokenizer, source.template_options), Findings()
         self.encode = self.template.encode
         self.word = self.encode("a")
         wrapped = self.template.implied_bos + tokenizer("a")["input_ids"]

@@ -14,6 +14,7 @@ class Chat:
     messages: list[Message]
     tools: list[dict[str, Any]] = field(default_factory=list)
     needs_template: bool = True  # a question and its answer also make sense as plain text
+    options: dict[str, Any] = field(default_factory=dict)  # for the template, such as thinking off
 
 
 @dataclass(frozen=True)

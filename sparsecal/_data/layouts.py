@@ -7,7 +7,14 @@ from typing import Any
 from sparsecal._data import columns
 from sparsecal._data.documents import Chat, Example, Findings, Message, Passage
 from sparsecal._data.logs import flattened, is_filled
-from sparsecal._data.messages import as_messages, clean, decoded, read_messages, read_tools
+from sparsecal._data.messages import (
+    as_messages,
+    clean,
+    decoded,
+    read_messages,
+    read_tools,
+    template_options,
+)
 from sparsecal._data.pretokenized import read_tokens
 from sparsecal._data.source import Source
 from sparsecal._errors import InputError
@@ -200,10 +207,10 @@ class _Fields:
                 self.findings.leave_out(column)
                 for message in messages:
                     message["content"] = message["content"].replace(placeholder, "")
-        tools = self.take(*columns.TOOLS)
+        tools, options = self.take(*columns.TOOLS), self.take(columns.TEMPLATE_OPTIONS)
         self.findings.recognise(layout, *self.used)
         tools = read_tools(tools, self.findings) if tools else []
-        return Chat(self.where, messages, tools, needs_template)
+        return Chat(self.where, messages, tools, needs_template, template_options(options))
 
 
 def _continues(prompt: str, completion: str) -> bool:

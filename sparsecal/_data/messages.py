@@ -87,6 +87,14 @@ def read_tools(value: Any, findings: Findings) -> list[dict[str, Any]]:
     return tools
 
 
+def template_options(value: Any) -> dict[str, Any]:
+    """`chat_template_kwargs`. A table gives a null for a name that only other rows have."""
+    options = decoded(value or {})
+    if not isinstance(options, dict) or not all(isinstance(name, str) for name in options):
+        raise InputError(f"chat_template_kwargs must be a JSON object, not {value!r:.60}")
+    return {name: each for name, each in options.items() if each is not None}
+
+
 def clean(text: str) -> str:
     """The text with Unix line ends."""
     try:

@@ -3,8 +3,9 @@
 import io
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from sparsecal._data.arrow import is_saved_dataset
 from sparsecal._data.formats import ARROW, PLAIN, SUFFIXES, suffix_of
@@ -31,6 +32,7 @@ class Source:
     encoding: str | None = None  # None is UTF-8, with or without a byte-order mark
     assistant_only: bool = False  # only the replies are scored
     marks_replies: bool = False  # in the same way, but text that has no reply is kept too
+    template_options: dict[str, Any] = field(default_factory=dict)  # a row's own come first
 
     @property
     def finds_replies(self) -> bool:

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
+from inspect import signature
+from itertools import takewhile
 from typing import Any
 
 from sparsecal._data.documents import Chat, Message
@@ -18,19 +20,22 @@ _PROBE = Chat("", [{"role": "user", "content": "a"}, _STAND_IN])
 _GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
 
 
-def encode_prompt(tokenizer: Any, prompt: str, *, chat: bool = False) -> list[int]:
+def encode_prompt(
+    tokenizer: Any, prompt: str, *, chat: bool = False, options: dict[str, Any] | None = None
+) -> list[int]:
     """The token ids from which a model continues a prompt.
 
     Args:
         tokenizer: The model's tokenizer.
         prompt: The user's text.
         chat: Put it in the chat template as a user's turn, ready for the reply.
+        options: Further variables for that template.
     """
     try:
         prompt.encode()
     except UnicodeEncodeError:
         raise InputError("the prompt is not valid UTF-8") from None
-    template = Template(tokenizer)
+    template = Template(tokenizer, options)
     if not chat:
         return template.implied_bos + tokenizer(prompt, verbose=False)["input_ids"]
     if not template.exists:
@@ -45,13 +50,19 @@ def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     return next(differences, min(len(first), len(second)))
 
 
+def _changed(text: str, other: str) -> Span:
+    """The part of a text that is not in another, which is alike before and after it."""
+    start = common_length(other, text)
+    return start, len(text) - common_length(other[start:][::-1], text[start:][::-1])
+
+
 def _in_parts(messages: list[Message]) -> list[Message]:
     return [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
 
 
 class Template:
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, options: dict[str, Any] | None = None) -> None:
+        self.tokenizer, self._options = tokenizer, options or {}
         self.exists = bool(getattr(tokenizer, "chat_template", None))
 
     def encode(self, text: str) -> list[int]:
@@ -63,18 +74,27 @@ class Template:
             raise InputError(
                 f"{chat.where}: the model has no chat template; use one that does, or plain text"
             )
-        messages = messages or chat.messages
+        messages, variables = messages or chat.messages, self._options | chat.options
+        if taken := sorted(self._reserved.intersection(variables)):
+            raise InputError(
+                f"{chat.where}: chat_template_kwargs may set a template's variables, not {taken[0]}"
+            )
         try:
             rendered = self.tokenizer.apply_chat_template(
                 _in_parts(messages) if self._wants_parts else messages,
                 tools=chat.tools or None,
-                **{"tokenize": False} | options,
+                **variables | {"tokenize": False} | options,
             )
             if isinstance(rendered, str):
                 rendered.encode()  # half a surrogate pair in a tool would crash the tokenizer
         except Exception as error:  # a template is a program, and may raise anything
             raise InputError(f"{chat.where}: cannot format this chat: {one_line(error)}") from error
         return rendered
+
+    @cached_property
+    def _reserved(self) -> set[str]:
+        """Arguments that would change how a chat is tokenized, or which template runs."""
+        return set(signature(self.tokenizer.apply_chat_template).parameters) - {"documents"}
 
     @cached_property
     def implied_bos(self) -> list[int]:
@@ -101,7 +121,25 @@ class Template:
             if message["role"] == "assistant":
                 start, end = self._find_reply(chat, index, text)
                 ending = next((e for e in self._endings if text.startswith(e, end)), "")
-                yield start, end + len(ending)
+                for first, last in self._find_results(chat, index, text, start):
+                    if first < end:
+                        yield from [(start, first)] if start < first else []
+                        start = max(start, min(last, end))
+                if start < end + len(ending):
+                    yield start, end + len(ending)
+
+    def _find_results(self, chat: Chat, index: int, text: str, start: int) -> list[Span]:
+        """Where the tools' results stand that follow a reply. Gemma 4 puts them inside its turn."""
+        before, after = chat.messages[: index + 1], chat.messages[index + 1 :]
+        results = list(takewhile(lambda message: message["role"] == "tool", after))
+        if not results:
+            return []
+        rest = after[len(results) :]
+        with suppress(InputError):  # without them, the words around each go too
+            if (span := _changed(text, self.render(chat, [*before, *rest])))[0] >= start:
+                return [span]
+        emptied = [each | {"content": _MARK} for each in results]
+        return [_changed(text, self.render(chat, [*before, *emptied, *rest]))]
 
     def _find_reply(self, chat: Chat, index: int, text: str) -> Span:
         """What changes in the text when a stand-in takes the reply's place.
@@ -116,8 +154,7 @@ class Template:
             opening = self.render(chat, before, add_generation_prompt=True)
             whole = self.render(chat, chat.messages[: index + 1])
             return common_length(opening, text), common_length(whole.rstrip(), text)
-        start = common_length(other, text)
-        return start, len(text) - common_length(other[start:][::-1], text[start:][::-1])
+        return _changed(text, other)
 
     @cached_property
     def _wants_parts(self) -> bool:

@@ -1,6 +1,7 @@
 """Layers that hold rounded weights, and turning a model's layers into them."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -121,6 +122,23 @@ def state_size(model: nn.Module) -> int:
     modules = (module for _, module in model.named_modules(remove_duplicate=False))
     packed = sum(getattr(module, name).numel() for module in modules for name in row_names(module))
     return packed + sum(each.numel() for _, each in model.named_parameters(remove_duplicate=False))
+
+
+def size_of(model: nn.Module, weights: Weights | None = None) -> int:
+    """The bytes that the model's weights take, once they are rounded to `weights`."""
+    chosen = (
+        _packable(model, weights, weights_read_outside(model, lambda _: None)) if weights else {}
+    )
+    widths = {model.get_submodule(name): WIDTHS[own] for name, own in chosen.items()}
+    rounded = (
+        math.prod(packing.packed_shape(each.in_features, each.out_features, widths[site.module]))
+        for site in find_sites(model)
+        if site.module in widths
+        for each in site.layers
+    )
+    gone = {each for module in widths for each in module.parameters() if each.dim() > 1}
+    packed = (getattr(module, name) for module in model.modules() for name in row_names(module))
+    return sum(rounded) + sum(each.nbytes for each in {*model.parameters(), *packed} - gone)
 
 
 def _packable(model: nn.Module, weights: Weights, read: set[Tensor]) -> dict[str, Weights]:

@@ -24,11 +24,19 @@ def cell(value: float | None, spec: str) -> str:
     return "-" if pd.isna(value) else format(value, spec)
 
 
+def both_shares(masked: float | None, overall: float | None, spec: str = ".3f") -> str:
+    """One figure, or both if some layers stay dense."""
+    if overall is None or cell(masked, spec) == cell(overall, spec):
+        return cell(masked, spec)
+    return f"{cell(masked, spec)} of the masked layers' inputs and {overall:{spec}} of all"
+
+
 def _sparsity(run: Run) -> str:
-    if run.settings.sparsity is None:
+    if run.achieved_sparsity is None and run.settings.sparsity is None:
         return "unknown: these thresholds came without their counts"
-    achieved = cell(run.achieved_sparsity, ".3f")
-    return f"target {in_words(run.settings.sparsity)}, achieved {achieved} on the calibration data"
+    target = "" if run.settings.sparsity is None else f"target {in_words(run.settings.sparsity)}, "
+    achieved = both_shares(run.achieved_sparsity, run.overall_sparsity)
+    return f"{target}achieved {achieved} on the calibration data"
 
 
 def _quality(scores: Evaluation) -> str:
@@ -66,12 +74,16 @@ def facts(run: Run) -> dict[str, str]:
         "sparsity": [_sparsity(run)],
         "coverage": [f"{len(run.thresholds)} of {len(run.records)} layers", share],
     }
+    if export := run.export:
+        parts["weights"] = [export["weights"] or "not rounded", f"{export['bytes'] / 1e6:,.0f} MB"]
+        parts["dense prefix"] = [str(export["dense_prefix"]), export["clip"] and "inputs clipped"]
+        parts["decodes"] = [export["decodes"]]
     if scores is not None:
         parts["quality"] = [_quality(scores)]
         parts["scored on"] = [
             scores.data,
             f"{scores.tokens:,} tokens" if scores.tokens else None,
-            f"at sparsity {scores.sparsity:.3f}",
+            f"at sparsity {both_shares(scores.sparsity, scores.overall_sparsity)}",
             scores.weights and f"with {scores.weights} weights",
             scores.simulate != settings.simulate and f"inputs rounded to {scores.simulate}",
         ]
@@ -92,7 +104,7 @@ def layer_frame(run: Run) -> pd.DataFrame:
         frame[["block", "kind"]] = list(grid.values())
     else:
         frame["kind"] = frame["role"]
-    frame["dense"] = [not record.layer.masked_by_default for record in run.records]
+    frame["dense"] = [not run.settings.masks(record.layer) for record in run.records]
     frame["outliers"] = frame["max"] / frame["threshold"].where(frame["threshold"] > 0)
     return frame
 

@@ -130,6 +130,11 @@ class Mask(nn.Module, Visitor):
             self._read()
         return self._limits
 
+    @property
+    def chosen(self) -> list[bool]:
+        """For each layer of the site, whether it has a threshold."""
+        return self.limits.chosen
+
     def _stamps(self) -> list[Any]:
         buffers: Any = self._buffers
         return [_stamp(buffers["thresholds"]), self.clips and _stamp(buffers["bounds"])]

@@ -33,6 +33,13 @@ def options_in(config: Any) -> dict[str, Any]:
     return getattr(config, _SPARE_KEY, None) or config.quantization_config
 
 
+def is_held(model: Any) -> bool:
+    """Whether a loaded model's thresholds come from training under `hold`."""
+    config = getattr(model, "config", None)
+    is_marked = hasattr(config, "_stock")  # a part of a model may have another config, or none
+    return is_marked and bool(options_in(config).get("is_held"))
+
+
 def update_config_file(folder: Path, **keys: Any) -> None:
     config = json.loads((folder / "config.json").read_bytes()) | keys
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")

@@ -19,7 +19,9 @@ from sparsecal._decode.report import WITHOUT_KERNELS, Decoding, report_of
 from sparsecal._decode.watch import Watch, held_tensors
 from sparsecal._errors import warn
 from sparsecal._hooks import experts
+from sparsecal._hooks.adapters import AdapterMasks
 from sparsecal._hooks.mask import Mask
+from sparsecal._loaded.config import is_held
 from sparsecal._model.positions import Positions, in_backward
 from sparsecal._model.sites import Site, find_sites
 from sparsecal._run.plan import DensePrefix
@@ -154,6 +156,8 @@ class Runtime:
             mask.rows_of, mask.on_train = partial(self._positions.rows, site), self._drop_kernels
             if site.product:
                 self._bindings.callback(experts.attach(site, mask, self._positions).remove)
+        if is_held(model):
+            self._bindings.enter_context(AdapterMasks(self._masks, self._positions)).attach(model)
         self._model, self._watch, self._limits = model, Watch(model, []), self._current_limits()
 
     def _unbind(self) -> None:

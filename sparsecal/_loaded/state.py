@@ -43,6 +43,7 @@ def put_masks(model: Any, masks: Mapping[Site, Mask], plan: Plan) -> Runtime:
         if not site.product:
             mask.hook_into(site.module)
     options = _describe(model, masks) | {name: getattr(plan, name) for name in _PLAN_OPTIONS}
+    options["is_held"] = plan.is_held
     options["guard"] = guard or choose_guard(model, options["masks"])
     set_options(model.config, options)
     guards = put_guard(model, options["guard"])
@@ -99,6 +100,7 @@ def replacing_masks(
             runtime = put_masks(each, own, plan)
             if hold:
                 undo.callback(runtime.configure, each, plan.dense_prefix, kernels=True)
+                undo.callback(options_in(each.config).update, is_held=True)
             else:
                 undo.callback(put_masks, each, *earlier)
             runtime.configure(
@@ -114,9 +116,17 @@ def dense_copy(model: Any) -> Any:
     return twin
 
 
+def taken_apart(model: nn.Module) -> tuple[Any, Plan]:
+    """A loaded model as a copy with no masks, and their plan."""
+    if not runtime_of(model):
+        raise InputError("this is a part of a loaded model, or holds one: give that model itself")
+    return dense_copy(model), plan_in(model)
+
+
 def plan_in(model: Any, options: Mapping[str, Any] | None = None) -> Plan:
     """The plan that a loaded model's masks apply at present."""
     options = options or options_in(model.config)
     dense_prefix, clip, include, exclude, simulate = (options[name] for name in _PLAN_OPTIONS)
     rules = rules_of(own_masks(model))
-    return Plan(rules, dense_prefix, clip, tuple(include), tuple(exclude), simulate)
+    globs, is_held = (tuple(include), tuple(exclude)), bool(options.get("is_held"))
+    return Plan(rules, dense_prefix, clip, *globs, simulate, is_held=is_held)

@@ -16,6 +16,8 @@ from sparsecal._model.positions import Positions
 from sparsecal._model.scopes import IGNORED_LABEL
 from sparsecal._model.sites import device_of, vocabulary_sizes
 from sparsecal._model.wrappers import unwrap
+from sparsecal._transformers.caches import cache_in
+from sparsecal._transformers.models import is_transformers_model
 
 Batch = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
 # Wraps one pass over the batches, given a word for it. The command line puts a bar here.
@@ -44,6 +46,10 @@ def forward(model: nn.Module, batch: Batch) -> Any:
     if is_a(model, "torch.nn.parallel.DistributedDataParallel"):
         model = model.get_submodule("module")
     args, kwargs = _arguments(model, to_device(model, batch))
+    if "position_ids" in kwargs and is_transformers_model(unwrap(model)):
+        # With a cache, transformers lets each packed document attend to those before it.
+        makes_cache = getattr(unwrap(model).config, "use_cache", False) and cache_in(kwargs) is None
+        kwargs = {"use_cache": False, **kwargs} if makes_cache else kwargs
     return model(*args, **kwargs)
 
 

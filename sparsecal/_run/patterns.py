@@ -12,6 +12,20 @@ def as_patterns(patterns: Patterns) -> tuple[str, ...]:
     return (patterns,) if isinstance(patterns, str) else tuple(patterns or ())
 
 
+def warn_if_unmatched(kind: str, pattern: str, names: Sequence[str]) -> bool:
+    """PEFT's names match the end of a layer's name, where a glob must match all of it."""
+
+    def matches(glob: str) -> bool:
+        return any(fnmatchcase(name, glob) for name in names)
+
+    if matches(pattern):
+        return False
+    wider = next(filter(matches, (f"*{pattern}", f"*{pattern}*")), None)
+    hint = f": did you mean {wider!r}?" if wider else ""
+    warn(f"the {kind} pattern {pattern!r} matches no linear layer{hint}")
+    return True
+
+
 def skip_reasons(
     names: Sequence[str], include: Patterns, exclude: Patterns, skip_raster: bool = True
 ) -> dict[str, str]:
@@ -19,8 +33,7 @@ def skip_reasons(
     include, exclude = as_patterns(include), as_patterns(exclude)
     for kind, patterns in (("include", include), ("exclude", exclude)):
         for pattern in patterns:
-            if not any(fnmatchcase(name, pattern) for name in names):
-                warn(f"the {kind} pattern {pattern!r} matches no linear layer")
+            warn_if_unmatched(kind, pattern, names)
     reasons = {}
     for name in names:
         included_by = [pattern for pattern in include if fnmatchcase(name, pattern)]

@@ -11,7 +11,7 @@ from typing import Any, Final, Literal, get_args
 import numpy as np
 
 from sparsecal._errors import InputError, name_some
-from sparsecal._run.layer import Layer, Role
+from sparsecal._run.layer import Layer, Role, mean_shares
 from sparsecal._run.mnn import renamed_for
 from sparsecal._run.patterns import Patterns, as_patterns, skip_reasons
 from sparsecal._run.run import Run
@@ -22,6 +22,15 @@ DEFAULT_DENSE_PREFIX = 1
 MAX_DENSE_PREFIX = 1 << 30
 _VERSION = 2  # the dense prefix of version 1 is always a number
 _BIAS_DTYPE = "<f4"
+NO_RULE = (
+    "a rule has no thresholds, which kernels, hold, sweeps, loaded models and exports need: "
+    "calibrate, and pass the result"
+)
+
+
+def is_rule(source: object) -> bool:
+    """Whether this is a function that chooses inputs, as those of `sparsecal.rules` are."""
+    return callable(source) and not hasattr(source, "named_modules")
 
 
 def check_dense_prefix(prefix: Any) -> DensePrefix:
@@ -83,6 +92,8 @@ class Plan:
     fingerprint: str | None = None  # of the weights that the thresholds fit
     # The run behind it, for sweeps, plots and a model card. It is neither stored nor compared.
     run: Run | None = field(default=None, compare=False)
+    # Training under `hold` gave LoRA adapters the masked input, so they go on getting it.
+    is_held: bool = False
 
     def __post_init__(self) -> None:
         check_dense_prefix(self.dense_prefix)
@@ -118,6 +129,7 @@ class Plan:
             "exclude": list(self.exclude),
             "simulate": self.simulate,
             "fingerprint": self.fingerprint,
+            "is_held": self.is_held,
             "layers": [_rule_to_dict(rule) for rule in self.rules],
         }
 
@@ -143,6 +155,7 @@ class Plan:
                 tuple(stored["exclude"]),
                 stored["simulate"],
                 stored["fingerprint"],
+                is_held=bool(stored.get("is_held")),
             )
         except InputError:
             raise
@@ -192,7 +205,7 @@ def _rules_of(source: Run | Mapping[str, float]) -> list[Rule]:
             record.layer,
             threshold,
             record.max,
-            record.seen.sparsity_at(threshold) if record.seen.count else None,
+            record.sparsity_at(threshold),
             None if record.bias is None else record.bias.astype(_BIAS_DTYPE).tobytes(),
         )
         for record in source.records
@@ -218,9 +231,20 @@ def fit_rules(rules: Iterable[Rule], layers: Sequence[Layer]) -> tuple[Rule, ...
         raise InputError(f"the model has no linear layer {name_some(lacking)}{hint}")
     for name, rule in by_name.items():
         was, now = ((each.out_features, each.in_features) for each in (rule.layer, own[name]))
-        if rule.layer.weights and was != now:
+        # A threshold is one of inputs, so it outlasts the new outputs of added tokens.
+        has_grown = own[name].role == "head" and was[1] == now[1] and not rule.packed_bias
+        if rule.layer.weights and was != now and not has_grown:
             raise InputError(f"the result is of another model: {name} was {was}, and is {now}")
     return tuple(replace(by_name[name], layer=own[name]) for name in own if name in by_name)
+
+
+def chosen_names(
+    layers: Sequence[Layer], include: Patterns, exclude: Patterns, also: Sequence[str] = ()
+) -> set[str]:
+    """The head, routers and adapters stay dense, unless `include` or `also` has them."""
+    left_out = skip_reasons([layer.name for layer in layers], include, exclude, skip_raster=False)
+    wanted = (each for each in layers if include or each.masked_by_default or each.name in also)
+    return {layer.name for layer in wanted}.difference(left_out)
 
 
 def make_plan(
@@ -240,23 +264,16 @@ def make_plan(
     else:
         rules = fit_rules(rules, layers)
     include, exclude = as_patterns(include), as_patterns(exclude)
-    left_out = skip_reasons([layer.name for layer in layers], include, exclude, skip_raster=False)
-    also_masked = run.settings.also_masked if run else ()
-    chosen = tuple(
-        rule
-        for rule in rules
-        if rule.layer.name not in left_out
-        and (include or rule.layer.masked_by_default or rule.layer.name in also_masked)
-    )
+    names = chosen_names(layers, include, exclude, run.settings.also_masked if run else ())
+    chosen = tuple(rule for rule in rules if rule.layer.name in names)
     origin = (run.settings.simulate, run.settings.fingerprint, run) if run else ()
     return Plan(chosen, dense_prefix, bool(clip), include, exclude, *origin)
 
 
 def mean_sparsity(plan: Plan) -> float | None:
     """Of the masked layers in calibration, by weight count. None for bare thresholds."""
-    known = [(r.sparsity, r.layer.weights) for r in plan.rules if r.sparsity is not None]
-    total = sum(weights for _, weights in known)
-    return sum(share * weights for share, weights in known) / total if total else None
+    known = {r.layer: (r.threshold, r.sparsity) for r in plan.rules if r.sparsity is not None}
+    return mean_shares(known).masked if known else None
 
 
 def options_of(plan: Plan) -> dict[str, Any]:

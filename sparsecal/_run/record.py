@@ -22,10 +22,14 @@ class Record:
     # For thresholds read from MNN's files, which come without counts.
     stated_threshold: float | None = None
     stated_max: float | None = None
+    stated_sparsity: float | None = None  # an exported model knows this too
 
     @property
     def observed(self) -> bool:
         return len(self.seen.keys) > 0 or self.stated_threshold is not None
+
+    def sparsity_at(self, threshold: float) -> float | None:
+        return self.seen.sparsity_at(threshold) if self.seen.count else self.stated_sparsity
 
     @property
     def tokens(self) -> float:

@@ -1,9 +1,10 @@
 """A run: the inner type behind the public `Result`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from sparsecal._errors import InputError
 from sparsecal._run.history import History
@@ -22,6 +23,7 @@ class Run:
     settings: Settings
     history: History = field(default_factory=History)
     folder: Path | None = None  # where it was loaded from, which is where its scores are kept
+    export: Mapping[str, Any] | None = None  # if it stands for an exported model: its settings
 
     @cached_property
     def thresholds(self) -> dict[str, float]:
@@ -50,6 +52,14 @@ class Run:
 
     @property
     def achieved_sparsity(self) -> float | None:
+        return self._shares and self._shares.masked
+
+    @property
+    def overall_sparsity(self) -> float | None:
+        return self._shares and self._shares.overall
+
+    @cached_property
+    def _shares(self) -> Any:
         return model_wide_sparsity(self.records, self.thresholds, self.settings)
 
     @property

@@ -29,7 +29,9 @@ class Evaluation:
     """
 
     sparsity: float
-    """Model-wide share of zero inputs, outside padding and the dense prefix."""
+    """The masked layers' share of zero inputs, outside padding and the dense prefix."""
+    overall_sparsity: float | None = None
+    """The same over all linear layers, where those that stay dense have no zeros."""
     perplexity: float | None = None
     dense_perplexity: float | None = None
     kl: float | None = None
@@ -39,8 +41,8 @@ class Evaluation:
     top1_agreement: float | None = None
     output_error: float | None = None
     """|sparse - dense| / |dense| over all outputs."""
-    metric: float | None = None
-    dense_metric: float | None = None
+    metric: float | dict[str, float] | None = None
+    dense_metric: float | dict[str, float] | None = None
     tokens: int = 0
     data: str = ""
     simulate: str | None = None
@@ -119,7 +121,8 @@ def _checked(scores: Any) -> Any:
             for name, share in scores[each.name].items():
                 _check_type(name, share, float | None)
         elif each.name in scores:
-            _check_type(each.name, scores[each.name], each.type)
+            kind = float | None if each.name.endswith("metric") else each.type
+            _check_type(each.name, scores[each.name], kind)
     return scores
 
 

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from sparsecal._run.histogram import EMPTY, Histogram
+from sparsecal._run.layer import Shares, mean_shares
 from sparsecal._run.record import Record
 from sparsecal._run.settings import Settings
 from sparsecal._run.targets import match, sparsity_of
@@ -116,11 +117,14 @@ def _by_sensitivity(shares: Sequence[_Share], sparsity: float) -> dict[str, floa
 
 def model_wide_sparsity(
     records: Sequence[Record], thresholds: Mapping[str, float], settings: Settings
-) -> float | None:
-    """The mean sparsity of the layers that the run masks, weighted by their weight counts."""
-    counted = [record for record in records if record.seen.count]
-    masked = [record for record in counted if settings.masks(record.layer)] or counted
-    if not masked:
-        return None
-    shares = [record.seen.sparsity_at(thresholds[record.layer.name]) for record in masked]
-    return float(np.average(shares, weights=[record.layer.weights for record in masked]))
+) -> Shares | None:
+    """Of the layers that the run masks by default."""
+    known = {
+        r.layer: (threshold, share)
+        for r in records
+        if (threshold := thresholds.get(r.layer.name)) is not None
+        and (share := r.sparsity_at(threshold)) is not None
+    }
+    masked = {layer: each for layer, each in known.items() if settings.masks(layer)} or known
+    dense = (r.layer for r in records if r.skipped or r.obstacle)
+    return mean_shares(masked, dense) if masked else None

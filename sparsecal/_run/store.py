@@ -8,6 +8,7 @@ from sparsecal._run import files, mnn, state_file
 from sparsecal._run.claim import Claim
 from sparsecal._run.files import PathLike
 from sparsecal._run.history import History
+from sparsecal._run.manifest import is_export
 from sparsecal._run.merge import pool
 from sparsecal._run.run import Run
 from sparsecal._run.scores import read_scores, write_scores
@@ -28,6 +29,8 @@ def load_run(folder: PathLike) -> Run:
         return Run(tuple(records), settings)  # with no `folder`, no scores are written there
     if not path.exists():
         raise InputError(f"{folder} does not exist")
+    if is_export(path):
+        raise InputError(f"{folder} is an exported model, which has no counts: give its run")
     raise InputError(f"{folder} holds no run: there is no {files.STATE} or {files.THRESHOLDS}")
 
 

@@ -29,24 +29,26 @@ def summary(run: Run) -> dict[str, Any]:
         "finished": settings.finished,
         "sparsity": as_given(settings.sparsity),
         "achieved_sparsity": run.achieved_sparsity,
+        "overall_sparsity": run.overall_sparsity,
         "coverage": run.coverage,
         "layers": len(run.records),
         "observed": len(run.thresholds),
         "gap": run.mean_gap,
         "evaluation": evaluation and asdict(evaluation),
         "warnings": [concern.text for concern in concerns(run)],
-    }
+    } | dict(run.export or {})
 
 
 def _row(run: Run, record: Record) -> dict[str, Any]:
     name, seen = record.layer.name, record.seen
     threshold = run.thresholds.get(name, math.nan)
+    sparsity = record.sparsity_at(threshold)
     largest = math.nan if record.max is None else record.max
     return {
         "name": name,
         "threshold": threshold,
         "max": largest,
-        "sparsity": seen.sparsity_at(threshold) if seen.count else math.nan,
+        "sparsity": math.nan if sparsity is None else sparsity,
         "count": seen.count,
         "nonfinite": seen.nonfinite,
         "status": record.status,

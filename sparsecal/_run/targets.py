@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from sparsecal._errors import InputError, check_sparsity, warn
+from sparsecal._run.patterns import warn_if_unmatched
 
 Sparsity = float | Mapping[str, float]  # as a user gives it
 # As a run keeps it. The globs are (glob, sparsity) pairs, because their order matters.
@@ -50,9 +51,7 @@ def warn_of_unused_globs(target: Target | None, names: Sequence[str]) -> None:
         return
     used = {match(target, name)[0] for name in names}
     for glob, _ in target:
-        if not any(fnmatchcase(name, glob) for name in names):
-            warn(f"the sparsity pattern {glob!r} matches no linear layer")
-        elif glob not in used and glob != "*":
+        if not warn_if_unmatched("sparsity", glob, names) and glob not in (*used, "*"):
             warn(f"the sparsity pattern {glob!r} has no effect: earlier ones match all its layers")
 
 

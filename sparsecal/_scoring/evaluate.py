@@ -7,9 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from sparsecal._errors import InputError
-from sparsecal._hooks.applied import require_dense
-from sparsecal._hooks.mask import Mask, build_masks, no_mask
+from sparsecal._hooks.applied import holds_masks, require_dense
+from sparsecal._hooks.mask import Mask, no_mask
 from sparsecal._hooks.precision import check_precision, rounding
+from sparsecal._hooks.rule import KeepRule
 from sparsecal._hooks.tap import Tap
 from sparsecal._model.batches import (
     Batch,
@@ -22,22 +23,23 @@ from sparsecal._model.batches import (
 )
 from sparsecal._model.positions import Positions
 from sparsecal._model.prompt import as_if_decoded
+from sparsecal._model.sequences import unpacked
 from sparsecal._model.sites import Site, find_sites, rounded_to
 from sparsecal._model.wrappers import unwrap
-from sparsecal._resolve import PlanSource, resolve_plan
+from sparsecal._resolve import Masking, PlanSource, check_prefix, resolve_masking, resolve_plan
 from sparsecal._run.patterns import Patterns
-from sparsecal._run.plan import DEFAULT_DENSE_PREFIX, PROMPT, DensePrefix, Plan
+from sparsecal._run.plan import PROMPT, DensePrefix, is_rule
 from sparsecal._run.scores import Evaluation
 from sparsecal._run.widths import Weights, check_weights
 from sparsecal._scoring.sums import ScoreSums
 from sparsecal._scoring.tokens import Scored, scored_tokens
 
-Metric = Callable[[Any, Any], float | Tensor]
+Metric = Callable[[Any, Any], float | Tensor | Mapping[str, float | Tensor]]
 
 
 def evaluate(
     model: nn.Module,
-    result: PlanSource | None,
+    result: PlanSource | KeepRule | None,
     batches: Iterable[Batch],
     *,
     metric: Metric | None = None,
@@ -54,10 +56,13 @@ def evaluate(
     A language model gets perplexity, KL and top-1 agreement, any other model its output error.
 
     Args:
-        model: The model to mask. It must have no masks on.
-        result: A result, a plan, a run's folder or a {name: threshold} mapping. None adds no masks.
+        model: The model to mask. It must have no masks on, unless it is a loaded model, which
+            is scored as it is against a `reference`.
+        result: A result, a plan, a run's folder, a {name: threshold} mapping or a rule. None adds
+            no masks.
         batches: Data that calibration did not see. Where `labels` are -100, no figure counts.
-        metric: `metric(output, batch)` adds a figure of your own, averaged over examples.
+        metric: `metric(output, batch)` adds a figure of your own, or a dict of them, averaged
+            over examples.
         dense_prefix, clip, include, exclude: As for `sparsify`. With a dense prompt, a sequence's
             labelled tokens are masked and scored, or else its second half.
         simulate: Round the masked model's linear inputs. By default, as the run did.
@@ -72,16 +77,25 @@ def evaluate(
         0.0
     """
     check_weights(weights)
-    sites, plan = find_sites(model), None
-    if result is not None:
-        plan = resolve_plan(
-            result, sites, dense_prefix=dense_prefix, clip=clip, include=include, exclude=exclude
-        )
-        simulate = simulate or plan.simulate
-    elif clip or include or exclude:
+    if result is None and (clip or include or exclude):
         raise InputError("clip, include and exclude shape the masks, so they need a result")
+    if result is None and reference is not None and holds_masks(model):
+        from sparsecal._loaded.state import taken_apart  # late, since numba is slow to import
+
+        model, result = taken_apart(model)
+    options = {"dense_prefix": dense_prefix, "clip": clip, "include": include, "exclude": exclude}
+    if result is not None and not is_rule(result):  # its fingerprint is of the unrounded weights
+        result = replace(resolve_plan(result, find_sites(model), **options), fingerprint=None)  # type: ignore[arg-type]
     model, reference = with_weights(model, reference, weights)
-    return score(model, [plan], batches, metric=metric, simulate=simulate, reference=reference)[0]
+    sites = find_sites(model)
+    if result is None:
+        masking = Masking(_no_masks(sites), check_prefix(dense_prefix, sites))
+    else:
+        masking = resolve_masking(result, sites, **options)
+    simulate = simulate or masking.simulate
+    return score(model, [masking], batches, metric=metric, simulate=simulate, reference=reference)[
+        0
+    ]
 
 
 def with_weights(
@@ -98,26 +112,29 @@ def with_weights(
 
 def score(
     model: nn.Module,
-    plans: Sequence[Plan | None],
+    maskings: Sequence[Masking],
     batches: Iterable[Batch],
     *,
     metric: Metric | None = None,
     simulate: str | None = None,
     reference: nn.Module | None = None,
+    dense_outputs: list[Any] | None = None,
 ) -> list[Evaluation]:
-    """Evaluate several plans with one dense prefix, sharing the pass of the dense side."""
+    """Evaluate several sets of masks with one dense prefix, sharing the pass of the dense side.
+
+    `dense_outputs` keeps that side's output for each batch, for later calls with the same batches.
+    """
     check_batches(batches)
     check_precision(simulate)
     require_dense(model, "scoring")
     reference = model if reference is None else _checked(reference, model)
-    sites = find_sites(model)
-    prefix = DEFAULT_DENSE_PREFIX if plans[0] is None else plans[0].dense_prefix
-    masking, counting = Positions(model, prefix), Positions(model, prefix)
-    all_sums = [ScoreSums(build_masks(sites, plan) if plan else _no_masks(sites)) for plan in plans]
+    sites, prefix = find_sites(model), maskings[0].dense_prefix
+    positions, counting = Positions(model, prefix), Positions(model, prefix)
+    all_sums = [ScoreSums(masking.masks, sites) for masking in maskings]
     problem: str | None = "there are no batches to evaluate on"
     with evaluating(model), evaluating(reference):
-        for batch in batches:
-            dense = forward(reference, batch)
+        for number, batch in enumerate(unpacked(batches)):
+            dense = _dense_output(reference, batch, number, dense_outputs)
             scored, decoded = scored_tokens(reference, batch, main_output(dense)), None
             if prefix == PROMPT:
                 decoded, counted = replay_of(reference, batch)
@@ -126,9 +143,9 @@ def score(
                 problem = problem and "there is no token to score: every label is -100"
                 continue
             problem, counting.only = None, scored.kept if scored.by_labels else None
-            for sums in all_sums:
+            for masking, sums in zip(maskings, all_sums, strict=True):
                 with (
-                    Tap(masking, sums.masks),
+                    masking.applied(model, positions),
                     Tap(counting, sums.counters),
                     rounding(model, sites, simulate),
                     as_if_decoded(decoded),
@@ -138,10 +155,18 @@ def score(
                 if metric is not None:
                     sides = (dense, to_device(reference, batch)), (sparse, to_device(model, batch))
                     examples = (*main_output(dense).shape, 1)[0]
-                    sums.add_metric(*(float(metric(*side)) for side in sides), examples=examples)
+                    sums.add_metric(*(metric(*side) for side in sides), examples=examples)
     if problem:
         raise InputError(problem)
     return [replace(sums.evaluation(simulate), weights=rounded_to(sites)) for sums in all_sums]
+
+
+def _dense_output(reference: nn.Module, batch: Batch, number: int, kept: list[Any] | None) -> Any:
+    if kept is None:
+        return forward(reference, batch)
+    if number == len(kept):
+        kept.append(main_output(forward(reference, batch)))
+    return kept[number]
 
 
 def _checked(reference: nn.Module, model: nn.Module) -> nn.Module:

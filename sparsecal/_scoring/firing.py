@@ -7,16 +7,17 @@ from torch import Tensor, nn
 
 from sparsecal._errors import InputError
 from sparsecal._hooks.applied import require_dense
-from sparsecal._hooks.mask import build_masks
 from sparsecal._hooks.precision import rounding
+from sparsecal._hooks.rule import KeepRule
 from sparsecal._hooks.tap import Tap
 from sparsecal._hooks.visitor import Order, Visitor
 from sparsecal._kernels.count import countable
 from sparsecal._model.batches import Batch, check_batches, evaluating, forward, replay_of
 from sparsecal._model.positions import Positions, Rows, row_groups
 from sparsecal._model.prompt import as_if_decoded
+from sparsecal._model.sequences import unpacked
 from sparsecal._model.sites import Site, find_sites
-from sparsecal._resolve import PlanSource, resolve_plan
+from sparsecal._resolve import PlanSource, resolve_masking
 from sparsecal._run.plan import PROMPT
 
 
@@ -38,7 +39,7 @@ class _KeptCounter(Visitor):
 
 
 def firing_rates(
-    model: nn.Module, result: PlanSource, batches: Iterable[Batch]
+    model: nn.Module, result: PlanSource | KeepRule, batches: Iterable[Batch]
 ) -> dict[str, Tensor]:
     """For each masked layer, the share of tokens that keep each of its inputs.
 
@@ -47,7 +48,7 @@ def firing_rates(
 
     Args:
         model: The model to mask. It must have no masks on.
-        result: A result, a plan, a run's folder or a {name: threshold} mapping.
+        result: A result, a plan, a run's folder, a {name: threshold} mapping or a rule.
         batches: The data to measure on.
 
     Example:
@@ -58,24 +59,24 @@ def firing_rates(
     check_batches(batches)
     require_dense(model, "firing_rates")
     sites = find_sites(model)
-    plan = resolve_plan(result, sites)
-    masks = build_masks(sites, plan)
+    masking = resolve_masking(result, sites)
+    masks, prefix = masking.masks, masking.dense_prefix
     counters = {site: _KeptCounter(site) for site in masks}
     with (
         evaluating(model),
-        Tap(Positions(model, plan.dense_prefix), masks),
-        Tap(Positions(model, plan.dense_prefix), counters),
-        rounding(model, sites, plan.simulate),
+        masking.applied(model, Positions(model, prefix)),
+        Tap(Positions(model, prefix), counters),
+        rounding(model, sites, masking.simulate),
     ):
-        for batch in batches:
-            decoded = replay_of(model, batch).decoded if plan.dense_prefix == PROMPT else None
+        for batch in unpacked(batches):
+            decoded = replay_of(model, batch).decoded if prefix == PROMPT else None
             with as_if_decoded(decoded):
                 forward(model, batch)
     rates = {
         layer.name: (counter.kept[row] / counter.tokens[row]).cpu()
         for site, counter in counters.items()
         for row, layer in enumerate(site.layers, 1)
-        if masks[site].limits.chosen[row - 1] and counter.tokens[row]
+        if masks[site].chosen[row - 1] and counter.tokens[row]
     }
     if not rates:
         raise InputError("the batches hold no token outside padding and the dense prefix")

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,10 +10,13 @@ from torch import Tensor, nn
 
 from sparsecal._errors import InputError, warn
 from sparsecal._hooks.mask import Mask
+from sparsecal._hooks.rule import RuleMask
+from sparsecal._hooks.visitor import Visitor
 from sparsecal._hooks.zeros import ZeroCounter
 from sparsecal._model.positions import Rows
 from sparsecal._model.scopes import IGNORED_LABEL
 from sparsecal._model.sites import Site
+from sparsecal._run.layer import mean_shares
 from sparsecal._run.scores import Evaluation
 
 _TOKENS_AT_ONCE = 128  # bounds the [tokens, vocabulary] temporaries
@@ -22,7 +25,7 @@ _TOKENS_AT_ONCE = 128  # bounds the [tokens, vocabulary] temporaries
 class _ReadCounter(ZeroCounter):
     """Also counts the zeros that multiply a layer's second rows, if it has any."""
 
-    def __init__(self, site: Site, mask: Mask) -> None:
+    def __init__(self, site: Site, mask: Visitor) -> None:
         super().__init__(site)
         self._site, self._mask = site, mask
         self._seconds = ZeroCounter(site) if site.has_second_rows else None
@@ -49,8 +52,9 @@ class _ReadCounter(ZeroCounter):
 class ScoreSums:
     """Running sums for one set of masks."""
 
-    def __init__(self, masks: Mapping[Site, Mask]) -> None:
-        self.masks = masks
+    def __init__(self, masks: Mapping[Site, Mask | RuleMask], sites: Sequence[Site]) -> None:
+        self.masks, self._layers = masks, [layer for site in sites for layer in site.layers]
+        self._metrics: dict[str, dict[Any, float]] = {}
         self.counters = {site: _ReadCounter(site, mask) for site, mask in masks.items()}
         self.sums: dict[str, float] = Counter()  # type: ignore[assignment]
 
@@ -78,10 +82,23 @@ class ScoreSums:
         for key, value in (moments | {"tokens*tokens": tokens**2, "sequences": 1}).items():
             sums[key] += value
 
-    def add_metric(self, dense: float, sparse: float, *, examples: int) -> None:
+    def add_metric(self, dense: Any, sparse: Any, *, examples: int) -> None:
+        """Each is a number, or {name: number}."""
         self.sums["examples"] += examples
-        self.sums["dense_metric"] += examples * dense
-        self.sums["metric"] += examples * sparse
+        for side, given in (("dense_metric", dense), ("metric", sparse)):
+            values = given if isinstance(given, Mapping) else {None: given}
+            totals = self._metrics.setdefault(side, dict.fromkeys(values, 0.0))
+            if totals.keys() != values.keys():
+                raise InputError("metric must return the same names for every batch")
+            for name, value in values.items():
+                totals[name] += examples * float(value)
+
+    def _mean_metrics(self) -> dict[str, Any]:
+        means = {
+            side: {name: total / self.sums["examples"] for name, total in totals.items()}
+            for side, totals in self._metrics.items()
+        }
+        return {side: each.get(None, each) for side, each in means.items()}
 
     def _language_figures(self) -> dict[str, float]:
         sums, sequences = self.sums, self.sums["sequences"]
@@ -101,17 +118,18 @@ class ScoreSums:
 
     def evaluation(self, simulate: str | None) -> Evaluation:
         sums = self.sums
-        shares = {
-            layer: zeros / elements
-            for site, counter in self.counters.items()
-            for layer, chosen, (zeros, elements) in zip(
-                site.layers,
-                self.masks[site].limits.chosen,
-                counter.totals.T[1:].tolist(),
-                strict=True,
-            )
-            if chosen and elements
-        }
+        found, chosen_layers = {}, set()
+        for site, counter in self.counters.items():
+            mask, totals = self.masks[site], counter.totals.T[1:].tolist()
+            cuts = mask.limits.thresholds if isinstance(mask, Mask) else [math.inf] * len(totals)
+            for layer, chosen, cut, (zeros, elements) in zip(
+                site.layers, mask.chosen, cuts, totals, strict=True
+            ):
+                chosen_layers |= {layer} if chosen else set()
+                if chosen and elements:
+                    found[layer] = cut, zeros / elements
+        shares = {layer: share for layer, (_, share) in found.items()}
+        means = mean_shares(found, (layer for layer in self._layers if layer not in chosen_layers))
         if self.masks and not shares:
             raise InputError("no input reached a masked layer, outside padding and dense prefix")
         weights = sum(layer.weights for layer in shares) or 1
@@ -124,15 +142,14 @@ class ScoreSums:
         figures: dict[str, Any] = self._language_figures()
         if sums["norm"]:
             figures["output_error"] = math.sqrt(sums["error"] / sums["norm"])
-        if sums["examples"]:
-            figures |= {key: sums[key] / sums["examples"] for key in ("metric", "dense_metric")}
         if not all(map(math.isfinite, figures.values())):
             warn("the model's output is not finite, so neither are some of its scores")
         return Evaluation(
-            sparsity=sum(share * layer.weights for layer, share in shares.items()) / weights,
+            sparsity=means.masked,
+            overall_sparsity=means.overall,
             layer_sparsity={layer.name: share for layer, share in shares.items()},
             tokens=int(sums["tokens"]),
             simulate=simulate,
             bits_read=bits / weights if shares and math.isfinite(bits) else None,
-            **figures,
+            **figures | self._mean_metrics(),
         )

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from sparsecal._errors import InputError, check_sparsity
-from sparsecal._model.batches import Batch
+from sparsecal._model.batches import Batch, check_batches
 from sparsecal._model.sites import find_sites
-from sparsecal._resolve import resolve_plan
+from sparsecal._resolve import Masking, resolve_plan
 from sparsecal._result import Result, run_of
+from sparsecal._run.budget import budget_of, search
 from sparsecal._run.files import PathLike
 from sparsecal._run.plan import Plan, make_plan, options_of
 from sparsecal._run.run import Run
@@ -31,6 +32,7 @@ def score_runs(
     batches: Iterable[Batch],
     metric: Metric | None = None,
     reference: nn.Module | None = None,
+    dense_outputs: list[Any] | None = None,
     **options: Any,
 ) -> list[Evaluation]:
     """Evaluate variants of one run under the same `options` of `resolve_plan`."""
@@ -38,15 +40,25 @@ def score_runs(
     layers = [layer for site in sites for layer in site.layers]
     first = resolve_plan(runs[0], sites, **options)  # checks the weights, once for all
     plans = [first, *(make_plan(run, layers, **options_of(first)) for run in runs[1:])]
-    return score(model, plans, batches, metric=metric, simulate=first.simulate, reference=reference)
+    maskings = [Masking.of(plan, sites) for plan in plans]
+    sides: dict[str, Any] = {"reference": reference, "dense_outputs": dense_outputs}
+    return score(model, maskings, batches, metric=metric, simulate=first.simulate, **sides)
 
 
 def sweep_rows(scored: Iterable[tuple[Run, Evaluation]]) -> list[dict[str, Any]]:
     return [
-        {"target": run.settings.sparsity, "allocate": run.settings.allocate}
-        | {key: value for key, value in asdict(each).items() if isinstance(value, float)}
+        {"target": run.settings.sparsity, "allocate": run.settings.allocate} | _figures(each)
         for run, each in scored
     ]
+
+
+def _figures(scores: Evaluation) -> dict[str, float]:
+    """A metric that gives a dict has a column for each name, such as `metric_f1`."""
+    figures = {key: value for key, value in asdict(scores).items() if isinstance(value, float)}
+    for side in ("metric", "dense_metric"):
+        if isinstance(own := getattr(scores, side), dict):
+            figures |= {f"{side}_{name}": value for name, value in own.items()}
+    return figures
 
 
 def variants(run: Run, sparsities: Iterable[float]) -> list[Run]:
@@ -71,28 +83,54 @@ def sweep(
     metric: Metric | None = None,
     reference: nn.Module | None = None,
     weights: Weights | None = None,
+    max_kl: float | None = None,
+    max_ppl_increase: float | None = None,
 ) -> "pd.DataFrame":
     """Score several targets from the stored counts: one row for each target and allocation.
 
-    The columns are `target`, `allocate` and the figures of `evaluate`.
+    The columns are `target`, `allocate` and the figures of `evaluate`. With a budget, the column
+    `within_budget` says which rows keep it, and `best` marks the highest such target.
 
     Args:
         model: The dense model.
         result: A result, a run's folder, or a plan, whose options then hold for every target.
-        batches: Data that calibration did not see. It is read once.
-        sparsities: The targets, each one for the whole model.
+        batches: Data that calibration did not see. It is read once, and kept for a search.
+        sparsities: The targets, each one for the whole model. With a budget and no targets, it
+            searches whole percents for the highest that keeps it.
         metric, reference, weights: As for `evaluate`.
+        max_kl: A budget for the KL to the dense model.
+        max_ppl_increase: A budget for the perplexity: 0.05 allows 5% more.
 
     Example:
         >>> frame = sparsecal.sweep(model, result, batches, [0.3, 0.6])
         >>> frame["target"].tolist(), frame["kl"].is_monotonic_increasing
         ([0.3, 0.6], True)
+        >>> found = sparsecal.sweep(model, result, batches, max_kl=0.05).query("best")
+        >>> bool(found["kl"].item() <= 0.05)
+        True
     """
     import pandas as pd
 
     check_weights(weights)
-    runs = variants(run_of(result), sparsities)
+    budget, run = budget_of(max_kl, max_ppl_increase), run_of(result)
+    runs = variants(run, sparsities)
     model, reference = with_weights(model, reference, weights)
     options = options_of(result) if isinstance(result, Plan) else {}
-    scores = score_runs(model, runs, batches, metric, reference, **options)
-    return pd.DataFrame(sweep_rows(zip(runs, scores, strict=True)))
+    if budget and sparsities is TARGETS:
+        check_batches(batches)
+        batches = list(batches)
+
+        def at(target: float) -> Evaluation:
+            own = variants(run, [target])[:1]
+            return score_runs(model, own, batches, metric, reference, **options)[0]
+
+        tried = search(at, budget).tried
+        runs, scores = [variants(run, [each])[0] for each in tried], list(tried.values())
+    else:
+        scores = score_runs(model, runs, batches, metric, reference, **options)
+    frame = pd.DataFrame(sweep_rows(zip(runs, scores, strict=True)))
+    if budget:
+        frame["within_budget"] = list(map(budget.allows, scores))
+        within = frame["target"][frame["within_budget"]]
+        frame["best"] = frame.index == (within.idxmax() if len(within) else -1)
+    return frame

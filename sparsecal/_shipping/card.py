@@ -20,7 +20,8 @@ from sparsecal._shipping.source import card_metadata, is_tuned
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _FIGURES = {
-    "sparsity": ("sparsity", ".3f"),
+    "sparsity": ("sparsity of the masked layers", ".3f"),
+    "overall_sparsity": ("sparsity of all layers", ".3f"),
     "bits_read": ("bits read for each weight", ".2f"),
     "kl": ("KL to the dense model", ".4f"),
     "top1_agreement": ("top-1 agreement", ".1%"),
@@ -44,12 +45,18 @@ transformers' Auto classes load it too, with `trust_remote_code=True`. The only 
 """
 
 
+def hub_id(model: Any) -> str | None:
+    """Where it came from, unless that is a folder of this machine."""
+    source = model.name_or_path
+    # Unlike Path.exists, os.path.exists never raises.
+    return source if _HUB_ID.fullmatch(source) and not os.path.exists(source) else None  # noqa: PTH110
+
+
 def card(original: Any, saved: nn.Module, plan: Plan) -> str:
     """What may be said in public: no local path, and no score of something else."""
     source, sparsity = original.name_or_path, mean_sparsity(plan)
     metadata = card_metadata(source)
-    # Unlike Path.exists, os.path.exists never raises.
-    if _HUB_ID.fullmatch(source) and not os.path.exists(source):  # noqa: PTH110
+    if hub_id(original):
         metadata["base_model"] = source
     else:
         source = PureWindowsPath(PurePath(source)).name
@@ -57,7 +64,7 @@ def card(original: Any, saved: nn.Module, plan: Plan) -> str:
     facts = {
         "made from": source and _code(source),
         "weights tuned since": source and _TUNED[is_tuned(original)],
-        "sparsity in calibration": sparsity is not None and f"{sparsity:.3f}",
+        "sparsity of the masked layers, in calibration": sparsity is not None and f"{sparsity:.3f}",
         "method": settings and settings.method,
         "calibration data": settings and settings.data and _code(settings.data),
         "masked layers": len(plan.rules),

@@ -19,7 +19,7 @@ from sparsecal._resolve import PlanSource, resolve_plan
 from sparsecal._run.files import PathLike
 from sparsecal._run.manifest import MANIFEST, check_destination, checksum
 from sparsecal._run.widths import Weights, check_weights
-from sparsecal._shipping.card import card
+from sparsecal._shipping.card import card, hub_id
 from sparsecal._shipping.staging import staged
 from sparsecal._shipping.trial import try_folder
 from sparsecal._transformers.example import undo_rescaling
@@ -57,7 +57,21 @@ def export_hf(
     check_weights(weights)
     check_shard_size(max_shard_size)
     check_destination(Path(folder), overwrite)
-    original = _exportable(model)
+    write_export(model, result, Path(folder), weights, tokenizer, max_shard_size)
+    return Path(folder)
+
+
+def write_export(
+    model: nn.Module,
+    result: PlanSource,
+    folder: Path,
+    weights: Weights | None,
+    tokenizer: Any,
+    max_shard_size: int | str = DEFAULT_SHARD_SIZE,
+    evidence: str = "",
+) -> None:
+    """`export_hf` after its checks. `evidence` is a further part of the card."""
+    original = exportable(model)
     undo_rescaling(original)
     plan = resolve_plan(result, find_sites(original))
     saved = rounded_copy(dense_copy(original), weights)
@@ -66,17 +80,16 @@ def export_hf(
     vars(saved.config).pop("auto_map", None)
     make_sparse(saved, plan)
     saved.config.name_or_path = ""  # its companions are added below
-    with staged(Path(folder)) as staging:
+    with staged(folder) as staging:
         if tokenizer is not None:
             tokenizer.save_pretrained(staging)
         add_companions(original.name_or_path, staging)
         if not any([*staging.glob("tokenizer*"), *staging.glob("*processor_config.json")]):
             warn("no tokenizer was found for the model, so the folder has none: pass tokenizer=")
         type(saved).save_pretrained(saved, staging, max_shard_size=max_shard_size)
-        _seal(staging, saved)
-        (staging / "README.md").write_text(card(original, saved, plan), "utf-8")
+        _seal(staging, saved, hub_id(original))
+        (staging / "README.md").write_text(card(original, saved, plan) + evidence, "utf-8")
         try_folder(staging, saved)
-    return Path(folder)
 
 
 def check_shard_size(size: int | str) -> None:
@@ -84,16 +97,17 @@ def check_shard_size(size: int | str) -> None:
         raise InputError(f"a shard's size must be like 500MB or 2GB, not {size!r}")
 
 
-def _seal(folder: Path, model: Any) -> None:
-    """Add what lets a loader notice weights or sizes that have changed since."""
+def _seal(folder: Path, model: Any, original: str | None) -> None:
+    """Add what lets a loader notice weights or sizes that have changed, and `eval` the original."""
     files = sorted(folder.glob("*.safetensors"))
     seal = {"values": state_size(model), "checksums": {path.name: checksum(path) for path in files}}
-    update_config_file(folder, quantization_config=options_in(model.config) | seal)
+    options = options_in(model.config) | seal | {"original": original}
+    update_config_file(folder, quantization_config=options)
     for path in files:  # written for their owner's eyes only
         shutil.copymode(folder / MANIFEST, path)
 
 
-def _exportable(model: nn.Module) -> Any:
+def exportable(model: nn.Module) -> Any:
     inner: Any = unwrap(model)
     if not is_transformers_model(inner) or inner.is_remote_code():
         raise InputError(

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,12 +11,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sparsecal._errors import InputError, name_some, warn
+from sparsecal._hooks.adapters import AdapterMasks
 from sparsecal._hooks.hook import Hook
 from sparsecal._hooks.mask import Mask
 from sparsecal._hooks.zeros import ZeroCounter
 from sparsecal._model.positions import Positions, Rows, in_backward
 from sparsecal._model.sites import Site
-from sparsecal._model.wrappers import adapter_entries, unwrap
+from sparsecal._model.wrappers import unwrap
 from sparsecal._run.plan import Plan
 from sparsecal._training.calls import TrainingCalls
 from sparsecal._training.ranks import Ranks
@@ -82,7 +82,7 @@ class Hold:
         self._ranks = Ranks(model)
         self._optimizers = Optimizers(model, by_name, targets)
         self._undo = ExitStack()
-        self._adapters: set[nn.Module] = set()
+        self._adapters = AdapterMasks(masks, positions)
         self._kinds_seen: set[bool] = set()  # True for a training pass, False for any other
         self._shared_passes = 0  # training passes that every rank has made
         self._probe: float | None = None  # see `_is_accumulating`
@@ -99,7 +99,7 @@ class Hold:
         for mask in self._masks.values():
             mask.is_training = True
             self._undo.callback(setattr, mask, "is_training", False)
-        self._mask_adapters()
+        self._undo.enter_context(self._adapters).attach(self._model)
         self._is_on = True
         return self
 
@@ -120,7 +120,7 @@ class Hold:
         now = dict(zip(names, self._course.thresholds.tolist(), strict=True))
         rules = tuple(replace(rule, threshold=now[rule.layer.name]) for rule in self._plan.rules)
         # The run and its fingerprint describe weights that training has left behind.
-        return replace(self._plan, rules=rules, fingerprint=None, run=None)
+        return replace(self._plan, rules=rules, fingerprint=None, run=None, is_held=True)
 
     def achieved_sparsity(self) -> float | None:
         self._catch_up()
@@ -151,7 +151,7 @@ class Hold:
             return
         if is_training not in self._kinds_seen:
             self._kinds_seen.add(is_training)
-            self._mask_adapters()  # they may have been added after `sparsify`
+            self._adapters.attach(self._model)  # they may have been added after `sparsify`
         self._catch_up()
         self._show(self._course.thresholds)
         if is_shared and not (self._has_stepped or self._is_accumulating()):
@@ -227,16 +227,3 @@ class Hold:
         """Gradient checkpointing must repeat a pass with the thresholds that it had."""
         thresholds = self._shown
         return lambda _: self._show(thresholds) if self._is_on else None
-
-    def _mask_adapters(self) -> None:
-        """An adapter must learn from the masked input, as that is all it gets once it is merged."""
-        sites = {site.module: site for site in self._masks if not site.product}
-        for layer, entry in adapter_entries(self._model):
-            if layer in sites and entry not in self._adapters:
-                self._adapters.add(entry)
-                hook = Hook(partial(self._mask_entry, sites[layer]))
-                self._undo.enter_context(entry.register_forward_pre_hook(hook))
-
-    def _mask_entry(self, site: Site, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        x, *others = args
-        return self._masks[site].before(x, self._positions.rows(site, x)), *others

@@ -52,6 +52,20 @@ def is_causal(model: nn.Module) -> bool | None:
     )
 
 
+def context_of(config: Any) -> int:
+    """The most tokens that a sequence may have."""
+    config = config.get_text_config()
+    stated = getattr(config, "max_position_embeddings", None) or -1
+    if stated < 0:  # XLNet's way to say that there is no limit
+        return 1 << 40
+    rope = getattr(config, "rope_parameters", None) or {}
+    # Model cards say to add these kinds of scaling, and to leave the stated length as it is.
+    if rope.get("rope_type") not in ("yarn", "linear", "dynamic"):
+        return stated
+    original = rope.get("original_max_position_embeddings") or stated
+    return max(stated, int(original * (rope.get("factor") or 1)))
+
+
 def forget_lost_ties(model: nn.Module) -> None:
     """transformers lists the weights that are tied, and would look for those that are packed."""
     for module in filter(is_transformers_model, model.modules()):
@@ -60,3 +74,11 @@ def forget_lost_ties(model: nn.Module) -> None:
         kept = {target: source for target, source in ties.items() if {target, source} <= names}
         if kept != ties:
             vars(module).update(all_tied_weights_keys=kept, _tied_weights_keys=kept or None)
+
+
+def forget_tie(model: nn.Module, head: nn.Module) -> None:
+    """The head has its own weight now, which transformers must save, and never tie again."""
+    for module in filter(is_transformers_model, model.modules()):
+        own = {f"{name}.weight" for name, each in module.named_modules() if each is head}
+        ties: Any = getattr(module, "all_tied_weights_keys", {})
+        module.all_tied_weights_keys = {k: v for k, v in ties.items() if own.isdisjoint((k, v))}  # type: ignore[assignment]

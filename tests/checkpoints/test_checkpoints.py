@@ -3,10 +3,11 @@
 import json
 import shutil
 
+import peft
 import pytest
 import torch
 import transformers
-from chats import TEMPLATE, chat_tokenizer
+from chats import TEMPLATE, chat_checkpoint, chat_tokenizer
 from safetensors.torch import save_file
 from support import save_checkpoint, tiny, tokens
 
@@ -205,3 +206,56 @@ def test_loading_leaves_transformers_logging_alone(checkpoint):
         assert transformers.logging.get_verbosity() == transformers.logging.WARNING
     finally:
         transformers.logging.set_verbosity(before)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("options", "stays_tied"),
+    [
+        ({"target_modules": ["q_proj"]}, True),
+        ({"target_modules": ["lm_head"]}, False),
+        ({"target_modules": ["embed_tokens"]}, False),
+        ({"target_modules": ["lm_head", "embed_tokens"]}, False),
+        ({"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}, False),
+        ({"target_modules": ["q_proj"], "trainable_token_indices": [5, 6]}, True),
+    ],
+    ids=str,
+)
+@torch.no_grad()
+def test_an_adapter_on_tied_weights_answers_as_base_and_adapter_do(options, stays_tied, tmp_path):
+    base = save_checkpoint(tiny("llama", tie_word_embeddings=True), tmp_path / "base")
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    tuned, ids = peft.get_peft_model(model, peft.LoraConfig(r=4, **options)), torch.arange(3, 20)
+    for weight in (each for each in tuned.parameters() if each.requires_grad):
+        weight.add_(0.1 * torch.randn_like(weight))
+    tuned.save_pretrained(tmp_path / "tuned")
+    merged = Checkpoint(str(tmp_path / "tuned")).load(Placement(device="cpu"))
+    assert (merged.lm_head.weight is merged.model.embed_tokens.weight) == stays_tied
+    folder = sparsecal.export_hf(merged, {"model.layers.0.mlp.up_proj": 0.0}, tmp_path / "out")
+    for each in (merged, sparsecal.load_model(folder, device="cpu")):
+        expected = tuned.eval()(ids[None]).logits
+        torch.testing.assert_close(each(ids[None]).logits, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("rope", "limit"),
+    [
+        ({"rope_type": "yarn", "original_max_position_embeddings": 128}, 512),
+        ({"rope_type": "yarn", "original_max_position_embeddings": 32}, 128),
+        ({"rope_type": "linear"}, 512),
+        ({"rope_type": "dynamic"}, 512),
+    ],
+)
+def test_a_context_that_rope_scaling_extends(rope, limit, tmp_path):
+    model = tiny("llama", rope_parameters=rope | {"factor": 4.0, "rope_theta": 1e4})
+    checkpoint = Checkpoint(str(save_checkpoint(model, tmp_path)))
+    assert checkpoint.seq_len(limit) == limit
+    with pytest.raises(sparsecal.InputError, match=rf"allows \({limit}\)"):
+        checkpoint.seq_len(limit + 1)
+
+
+def test_mistrals_own_tokenizer_gives_way_to_the_one_with_a_template(tmp_path, monkeypatch):
+    """mistral-common is not installed here, so this stands in for what it makes transformers do."""
+    backend = type("MistralCommonBackend", (), {})
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda *_, **__: backend())
+    assert Checkpoint(str(chat_checkpoint(tmp_path))).tokenizer.chat_template

@@ -183,3 +183,35 @@ def test_commands_count_no_padding_and_score_the_replies(cli, tmp_path):
         assert scores["data"] == "chats.jsonl, replies only"
         perplexity = math.exp(sum(losses) / len(losses))
         assert scores["dense_perplexity"] == pytest.approx(perplexity, rel=1e-4)
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_tools_result_is_no_reply_wherever_the_template_puts_it(is_inside, tmp_path):
+    inside = (
+        "{% for m in messages if m.role != 'tool' %}<turn>{{ m.role }} "
+        "{% for c in m.tool_calls or [] %}call {{ c.function.name }}"
+        "{% for r in messages if r.role == 'tool' %}[{{ r.content }}]{% endfor %}{% endfor %}"
+        "{{ m.content }}<end>{% endfor %}"
+    )
+    tokenizer = chat_tokenizer(inside) if is_inside else chat_tokenizer()
+    call = {"type": "function", "function": {"name": "tides", "arguments": {}}}
+    chat = [turn("user", "When?"), turn("assistant", "Wait.", tool_calls=[call])]
+    chat += [turn("tool", "XXX"), turn("tool", "YYY"), turn("assistant", "Soon.")]
+    path = write_jsonl(tmp_path / "a.jsonl", [{"messages": chat}])
+    (scored,) = rows(draw(tokenizer, path, assistant_only=True).labels)
+    first = "call tidesWait." if is_inside else "Wait.call tides"
+    assert tokenizer.decode(scored) == f"{first}<end>Soon.<end>"
+
+
+def test_a_rows_template_variables_come_before_those_of_the_flag(tmp_path, cli):
+    tokenizer = chat_tokenizer("{{ mood }} {{ messages[0].content }}")
+    chat = {"messages": [turn("user", "tide")]}
+    own = [{"mood": "calm"}, '{"mood": "wild"}', {"mood": None}, None]
+    path = write_jsonl(tmp_path / "a.jsonl", [chat | {"chat_template_kwargs": x} for x in own])
+    windows = draw(tokenizer, path, template_options={"mood": "flat"})
+    moods = [tokenizer.decode(ids).split()[0] for ids in rows(windows.ids)]
+    assert moods == ["calm", "wild", "flat", "flat"]
+    for bad, cause in (({"chat_template": "x"}, "not chat_template"), ([1], "JSON object")):
+        with pytest.raises(InputError, match=cause):
+            draw(tokenizer, write_jsonl(path, [chat | {"chat_template_kwargs": bad}]))
+    assert "give JSON" in cli("run", "--chat-template-kwargs", "mood=calm")[2]

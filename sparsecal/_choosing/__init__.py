@@ -1,0 +1,1 @@
+"""`ship`: from a model to its fastest folder within a budget."""

@@ -1,0 +1,59 @@
+"""What `ship` is asked for, checked before anything slow is imported."""
+
+import math
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+from sparsecal._errors import InputError, parse_size
+from sparsecal._run.budget import Budget, budget_of
+from sparsecal._run.files import PathLike
+from sparsecal._run.manifest import check_destination
+from sparsecal._run.widths import WIDTHS
+
+DEFAULT_MAX_KL = 0.03
+DEFAULT_TOKENS = 12_000
+UNROUNDED = "unrounded"  # the width of the checkpoint's own weights
+_MOST_TOKENS = 1_000_000
+
+
+class Order(NamedTuple):
+    folder: Path
+    budget: Budget
+    widths: tuple[str, ...]  # empty for the default
+    max_bytes: float
+    tokens: int
+    run: Path | None
+    overwrite: bool
+
+    @property
+    def device(self) -> str | None:
+        """Rounded weights have their kernels on the CPU. None is the best device."""
+        return None if self.widths == (UNROUNDED,) else "cpu"
+
+
+def order_of(
+    folder: PathLike,
+    max_kl: float,
+    weights: str | Sequence[str] | None,
+    max_memory: int | str | None,
+    tokens: int,
+    run: PathLike | None,
+    overwrite: bool,
+) -> Order:
+    if (budget := budget_of(max_kl)) is None:
+        raise InputError("ship needs a budget, such as max_kl=0.05")
+    widths = tuple(dict.fromkeys([weights] if isinstance(weights, str) else weights or ()))
+    if unknown := [each for each in widths if each not in (*WIDTHS, UNROUNDED)]:
+        raise InputError(f"weights must be {', '.join(WIDTHS)} or {UNROUNDED}, not {unknown[0]!r}")
+    if not (isinstance(tokens, int) and 1 <= tokens <= _MOST_TOKENS):
+        raise InputError(f"tokens must be a whole number up to {_MOST_TOKENS:,}, not {tokens!r}")
+    own, kept = Path(folder).resolve(), None if run is None else Path(run).resolve()
+    if kept and (kept.is_relative_to(own) or own.is_relative_to(kept)):
+        raise InputError("the run's page shows your text, so keep the run apart from the folder")
+    check_destination(own, overwrite)
+    if find_spec("matplotlib") is None:
+        raise InputError("ship draws a plot: install sparsecal with its [plots] extra")
+    most = parse_size(max_memory) if isinstance(max_memory, str) else max_memory
+    return Order(own, budget, widths, math.inf if most is None else most, tokens, kept, overwrite)

@@ -1,0 +1,67 @@
+"""Other ways to choose a layer's inputs than one threshold. None needs calibrating.
+
+A rule is any function `rule(layer, x)` that returns a boolean tensor, True at the inputs to keep.
+`x` is [tokens, inputs], without padding and the dense prefix. `sparsify`, `evaluate` and
+`firing_rates` take one in place of a result.
+"""
+
+import math
+from decimal import Decimal
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from sparsecal._errors import InputError, check_sparsity
+from sparsecal._hooks.rule import KeepRule
+
+__all__ = ["n_of_m", "top_k"]
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+def top_k(sparsity: float) -> KeepRule:
+    """Keep the largest magnitudes of each token.
+
+    Args:
+        sparsity: The share of each token's inputs to zero, from 0 to below 1.
+
+    Example:
+        >>> sparsecal.evaluate(model, sparsecal.rules.top_k(0.5), batches).sparsity
+        0.5
+    """
+    return partial(_largest_share, 1 - Decimal(str(check_sparsity(sparsity))))
+
+
+def n_of_m(n: int, m: int) -> KeepRule:
+    """Keep the `n` largest magnitudes of every `m` neighbouring inputs.
+
+    Args:
+        n: How many to keep, from 1 to `m`.
+        m: The size of a group, which must divide each layer's inputs.
+
+    Example:
+        >>> sparsecal.evaluate(model, sparsecal.rules.n_of_m(1, 4), batches).sparsity
+        0.75
+    """
+    if not (isinstance(n, int) and isinstance(m, int) and 1 <= n <= m):
+        raise InputError(f"n_of_m takes whole numbers with 1 <= n <= m, not {n!r} and {m!r}")
+    return partial(_largest_in_groups, n, m)
+
+
+def _largest(x: Tensor, count: int) -> Tensor:
+    """Exactly `count` along the last axis, even where magnitudes tie."""
+    places = x.abs().topk(count, sorted=False).indices
+    return torch.zeros_like(x, dtype=torch.bool).scatter_(-1, places, True)
+
+
+def _largest_share(kept: Decimal, _: nn.Module, x: Tensor) -> Tensor:
+    return _largest(x, max(1, math.floor(x.shape[-1] * kept)))
+
+
+def _largest_in_groups(n: int, m: int, _: nn.Module, x: Tensor) -> Tensor:
+    if x.shape[-1] % m:
+        raise InputError(f"its {x.shape[-1]} inputs make no whole groups of {m}: exclude it")
+    return _largest(x.unflatten(-1, (-1, m)), n).flatten(-2)
