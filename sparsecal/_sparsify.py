@@ -77,7 +77,7 @@ class Sparsified:
             True
         """
         if self._plan is None:
-            raise InputError("these masks come from a rule, which has no plan")
+            raise InputError(NO_RULE)
         return self._hold.plan() if self._hold else self._plan
 
     @property

@@ -23,7 +23,7 @@ MAX_DENSE_PREFIX = 1 << 30
 _VERSION = 2  # the dense prefix of version 1 is always a number
 _BIAS_DTYPE = "<f4"
 NO_RULE = (
-    "a rule has no thresholds, which kernels, hold, sweeps, loaded models and exports need: "
+    "a rule has no thresholds, which plans, kernels, hold, sweeps and exports need: "
     "calibrate, and pass the result"
 )
 

@@ -168,7 +168,7 @@ def test_a_choice_that_the_other_part_does_not_bear_out_is_lowered(tmp_path):
 
 def test_when_nothing_fits_it_names_the_closest_and_writes_no_folder(source, chats, tmp_path, cli):
     status, _, err = cli("ship", "-m", source, "-d", chats, "-o", tmp_path / "o", "--max-kl", 1e-9)
-    assert status == 2 and "The closest is int8 with nothing masked, at 0.00" in err
+    assert status == 2 and "The closest is int4+4 with nothing masked, at 0.00" in err
     assert not (tmp_path / "o").exists()
 
 

@@ -18,6 +18,7 @@ SystemError. Both are closed here:
 - Compiling. So that happens on another thread, while the main thread only waits.
 """
 
+import gc
 import hashlib
 import logging
 import threading
@@ -82,7 +83,14 @@ def _explain_the_wait() -> None:
 class _KernelCompiler(Compiler):
     def compile_extra(self, function: Callable[..., Any]) -> Any:
         _explain_the_wait()
-        return super().compile_extra(function)
+        # Compiling makes millions of objects, and each collection would also walk all of torch's.
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return super().compile_extra(function)
+        finally:
+            if was_collecting:
+                gc.enable()
 
 
 class _Unfinished(JITCodeLibrary):
