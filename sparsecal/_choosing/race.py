@@ -1,18 +1,22 @@
 """Lets the candidates decode: against the clock, and to read what they write."""
 
 from collections.abc import Sequence
+from functools import partial
 from statistics import median
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from sparsecal._decode.meter import Stopwatch
 from sparsecal._model.batches import Progress, evaluating
+from sparsecal._transformers.families import family_of
 from sparsecal._transformers.models import context_of
 
 _ROUNDS, _TIMED_TOKENS = 5, 24
-ANSWER_TOKENS = 128
+ANSWER_TOKENS = 256
+_NO_END = dict.fromkeys(["eos_token_id", "stop_strings", "exponential_decay_length_penalty"])
 
 
 class Speed(NamedTuple):
@@ -26,14 +30,21 @@ class Answer(NamedTuple):
     has_ended: bool  # by itself, and not at the limit
 
 
-def _greedy(model: Any, prompt: Tensor, tokens: int, **options: Any) -> Tensor:
-    """The new ids. Whatever the checkpoint asks for, it decodes one sequence with a cache."""
-    prompt = prompt.to(model.device)
-    plain = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "use_cache": True}
+def _greedy(model: Any, prompts: Sequence[Tensor], tokens: int, **options: Any) -> Tensor:
+    """The new ids [prompts, tokens]. Whatever the checkpoint asks for, it takes the likeliest."""
+    rows = [prompt[0].to(model.device) for prompt in prompts]
+    pad = partial(pad_sequence, batch_first=True, padding_side="left")
+    ids, mask = pad(rows), pad(list(map(torch.ones_like, rows)))
+    plain: dict[str, Any] = {
+        "do_sample": False,
+        "num_beams": 1,
+        "num_return_sequences": 1,
+        "use_cache": True,
+    }
     plain |= {"return_dict_in_generate": False, "max_new_tokens": tokens}
+    plain |= dict.fromkeys(["max_time", "forced_eos_token_id", "prompt_lookup_num_tokens"])
     with evaluating(model):
-        ids = model.generate(prompt, attention_mask=torch.ones_like(prompt), **plain, **options)
-    return ids[0, prompt.shape[1] :]
+        return model.generate(ids, attention_mask=mask, **plain, **options)[:, ids.shape[1] :]
 
 
 def _room(model: Any, prompt: Tensor, tokens: int) -> int:
@@ -52,7 +63,7 @@ def speeds_of(models: Sequence[Any], prompts: Sequence[Tensor], progress: Progre
     for turn, at in progress(turns, "timing"):
         prompt, watch = prompts[turn % len(prompts)], Stopwatch()
         tokens = _room(models[at], prompt, _TIMED_TOKENS if turn else 2)
-        _greedy(models[at], prompt, tokens, streamer=watch, eos_token_id=None, stop_strings=None)
+        _greedy(models[at], [prompt], tokens, streamer=watch, **_NO_END)
         watches[at] += [watch] if turn else []
     return [
         Speed(*(median(getattr(watch, name) for watch in own) for name in Speed._fields))
@@ -60,16 +71,37 @@ def speeds_of(models: Sequence[Any], prompts: Sequence[Tensor], progress: Progre
     ]
 
 
-def text_of(ids: Tensor, tokenizer: Any) -> str:
+def text_of(ids: list[int], tokenizer: Any) -> str:
     if tokenizer is None:
-        return " ".join(map(str, ids.tolist()))
+        return " ".join(map(str, ids))
     return tokenizer.decode(ids, skip_special_tokens=True)
 
 
-def answer(model: Any, prompt: Tensor, tokenizer: Any) -> Answer:
-    most = _room(model, prompt, ANSWER_TOKENS)
-    stopping = {"stop_strings": None} if tokenizer is None else {"tokenizer": tokenizer}
-    ids = _greedy(model, prompt, most, **stopping)
+def answers_of(model: Any, prompts: Sequence[Tensor], tokenizer: Any) -> list[Answer]:
+    """In one batch."""
+    most = min(_room(model, prompt, ANSWER_TOKENS) for prompt in prompts)
     ends = model.generation_config.eos_token_id
-    has_ended = len(ids) < most or int(ids[-1]) in (ends if isinstance(ends, list) else [ends])
-    return Answer(text_of(ids, tokenizer), len(ids), has_ended)
+    ends = [] if ends is None else torch.as_tensor(ends).flatten().tolist()
+    stopping = {"stop_strings": None} if tokenizer is None else {"tokenizer": tokenizer}
+    found = []
+    for ids in _greedy(model, prompts, most, pad_token_id=(*ends, 0)[0], **stopping).tolist():
+        length = next((at + 1 for at, token in enumerate(ids) if token in ends), len(ids))
+        has_ended = length < most or ids[-1] in ends
+        found.append(Answer(text_of(ids[:length], tokenizer), length, has_ended))
+    return found
+
+
+def side_by_side(
+    original: Any, sparse: Any, prompts: Sequence[Tensor], tokenizer: Any, progress: Progress
+) -> list[tuple[Answer, Answer]]:
+    """The sparse model answers one prompt at a time, as it will in use.
+
+    The original is slow, so it takes them all at once if its family is known to heed padding.
+    """
+    alone = [[prompt] for prompt in prompts]
+    batches = [list(prompts)] if family_of(original) else alone
+    jobs = [*((original, each) for each in batches), *((sparse, each) for each in alone)]
+    found = []
+    for model, batch in progress(jobs, "answering"):
+        found += answers_of(model, batch, tokenizer)
+    return list(zip(found[: len(prompts)], found[len(prompts) :], strict=True))

@@ -4,6 +4,7 @@ import copy
 import gc
 import hashlib
 import os
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -18,20 +19,18 @@ from sparsecal._calibration.calibrate import calibrate_run
 from sparsecal._checkpoints.placement import Placement, is_emulated
 from sparsecal._choosing.candidates import Candidate, Scorer
 from sparsecal._choosing.parts import Parts, digest, divide, prompt_of
-from sparsecal._choosing.race import ANSWER_TOKENS, answer, speeds_of, text_of
+from sparsecal._choosing.race import ANSWER_TOKENS, side_by_side, speeds_of, text_of
 from sparsecal._data import CALIBRATION_TEXT, SCORING_TEXT, Source, draw_windows
 from sparsecal._decode.packed import rounded_copy, size_of
 from sparsecal._display import candidates as table
 from sparsecal._errors import InputError, warn
 from sparsecal._hooks.applied import require_dense
 from sparsecal._model.batches import Batch, Progress, silent
-from sparsecal._model.fingerprint import fingerprint
-from sparsecal._model.sites import find_sites
 from sparsecal._run.files import STATE, PathLike, write_bytes
 from sparsecal._run.manifest import check_destination
 from sparsecal._run.run import Run
 from sparsecal._run.settings import Recipe, Settings
-from sparsecal._run.shipment import DEFAULT_MAX_KL, DEFAULT_TOKENS, UNROUNDED, Order, order_of
+from sparsecal._run.shipment import DEFAULT_MAX_KL, DEFAULT_TOKENS, RUNS, UNROUNDED, Order, order_of
 from sparsecal._run.store import load_run
 from sparsecal._run.widths import WIDTHS, Weights
 from sparsecal._shipping.write import exportable, write_export
@@ -45,6 +44,7 @@ if TYPE_CHECKING:
 
 _CALIBRATED_AT = 0.3  # near the targets that budgets allow; the counts serve any other
 _PROMPTS = 6
+_AS_FAST = 0.98
 _PROSE_WINDOW = 256  # tokens: more and shorter windows give a surer standard error
 
 
@@ -165,11 +165,22 @@ def fulfil(
     model = _checked(original.model)
     sizes = _sizes(order, model, note)
     parts = divide(model, batches, order.tokens)
-    kept = order.run or order.folder.parent / "sparsecal-runs" / _name_of(model, parts)
+    name = _name_of(model, parts)
+    kept = order.run or order.folder.parent / RUNS / name
     note("{} sequences calibrate, {} search and {} confirm".format(*map(len, parts)))
     note(f"the run is kept in {kept}")
     scorer = Scorer(
-        model, _calibrated(original, parts, data, kept, progress), kept, parts, progress
+        model,
+        _calibrated(
+            original,
+            parts,
+            Settings(_CALIBRATED_AT, data=data, recipe=Recipe(tokens=name)),
+            kept,
+            progress,
+        ),
+        kept,
+        parts,
+        progress,
     )
 
     rounded, found = {}, []
@@ -191,23 +202,19 @@ def fulfil(
             plan = replace(scorer.plan(each.target), fingerprint=None)  # scoring has checked it
             kernels.enter_context(sparsify(own, plan, kernels=True))
         speeds = speeds_of([model, *models], prompts, progress)
-        within = (at for at, each in enumerate(found) if each.is_within)
-        best = max(within, key=lambda at: speeds[1 + at].tokens_per_second)
-        answers = [
-            [answer(each, prompt, original.tokenizer) for each in (model, models[best])]
-            for prompt in progress(prompts, "answering")
-        ]
+        best = _fastest(found, [each.tokens_per_second for each in speeds[1:]])
+        answers = side_by_side(model, models[best], prompts, original.tokenizer, progress)
     del rounded, models, own
     gc.collect()  # makes room for the export, since a model and its hooks refer to each other
 
     frame = table.frame_of(found, speeds, sizes | {table.ORIGINAL: size_of(model)}, best)
     method = table.method(order.budget, found[best].scores.tokens, _machine(model))
     endings = table.endings(answers, ANSWER_TOKENS)
-    texts = [text_of(prompt[0], original.tokenizer) for prompt in prompts]
+    texts = [text_of(prompt[0].tolist(), original.tokenizer) for prompt in prompts]
     page = shipping_page(
         model.name_or_path, frame, method, order.budget, zip(texts, answers, strict=True), endings
     )
-    write_bytes(path := kept / f"{order.folder.name}.html", page.encode())
+    write_bytes(path := kept / f"ship-{order.folder.name}.html", page.encode())
     note(f"writing {order.folder}")
     check_destination(order.folder, order.overwrite)  # again, since that was minutes ago
     plan, weights = scorer.plan(found[best].target), _weights(found[best].width)
@@ -215,6 +222,15 @@ def fulfil(
     write_export(model, plan, order.folder, weights, original.tokenizer, evidence=evidence)
     frame.attrs |= {"run": str(kept), "page": str(path), "endings": endings}
     return frame
+
+
+def _fastest(found: Sequence[Candidate], speeds: Sequence[float]) -> int:
+    """Of those within the budget. Of several that are as fast, the one that loses least."""
+    within = [at for at, each in enumerate(found) if each.is_within]
+    least = _AS_FAST * max(speeds[at] for at in within)
+    return min(
+        (at for at in within if speeds[at] >= least), key=lambda at: found[at].scores.kl or 0
+    )
 
 
 def _weights(width: str) -> Weights | None:
@@ -247,22 +263,28 @@ def _sizes(order: Order, model: Any, note: Callable[[str], None]) -> dict[str, i
 
 
 def _name_of(model: Any, parts: Parts) -> str:
-    """A run's name, which is the same only for the same weights, config and data."""
-    facts = model.name_or_path, model.config.to_json_string(), fingerprint(find_sites(model))
-    key = repr((facts, model.dtype, model.device.type, digest(parts.calibration)))
+    """A run's name, which is the same only for the same weights, config and data.
+
+    It reads every weight, since a fingerprint misses a change to a few rows.
+    """
+    weights = [
+        zlib.crc32(each.detach().cpu().flatten().view(torch.uint8).numpy())  # type: ignore[arg-type]
+        for each in model.state_dict().values()
+    ]
+    facts = model.name_or_path, model.config.to_json_string(), model.dtype, model.device.type
+    key = repr((facts, weights, digest(parts.calibration)))
     return hashlib.sha256(key.encode()).hexdigest()[:12]
 
 
 def _calibrated(
-    original: Original, parts: Parts, data: str, folder: Path, progress: Progress
+    original: Original, parts: Parts, settings: Settings, folder: Path, progress: Progress
 ) -> Run:
     """It takes up a run that is in the folder, finished or not, and refuses one of other data."""
-    recipe = Recipe(tokens=_name_of(original.model, parts))
     if (folder / STATE).exists() and (earlier := load_run(folder)).settings.finished:
-        if earlier.settings.recipe.tokens != recipe.tokens:
+        if earlier.settings.recipe.tokens != settings.recipe.tokens:
             raise InputError(f"{folder} holds a run of another model or data: choose another")
         return earlier
-    settings = Settings(_CALIBRATED_AT, data=data, allocate="sensitivity", recipe=recipe)
+    settings = replace(settings, allocate="sensitivity")
     batches = [{"input_ids": each["input_ids"], "use_cache": False} for each in parts.calibration]
     options: dict[str, Any] = {"overwrite": False, "resume": folder.is_dir(), "distributed": False}
     model = original.for_calibration()

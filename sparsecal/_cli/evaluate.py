@@ -96,6 +96,8 @@ def _of_export(
 ) -> "Evaluation":
     """The exported weights and masks, against the model that they were made from."""
     from sparsecal._checkpoints.placement import DTYPES
+    from sparsecal._model.fingerprint import has_other_weights
+    from sparsecal._model.sites import find_sites
     from sparsecal._scoring import evaluate as scoring
 
     own = open_export_checkpoint(folder)
@@ -105,6 +107,10 @@ def _of_export(
     checkpoint = find_checkpoint(original, trust_remote_code)
     loading["device"] = device_for(options["weights"], loading["device"])
     reference = load_weights(checkpoint, **loading)
+    if has_other_weights(find_sites(reference), options.get("fingerprint")):
+        warn(
+            f"{folder} was made from other weights than {original}'s, so the scores cover that too"
+        )
     dtype = next((name for name, each in DTYPES.items() if each == reference.dtype), "auto")
     sparse = open_exported(folder, dtype)
     sparse.to("cpu" if reference.device.type == "meta" else reference.device)

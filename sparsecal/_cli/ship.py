@@ -63,7 +63,10 @@ def ship(
 
     batches = batches_from(source, checkpoint, tokens, seq_len)
     original = Original.of(checkpoint, order.device)
-    frame = fulfil(order, original, batches, source.describe(), progress, note)
+    # The card names the data, and even a file's name may be private.
+    frame = fulfil(
+        order, original, batches, "own files" if data else source.describe(), progress, note
+    )
     if json:
         print_json({"rows": frame.to_dict("records"), "folder": str(output), **frame.attrs})
         return

@@ -38,7 +38,8 @@ def megabytes(size: float) -> str:
 
 
 def with_error(kl: float | None, error: float | None) -> str:
-    return f"{cell(kl, '.4f')} +- {cell(error, '.4f')}"
+    spec = ".1e" if kl and abs(kl) < 1e-4 else ".4f"
+    return f"{cell(kl, spec)} +- {cell(error, spec)}"
 
 
 def rows_of(frame: pd.DataFrame) -> list[list[str]]:

@@ -62,6 +62,7 @@ def unpacked(batches: Iterable[Batch]) -> Iterator[Batch]:
             and is_plain_text(batch)
             and any(len(row) > 1 for row in _places(batch, batch["input_ids"]))
         ):
-            yield from sequences_of(batch)
+            # A lone token, as where a row ends, has nothing to predict and no loss.
+            yield from (own for own in sequences_of(batch) if own["input_ids"].numel() > 1)
         else:
             yield batch

@@ -79,7 +79,7 @@ def concerns(run: Run) -> Iterator[Concern]:
 
     missing = defaultdict(list)
     for record in records:
-        if not record.observed:
+        if not (record.observed or (run.export and not record.layer.masked_by_default)):
             missing[record.status, record.reason].append(record)
     for (status, reason), alike in missing.items():
         text = f"{{}} {status} and left dense ({reason})"

@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 from sparsecal._errors import InputError, parse_size
 from sparsecal._run.budget import Budget, budget_of
-from sparsecal._run.files import PathLike
+from sparsecal._run.files import PathLike, holds_run
 from sparsecal._run.manifest import check_destination
 from sparsecal._run.widths import WIDTHS
 
 DEFAULT_MAX_KL = 0.03
 DEFAULT_TOKENS = 12_000
 UNROUNDED = "unrounded"  # the width of the checkpoint's own weights
+RUNS = "sparsecal-runs"  # beside the folder
 _MOST_TOKENS = 1_000_000
 
 
@@ -50,8 +51,15 @@ def order_of(
     if not (isinstance(tokens, int) and 1 <= tokens <= _MOST_TOKENS):
         raise InputError(f"tokens must be a whole number up to {_MOST_TOKENS:,}, not {tokens!r}")
     own, kept = Path(folder).resolve(), None if run is None else Path(run).resolve()
-    if kept and (kept.is_relative_to(own) or own.is_relative_to(kept)):
+    if own.name == RUNS or (kept and (kept.is_relative_to(own) or own.is_relative_to(kept))):
         raise InputError("the run's page shows your text, so keep the run apart from the folder")
+    if (
+        kept
+        and kept.exists()
+        and not holds_run(kept)
+        and (kept.is_file() or any(kept.glob("[!.]*")))
+    ):
+        raise InputError(f"{kept} holds files that are no run: choose another place for the run")
     check_destination(own, overwrite)
     if find_spec("matplotlib") is None:
         raise InputError("ship draws a plot: install sparsecal with its [plots] extra")

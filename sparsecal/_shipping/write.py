@@ -13,6 +13,7 @@ from sparsecal._imports import is_a
 from sparsecal._loaded.companions import add_companions
 from sparsecal._loaded.config import options_in, update_config_file
 from sparsecal._loaded.state import dense_copy, make_sparse
+from sparsecal._model.fingerprint import fingerprint
 from sparsecal._model.sites import find_sites, rounded_to
 from sparsecal._model.wrappers import unwrap
 from sparsecal._resolve import PlanSource, resolve_plan
@@ -87,7 +88,7 @@ def write_export(
         if not any([*staging.glob("tokenizer*"), *staging.glob("*processor_config.json")]):
             warn("no tokenizer was found for the model, so the folder has none: pass tokenizer=")
         type(saved).save_pretrained(saved, staging, max_shard_size=max_shard_size)
-        _seal(staging, saved, hub_id(original))
+        _seal(staging, saved, original)
         (staging / "README.md").write_text(card(original, saved, plan) + evidence, "utf-8")
         try_folder(staging, saved)
 
@@ -97,11 +98,12 @@ def check_shard_size(size: int | str) -> None:
         raise InputError(f"a shard's size must be like 500MB or 2GB, not {size!r}")
 
 
-def _seal(folder: Path, model: Any, original: str | None) -> None:
+def _seal(folder: Path, model: Any, original: Any) -> None:
     """Add what lets a loader notice weights or sizes that have changed, and `eval` the original."""
     files = sorted(folder.glob("*.safetensors"))
     seal = {"values": state_size(model), "checksums": {path.name: checksum(path) for path in files}}
-    options = options_in(model.config) | seal | {"original": original}
+    source = {"original": hub_id(original), "fingerprint": fingerprint(find_sites(original))}
+    options = options_in(model.config) | seal | source
     update_config_file(folder, quantization_config=options)
     for path in files:  # written for their owner's eyes only
         shutil.copymode(folder / MANIFEST, path)

@@ -101,13 +101,24 @@ def test_the_command_its_card_and_its_page(source, chats, tmp_path, cli):
     rows = lines[: lines.index("")]
     kept = [" ".join(line.replace("|", " ").split()) for line in card.splitlines()]
     assert len(rows) > 4 and all(" ".join(row.split()) in kept for row in rows)
-    (path,) = tmp_path.glob("sparsecal-runs/*/out.html")
+    (path,) = tmp_path.glob("sparsecal-runs/*/ship-out.html")
     page = Page(path.read_text("utf-8"))
     assert str(path) in out and "script" not in page.tags and page.tags.count("img") == 1
     assert page.text.count(SECRET) == 4 and "past noon" not in page.text
     assert page.text.count("original: 6 tokens, cut off") == 4
     for file in (tmp_path / "out").iterdir():
+        assert b"chats.jsonl" not in file.read_bytes()
         assert b"alert" not in file.read_bytes() and str(tmp_path).encode() not in file.read_bytes()
+
+
+def test_answers_in_a_batch_are_those_given_alone_and_stop_at_their_end():
+    model, prompts = tiny("llama"), [tokens(1, 1, size, size)[0] for size in (3, 9, 5)]
+    alone = [model.generate(each, max_new_tokens=6)[0, -6:].tolist() for each in prompts]
+    model.generation_config.eos_token_id = [alone[0][2], alone[1][5]]
+    expected = [(alone[0][:3], True), (alone[1], True), (alone[2], False)]
+    assert race.answers_of(model, prompts, None) == [
+        (" ".join(map(str, ids)), len(ids), has_ended) for ids, has_ended in expected
+    ]
 
 
 def test_only_replies_are_scored_and_no_sequence_is_in_two_parts():
@@ -144,6 +155,22 @@ def test_ctrl_c_and_a_second_budget_repeat_no_work(source, tmp_path, monkeypatch
         sparsecal.ship(source, data(2), tmp_path / "c", run=loose.attrs["run"])
 
 
+def test_a_change_to_one_weight_takes_a_new_run_and_no_generation_setting_breaks_it(tmp_path):
+    model = tiny("llama")
+    settings = {"max_time": 1e-9, "forced_eos_token_id": 2}
+    model.generation_config.update(exponential_decay_length_penalty=(99, 1.1), **settings)
+    first = sparsecal.ship(model, data(), tmp_path / "a", weights="int8")
+    model.lm_head.weight.data[41, 7] += 1
+    second = sparsecal.ship(model, data(), tmp_path / "b", weights="int8")
+    assert first.attrs["run"] != second.attrs["run"]
+
+
+def test_of_two_that_are_as_fast_it_takes_the_one_that_loses_less():
+    scores = (sparsecal.Evaluation(sparsity=0, kl=kl) for kl in (0.001, 0.002, 0.02))
+    found = [candidates.Candidate("int8", 0, each, True) for each in scores]
+    assert [stages._fastest(found, [50, 99, last]) for last in (100, 110)] == [1, 2]
+
+
 def test_a_calibration_that_was_interrupted_goes_on(source, tmp_path, monkeypatch):
     def press(*_):
         raise KeyboardInterrupt
@@ -168,7 +195,7 @@ def test_a_choice_that_the_other_part_does_not_bear_out_is_lowered(tmp_path):
 
 def test_when_nothing_fits_it_names_the_closest_and_writes_no_folder(source, chats, tmp_path, cli):
     status, _, err = cli("ship", "-m", source, "-d", chats, "-o", tmp_path / "o", "--max-kl", 1e-9)
-    assert status == 2 and "The closest is int4+4 with nothing masked, at 0.00" in err
+    assert status == 2 and "The closest is int4+4 with nothing masked, at " in err
     assert not (tmp_path / "o").exists()
 
 
@@ -193,6 +220,8 @@ def test_max_memory_and_the_bundled_text(source, tmp_path, cli):
         ({"max_memory": 10}, "no width fits"),
         ({"tokens": 10**9}, "up to 1,000,000"),
         ({"run": "out/run"}, "apart from the folder"),
+        ({"run": "mine.txt"}, "no run"),
+        ({"folder": "sparsecal-runs"}, "apart from the folder"),
         ({"folder": "."}, "no export"),
         ({"batches": tokens(1)}, "at least 6"),
         ({"batches": [torch.ones(2, 3)]}, "token ids"),

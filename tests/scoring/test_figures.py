@@ -139,6 +139,9 @@ class TestAnExport:
         same = "--weights", "int4", "--dense-prefix", "prompt", "--include", "*"
         expected = json.loads(cli("eval", run, *flags, *same)[1])
         assert json.loads(cli("eval", out, "-m", source, *flags)[1]) == expected
+        other = save_checkpoint(tiny("llama", seed=5, vocab_size=300), out.with_name("other"))
+        assert "other weights" in cli("eval", out, "-m", other, *flags)[2]
+        assert "other weights" not in cli("eval", out, "-m", source, *flags)[2]
         assert "give the original with -m" in cli("eval", out)[2]
         assert "cannot be changed" in cli("eval", out, "-m", source, "-s", 0.5)[2]
         assert "exported model" in cli("sweep", out)[2]
@@ -147,7 +150,7 @@ class TestAnExport:
         _, run, out = folders
         shown, found = cli("show", out)[1], json.loads(cli("show", out, "--json")[1])
         assert "int4" in shown and "fused step" in shown and "(dense)" not in shown
-        assert "(dense)" in cli("show", run)[1]
+        assert "(dense)" in cli("show", run)[1] and "warning" not in shown
         assert found["thresholds"] == sparsecal.load(run).thresholds()
         assert found["achieved_sparsity"] == pytest.approx(0.3, abs=0.01)
         assert cli("compare", run, out)[0] == cli("report", out, "-o", tmp_path / "a.html")[0] == 0
