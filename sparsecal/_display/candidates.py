@@ -93,13 +93,13 @@ def plot(frame: pd.DataFrame, max_kl: float, *, ax: "Axes") -> None:
     ):
         speeds = own["tokens_per_second"]
         ax.errorbar(speeds, own["kl"], own["kl_stderr"], linewidth=1, label=width, **style)
-        for row in own.query("weights != @ORIGINAL").itertuples():
+        for row in own.query("target > 0").itertuples():
             place, label = (row.tokens_per_second, row.kl), f"{row.sparsity:.2f}"
-            ax.annotate(label, place, (-7, 7), textcoords="offset points", ha="right", size="small")
+            ax.annotate(label, place, (7, -14), textcoords="offset points", size="small")
     chosen = frame[frame["chosen"]]
     ring: dict[str, Any] = {"s": 220, "facecolors": "none", "edgecolors": axes.BLACK}
     ax.scatter(chosen["tokens_per_second"], chosen["kl"], label="chosen", **ring)
-    ax.margins(0.1)
+    ax.margins(0.15)
     ax.set(xlabel="tokens a second", ylabel="KL to the original", xlim=(0, None))
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small")
     axes.title(ax, "Loss against speed")

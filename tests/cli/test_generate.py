@@ -64,8 +64,15 @@ def test_the_text_is_streamed_before_the_figures(generate):
     status, out, _ = generate()
     assert status == 0
     assert out.startswith(PROMPT)
-    labels = [line.split("  ")[0] for line in out.splitlines()[-5:]]
-    assert labels == ["tokens", "tokens per second", "sparsity", "path", "reason"]
+    labels = [line.split("  ")[0] for line in out.splitlines()[-6:]]
+    assert labels == [
+        "tokens",
+        "tokens per second",
+        "seconds to first token",
+        "sparsity",
+        "path",
+        "reason",
+    ]
 
 
 def test_another_target(generate):
