@@ -301,7 +301,7 @@ CHANGES = {
     ),
     "cast": lambda m: m.double(),
     "in place": lambda m: [p.data.mul_(1.1) for p in m.parameters()],
-    "window": lambda m: setattr(m.config, "sliding_window", 3),
+    "window": lambda m: setattr(m.config, "sliding_window", 9),
     "kind of block": lambda m: m.config.layer_types.__setitem__(0, "sliding_attention"),
     "epsilon": lambda m: setattr(m.model.layers[1].input_layernorm, "variance_epsilon", 9.0),
     "scaling": lambda m: setattr(m.model.layers[0].self_attn, "scaling", 0.01),
