@@ -75,7 +75,7 @@ def _find(names: tuple[str, ...], wanted: tuple[str, ...]) -> dict[str, str]:
 
 
 def _fold(name: str) -> str:
-    return name.strip().casefold()
+    return name.strip().casefold().replace(" ", "_")
 
 
 def _error(problem: str, names: Collection[str], where: str) -> InputError:

@@ -207,7 +207,7 @@ def test_a_rows_template_variables_come_before_those_of_the_flag(tmp_path, cli):
     tokenizer = chat_tokenizer("{{ mood }} {{ messages[0].content }}")
     chat = {"messages": [turn("user", "tide")]}
     own = [{"mood": "calm"}, '{"mood": "wild"}', {"mood": None}, None]
-    path = write_jsonl(tmp_path / "a.jsonl", [chat | {"chat_template_kwargs": x} for x in own])
+    path = write_jsonl(tmp_path / "a.jsonl", [chat | {"Chat template kwargs": x} for x in own])
     windows = draw(tokenizer, path, template_options={"mood": "flat"})
     moods = [tokenizer.decode(ids).split()[0] for ids in rows(windows.ids)]
     assert moods == ["calm", "wild", "flat", "flat"]
