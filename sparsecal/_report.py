@@ -126,7 +126,7 @@ def shipping_page(
     endings: str,
 ) -> str:
     """`answers` has each prompt, with the original's answer and the sparse model's."""
-    caption = "A number is a sparsity; at the other points nothing is masked. The bars are standard errors."
+    caption = "Numbers are sparsities; other points mask nothing. Bars are standard errors."
     return fill(
         "shipping.html",
         heading="What was shipped",

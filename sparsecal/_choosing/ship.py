@@ -21,6 +21,7 @@ from sparsecal._choosing.candidates import Candidate, Scorer
 from sparsecal._choosing.parts import Parts, digest, divide, prompt_of
 from sparsecal._choosing.race import ANSWER_TOKENS, side_by_side, speeds_of, text_of
 from sparsecal._data import CALIBRATION_TEXT, SCORING_TEXT, Source, draw_windows
+from sparsecal._decode.layout import dense_forward, is_plain_linear
 from sparsecal._decode.packed import rounded_copy, size_of
 from sparsecal._display import candidates as table
 from sparsecal._errors import InputError, warn
@@ -169,19 +170,11 @@ def fulfil(
     kept = order.run or order.folder.parent / RUNS / name
     note("{} sequences calibrate, {} search and {} confirm".format(*map(len, parts)))
     note(f"the run is kept in {kept}")
-    scorer = Scorer(
-        model,
-        _calibrated(
-            original,
-            parts,
-            Settings(_CALIBRATED_AT, data=data, recipe=Recipe(tokens=name)),
-            kept,
-            progress,
-        ),
-        kept,
-        parts,
-        progress,
+    settings = Settings(
+        _CALIBRATED_AT, data=data, allocate="sensitivity", recipe=Recipe(tokens=name)
     )
+    run = _calibrated(original, parts, settings, kept, progress)
+    scorer = Scorer(_quick_at_prompts(model), run, kept, parts, progress)
 
     rounded, found = {}, []
     for width in sizes:
@@ -222,6 +215,14 @@ def fulfil(
     write_export(model, plan, order.folder, weights, original.tokenizer, evidence=evidence)
     frame.attrs |= {"run": str(kept), "page": str(path), "endings": endings}
     return frame
+
+
+def _quick_at_prompts(model: Any) -> Any:
+    """The same weights, multiplied in fp32 on a CPU that is slow at their dtype."""
+    twin = rounded_copy(model, None)
+    for layer in filter(is_plain_linear, twin.modules()):
+        layer.forward = partial(dense_forward, layer)
+    return twin
 
 
 def _fastest(found: Sequence[Candidate], speeds: Sequence[float]) -> int:
@@ -268,7 +269,7 @@ def _name_of(model: Any, parts: Parts) -> str:
     It reads every weight, since a fingerprint misses a change to a few rows.
     """
     weights = [
-        zlib.crc32(each.detach().cpu().flatten().view(torch.uint8).numpy())  # type: ignore[arg-type]
+        zlib.crc32(each.detach().cpu().flatten().view(torch.uint8).numpy())
         for each in model.state_dict().values()
     ]
     facts = model.name_or_path, model.config.to_json_string(), model.dtype, model.device.type
@@ -284,7 +285,6 @@ def _calibrated(
         if earlier.settings.recipe.tokens != settings.recipe.tokens:
             raise InputError(f"{folder} holds a run of another model or data: choose another")
         return earlier
-    settings = replace(settings, allocate="sensitivity")
     batches = [{"input_ids": each["input_ids"], "use_cache": False} for each in parts.calibration]
     options: dict[str, Any] = {"overwrite": False, "resume": folder.is_dir(), "distributed": False}
     model = original.for_calibration()

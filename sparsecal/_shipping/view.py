@@ -4,7 +4,7 @@ from typing import Any
 
 from sparsecal._decode.packed import packed_weights, size_of
 from sparsecal._decode.path import forecast
-from sparsecal._loaded.config import options_in
+from sparsecal._loaded.quantizer import SparsecalConfig
 from sparsecal._loaded.state import plan_in
 from sparsecal._model.sites import find_sites
 from sparsecal._run.record import Record
@@ -13,6 +13,8 @@ from sparsecal._run.settings import Settings
 
 
 def as_run(model: Any) -> Run:
+    """`model` has just been loaded from a folder."""
+    stored = SparsecalConfig.from_pretrained(model.name_or_path).quantization_config
     plan, weights = plan_in(model), packed_weights(model)
     records = {
         layer: Record(layer, skipped="it is not masked")
@@ -28,7 +30,7 @@ def as_run(model: Any) -> Run:
         )
     settings = Settings(
         None,
-        model=options_in(model.config).get("original") or type(model).__name__,
+        model=stored.get("original") or type(model).__name__,
         dtype=str(model.dtype).removeprefix("torch."),
         simulate=plan.simulate,
         also_masked=tuple(r.layer.name for r in plan.rules if not r.layer.masked_by_default),
