@@ -15,14 +15,14 @@ from sparsecal._decode.cache import Slots
 from sparsecal._decode.cpu_step import CpuStep
 from sparsecal._decode.decoder import Decoder, NotCoveredError
 from sparsecal._model.positions import Positions
-from sparsecal._transformers.caches import causal_output, tensors_in
+from sparsecal._transformers.caches import causal_output, substituting
 from sparsecal._transformers.calls import bare_forward
 
 # (a token, RoPE's turns there, the cache's slots, whether it is in the dense prefix) -> logits
 Step = Callable[[int, Tensor, Slots, bool], Tensor]
 
-_CPU_TOKENS = 8  # as many as one product takes, which reads the weights once for them all
-_GPU_TOKENS = 70  # more than attention loads at once
+_CPU_PROMPT = 4  # tokens: one product takes them all, and reads the weights once
+_GPU_PROMPT = 70  # more than attention loads at once
 _ATTEMPTS = 3  # rounding may send a token to another expert, but a fault shows at every token
 # The step keeps its activations in fp32, where the model rounds them at every operation. This much
 # error is allowed in the first block, and it may grow as the root of the depth.
@@ -34,7 +34,7 @@ def tried_step(model: Any, decoder: Decoder, positions: Positions, on_gpu: bool)
     """The step for this model, or a NotCoveredError that says why it cannot be used."""
     try:
         if not on_gpu:
-            return _checked(CpuStep(decoder), model, decoder, positions, _CPU_TOKENS)[0]
+            return _checked(CpuStep(decoder), model, decoder, positions, _CPU_PROMPT)[0]
         with torch.cuda.device(decoder.device.index if decoder.device.type == "cuda" else -1):
             return _tried_on_gpu(model, decoder, positions)
     except Exception as error:  # Triton, CUDA and a patched model have many kinds
@@ -46,8 +46,9 @@ def _tried_on_gpu(model: Any, decoder: Decoder, positions: Positions) -> Step:
     from sparsecal._decode.gpu_step import GpuStep  # late, since Triton may be missing
 
     _check_mask(decoder)
-    step, cache = _checked(GpuStep(decoder), model, decoder, positions, _GPU_TOKENS)
-    slots, turns = Slots(cache.layers, decoder), decoder.turns(_GPU_TOKENS)[0]
+    step, cache = _checked(GpuStep(decoder), model, decoder, positions, _GPU_PROMPT)
+    slots = Slots(cache.layers, decoder)
+    turns = decoder.turns(slots.tokens)[0]
     ids = torch.zeros(1, 1, dtype=torch.long, device=decoder.device)
     ours = _seconds(lambda: step(0, turns, slots, False))
     if ours > (theirs := _seconds(lambda: _own_logits(model, positions, ids, cache))):
@@ -56,28 +57,29 @@ def _tried_on_gpu(model: Any, decoder: Decoder, positions: Positions) -> Step:
 
 
 def _own_logits(model: Any, positions: Positions, ids: Tensor, cache: Any) -> Tensor:
-    arguments = {"use_cache": True, "logits_to_keep": _ATTEMPTS, causal_output()[1]: cache}
+    arguments = {"use_cache": True, "logits_to_keep": 1, causal_output()[1]: cache}
     with positions.all_dense():
         return bare_forward(model, input_ids=ids, **arguments).logits
 
 
 def _checked(
-    step: Step, model: Any, decoder: Decoder, positions: Positions, tokens: int
+    step: Step, model: Any, decoder: Decoder, positions: Positions, prompt: int
 ) -> tuple[Step, Any]:
-    """The step, if it repeats one of a pass's last tokens, and that pass's cache."""
+    """The step, if it decodes a token after a short prompt as the model does, and their cache."""
     # From the middle of the vocabulary, since its ends hold special and untrained tokens.
-    ids = (torch.arange(tokens, device=decoder.device) * 7 + 1000)[None] % decoder.vocabulary
+    ids = (torch.arange(prompt + _ATTEMPTS, device=decoder.device) * 7 + 1000) % decoder.vocabulary
     cache = DynamicCache()
-    logits = _own_logits(model, positions, ids, cache)[0]
-    slots, held = Slots(cache.layers, decoder), tensors_in(cache.layers)
-    for back in range(1, _ATTEMPTS + 1):
-        at = slots.filled = tokens - back
-        got = step(int(ids[0, at]), decoder.turns(at)[0], slots, True)
-        written = *slots.keys[..., at], *slots.values[:, :, at, : decoder.head_size]
-        pairs = [
-            *zip(written, (each[0, :, at] for each in held), strict=True),
-            (got, logits[-back]),
-        ]
+    _own_logits(model, positions, ids[None, :prompt], cache)
+    for at in range(prompt, len(ids)):
+        slots = Slots(cache.layers, decoder)
+        logits = step(int(ids[at]), decoder.turns(at)[0], slots, True)
+        keys = slots.keys[:, None, :, None, :, at]  # [blocks, 1, kv heads, 1, head size]
+        values = slots.values[:, None, :, at, None, : decoder.head_size]
+        # The model attends to the step's key, and its own is only compared. Qwen2.5's keys are in
+        # the hundreds, where the last bit of a bf16 number can move a whole head's attention.
+        with substituting(cache, keys, values) as own:
+            own_logits = _own_logits(model, positions, ids[None, at : at + 1], cache)
+        pairs = zip((*keys, *values, logits), (*own, own_logits), strict=True)
         if not (fault := _first_fault([_error(*pair) for pair in pairs], decoder)):
             return step, cache
     raise ArithmeticError(fault)

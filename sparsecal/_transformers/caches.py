@@ -1,6 +1,7 @@
 """transformers' caches of keys and values: their names, their lengths and their layers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from functools import reduce
 from typing import Any
@@ -59,6 +60,26 @@ def fill_layers(layers: Sequence[Any], tensors: Sequence[Tensor], tokens: int) -
         layer.keys, layer.values = keys, values
         if layer.is_sliding:
             layer.cumulative_length = tokens
+
+
+@contextmanager
+def substituting(cache: Any, keys: Tensor, values: Tensor) -> Iterator[list[Tensor]]:
+    """The cache takes `keys[layer]` and `values[layer]` in place of those that a model gives it.
+
+    The list gets the model's own, in the order of `tensors_in`.
+    """
+    given: list[Tensor] = []
+
+    def update(own_keys: Tensor, own_values: Tensor, layer: int, *more: Any, **named: Any) -> Any:
+        given.insert(len(given) // 2, own_keys)
+        given.append(own_values)
+        return type(cache).update(cache, keys[layer], values[layer], layer, *more, **named)
+
+    cache.update = update
+    try:
+        yield given
+    finally:
+        del cache.update
 
 
 def length_of(cache: Any) -> int | Tensor | None:

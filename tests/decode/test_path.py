@@ -185,6 +185,20 @@ def test_a_patched_function_fails_the_trial(
         assert where in message and path_of(model) == "fused step"
 
 
+def test_keys_as_large_as_qwens_pass_the_trial_in_bf16():
+    """Qwen2.5's first block has biases in the hundreds, in the pairs that RoPE turns slowly."""
+    rope = {"rope_type": "default", "rope_theta": 1e6}
+    heads = {"head_dim": 64, "num_attention_heads": 16, "num_key_value_heads": 16}
+    model = build("qwen2", rope_parameters=rope, initializer_range=0.05, **heads).bfloat16()
+    attention = model.model.layers[0].self_attn
+    for seed in range(20):
+        torch.manual_seed(seed)
+        for layer, largest in ((attention.k_proj, 170), (attention.q_proj, 70)):
+            layer.bias.view(-1, 32)[:, 16:].uniform_(-1, 1).pow_(3).mul_(largest)
+        with sparsecal.sparsify(model, {"model.layers.0.mlp.up_proj": 0.1}, kernels=True):
+            assert path_of(model) == "fused step", seed
+
+
 def test_phi3_fills_its_cache_anew_past_the_original_context():
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 4.0}
     rope |= {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
