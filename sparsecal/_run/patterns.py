@@ -20,7 +20,8 @@ def warn_if_unmatched(kind: str, pattern: str, names: Sequence[str]) -> bool:
 
     if matches(pattern):
         return False
-    wider = next(filter(matches, (f"*{pattern}", f"*{pattern}*")), None)
+    middle = pattern.strip("*")
+    wider = next(filter(matches, (f"*{middle}", f"*{middle}*")), None)
     hint = f": did you mean {wider!r}?" if wider else ""
     warn(f"the {kind} pattern {pattern!r} matches no linear layer{hint}")
     return True

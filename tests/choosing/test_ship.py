@@ -112,10 +112,11 @@ def test_the_command_its_card_and_its_page(source, chats, tmp_path, cli):
 
 
 def test_answers_in_a_batch_are_those_given_alone_and_stop_at_their_end():
-    model, prompts = tiny("llama"), [tokens(1, 1, size, size)[0] for size in (3, 9, 5)]
+    model = tiny("llama", eos_token_id=None)
+    prompts = [tokens(1, 1, size, size)[0] for size in (3, 9, 5)]
     alone = [model.generate(each, max_new_tokens=6)[0, -6:].tolist() for each in prompts]
-    model.generation_config.eos_token_id = [alone[0][2], alone[1][5]]
-    expected = [(alone[0][:3], True), (alone[1], True), (alone[2], False)]
+    model.generation_config.eos_token_id = [alone[0][1], alone[2][5]]
+    expected = [(alone[0][:2], True), (alone[1], False), (alone[2], True)]
     assert race.answers_of(model, prompts, None) == [
         (" ".join(map(str, ids)), len(ids), has_ended) for ids, has_ended in expected
     ]
