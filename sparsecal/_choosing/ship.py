@@ -7,7 +7,7 @@ import os
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -16,12 +16,12 @@ import torch
 from torch import nn
 
 from sparsecal._calibration.calibrate import calibrate_run
-from sparsecal._checkpoints.placement import Placement, is_emulated
+from sparsecal._checkpoints.placement import Placement
 from sparsecal._choosing.candidates import Candidate, Scorer
 from sparsecal._choosing.parts import Parts, digest, divide, prompt_of
 from sparsecal._choosing.race import ANSWER_TOKENS, side_by_side, speeds_of, text_of
+from sparsecal._choosing.widening import widening
 from sparsecal._data import CALIBRATION_TEXT, SCORING_TEXT, Source, draw_windows
-from sparsecal._decode.layout import dense_forward, is_plain_linear
 from sparsecal._decode.packed import rounded_copy, size_of
 from sparsecal._display import candidates as table
 from sparsecal._errors import InputError, warn
@@ -47,29 +47,6 @@ _CALIBRATED_AT = 0.3  # near the targets that budgets allow; the counts serve an
 _PROMPTS = 6
 _AS_FAST = 0.98
 _PROSE_WINDOW = 256  # tokens: more and shorter windows give a surer standard error
-
-
-@dataclass(frozen=True)
-class Original:
-    """The model to ship."""
-
-    model: Any
-    tokenizer: Any
-    checkpoint: "Checkpoint | None" = None  # if ship has loaded it, and may load it again
-
-    @classmethod
-    def of(cls, checkpoint: "Checkpoint", device: str | None) -> "Original":
-        model = checkpoint.load(Placement(checkpoint.own_dtype, device))
-        return cls(model, checkpoint.tokenizer, checkpoint)
-
-    def for_calibration(self) -> Any:
-        """In fp32, if this CPU is slow at the checkpoint's dtype and has the memory."""
-        is_slow = self.model.device.type == "cpu" and is_emulated(self.model.dtype)
-        return (
-            self.checkpoint.load(Placement(device="cpu"))
-            if is_slow and self.checkpoint
-            else self.model
-        )
 
 
 def ship(
@@ -115,20 +92,25 @@ def ship(
 
     checkpoint = None
     if isinstance(model, str | os.PathLike):
-        original = Original.of(checkpoint := Checkpoint(os.fspath(model)), order.device)
+        original = load_original(checkpoint := Checkpoint(os.fspath(model)), order)
     else:
-        original = Original(exportable(model), None)
-        if original.model.name_or_path and (tokenizer is None or batches is None):
+        original = exportable(model)
+        if original.name_or_path and (tokenizer is None or batches is None):
             with suppress(InputError):  # it has been moved, or has no tokenizer
-                checkpoint = Checkpoint(original.model.name_or_path)
-    original = replace(original, tokenizer=tokenizer or (checkpoint and checkpoint.tokenizer))
+                checkpoint = Checkpoint(original.name_or_path)
+    tokenizer = tokenizer or (checkpoint and checkpoint.tokenizer)
     if batches is not None:
-        return fulfil(order, original, batches)
+        return fulfil(order, original, tokenizer, batches)
     if checkpoint is None:
         raise InputError("the bundled text needs the tokenizer of a checkpoint: give batches")
     warn("no batches were given, so the budget holds for the bundled text, and may not for yours")
     source = Source((CALIBRATION_TEXT, SCORING_TEXT))
-    return fulfil(order, original, batches_from(source, checkpoint, tokens), source.describe())
+    batches = batches_from(source, checkpoint, tokens)
+    return fulfil(order, original, tokenizer, batches, source.describe())
+
+
+def load_original(checkpoint: "Checkpoint", order: Order) -> Any:
+    return checkpoint.load(Placement(checkpoint.own_dtype, order.device))
 
 
 def batches_from(
@@ -154,7 +136,8 @@ def batches_from(
 
 def fulfil(
     order: Order,
-    original: Original,
+    original: Any,
+    tokenizer: Any,
     batches: Iterable[Batch],
     data: str = "",
     progress: Progress = silent,
@@ -163,7 +146,7 @@ def fulfil(
     """`ship`, with a display. `data` names the batches."""
     from sparsecal._report import shipping_page  # late, since it needs the plots extra
 
-    model = _checked(original.model)
+    model = _checked(original)
     sizes = _sizes(order, model, note)
     parts = divide(model, batches, order.tokens)
     name = _name_of(model, parts)
@@ -173,8 +156,8 @@ def fulfil(
     settings = Settings(
         _CALIBRATED_AT, data=data, allocate="sensitivity", recipe=Recipe(tokens=name)
     )
-    run = _calibrated(original, parts, settings, kept, progress)
-    scorer = Scorer(_quick_at_prompts(model), run, kept, parts, progress)
+    run = _calibrated(model, parts, settings, kept, progress)
+    scorer = Scorer(model, run, kept, parts, progress)
 
     rounded, found = {}, []
     for width in sizes:
@@ -183,7 +166,8 @@ def fulfil(
         rounded[width] = (
             copy.deepcopy(model) if width == UNROUNDED else rounded_copy(model, _weights(width))
         )
-        found += scorer.candidates(rounded[width], width, order.budget)
+        with widening(model):
+            found += scorer.candidates(rounded[width], width, order.budget)
     scorer.forget_dense_outputs()
     if not any(each.is_within for each in found):
         raise InputError(_what_came_closest(found, order))
@@ -196,14 +180,14 @@ def fulfil(
             kernels.enter_context(sparsify(own, plan, kernels=True))
         speeds = speeds_of([model, *models], prompts, progress)
         best = _fastest(found, [each.tokens_per_second for each in speeds[1:]])
-        answers = side_by_side(model, models[best], prompts, original.tokenizer, progress)
+        answers = side_by_side(model, models[best], prompts, tokenizer, progress)
     del rounded, models, own
     gc.collect()  # makes room for the export, since a model and its hooks refer to each other
 
     frame = table.frame_of(found, speeds, sizes | {table.ORIGINAL: size_of(model)}, best)
     method = table.method(order.budget, found[best].scores.tokens, _machine(model))
     endings = table.endings(answers, ANSWER_TOKENS)
-    texts = [text_of(prompt[0].tolist(), original.tokenizer) for prompt in prompts]
+    texts = [text_of(prompt[0].tolist(), tokenizer) for prompt in prompts]
     page = shipping_page(
         model.name_or_path, frame, method, order.budget, zip(texts, answers, strict=True), endings
     )
@@ -212,17 +196,9 @@ def fulfil(
     check_destination(order.folder, order.overwrite)  # again, since that was minutes ago
     plan, weights = scorer.plan(found[best].target), _weights(found[best].width)
     evidence = table.markdown(frame, method)
-    write_export(model, plan, order.folder, weights, original.tokenizer, evidence=evidence)
+    write_export(model, plan, order.folder, weights, tokenizer, evidence=evidence)
     frame.attrs |= {"run": str(kept), "page": str(path), "endings": endings}
     return frame
-
-
-def _quick_at_prompts(model: Any) -> Any:
-    """The same weights, multiplied in fp32 on a CPU that is slow at their dtype."""
-    twin = rounded_copy(model, None)
-    for layer in filter(is_plain_linear, twin.modules()):
-        layer.forward = partial(dense_forward, layer)
-    return twin
 
 
 def _fastest(found: Sequence[Candidate], speeds: Sequence[float]) -> int:
@@ -278,7 +254,7 @@ def _name_of(model: Any, parts: Parts) -> str:
 
 
 def _calibrated(
-    original: Original, parts: Parts, settings: Settings, folder: Path, progress: Progress
+    model: Any, parts: Parts, settings: Settings, folder: Path, progress: Progress
 ) -> Run:
     """It takes up a run that is in the folder, finished or not, and refuses one of other data."""
     if (folder / STATE).exists() and (earlier := load_run(folder)).settings.finished:
@@ -287,11 +263,8 @@ def _calibrated(
         return earlier
     batches = [{"input_ids": each["input_ids"], "use_cache": False} for each in parts.calibration]
     options: dict[str, Any] = {"overwrite": False, "resume": folder.is_dir(), "distributed": False}
-    model = original.for_calibration()
-    run = calibrate_run(model, batches, settings, output=folder, progress=progress, **options)
-    del model
-    gc.collect()
-    return run
+    with widening(model):
+        return calibrate_run(model, batches, settings, output=folder, progress=progress, **options)
 
 
 def _what_came_closest(found: Sequence[Candidate], order: Order) -> str:

@@ -1,6 +1,7 @@
 """The command line. A command imports torch only once its flags have passed the quick checks."""
 
 import io
+import logging
 import os
 import signal
 import sys
@@ -8,6 +9,7 @@ import warnings
 from typing import Annotated, Any
 
 import typer
+from tqdm.contrib.logging import logging_redirect_tqdm
 from typer.core import TyperGroup
 
 from sparsecal import __version__
@@ -96,7 +98,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 def run_command(arguments: list[str]) -> int:
     """Run one command and return its exit status."""
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), logging_redirect_tqdm([logging.getLogger("sparsecal")]):
         warnings.simplefilter("default", SparsecalWarning)
         warnings.showwarning = _show_warning
         try:

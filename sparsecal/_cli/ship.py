@@ -58,15 +58,13 @@ def ship(
         note("No -d was given, so the budget holds for the bundled text, and may not for yours.")
     checkpoint = find_checkpoint(model, trust_remote_code=False)
 
-    from sparsecal._choosing.ship import Original, batches_from, fulfil
+    from sparsecal._choosing.ship import batches_from, fulfil, load_original
     from sparsecal._display.candidates import rows_of
 
     batches = batches_from(source, checkpoint, tokens, seq_len)
-    original = Original.of(checkpoint, order.device)
-    # The card names the data, and even a file's name may be private.
-    frame = fulfil(
-        order, original, batches, "own files" if data else source.describe(), progress, note
-    )
+    original = load_original(checkpoint, order)
+    named = "own files" if data else source.describe()  # for the card: a name may be private
+    frame = fulfil(order, original, checkpoint.tokenizer, batches, named, progress, note)
     if json:
         print_json({"rows": frame.to_dict("records"), "folder": str(output), **frame.attrs})
         return

@@ -64,14 +64,14 @@ def unpacked_product(x: Tensor, rows: Tensor, scales: Tensor, bias: Tensor | Non
     return y
 
 
-def widened_product(x: Tensor, rows: Tensor, bias: Tensor | None) -> Tensor:
+def widened_product(x: Tensor, rows: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ rows + bias` in fp32, for 16-bit floats that the CPU has no instructions for."""
     inputs, outputs = rows.shape
     wide = x.reshape(-1, inputs).float()
     # Whole rows are the fastest to read, but the sums are then loaded again for every few of them.
     width = min(outputs, _WEIGHTS_AT_ONCE // 256)
     depth, y = _WEIGHTS_AT_ONCE // width, x.new_empty((len(wide), outputs))
-    room = wide.new_empty(min(depth, inputs), width)
+    room = torch.empty_like(rows[:depth, :width], dtype=wide.dtype)  # in their own layout
     for first in range(0, outputs, width):
         own = slice(first, first + width)
         sums = wide.new_zeros(y[:, own].shape)

@@ -8,6 +8,7 @@ from typing import Any
 
 from sparsecal._errors import InputError
 from sparsecal._run.history import History
+from sparsecal._run.layer import Shares
 from sparsecal._run.patterns import Patterns, as_patterns, skip_reasons
 from sparsecal._run.record import Record
 from sparsecal._run.settings import Allocation, Settings
@@ -52,14 +53,14 @@ class Run:
 
     @property
     def achieved_sparsity(self) -> float | None:
-        return self._shares and self._shares.masked
+        return self._shares.masked if self._shares else None
 
     @property
     def overall_sparsity(self) -> float | None:
-        return self._shares and self._shares.overall
+        return self._shares.overall if self._shares else None
 
     @cached_property
-    def _shares(self) -> Any:
+    def _shares(self) -> Shares | None:
         return model_wide_sparsity(self.records, self.thresholds, self.settings)
 
     @property

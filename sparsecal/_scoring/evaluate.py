@@ -93,9 +93,8 @@ def evaluate(
     else:
         masking = resolve_masking(result, sites, **options)
     simulate = simulate or masking.simulate
-    return score(model, [masking], batches, metric=metric, simulate=simulate, reference=reference)[
-        0
-    ]
+    found = score(model, [masking], batches, metric=metric, simulate=simulate, reference=reference)
+    return found[0]
 
 
 def with_weights(

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 
 import sparsecal
 from sparsecal import InputError
-from sparsecal._choosing import candidates, parts, race
+from sparsecal._choosing import candidates, parts, race, widening
 from sparsecal._choosing import ship as stages
 from sparsecal._decode.packed import rounded_copy, size_of
 from sparsecal._run.budget import Budget, search
@@ -164,6 +164,27 @@ def test_a_change_to_one_weight_takes_a_new_run_and_no_generation_setting_breaks
     model.lm_head.weight.data[41, 7] += 1
     second = sparsecal.ship(model, data(), tmp_path / "b", weights="int8")
     assert first.attrs["run"] != second.attrs["run"]
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2", "mixtral"])
+def test_a_cpu_without_bf16_multiplies_in_fp32_both_ways(family, tmp_path, monkeypatch):
+    shapes, product = set(), widening.widened_product
+
+    def noted(x, rows, *bias):
+        shapes.add(tuple(rows.shape))
+        return product(x, rows, *bias)
+
+    monkeypatch.setattr(widening, "widened_product", noted)
+    model, found = tiny(family).bfloat16(), []
+    for is_slow in (False, True):
+        monkeypatch.setattr(widening, "is_emulated", lambda _, is_slow=is_slow: is_slow)
+        frame = sparsecal.ship(model, data(), tmp_path / str(is_slow) / "out", 1, weights="int8")
+        found.append(sparsecal.load(frame.attrs["run"]).to_frame().dropna(subset="sensitivity"))
+        assert bool(shapes) == is_slow
+    weights = {each.shape[-2:] for each in model.parameters() if each.dim() > 1}
+    assert shapes >= {own[::step] for own in weights if max(own) < 256 for step in (1, -1)}
+    ratios = found[1]["sensitivity"] / found[0]["sensitivity"]
+    assert ratios.between(0.8, 1.25).all()
 
 
 def test_of_two_that_are_as_fast_it_takes_the_one_that_loses_less():
