@@ -9,7 +9,6 @@ import warnings
 from typing import Annotated, Any
 
 import typer
-from tqdm.contrib.logging import logging_redirect_tqdm
 from typer.core import TyperGroup
 
 from sparsecal import __version__
@@ -96,9 +95,16 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     note(f"warning: {message}")
 
 
+class _Notes(logging.Handler):
+    """Keeps a logged line clear of the progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage())
+
+
 def run_command(arguments: list[str]) -> int:
     """Run one command and return its exit status."""
-    with warnings.catch_warnings(), logging_redirect_tqdm([logging.getLogger("sparsecal")]):
+    with warnings.catch_warnings():
         warnings.simplefilter("default", SparsecalWarning)
         warnings.showwarning = _show_warning
         try:
@@ -119,4 +125,5 @@ def main() -> None:
         # A pipe on Windows is cp1252, which lacks most of the characters that a model can write.
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, _terminate)
+    logging.getLogger("sparsecal").addHandler(_Notes())
     sys.exit(run_command(sys.argv[1:]))
