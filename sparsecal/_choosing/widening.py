@@ -22,9 +22,10 @@ def _is_16_bits(x: Tensor, rows: Tensor) -> bool:
 
 
 class _Widening(TorchDispatchMode):
-    """Replaces the operators that linear layers and experts come down to, in both directions."""
+    """Replaces the operators that linear layers and experts come down to, forward and backward."""
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Keywords make the tuple longer, so a call that has any, such as `alpha`, is left to torch.
         match (op, *args, *(kwargs or ())):
             case (_aten.mm.default, x, rows) if _is_16_bits(x, rows):
                 return widened_product(x, rows)

@@ -124,6 +124,11 @@ def test_a_name_as_peft_spells_it_suggests_the_glob():
             sparsecal.calibrate(tiny("llama"), tokens(1), **options)
 
 
+def test_a_suggested_glob_has_no_doubled_star():
+    with pytest.warns(sparsecal.SparsecalWarning, match=r"did you mean '\*mlp\*'"):
+        sparsecal.calibrate(tiny("llama"), tokens(1), exclude="*mlp")
+
+
 class TestAnExport:
     @pytest.fixture
     def folders(self, tmp_path):
