@@ -2,7 +2,9 @@
 
 import inspect
 import json
+import pickle
 import re
+import shutil
 from dataclasses import fields
 from functools import reduce
 from importlib.metadata import version
@@ -11,8 +13,10 @@ from pathlib import Path
 import pytest
 import torch
 import typer
+from decoding import step_by_step
 from packaging.version import Version
 from safetensors.torch import load_file
+from support import tiny, tokens
 from torch import nn
 
 import sparsecal
@@ -20,9 +24,22 @@ from sparsecal._cli import app
 
 RELEASE = Path(__file__).parent / "fixtures" / "release_5457fc9"
 SECOND_RELEASE = RELEASE.with_name("release_3060e90")
-SURFACE = json.loads((RELEASE / "surface.json").read_text())
+THIRD_RELEASE = RELEASE.with_name("release_97df950")
+SURFACES = {
+    folder.name: json.loads((folder / "surface.json").read_text())
+    for folder in (RELEASE, THIRD_RELEASE)
+}
 # None now stands for these defaults, so that a Plan can tell a given argument from a missing one.
 LEFT_TO_THE_PLAN = {"dense_prefix": "1", "clip": "False"}
+CLOSE = {"rtol": 1e-4, "atol": 1e-4}
+with_objects_of_transformers = pytest.mark.skipif(
+    Version(version("transformers")) < Version("5.27"), reason="they hold objects of that release"
+)
+
+
+def each_of(part):
+    pairs = [(release, name) for release, surface in SURFACES.items() for name in surface[part]]
+    return pytest.mark.parametrize(("release", "name"), pairs)
 
 
 @pytest.fixture
@@ -37,9 +54,9 @@ def model(expected):
     return model.requires_grad_(False)
 
 
-@pytest.mark.parametrize("name", SURFACE["names"])
-def test_a_public_name_keeps_its_arguments(name):
-    member, released = reduce(getattr, name.split("."), sparsecal), SURFACE["names"][name]
+@each_of("names")
+def test_a_public_name_keeps_its_arguments(release, name):
+    member, released = reduce(getattr, name.split("."), sparsecal), SURFACES[release]["names"][name]
     if released is None:
         return
     now = inspect.signature(member).parameters
@@ -54,23 +71,25 @@ def test_a_public_name_keeps_its_arguments(name):
     assert all(now[argument].default is not inspect.Parameter.empty for argument in added)
 
 
-def test_returned_objects_keep_their_members(model):
-    assert set(SURFACE["evaluation"]) <= {each.name for each in fields(sparsecal.Evaluation)}
+@pytest.mark.parametrize("surface", SURFACES.values(), ids=SURFACES)
+def test_returned_objects_keep_their_members(surface, model):
+    assert set(surface["evaluation"]) <= {each.name for each in fields(sparsecal.Evaluation)}
     with sparsecal.sparsify(model, {"0": 0.1}) as masks:
-        assert set(SURFACE["masks"]) <= set(dir(masks))
+        assert set(surface["masks"]) <= set(dir(masks))
 
 
-@pytest.mark.parametrize("command", SURFACE["commands"])
-def test_a_command_keeps_its_flags(command):
-    parser = typer.main.get_command(app).commands[command]
+@each_of("commands")
+def test_a_command_keeps_its_flags(release, name):
+    parser = typer.main.get_command(app).commands[name]
     now = {spelling: each for each in parser.params for spelling in each.opts}
-    for spellings, (default, choices) in SURFACE["commands"][command].items():
+    for spellings, (default, choices) in SURFACES[release]["commands"][name].items():
         for spelling in spellings.split():
             flag = now[spelling]
             # A flag whose default is None has it worked out later, which other tests cover.
             assert flag.default is None or repr(flag.default) == default
             for choice in choices:
-                assert choice in re.split(r"[^\w-]", flag.get_help_record(typer.Context(parser))[0])
+                usage = flag.get_help_record(typer.Context(parser))[0]
+                assert choice in re.split(r"[^\w+-]", usage)
 
 
 @pytest.mark.parametrize("file", ["model_with_hooks.pt", "model_with_kernels.pt"])
@@ -97,15 +116,13 @@ def test_an_allocated_and_corrected_run_gives_what_it_gave(model, expected, tmp_
             torch.testing.assert_close(model(expected["batches"][0]), expected["corrected"])
 
 
-@pytest.mark.skipif(
-    Version(version("transformers")) < Version("5.27"), reason="they hold objects of that release"
-)
+@with_objects_of_transformers
 @pytest.mark.filterwarnings("ignore:no tokenizer")
 @pytest.mark.parametrize("name", ["plain", "int4"])
 def test_a_pickle_of_a_loaded_export_gives_what_it_gave(name, tmp_path):
     model = torch.load(SECOND_RELEASE / f"{name}.pt", weights_only=False)
     stored = load_file(SECOND_RELEASE / "expected.safetensors")
-    torch.testing.assert_close(model(stored["ids"]).logits, stored[name], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(model(stored["ids"]).logits, stored[name], **CLOSE)
     folder = RELEASE.with_name("export_v1") / name
     again = sparsecal.load_model(
         sparsecal.export_hf(model.to("cpu"), folder, tmp_path), device="cpu"
@@ -117,3 +134,64 @@ def test_a_pickle_of_a_loaded_export_gives_what_it_gave(name, tmp_path):
 def test_a_plan_of_version_1_opens():
     plan = sparsecal.Plan.from_dict(json.loads((SECOND_RELEASE / "plan.json").read_text()))
     assert plan == sparsecal.load(RELEASE.with_name("v2")).plan(dense_prefix=2, clip=True)
+
+
+def assert_decodes_as_it_did(model, name):
+    stored = load_file(THIRD_RELEASE / "expected.safetensors")
+    with torch.no_grad():
+        logits = step_by_step(model, stored["ids"], fused=True)[0]
+    torch.testing.assert_close(logits, stored[name], **CLOSE)
+
+
+@with_objects_of_transformers
+def test_a_plan_of_version_2_its_run_and_its_pickled_model_give_what_they_gave():
+    model = torch.load(THIRD_RELEASE / "own_model.pt", weights_only=False)
+    stored = load_file(THIRD_RELEASE / "expected.safetensors")
+    torch.testing.assert_close(model(stored["ids"]).logits, stored["dense"], **CLOSE)
+    plans = [
+        sparsecal.Plan.from_dict(json.loads((THIRD_RELEASE / "plan.json").read_text())),
+        pickle.loads((THIRD_RELEASE / "plan.pickle").read_bytes()),
+        sparsecal.load(THIRD_RELEASE / "allocated").plan(dense_prefix="prompt", clip=True),
+    ]
+    for plan in plans:
+        with sparsecal.sparsify(model, plan, kernels=True):
+            assert_decodes_as_it_did(model, "allocated")
+
+
+@with_objects_of_transformers
+@pytest.mark.parametrize("name", ["plain", "int4+4", "experts"])
+def test_a_pickled_loaded_model_stays_sparse_and_can_be_saved(name, tmp_path):
+    model = torch.load(THIRD_RELEASE / f"{name}.pt", weights_only=False)
+    assert_decodes_as_it_did(model, name)
+    model.save_pretrained(tmp_path)
+    assert_decodes_as_it_did(sparsecal.load_model(tmp_path, device="cpu"), name)
+
+
+def test_an_export_with_experts_loads():
+    loaded = sparsecal.load_model(THIRD_RELEASE / "experts", device="cpu")
+    assert_decodes_as_it_did(loaded, "experts")
+
+
+def test_a_calibrator_state_of_version_2_opens():
+    with sparsecal.Calibrator(tiny("llama", num_hidden_layers=1)) as calibrator:
+        calibrator.load_state_dict(torch.load(THIRD_RELEASE / "calibrator_state.pt"))
+    stored = json.loads((THIRD_RELEASE / "calibrator_thresholds.json").read_text())
+    assert calibrator.result().thresholds() == stored
+
+
+def test_a_trainer_resumes_to_the_thresholds_of_the_unbroken_training(tmp_path):
+    from transformers import Trainer, TrainingArguments
+
+    folder = shutil.copytree(THIRD_RELEASE / "trainer", tmp_path / "trainer")
+    export = RELEASE.with_name("export_v2") / "plain"
+    model = sparsecal.load_model(export, device="cpu")
+    rows = [{"input_ids": ids[0], "labels": ids[0]} for ids in tokens(8)]
+    options = {"per_device_train_batch_size": 2, "learning_rate": 0.02, "optim": "sgd"}
+    arguments = TrainingArguments(folder, max_steps=4, use_cpu=True, **options)
+    trainer = Trainer(model, arguments, train_dataset=rows)
+    trainer.add_callback(callback := sparsecal.CalibrationCallback(trainer, sparsity=0.4))
+    with sparsecal.sparsify(model, export, hold=True) as masks:
+        trainer.train(str(folder / "checkpoint-2"))
+    stored = json.loads((folder / "after_four_steps.json").read_text())
+    assert masks.plan().thresholds() == pytest.approx(stored["held"], rel=1e-3)
+    assert callback.result().thresholds() == pytest.approx(stored["calibrated"], rel=5e-3)
