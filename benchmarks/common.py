@@ -91,10 +91,10 @@ def load_lean_llama(name):
     return model.requires_grad_(False)
 
 
-def windows(count, path=CALIBRATION_TEXT, name=MODEL):
-    """Evenly spaced 512-token windows, one a batch."""
+def windows(count, path=CALIBRATION_TEXT, name=MODEL, length=512):
+    """Evenly spaced windows, one a batch."""
     tokenizer, source = AutoTokenizer.from_pretrained(name), Source((Path(path),))
-    rows = sample_windows(source, tokenizer, count=count, length=512, sampling="even")
+    rows = sample_windows(source, tokenizer, count=count, length=length, sampling="even")
     return [{"input_ids": row[None], "use_cache": False} for row in torch.from_numpy(rows)]
 
 

@@ -9,6 +9,8 @@ from pathlib import Path
 from common import MODEL, load_model, windows
 
 import sparsecal
+from sparsecal._result import run_of
+from sparsecal._scoring.sweep import score_runs
 
 METHODS = {
     "uniform": {},
@@ -24,22 +26,29 @@ parser.add_argument("--model", default=MODEL)
 parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
 parser.add_argument("--sparsity", nargs="+", type=float, default=[0.4, 0.5, 0.6])
 parser.add_argument("--windows", type=int, default=16)
+parser.add_argument("--length", type=int, default=512)
+parser.add_argument(
+    "--prefixes", nargs="+", type=lambda text: text if text == "prompt" else int(text), default=[1]
+)
 parser.add_argument("--keep", type=Path, help="a folder to keep the runs in")
 options = parser.parse_args()
 
 model = load_model(options.model)
 calibration, scoring = (
-    windows(options.windows, path, options.model)
+    windows(options.windows, path, options.model, options.length)
     for path in (options.calibration_text, options.scoring_text)
 )
+dense_outputs = []
 for sparsity in options.sparsity:
     for method in options.methods:
         output = options.keep and options.keep / f"{method}-{sparsity}"
         result = sparsecal.calibrate(model, calibration, sparsity, output=output, **METHODS[method])
-        scores = sparsecal.evaluate(model, result, scoring)
-        print(
-            f"{method:12} target {sparsity}  achieved {scores.sparsity:.4f}  perplexity "
-            f"{scores.perplexity:.2f} (dense {scores.dense_perplexity:.2f})  "
-            f"KL {scores.kl:.4f} +- {scores.kl_stderr:.4f}",
-            flush=True,
-        )
+        for prefix in options.prefixes:
+            sides = {"dense_outputs": dense_outputs, "dense_prefix": prefix}
+            (scores,) = score_runs(model, [run_of(result)], scoring, **sides)
+            print(
+                f"{run_of(result).settings.method:32} target {sparsity}  prefix {prefix:<6}  "
+                f"achieved {scores.sparsity:.4f}  perplexity {scores.perplexity:.2f} (dense "
+                f"{scores.dense_perplexity:.2f})  KL {scores.kl:.4f} +- {scores.kl_stderr:.4f}",
+                flush=True,
+            )

@@ -10,6 +10,7 @@ if _TYPE_CHECKING:
     from sparsecal import plots, rules
     from sparsecal._calibration.calibrate import calibrate
     from sparsecal._calibration.calibrator import Calibrator
+    from sparsecal._calibration.lightning import LightningCallback as LightningCallback
     from sparsecal._calibration.trainer import CalibrationCallback as CalibrationCallback
     from sparsecal._choosing.ship import ship
     from sparsecal._decode.path import decoding
@@ -26,7 +27,7 @@ if _TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-# CalibrationCallback is left out so that `import *` does not load transformers.
+# The callbacks are left out so that `import *` loads neither transformers nor Lightning.
 __all__ = [
     "Calibrator",
     "Evaluation",
@@ -54,6 +55,7 @@ _HOMES = {
     "CalibrationCallback": "_calibration.trainer",
     "Calibrator": "_calibration.calibrator",
     "Evaluation": "_run.scores",
+    "LightningCallback": "_calibration.lightning",
     "Plan": "_run.plan",
     "Result": "_result",
     "calibrate": "_calibration.calibrate",

@@ -34,6 +34,7 @@ from sparsecal._run.plan import (
     is_rule,
     make_plan,
 )
+from sparsecal._run.renaming import find_renaming
 from sparsecal._run.run import Run
 
 # A result, a plan, a run's or an export's folder, or {layer name: threshold}.
@@ -57,14 +58,20 @@ def resolve_plan(
         "exclude": exclude and as_patterns(exclude),
     }
     given = {name: value for name, value in options.items() if value is not None}
-    plan = _plan_for(source, [layer for site in sites for layer in site.layers], given)
+    source, layers = _opened(source), [layer for site in sites for layer in site.layers]
+    if isinstance(source, Plan):
+        check_agreement(source, given)
+        plan = replace(source, rules=fit_rules(source.rules, layers))
+    else:
+        plan = make_plan(source, layers, **given)
+    renaming = find_renaming(_layers_of(source), layers)
     check_prefix(plan.dense_prefix, sites)
-    if has_other_weights(sites, plan.fingerprint):
+    if has_other_weights(sites, plan.fingerprint, renaming):
         warn(
             "the model has other weights than the run was calibrated on, as after fine-tuning, "
             "so the thresholds may miss their sparsity: calibrate this model"
         )
-    return plan
+    return replace(plan, fingerprint=None) if any(renaming) else plan  # it holds the old names
 
 
 def check_prefix(prefix: DensePrefix | None, sites: Sequence[Site]) -> DensePrefix:
@@ -117,26 +124,30 @@ def resolve_masking(
     return Masking(masks, check_prefix(options.get("dense_prefix"), sites))
 
 
-def _plan_for(source: PlanSource | Run, layers: list[Layer], given: Mapping[str, Any]) -> Plan:
+def _opened(source: PlanSource | Run) -> Plan | Run | Mapping[str, float]:
     if is_rule(source):
         raise InputError(NO_RULE)
     if isinstance(source, str | os.PathLike) and is_export(source):
         from sparsecal._loaded.folder import open_export  # late, since it is slow to import
         from sparsecal._loaded.state import plan_in
 
-        source = plan_in(open_export(source))
-    if isinstance(source, Plan):
-        _check_agreement(source, given)
-        return replace(source, rules=fit_rules(source.rules, layers))
+        return plan_in(open_export(source))
     if isinstance(source, Result | str | os.PathLike):
-        source = run_of(source)
-    if not isinstance(source, Run | Mapping):
+        return run_of(source)
+    if not isinstance(source, Plan | Run | Mapping):
         kind = type(source).__name__
         raise InputError(f"expected a result, a plan, a run's folder or a mapping, not {kind}")
-    return make_plan(source, layers, **given)
+    return source
 
 
-def _check_agreement(plan: Plan, given: Mapping[str, Any]) -> None:
+def _layers_of(source: Plan | Run | Mapping[str, float]) -> list[Layer]:
+    """Those that have a threshold. A mapping has no fingerprint to check, so it needs none."""
+    if isinstance(source, Run):
+        return [record.layer for record in source.records if record.observed]
+    return [rule.layer for rule in source.rules] if isinstance(source, Plan) else []
+
+
+def check_agreement(plan: Plan, given: Mapping[str, Any]) -> None:
     for name, value in given.items():
         own = getattr(plan, name)
         if set(own) != set(value) if isinstance(own, tuple) else own != value:

@@ -2,12 +2,11 @@
 
 import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sparsecal._errors import InputError
 from sparsecal._run.concerns import concerns
-from sparsecal._run.files import SWEEP, PathLike
+from sparsecal._run.files import SWEEP, PathLike, as_path
 from sparsecal._run.merge import merge
 from sparsecal._run.plan import DEFAULT_DENSE_PREFIX, NO_RULE, DensePrefix, Plan, is_rule, make_plan
 from sparsecal._run.run import Run
@@ -181,7 +180,7 @@ class Result:
         Example:
             >>> result.save("runs/a")
         """
-        save_run(self._run, Path(folder), overwrite)
+        save_run(self._run, as_path(folder), overwrite)
 
     def __repr__(self) -> str:
         run = self._run

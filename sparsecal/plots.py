@@ -30,6 +30,7 @@ _METRICS = {
     "kl": "KL to the dense model",
     "output_error": "output error",
     "top1_agreement": "top-1 agreement",
+    "cosine": "cosine to the dense output",
     "metric": "metric",
 }
 _FIRING_COLOURS = (RED, ORANGE, "#F3DFB0", "#BFDFF2", axes.SKY, BLUE)

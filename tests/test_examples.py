@@ -20,7 +20,8 @@ matplotlib.use("agg")
 
 
 def public_members():
-    found = {name: getattr(sparsecal, name) for name in [*sparsecal.__all__, "CalibrationCallback"]}
+    names = [*sparsecal.__all__, "CalibrationCallback", "LightningCallback"]
+    found = {name: getattr(sparsecal, name) for name in names}
     for module in (sparsecal.plots, sparsecal.rules):
         found |= {f"{module.__name__}.{name}": getattr(module, name) for name in module.__all__}
     for owner in (sparsecal.Calibrator, sparsecal.Plan, sparsecal.Result, Sparsified):

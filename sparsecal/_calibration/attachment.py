@@ -49,7 +49,6 @@ class Attachment:
         self.has_hooks = False
         self.stream.recorder.pauses += 1  # a compiled graph may still call in
         self.tap.remove()
-        self.stream.passes.remove()
 
 
 _OPEN: set[Attachment] = set()

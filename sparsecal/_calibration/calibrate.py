@@ -7,6 +7,7 @@ from typing import get_args
 import torch
 from torch import nn
 
+from sparsecal._calibration.allocate import allocate_or_not
 from sparsecal._calibration.attachment import make_way
 from sparsecal._calibration.calibrator import survey
 from sparsecal._calibration.correct import learn_biases
@@ -14,8 +15,8 @@ from sparsecal._calibration.distributed import rank_and_size
 from sparsecal._calibration.driven import DrivenStream
 from sparsecal._calibration.passes import Job, count_dense, make_exact, recount
 from sparsecal._calibration.replay import rereadable
-from sparsecal._calibration.sensitivity import Loss, measure_sensitivities
-from sparsecal._calibration.trial import check_method, score_against_uniform
+from sparsecal._calibration.sensitivity import Loss
+from sparsecal._calibration.trial import check_method
 from sparsecal._errors import InputError
 from sparsecal._hooks.applied import require_dense
 from sparsecal._hooks.precision import check_precision
@@ -63,8 +64,9 @@ def calibrate(
         exclude: Globs. Do not measure these layers.
         exact: Take one more pass, to match a sort bit for bit.
         refine: Count again with the masks on, so that the masked model meets the target.
-        allocate: "sensitivity" spends the sparsity where it hurts least, and refines.
-        loss: `loss(output, batch)`, which allocation needs for any model but a language model.
+        allocate: "sensitivity" spends the sparsity where it hurts least, and refines. If that
+            does not beat uniform thresholds on a quarter of the batches, those are returned.
+        loss: `loss(output, batch)`, which allocation needs unless the model gives logits.
         correct: Learn a bias for each layer that repairs the masks' error, and refine.
         simulate: Round every linear input to "fp16", "bf16" or "bf16-truncate".
         distributed: Pool the batches of all ranks. Every rank must make the call.
@@ -142,7 +144,7 @@ def calibrate_run(
         run = finished = stream.resume() if resume else None
         if run is None:
             with evaluating(model):
-                run = _improve(job, _count(job, stream), settings, loss)
+                run = _improve(job, _count(job, stream), settings, loss, stream.recorder.steps)
         if rank > 0:
             stream.close()
         job.gather(None)  # rank 0 deletes the ranks' shares, so they must have stopped writing
@@ -186,17 +188,16 @@ def _count(job: Job, stream: DrivenStream) -> Run:
     return run
 
 
-def _improve(job: Job, run: Run, settings: Settings, loss: Loss | None) -> Run:
+def _improve(job: Job, run: Run, settings: Settings, loss: Loss | None, own_batches: int) -> Run:
     def as_wanted(run: Run) -> Run:
         done = replace(settings, steps=run.settings.steps)
         return Run(run.records, done, run.history.frozen())
 
     run, masks = as_wanted(run), None
     if settings.allocate == "sensitivity":
-        with torch.inference_mode(False):
-            run = measure_sensitivities(job, run, loss)
-        run = score_against_uniform(job, run)
-    elif settings.refine:
+        with torch.inference_mode(False), torch.no_grad():
+            run = allocate_or_not(job, run, loss, own_batches)
+    if settings.refine:
         run = recount(job, run)
     if settings.correct:
         with torch.inference_mode(False), torch.no_grad():

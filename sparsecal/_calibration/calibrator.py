@@ -14,22 +14,24 @@ from sparsecal._calibration import distributed
 from sparsecal._calibration.attachment import Attachment, close_abandoned, make_way
 from sparsecal._calibration.loop import LoopCalls, LoopStream
 from sparsecal._calibration.recorder import Recorder
-from sparsecal._errors import InputError, name_some
+from sparsecal._errors import InputError, name_some, warn
 from sparsecal._hooks.tap import Tap, forget_compiled_graphs
 from sparsecal._model.fingerprint import fingerprint
 from sparsecal._model.positions import Positions
 from sparsecal._model.sites import Site, find_sites, unwrap
 from sparsecal._result import Result
-from sparsecal._run import files, state_file
-from sparsecal._run.concerns import warn_of_concerns
+from sparsecal._run import state_file
+from sparsecal._run.concerns import drift_in_words, warn_of_concerns
+from sparsecal._run.drift import metrics_of
 from sparsecal._run.files import PathLike
-from sparsecal._run.history import History
 from sparsecal._run.patterns import Patterns, as_patterns, skip_reasons
 from sparsecal._run.record import Record
 from sparsecal._run.run import Run
-from sparsecal._run.settings import Recipe, Settings
+from sparsecal._run.settings import Recipe, Settings, check_recent
 from sparsecal._run.shares import new_claim
 from sparsecal._run.targets import Sparsity, check_target, warn_of_unused_globs
+
+_BLOCK = "recent."  # how the keys of a window's blocks begin, in a state dict
 
 
 def survey(model: nn.Module, settings: Settings) -> tuple[list[Site], dict[str, str], Settings]:
@@ -63,6 +65,8 @@ class Calibrator:
         overwrite: Replace a run in `output`, once a call of the model has come to its end.
         include: Globs. Measure only the layers that match one.
         exclude: Globs. Do not measure these layers.
+        recent: Keep only about this many last passes, so that the thresholds follow a model that
+            is training. None pools them all.
 
     Example:
         >>> with sparsecal.Calibrator(model, sparsity=0.5, output="runs/a") as calibrator:
@@ -81,6 +85,7 @@ class Calibrator:
         overwrite: bool = False,
         include: Patterns = None,
         exclude: Patterns = None,
+        recent: int | None = None,
     ) -> None:
         rank, ranks = distributed.rank_and_size()
         wanted = Settings(
@@ -88,16 +93,19 @@ class Calibrator:
             include=as_patterns(include),
             exclude=as_patterns(exclude),
             recipe=Recipe(ranks=ranks),
+            recent=check_recent(recent),
         )
         sites, skipped, settings = survey(model, wanted)
         self._recorder, self._positions = Recorder(sites, skipped), Positions(model)
+        self._recorder.keep_windows(settings.recent)
+        self._has_warned_of_drift = False
         claim = None if output is None else new_claim(output, overwrite, rank, ranks)
         if claim is not None:
             make_way(claim, successor_on=unwrap(model))
             claim.acquire()
         close_abandoned(unwrap(model))
 
-        passes = LoopCalls(unwrap(model, peft=False), self._recorder)
+        passes = LoopCalls(unwrap(model, peft=False), self._recorder, self._positions)
         self._stream = LoopStream(self._recorder, settings, claim, passes)
         tap = Tap(self._positions, self._recorder.counters, passes.on_step)
         forget_compiled_graphs()
@@ -117,6 +125,29 @@ class Calibrator:
         run = self._stream.snapshot()
         warn_of_concerns(run)
         return Result(run)
+
+    def metrics(self, per_layer: bool = False) -> dict[str, float]:
+        """Figures of this process for any logger. It is empty until something has been counted.
+
+        `sparsecal/achieved_sparsity` is what the thresholds give on the last few passes. The first
+        time that this is far from their target, it warns.
+
+        Args:
+            per_layer: Add each layer's threshold, max value and achieved sparsity.
+
+        Example:
+            >>> with sparsecal.Calibrator(model) as calibrator:
+            ...     _ = model(batches[0])
+            ...     round(calibrator.metrics()["sparsecal/achieved_sparsity"], 2)
+            ...     "sparsecal/threshold/lm_head" in calibrator.metrics(per_layer=True)
+            0.5
+            True
+        """
+        run, drift = self._stream.with_drift()
+        if drift.is_far and not self._has_warned_of_drift:
+            self._has_warned_of_drift = True
+            warn(drift_in_words(run))
+        return metrics_of(run, drift, per_layer)
 
     def gather(self) -> Result:
         """The result over all ranks of torch.distributed. A collective: every rank must call it.
@@ -206,8 +237,13 @@ class Calibrator:
             ...     _ = model(batches[0])
             ...     torch.save({"sparsecal": calibrator.state_dict()}, "checkpoint.pt")
         """
-        encoded = bytearray(state_file.encode(self._stream.snapshot()))
-        return {"calibration": torch.frombuffer(encoded, dtype=torch.uint8)}
+        run = self._stream.snapshot()
+        state = {"calibration": _encoded(run)}
+        for number, block in self._recorder.committed().recent.items():
+            pairs = zip(run.records, block.histograms(), strict=True)
+            records = tuple(Record(record.layer, seen) for record, seen in pairs)
+            state[f"{_BLOCK}{number}"] = _encoded(Run(records, run.settings))
+        return state
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
         """Replace the counts with those of a checkpoint.
@@ -226,7 +262,12 @@ class Calibrator:
         stored = decode_state(state_dict)
         records, settings = stored.records, stored.settings
         _check_same_layers(records, self._recorder.committed().records)
-        self._recorder.restore(records, settings.steps)
+        blocks = {
+            int(key.removeprefix(_BLOCK)): decode_state(state_dict, key).records
+            for key in state_dict
+            if key.startswith(_BLOCK) and settings.recent == self._stream.settings.recent
+        }
+        self._recorder.restore(records, settings.steps, dict(sorted(blocks.items())))
         self._stream.passes.forget_kinds(were_mixed=bool(settings.recipe.mixed_passes))
         # It is the same run, though training has moved the weights since it began.
         self._stream.settings = replace(self._stream.settings, fingerprint=settings.fingerprint)
@@ -257,23 +298,14 @@ class Calibrator:
             self._attachment.close()
 
 
-class TrainingCalibrator(Calibrator):
-    """A Calibrator with the two further methods that a trainer's callback needs."""
-
-    def snapshot(self) -> Run:
-        """The counts so far, without the warnings of `result`."""
-        return self._stream.snapshot()
-
-    def continue_history(self) -> None:
-        """Add to the history in the output folder, which an earlier part of this run wrote."""
-        assert self._stream.claim is not None
-        self._stream.history = History.from_file(self._stream.claim.folder / files.HISTORY)
+def _encoded(run: Run) -> Tensor:
+    return torch.frombuffer(bytearray(state_file.encode(run)), dtype=torch.uint8)
 
 
-def decode_state(state_dict: Mapping[str, Tensor]) -> Run:
-    if not isinstance(state_dict.get("calibration"), Tensor):
-        raise InputError("this is not a Calibrator's state_dict: it has no 'calibration'")
-    return state_file.decode(state_dict["calibration"].cpu().numpy().tobytes(), "the state_dict")
+def decode_state(state_dict: Mapping[str, Tensor], key: str = "calibration") -> Run:
+    if not isinstance(state_dict.get(key), Tensor):
+        raise InputError(f"this is not a Calibrator's state_dict: it has no {key!r}")
+    return state_file.decode(state_dict[key].cpu().numpy().tobytes(), "the state_dict")
 
 
 def _check_same_layers(stored: Sequence[Record], own: Sequence[Record]) -> None:

@@ -11,14 +11,8 @@ from sparsecal._calibration.passes import Job, with_counts_of
 from sparsecal._errors import InputError
 from sparsecal._hooks.mask import Mask, add_bias
 from sparsecal._hooks.visitor import Order, Visitor
-from sparsecal._model.batches import (
-    Batch,
-    forward,
-    frozen,
-    is_over_vocabulary,
-    main_output,
-    real_tokens,
-)
+from sparsecal._model.batches import Batch, forward, frozen, real_tokens
+from sparsecal._model.outputs import holds_logits, main_output
 from sparsecal._model.positions import Rows
 from sparsecal._model.sites import Site
 from sparsecal._run.run import Run
@@ -74,12 +68,12 @@ def _output_sizes(job: Job, sites: list[Site]) -> list[float]:
 
 
 def distance(job: Job, batch: Batch, dense: Tensor, sparse: Tensor) -> Tensor:
-    """KL divergence for a language model, relative squared error for any other."""
-    is_language, real = is_over_vocabulary(job.model, dense), real_tokens(job.model, batch, dense)
+    """KL divergence of logits, and the relative squared error of any other output."""
+    are_logits, real = holds_logits(job.model, dense), real_tokens(job.model, batch, dense)
     dense, sparse = (
         each.float() if real is None else each[real].float() for each in (dense, sparse)
     )
-    if is_language:
+    if are_logits:
         expected = dense.softmax(-1).flatten(0, -2)
         entropy = torch.special.entr(expected).sum(-1).mean()
         return torch.nn.functional.cross_entropy(sparse.flatten(0, -2), expected) - entropy

@@ -1,17 +1,28 @@
-"""Adds up what is taken out of the live tables."""
+"""Adds up what is taken out of the live tables: all of it, and that of the last passes."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import NamedTuple
 
 from sparsecal._calibration.tables import Download
 from sparsecal._kernels.tally import Tally
+
+
+def in_first_half(step: int) -> bool:
+    """Which half of the batches a step belongs to.
+
+    Steps 0, 2, 4-5, 8-11, 16-23 and so on make the first half. Each change of half costs a
+    commit, and with runs that double in length there are few of them.
+    """
+    return step == 0 or (step > 1 and bin(step)[3] == "0")
 
 
 @dataclass
 class Entry:
     """All that the live tables held at one moment."""
 
-    first_half: bool  # the half of the batches that it counts for
+    step: int  # a step that it was counted in. Its others belong to the same half and blocks
     parts: list[Tally | Download] = field(default_factory=list)
     commits: int | None = None  # if it ends on a whole batch, the number of steps so far
 
@@ -24,6 +35,25 @@ class Entry:
             yield from [part] if isinstance(part, Tally) else part.wait()
 
 
+class Window(NamedTuple):
+    """The counts of the last `passes`, in `size` blocks. A new block pushes out the oldest."""
+
+    passes: int
+    size: int
+    blocks: Mapping[int, Tally] = {}  # by their numbers, from the oldest
+
+    def block_of(self, step: int) -> int:
+        return step * self.size // self.passes
+
+    def plus(self, step: int, counts: Tally) -> "Window":
+        if not counts:
+            return self
+        number = self.block_of(step)
+        own = self.blocks[number] + counts if number in self.blocks else counts
+        newest = list({**self.blocks, number: own}.items())[-self.size :]
+        return self._replace(blocks=dict(newest))
+
+
 @dataclass(frozen=True)
 class Ledger:
     """The totals so far. It is replaced whole, never changed, so Ctrl-C cannot corrupt it."""
@@ -33,24 +63,43 @@ class Ledger:
     steps: int  # up to the last commit
     pending: Tally  # since the last commit
     interval: Tally  # since the last line of history
+    latest: Window | None = None  # a few passes, which show what the thresholds give now
+    recent: Window | None = None  # if there is one, `seen` is its sum
+
+    def destination_of(self, step: int) -> tuple[int, ...]:
+        """Steps with the same destination can share an entry."""
+        blocks = (window.block_of(step) for window in (self.latest, self.recent) if window)
+        return in_first_half(step), *blocks
 
     def plus(self, entries: Sequence[Entry]) -> "Ledger":
-        """The entries are added to each other first, so that each total is merged only once."""
-        nothing = Tally.empty(len(self.seen.ends))
+        """Neighbouring entries are added to each other first, to merge each total less often."""
+        end = max((i for i, each in enumerate(entries, 1) if each.commits is not None), default=0)
+        ledger = self
+        for _, alike in groupby(entries[:end], lambda entry: self.destination_of(entry.step)):
+            first, *others = alike
+            ledger = ledger._with_pending([first, *others])._committed(first.step)
+        steps = entries[end - 1].commits if end else self.steps
+        assert steps is not None
+        return replace(ledger._with_pending(entries[end:]), steps=steps)
 
-        def total(chosen: Iterable[Entry]) -> Tally:
-            return sum((tally for entry in chosen for tally in entry.tallies()), nothing)
+    def with_recent(self, recent: Window) -> "Ledger":
+        """Every other block stands for the first half of the batches."""
+        half = self._sum(each for number, each in recent.blocks.items() if number % 2 == 0)
+        rest = self._sum(each for number, each in recent.blocks.items() if number % 2)
+        return replace(self, recent=recent, seen=half + rest, half=half)
 
-        commits = [
-            (i, each.commits) for i, each in enumerate(entries, 1) if each.commits is not None
-        ]
-        end, steps = commits[-1] if commits else (0, self.steps)
-        whole, rest = entries[:end], total(entries[end:])
-        if not whole:
-            return replace(self, pending=self.pending + rest, interval=self.interval + rest)
-        first = total(entry for entry in whole if entry.first_half)
-        fresh = first + total(entry for entry in whole if not entry.first_half)
-        if whole[0].first_half:  # the half changes only at a commit, so the pending counts share it
-            first += self.pending
-        seen, interval = self.seen + (self.pending + fresh), self.interval + (fresh + rest)
-        return Ledger(seen, self.half + first, steps, rest, interval)
+    def _with_pending(self, entries: Sequence[Entry]) -> "Ledger":
+        fresh = self._sum(tally for entry in entries for tally in entry.tallies())
+        return replace(self, pending=self.pending + fresh, interval=self.interval + fresh)
+
+    def _committed(self, step: int) -> "Ledger":
+        counts = self.pending
+        latest = self.latest and self.latest.plus(step, counts)
+        ledger = replace(self, pending=self._sum(()), latest=latest)
+        if self.recent:
+            return ledger.with_recent(self.recent.plus(step, counts)) if counts else ledger
+        half = self.half + counts if in_first_half(step) else self.half
+        return replace(ledger, seen=self.seen + counts, half=half)
+
+    def _sum(self, tallies: Iterable[Tally]) -> Tally:
+        return sum(tallies, Tally.empty(len(self.seen.ends)))

@@ -1,17 +1,18 @@
 """The stream of a Calibrator, which follows a loop that it does not control."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import nn
 
 from sparsecal._calibration.recorder import Recorder, Snapshot
 from sparsecal._calibration.stream import Stream
+from sparsecal._calibration.tables import Places
 from sparsecal._errors import warn
-from sparsecal._hooks.hook import Hook
 from sparsecal._model.fingerprint import fingerprint
+from sparsecal._model.positions import Positions
 from sparsecal._run.claim import Claim
+from sparsecal._run.drift import Drift, measure_drift
 from sparsecal._run.fingerprint import moved_on
 from sparsecal._run.run import Run
 from sparsecal._run.settings import Settings
@@ -19,19 +20,17 @@ from sparsecal._run.shares import ShareClaim
 
 
 class LoopCalls:
-    """What kinds of forward pass the loop has made, and whether one has come to its end.
+    """Where the loop's forward passes end, and what kinds they were.
 
-    Some loops call the model's parts and never the model, as a LightningModule does. There the
-    calls of the first layer stand in for those of the model.
+    Some loops call the model's layers and never the model, as a LightningModule does. There a pass
+    ends when the layer that began it is called again.
     """
 
-    def __init__(self, model: nn.Module, recorder: Recorder) -> None:
-        self._model, self._recorder = model, recorder
-        self._model_was_called, self._layer_calls = False, 0
+    def __init__(self, model: nn.Module, recorder: Recorder, positions: Positions) -> None:
+        self._model, self._recorder, self._positions = model, recorder, positions
+        self._first_layer: Places | None = None
         self.forget_kinds()
-        self._handles = [model.register_forward_pre_hook(Hook(self._on_model))]
-        for site in list(recorder.counters)[:1]:
-            self._handles.append(site.module.register_forward_pre_hook(Hook(self._on_layer)))
+        recorder.on_input = self._on_input
 
     def forget_kinds(self, were_mixed: bool = False) -> None:
         # Plain attributes, which torch.compile can set without compiling again.
@@ -43,32 +42,35 @@ class LoopCalls:
         """Whether both training and evaluation passes were counted."""
         return (self._in_train and self._in_eval) or (self._with_grad and self._without_grad)
 
-    def one_has_ended(self, between_passes: bool) -> bool:
-        if self._recorder.steps or self._model_was_called:
-            return self._recorder.steps > 0
-        return between_passes or self._layer_calls > 1
+    def end_open_pass(self) -> None:
+        """For a loop that calls only layers: its caller knows that the pass is over."""
+        if self._first_layer is not None:
+            self._first_layer = None
+            self._recorder.on_step()
 
     def on_step(self) -> None:
         """A call of the model has ended."""
         self._recorder.step()
         if not self._recorder.pauses:
+            self._follow_calls()
             self._note_mode()
             if self._model.training and torch.is_grad_enabled():
                 self._with_grad = True
             elif self._model.training:  # validation by a loop that never calls eval()
                 self._without_grad = True
 
-    def remove(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+    def _on_input(self, layer: Places) -> None:
+        if self._positions.is_open:
+            self._follow_calls()
+            return
+        if layer == self._first_layer:
+            self.end_open_pass()
+        self._first_layer = self._first_layer or layer
+        self._note_mode()
 
-    def _on_model(self, *_: Any) -> None:
-        self._model_was_called = True
-
-    def _on_layer(self, *_: Any) -> None:
-        if not torch.compiler.is_compiling() and self._recorder.is_counting():
-            self._layer_calls += 1
-            self._note_mode()
+    def _follow_calls(self) -> None:
+        """The loop does call the model, so its calls are the passes."""
+        self._recorder.on_input = self._first_layer = None
 
     def _note_mode(self) -> None:
         if self._model.training:
@@ -85,7 +87,9 @@ class LoopStream(Stream):
     ) -> None:
         super().__init__(recorder, settings, claim)
         self.passes = passes
+        self.optimizer_step: int | None = None  # a trainer's callback keeps it up to date
         self._between_passes = False
+        self._drifted_to: float | None = None
 
     def as_run(self, snapshot: Snapshot, finished: bool = True) -> Run:
         run = super().as_run(snapshot, finished)
@@ -96,7 +100,14 @@ class LoopStream(Stream):
 
     def snapshot(self) -> Run:
         self.note_weights()
-        return self.as_run(self._latest())
+        return self.with_drift()[0]
+
+    def with_drift(self) -> tuple[Run, Drift]:
+        """The counts so far, and what their thresholds give on the last few passes."""
+        run = self.as_run(counts := self._latest())
+        drift = measure_drift(run, [block.histograms() for block in counts.latest])
+        self._drifted_to = drift.sparsity if drift.is_far else None
+        return run.noting(drifted_to=self._drifted_to), drift
 
     def note_weights(self) -> None:
         """Add the current weights to the fingerprint, so the run also fits the trained model."""
@@ -109,6 +120,7 @@ class LoopStream(Stream):
 
     def note_end_of_pass(self) -> None:
         """The loop has called `flush` or `close` with no error under way, so a batch has ended."""
+        self.passes.end_open_pass()
         if not (self.recorder.steps or self._between_passes):
             self._between_passes = self.has_counts()
 
@@ -117,9 +129,17 @@ class LoopStream(Stream):
         return self.recorder.committed()
 
     def _has_whole_batch(self) -> bool:
-        return self.passes.one_has_ended(self._between_passes)
+        return self.recorder.steps > 0
+
+    def _state_of(self, latest: Run) -> Run:
+        return latest.noting(drifted_to=self._drifted_to)
+
+    def _history_step(self, run: Run) -> int:
+        return run.settings.steps if self.optimizer_step is None else self.optimizer_step
 
     def _write_last(self) -> None:
+        if self.claim is not None:
+            self.with_drift()
         self._update(everything=True, last=True, finished=True)
         claim = self.claim
         if claim is None or self.failure:

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from typing import NamedTuple
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sparsecal._calibration import compiled
-from sparsecal._calibration.ledger import Entry, Ledger
+from sparsecal._calibration.ledger import Entry, Ledger, Window
 from sparsecal._calibration.tables import DeviceTables, HostTables, Places
 from sparsecal._hooks.visitor import Visitor
 from sparsecal._kernels.count import choose_count, countable
@@ -23,15 +23,10 @@ from sparsecal._run.histogram import Histogram
 from sparsecal._run.record import Record
 
 _BACKLOG = 3  # entries that may wait for a reader, before a commit adds them up itself
-
-
-def in_first_half(step: int) -> bool:
-    """Which half of the batches a step belongs to.
-
-    Steps 0, 2, 4-5, 8-11, 16-23 and so on make the first half. Each change of half costs a
-    commit, and with runs that double in length there are few of them.
-    """
-    return step == 0 or (step > 1 and bin(step)[3] == "0")
+# The passes that `latest` covers, in two blocks. A block ends with a commit, which on a GPU copies
+# every table, so there the blocks are longer.
+_LATEST_ON_CPU, _LATEST_ON_DEVICE = 16, 64
+_RECENT_BLOCKS = 8  # so a window of N passes holds over seven eighths of them, and no older one
 
 
 class _Counter(Visitor):
@@ -55,6 +50,8 @@ class _Counter(Visitor):
 class Snapshot(NamedTuple):
     records: list[Record]
     steps: int
+    latest: tuple[Tally, ...]  # the blocks of the last few passes
+    recent: Mapping[int, Tally]  # the blocks that the records are the sum of, if they have a window
 
 
 class Recorder:
@@ -68,13 +65,17 @@ class Recorder:
     """
 
     def __init__(
-        self, sites: Sequence[Site], skipped: Mapping[str, str], count_as: torch.dtype | None = None
+        self,
+        sites: Sequence[Site],
+        skipped: Mapping[str, str],
+        count_as: torch.dtype | None = None,
     ) -> None:
         self.count_as = count_as
         self.steps = 0
         self.pauses = 0
         self.changed = False
-        self.first_half = True
+        self.on_input: Callable[[Places], None] | None = None  # called before each is counted
+        self._step = 0  # the one that the tables are counting for
         self.counters: dict[Site, _Counter] = {}
         self._blank: list[Record] = []  # one for each layer, with no counts
         for site in sites:
@@ -97,6 +98,14 @@ class Recorder:
         self._pid = os.getpid()
         self._handle = compiled.register(self)
 
+    def keep_windows(self, recent: int | None) -> None:
+        """Keep the last few passes apart too, and with `recent` only about that many in all."""
+        on_cpu = all(site.device.type == "cpu" for site in self.counters)
+        few = _LATEST_ON_CPU if on_cpu else _LATEST_ON_DEVICE
+        latest = Window(min(few, recent or few), min(2, recent or 2))
+        window = Window(recent, min(recent, _RECENT_BLOCKS)) if recent else None
+        self._ledger = replace(self._ledger, latest=latest, recent=window)
+
     @property
     def on_cpu(self) -> bool:
         """Whether the counts can be read without waiting for a device."""
@@ -113,6 +122,8 @@ class Recorder:
         """Count the input of one site."""
         if not self.is_counting() or x.numel() == 0 or x.is_meta:
             return
+        if self.on_input:
+            self.on_input(places)
         if type(x) is not Tensor or x.dtype not in LAYOUTS or x.is_nested:
             x = countable(x)
         if self.count_as is not None:
@@ -145,10 +156,10 @@ class Recorder:
             self.turn_to(self.steps)
 
     def turn_to(self, step: int) -> None:
-        """Count into this step's half from here on."""
-        if in_first_half(step) != self.first_half:
+        """Count into this step's half and blocks from here on."""
+        if self._ledger.destination_of(step) != self._ledger.destination_of(self._step):
             self.commit()
-            self.first_half = in_first_half(step)
+        self._step = step
 
     def commit(self) -> None:
         """Mark the counts so far as whole batches. This does not wait for a device."""
@@ -165,7 +176,7 @@ class Recorder:
         """The committed counts and the rest, without committing."""
         self._empty_tables(commit=False)
         with self._ledger_lock:
-            return self._snapshot(self._catch_up().plus([Entry(self.first_half, [], self.steps)]))
+            return self._snapshot(self._catch_up().plus([Entry(self._step, [], self.steps)]))
 
     def take_interval(self) -> dict[str, Histogram]:
         """What `committed` and `everything` have added up since the last call."""
@@ -182,24 +193,38 @@ class Recorder:
             self._ledger = replace(self._catch_up(), pending=self._nothing)
             self.steps = self._ledger.steps
 
-    def restore(self, records: Sequence[Record], steps: int) -> None:
-        """Replace all counts with those of `records`."""
-        by_name = {record.layer.name: record for record in records}
-        given = [by_name.get(own.layer.name, own) for own in self._blank]
+    def restore(
+        self,
+        records: Sequence[Record],
+        steps: int,
+        blocks: Mapping[int, Sequence[Record]] | None = None,
+    ) -> None:
+        """Replace all counts with those of `records`, which are the sum of any `blocks`."""
+        given = self._in_own_order(records)
         seen, half = Tally.of([r.seen for r in given]), Tally.of([r.half for r in given])
+        # Counts that come in no blocks make one, which is older than any to come.
+        tallies = {
+            number: Tally.of([record.seen for record in self._in_own_order(block)])
+            for number, block in (blocks or {-1: records}).items()
+        }
         with self._ledger_lock:
+            latest = self._ledger.latest and self._ledger.latest._replace(blocks={})
+            ledger = Ledger(seen, half, steps, self._nothing, self._nothing, latest)
+            if recent := self._ledger.recent:
+                ledger = ledger.with_recent(recent._replace(blocks=tallies))
             self._empty_tables(commit=False)
             with self._tables_lock:
-                self._queue, self._saw_padding = (
-                    [],
-                    {i for i, r in enumerate(given) if r.saw_padding},
-                )
-                self._ledger = Ledger(seen, half, steps, self._nothing, self._nothing)
-                self.steps, self.first_half, self.changed = steps, in_first_half(steps), True
+                self._queue, self._ledger = [], ledger
+                self._saw_padding = {i for i, r in enumerate(given) if r.saw_padding}
+                self.steps, self._step, self.changed = steps, steps, True
+
+    def _in_own_order(self, records: Sequence[Record]) -> list[Record]:
+        by_name = {record.layer.name: record for record in records}
+        return [by_name.get(own.layer.name, own) for own in self._blank]
 
     def _empty_tables(self, commit: bool) -> None:
         with self._tables_lock:
-            self._queue.append(entry := Entry(self.first_half))
+            self._queue.append(entry := Entry(self._step))
             self._host.empty(entry.parts.append)
             for tables in self._devices.values():
                 tables.empty(entry.parts.append)
@@ -224,4 +249,7 @@ class Recorder:
             else blank
             for place, (blank, seen, half) in enumerate(counts)
         ]
-        return Snapshot(records, ledger.steps)
+        latest = tuple(ledger.latest.blocks.values()) if ledger.latest else ()
+        return Snapshot(
+            records, ledger.steps, latest, ledger.recent.blocks if ledger.recent else {}
+        )

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 
-import psutil
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from sparsecal._errors import InputError
+from sparsecal._machine import free_memory
 from sparsecal._model.batches import Batch
 
 
@@ -17,7 +17,7 @@ def rereadable(batches: Iterable[Batch]) -> Iterable[Batch]:
         return batches
     if isinstance(batches, Iterator):
         return list(batches)
-    return Replay(batches, room=psutil.virtual_memory().available // 8)
+    return Replay(batches, room=free_memory() // 8)
 
 
 class Replay:

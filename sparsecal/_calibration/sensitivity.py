@@ -1,39 +1,46 @@
 """How much the loss cares about each layer's small inputs."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from sparsecal._calibration.passes import Job, with_counts_of
+from sparsecal._calibration.passes import Job
 from sparsecal._errors import InputError, name_some, warn
 from sparsecal._hooks.mask import Mask
 from sparsecal._hooks.visitor import Order, Visitor
-from sparsecal._model.batches import (
-    Batch,
-    forward,
-    frozen,
-    is_over_vocabulary,
-    main_output,
-    real_tokens,
-    to_device,
-)
-from sparsecal._model.positions import Rows, row_groups
-from sparsecal._model.sites import Site
-from sparsecal._run.histogram import Histogram
-from sparsecal._run.layer import Layer
+from sparsecal._model.batches import Batch, forward, frozen, real_tokens, to_device
+from sparsecal._model.outputs import holds_logits, main_output
+from sparsecal._model.positions import Rows
+from sparsecal._run.record import Record
 from sparsecal._run.run import Run
+from sparsecal._run.targets import Target, sparsity_of
 
 Loss = Callable[[Any, Any], Tensor]
 
-_ROUNDS = 3
+_FEWEST_TOKENS = 200
+_MOST_OVER_MEDIAN = 3.0
+_CHANCE_FACTOR = 3.0
+_LEAST_TRIAL = 0.25  # of the non-zero inputs: with fewer dropped, rounding would rule the harm
+
+
+class _Sums(NamedTuple):
+    """Over the tokens of one sequence at one site, or over a batch that has no such axis."""
+
+    batch: int  # its number
+    tokens: float
+    harm: float  # each token's change of the loss, squared
+    energy: float  # the squares of what was dropped
+    joint_harm: float  # the square of the sum of those changes
 
 
 class _Probe(Visitor):
-    """Masks a site, and weighs what the mask drops against the gradient there.
+    """Weighs what a mask drops against the gradient there. Unless it `masks`, it only looks.
 
     Per token, dropping d changes the loss by about gradient . d. Squaring that sum, rather than
     each of its terms, keeps the ways in which a token's errors add up or cancel.
@@ -41,39 +48,67 @@ class _Probe(Visitor):
 
     order = Order.MASK
 
-    def __init__(self, mask: Mask, anchor: Tensor) -> None:
-        self.mask, self.anchor = mask, anchor
-        self.sums = torch.zeros(len(mask.limits.chosen), 2, dtype=torch.float64)  # harm, energy
+    def __init__(self, mask: Mask, anchor: Tensor, masks: bool) -> None:
+        self.mask, self.anchor, self.masks = mask, anchor, masks
+        self.batch = 0  # its number
+        self.sequences: list[_Sums] = []
 
     def before(self, x: Tensor, rows: Rows) -> Tensor:
         # Adding the anchor, a zero that requires grad, gives q, k and v separate gradients.
         dropped = self.mask.dropped(x, rows)
-        own, group = x - dropped + self.anchor, row_groups(rows)
+        own = (x - dropped if self.masks else x) + self.anchor
         if own.requires_grad:
-            own.register_hook(lambda gradient: self._add(dropped.float(), group, gradient.float()))
+            own.register_hook(lambda gradient: self._add(dropped.float(), rows, gradient.float()))
         return own
 
-    def _add(self, dropped: Tensor, group: Tensor | None, gradient: Tensor) -> None:
-        harm, energy = (torch.linalg.vecdot(dropped, other) for other in (gradient, dropped))
-        sums = torch.stack([harm, energy], -1).view(-1, 2).cpu().double()
-        sums[:, 0].square_()
-        group = torch.zeros(len(sums), dtype=torch.long) if group is None else group.cpu()
-        self.sums.index_add_(0, group[group >= 0], sums[group >= 0])
+    def _add(self, dropped: Tensor, rows: Rows, gradient: Tensor) -> None:
+        change, energy = (torch.linalg.vecdot(dropped, each) for each in (gradient, dropped))
+        tokens = torch.stack([torch.ones_like(energy), change.square(), energy, change])
+        tokens = tokens if rows.maskable is None else tokens.where(rows.maskable, 0)
+        has_sequences = dropped.dim() > 2
+        sums = tokens.cpu().double().view(4, len(dropped) if has_sequences else 1, -1).sum(2)
+        sums[3] = sums[3].square() if has_sequences else sums[1]
+        self.sequences += [_Sums(self.batch, *each) for each in sums.T.tolist()]
 
 
-def _trial_threshold(seen: Histogram) -> float:
-    """Drops the smaller half of the non-zero inputs, so that even behind a ReLU it drops some."""
-    return seen.threshold((1 + seen.sparsity_at(0)) / 2) if seen.max else 0.0
+def _sensitivity(shares: Sequence[list[_Sums]]) -> float | None:
+    """Harm over energy, from the share of each rank."""
+    joined = [np.zeros(4)]
+    for _, *sums in sorted(chain(*shares), key=lambda each: each.batch):
+        if joined[-1][0] >= _FEWEST_TOKENS:  # short sequences are joined
+            joined.append(np.zeros(4))
+        joined[-1] += sums
+    if not (joined := [each for each in joined if each[2] > 0]):
+        return None
+    _, harm, energy, joint_harm = np.array(joined).T
+    # One window can hold most of a layer's harm by chance. A limit for each token would also cut
+    # the harm that comes in every window, at the few tokens that the others attend to.
+    ratios = harm / energy
+    most = _MOST_OVER_MEDIAN * np.median(ratios) or math.inf
+    found = float(np.average(ratios.clip(max=most), weights=energy))
+    if not 0 < found < math.inf:
+        return None
+    # The errors of a sequence's tokens may all push one way, as those of an encoder's frames do.
+    # With one figure a sequence that is noisy, so it counts only where it stands well clear.
+    return found * max(1.0, float(joint_harm.sum() / harm.sum()) / _CHANCE_FACTOR)
+
+
+def _trial_threshold(record: Record, target: Target) -> float:
+    """Drops the target's share of the non-zero inputs, so that even behind a ReLU it drops some."""
+    seen, share = record.seen, max(sparsity_of(target, record.layer.name), _LEAST_TRIAL)
+    return seen.threshold(share + (1 - share) * seen.sparsity_at(0)) if seen.max else 0.0
 
 
 def _own_label_loss(job: Job, output: Any, batch: Batch, seed: int) -> Tensor:
     """Cross-entropy on labels drawn from the model itself: its squared gradient estimates the
     Fisher information, which is the curvature of the KL divergence."""
     logits = main_output(output)
-    if not is_over_vocabulary(job.model, logits):
-        raise InputError("allocate='sensitivity' needs loss= for a model that is no language model")
+    if not holds_logits(job.model, logits):
+        raise InputError(
+            "allocate='sensitivity' needs loss= for a model that is no language model or classifier"
+        )
     real = real_tokens(job.model, batch, logits)
-    logits = (logits.flatten(0, 1) if real is None else logits[real]).float()
+    logits = (logits.flatten(0, -2) if real is None else logits[real]).float()
     generator = torch.Generator().manual_seed(seed)
     draws = torch.rand(len(logits), 1, generator=generator).to(logits.device)
     cumulative = logits.detach().softmax(-1).cumsum_(-1)
@@ -93,49 +128,46 @@ def loss_of(job: Job, output: Any, batch: Batch, loss: Loss | None, seed: int) -
     return value
 
 
-def _harm_for_energy(job: Job, probes: Mapping[Site, _Probe]) -> dict[Layer, float]:
-    """Over all ranks, for the layers that had something dropped and a gradient."""
-    sums = torch.cat([probe.sums for probe in probes.values()])
-    harm, energy = torch.stack(job.gather(sums)).sum(0).T
-    layers = (layer for site in probes for layer in site.layers)
-    ratios = zip(layers, (harm / energy).tolist(), strict=True)
-    return {layer: ratio for layer, ratio in ratios if 0 < ratio < math.inf}
+def measure_sensitivities(
+    job: Job, run: Run, loss: Loss | None, batches: Iterable[tuple[int, Batch]], behind_masks: bool
+) -> Run:
+    """The run with each masked layer's loss per unit of squared input that is dropped.
 
-
-def measure_sensitivities(job: Job, dense: Run, loss: Loss | None) -> Run:
-    """Measure, for each masked layer, the loss per unit of squared input that is dropped.
-
-    That depends on the masks, so each round measures behind those that the last one led to, on
-    its share of the batches. It counts there too, which is a first refinement.
+    If the run has sensitivities already, these are measured at its thresholds, and are averaged
+    with its own, or the allocation would overshoot.
     """
-    anchor, found = torch.zeros((), requires_grad=True), dict[Layer, float]()
-    thresholds = {r.layer.name: _trial_threshold(r.seen) for r in dense.records if r.observed}
-    banks = {layer: site.bank for site in job.sites for layer in site.layers}
-    can_share = dense.settings.steps > _ROUNDS
-    for turn in range(_ROUNDS):
-        masks, recorder = job.masks(thresholds), job.new_recorder()
-        probes = {site: _Probe(mask, anchor) for site, mask in masks.items()}
-        with job.visiting(recorder.counters, probes), frozen(job.model):
-            for number, batch in job.numbered(f"gradients {turn + 1}/{_ROUNDS}"):
-                # By bit count: `number % _ROUNDS` could give one rank all of a round's batches.
-                if number.bit_count() % _ROUNDS == turn or not can_share:
-                    seed = number * _ROUNDS + turn
-                    value = loss_of(job, forward(job.model, batch), batch, loss, seed)
-                    torch.autograd.grad(value, anchor)
-        for layer, fresh in _harm_for_energy(job, probes).items():
-            # Averaged with the last round's, or the allocation would overshoot.
-            found[layer] = math.sqrt(fresh * found.get(layer, fresh))
-        counted = with_counts_of(job, dense, recorder)
-        records = [
-            replace(r, sensitivity=found.get(r.layer), bank=banks[r.layer]) for r in counted.records
-        ]
-        run = dense.with_records(records)
-        thresholds = run.thresholds
+    anchor, target = torch.zeros((), requires_grad=True), run.settings.sparsity
+    assert target is not None
+    thresholds = {
+        r.layer.name: (r.sensitivity and run.thresholds[r.layer.name])
+        or _trial_threshold(r, target)
+        for r in run.records
+        if r.observed
+    }
+    masks = job.masks(thresholds)
+    probes = {site: _Probe(mask, anchor, behind_masks) for site, mask in masks.items()}
+    with job.visiting({}, probes), frozen(job.model):
+        for number, batch in batches:
+            for probe in probes.values():
+                probe.batch = number
+            value = loss_of(job, forward(job.model, batch), batch, loss, seed=number)
+            torch.autograd.grad(value, anchor)
+    shares = zip(*job.gather([probe.sequences for probe in probes.values()]), strict=True)
+    by_site = dict(zip(probes, map(_sensitivity, shares), strict=True))
+    sites = {layer: site for site in job.sites for layer in site.layers}
 
-    if not found:
+    def updated(record: Record) -> Record:
+        site, old = sites[record.layer], record.sensitivity
+        new = by_site.get(site) if record.observed else None
+        mean = math.sqrt(old * new) if old and new else old or new
+        return replace(record, sensitivity=mean, bank=site.bank)
+
+    return run.with_records(map(updated, run.records))
+
+
+def check_sensitivities(run: Run) -> None:
+    wanted = [r for r in run.records if r.observed and r.layer.masked_by_default]
+    if not (measured := {r.bank or r.layer for r in wanted if r.sensitivity}):
         raise InputError("the loss gives no layer a finite gradient other than zero")
-    wanted = (r for r in records if r.observed and r.layer.masked_by_default)
-    measured = {banks[layer] or layer for layer in found}
     if blind := [r.layer.name for r in wanted if (r.bank or r.layer) not in measured]:
         warn(f"no usable gradient reached {name_some(blind)}; they get the uniform target")
-    return run

@@ -81,6 +81,9 @@ class Stream(ABC):
         """What the state file is to hold."""
         return latest
 
+    def _history_step(self, run: Run) -> int:
+        return run.settings.steps
+
     def _report(self, failure: OSError) -> None:
         warn(f"{failure}; the last good files are kept")
 
@@ -139,9 +142,9 @@ class Stream(ABC):
     def _append_history(self, run: Run) -> None:
         thresholds, maxima, target = run.thresholds, run.max_values, run.settings.sparsity
         assert target is not None
-        rows = []
+        rows, step = [], self._history_step(run)
         for name, seen in self.recorder.take_interval().items():
             if seen.count and name in thresholds:
                 interval = seen.threshold(sparsity_of(target, name)), seen.max
-                rows.append((run.settings.steps, name, thresholds[name], maxima[name], *interval))
+                rows.append((step, name, thresholds[name], maxima[name], *interval))
         self.history.append(rows)

@@ -1,6 +1,5 @@
-"""Short trials around a long calibration: can its method work, and did allocation pay off?"""
+"""A short trial before a long calibration, of whether its method can work on the model."""
 
-from dataclasses import replace
 from itertools import islice
 
 import torch
@@ -11,16 +10,14 @@ from sparsecal._calibration.passes import Job
 from sparsecal._calibration.sensitivity import Loss, loss_of
 from sparsecal._errors import InputError
 from sparsecal._hooks.visitor import Visitor
-from sparsecal._model.batches import Batch, evaluating, forward, frozen, main_output, output_tensors
+from sparsecal._model.batches import Batch, evaluating, forward, frozen
+from sparsecal._model.outputs import main_output
 from sparsecal._model.positions import Rows
 from sparsecal._model.sites import Site
-from sparsecal._run.run import Run
 from sparsecal._run.settings import Settings
 
-_SCORED_BATCHES = 3
 
-
-class _GradientCheck(Visitor):
+class GradientCheck(Visitor):
     """Notes whether a layer passes a gradient from its output on to its input."""
 
     changes_output = True
@@ -70,7 +67,7 @@ def _try_gradients(
     # As in the run itself, a pass without gradients comes first: some layers repack in that one.
     dense = forward(job.model, batch)
     anchor = torch.zeros((), requires_grad=True)
-    checks = {site: _GradientCheck(anchor) for site in sites}
+    checks = {site: GradientCheck(anchor) for site in sites}
     method = "correct" if settings.allocate == "uniform" else "allocate"
     refusal = f"{method} needs gradients, which this model does not give ({{}}): use refine instead"
     with job.visiting(checks), frozen(job.model):
@@ -88,20 +85,3 @@ def _try_gradients(
             raise
         except RuntimeError as error:
             raise InputError(refusal.format(str(error).partition("\n")[0])) from error
-
-
-def score_against_uniform(job: Job, run: Run) -> Run:
-    """The allocated run, with its error on a few batches over that of uniform thresholds."""
-    assert run.settings.sparsity is not None
-    rivals = [job.masks(each) for each in (run, run.retargeted(run.settings.sparsity, "uniform"))]
-    errors = torch.zeros(len(rivals), dtype=torch.float64)
-    for batch in islice(job.batches, _SCORED_BATCHES):
-        if not output_tensors(dense := forward(job.model, batch)):
-            break  # only the user's own loss can read this output
-        for index, masks in enumerate(rivals):
-            with job.visiting({}, masks):
-                sparse = main_output(forward(job.model, batch))
-            errors[index] += distance(job, batch, main_output(dense), sparse).nan_to_num(0).item()
-    allocated, uniform = torch.stack(job.gather(errors)).sum(0).tolist()
-    ratio = allocated / uniform if uniform > 0 else None
-    return replace(run, settings=replace(run.settings, error_over_uniform=ratio))

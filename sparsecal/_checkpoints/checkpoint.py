@@ -16,6 +16,7 @@ from sparsecal._checkpoints.placement import DTYPES, Placement, first_line, is_e
 from sparsecal._data.pretokenized import IGNORED_LABEL
 from sparsecal._data.windows import PADDING, Windows
 from sparsecal._errors import InputError, name_some, require, warn
+from sparsecal._run.files import as_path
 from sparsecal._transformers.auto import find_file, text_class
 from sparsecal._transformers.models import context_of
 
@@ -209,9 +210,9 @@ class Checkpoint:
 
 def _located(name: str) -> str:
     """A folder's absolute path, or else the name as a Hub id."""
-    if not os.path.exists(name):  # noqa: PTH110 (unlike Path.exists, it never raises)
+    if not name or not os.path.exists(as_path(name)):  # noqa: PTH110 (it never raises)
         return name
-    path = Path(name).resolve()
+    path = as_path(name).resolve()
     if path.is_file():
         with path.open("rb") as file:
             if file.read(4) == b"GGUF":

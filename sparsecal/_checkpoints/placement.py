@@ -5,10 +5,10 @@ from functools import cache
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import psutil
 import torch
 
 from sparsecal._errors import InputError, parse_size, require
+from sparsecal._machine import free_memory
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _FAST_WITH = {
@@ -29,17 +29,18 @@ class Placement:
 
     def fits(self, parameters: int, dtype: torch.dtype) -> bool:
         """Whether memory holds that many weights, with half as much again to work in."""
-        room = parse_size(self.max_memory) if self.max_memory else psutil.virtual_memory().available
+        room = parse_size(self.max_memory) if self.max_memory else free_memory()
         return 1.5 * dtype.itemsize * parameters < room
 
     def offloading(self) -> dict[str, Any]:
         """The options of `from_pretrained` for --device auto."""
-        require("accelerate", "offload")
-        options: dict[str, Any] = {"device_map": "auto"}
+        rooms = require("accelerate.utils", "offload").get_max_memory()
         if self.max_memory:
-            devices = (*range(torch.accelerator.device_count()), "cpu")
-            options["max_memory"] = dict.fromkeys(devices, parse_size(self.max_memory))
-        return options | {"offload_folder": _offload_directory().name}
+            rooms = dict.fromkeys(rooms, parse_size(self.max_memory))
+        if "cpu" in rooms:  # accelerate knows only the host's memory
+            rooms["cpu"] = min(rooms["cpu"], free_memory())
+        folder = _offload_directory().name
+        return {"device_map": "auto", "max_memory": rooms, "offload_folder": folder}
 
 
 def is_emulated(dtype: torch.dtype) -> bool:

@@ -129,6 +129,7 @@ def batches_from(
         length is None
         and windows.layout.startswith(("plain text", "text"))
         and windows.labels is None
+        and windows.real_tokens is None
     ):
         windows = draw(count=tokens // 64 + 6, length=min(longest, _PROSE_WINDOW))
     return checkpoint.batches(windows, 1)

@@ -6,6 +6,9 @@ import os
 import signal
 import sys
 import warnings
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -27,6 +30,8 @@ from sparsecal._cli import (
 from sparsecal._cli.console import note
 from sparsecal._cli.failure import TRACEBACK_VARIABLE, explain
 from sparsecal._errors import InputError, SparsecalWarning
+from sparsecal._machine import cpu_quota
+from sparsecal._run.files import as_path
 
 # click's UsageError, which typer does not export: an unknown flag, a bad value, and the like.
 _UsageError: Any = typer.BadParameter.__base__
@@ -60,16 +65,31 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(ship.ship)
-app.command()(run.run)
-app.command()(show.show)
-app.command()(compare.compare)
-app.command()(merge.merge)
-app.command("eval")(evaluate.evaluate)
-app.command()(sweep.sweep)
-app.command()(generate.generate)
-app.command()(report.report)
-app.command()(export.export)
+
+
+def _with_home_expanded(command: Callable[..., None]) -> Callable[..., None]:
+    def expanded(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(expanded, value))
+        return as_path(value) if isinstance(value, Path) else value
+
+    return wraps(command)(lambda **flags: command(**{k: expanded(v) for k, v in flags.items()}))
+
+
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "run": run.run,
+    "show": show.show,
+    "compare": compare.compare,
+    "merge": merge.merge,
+    "eval": evaluate.evaluate,
+    "sweep": sweep.sweep,
+    "report": report.report,
+    "ship": ship.ship,
+    "generate": generate.generate,
+    "export": export.export,
+}
+for _name, _command in _COMMANDS.items():
+    app.command(_name)(_with_home_expanded(_command))
 
 
 def _print_version(wanted: bool) -> None:
@@ -124,6 +144,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A pipe on Windows is cp1252, which lacks most of the characters that a model can write.
         sys.stdout.reconfigure(errors="backslashreplace")
+    if threads := cpu_quota():  # torch would start one for each of the host's cores
+        os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     signal.signal(signal.SIGTERM, _terminate)
     logging.getLogger("sparsecal").addHandler(_Notes())
     sys.exit(run_command(sys.argv[1:]))

@@ -74,6 +74,8 @@ def _rows(scores: "Evaluation") -> list[tuple[str, str]]:
         rows.append(("top-1 agreement", f"{scores.top1_agreement:.1%}"))
     if scores.output_error is not None:
         rows.append(("output error", f"{scores.output_error:.4f}"))
+    if scores.cosine is not None:
+        rows.append(("cosine to dense", f"{scores.cosine:.4f}"))
     return rows
 
 

@@ -40,6 +40,7 @@ _COLUMNS = {
     "kl": ".4f",
     "top1_agreement": ".1%",
     "output_error": ".4f",
+    "cosine": ".4f",
 }
 
 

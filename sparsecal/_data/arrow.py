@@ -1,5 +1,6 @@
 """Streaming readers for what Apache Arrow holds: Parquet, Arrow files and datasets."""
 
+import os
 import re
 import sys
 from collections.abc import Collection, Iterable, Iterator
@@ -35,6 +36,7 @@ def read_dataset(
     name: str, config: str | None, split: str | None, wanted: tuple[str, ...]
 ) -> Iterator[Entry]:
     datasets = require("datasets", "datasets")
+    name = os.path.expanduser(name)  # noqa: PTH111 (a Hub id must stay as it is written)
     try:
         if is_saved_dataset(Path(name)):
             loaded = datasets.load_from_disk(name)

@@ -38,6 +38,10 @@ def is_readable(names: Collection[str], wanted: tuple[str, ...] = ()) -> bool:
     return bool(have & _SUFFICIENT or (have & _QUESTIONS and have.intersection(REPLIES)))
 
 
+def is_known(name: str) -> bool:
+    return _fold(name) in _KNOWN
+
+
 def spelled_out(names: Collection[str], wanted: tuple[str, ...]) -> list[str]:
     """--text-column's names. A comma divides them, unless a column has it in its own name."""
     have = set(map(_fold, names))

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 import numpy as np
 
 from sparsecal._data.documents import Chat, Example, Findings, Passage, Tokens
 from sparsecal._data.pretokenized import check_vocabulary
+from sparsecal._data.reasoning import with_reasoning
 from sparsecal._data.source import Source
 from sparsecal._data.template import Span, Template, common_length
 from sparsecal._data.text import SEPARATOR, read_text
@@ -18,6 +20,9 @@ from sparsecal._errors import InputError
 CUTS = (re.compile(r"(?<=\w) "), re.compile(r"(?<=\S)\s"))
 CHARS_PER_TOKEN = 16  # four times that of English, so that nearly every block fills a window
 MIN_BLOCK = 4096  # characters
+
+# What a template is told the date is, so that the same data always gives the same tokens.
+_DAY = datetime(2026, 1, 15, 12)
 
 # A window of prose, or an example, which is tokenized only if it is chosen.
 Candidate = np.ndarray | Example
@@ -40,7 +45,8 @@ class Corpus:
 
     def __init__(self, source: Source, tokenizer: Any, length: int, vocabulary: int | None) -> None:
         self.source, self.length, self.vocabulary = source, length, vocabulary
-        self.template, self.findings = Template(tokenizer, source.template_options), Findings()
+        self.template = Template(tokenizer, source.template_options, _DAY)
+        self.findings = Findings()
         self.encode = self.template.encode
         self.word = self.encode("a")
         wrapped = self.template.implied_bos + tokenizer("a")["input_ids"]
@@ -55,7 +61,7 @@ class Corpus:
     def pieces(self) -> Iterator[str | Example]:
         """The examples, and the prose in blocks of one to two times a size that fills a window."""
         size, rest = max(MIN_BLOCK, CHARS_PER_TOKEN * self.room), ""
-        for part in read_text(self.source, self._checked, self.findings):
+        for part in read_text(self.source, self._checked, self.findings, self.template.read_back):
             if not isinstance(part, str):
                 if not self.source.assistant_only or _has_reply(part):
                     yield part
@@ -141,6 +147,9 @@ class Corpus:
             return ids, self._mark(text, ids, spans)
         text = self.template.render(example)
         self._check_tools(example, text)
+        if reasoned := with_reasoning(self.template, example, text, self.findings):
+            ids = self.encode(reasoned.text)
+            return ids, self._mark(reasoned.text, ids, reasoned.replies)
         ids = self.encode(text)
         if self.source.finds_replies and (marks := self.template.marked_replies(example)):
             return ids, marks

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from sparsecal._data.columns import find_columns, is_readable, missing_column
+from sparsecal._data.frames import read_cell, rows_of_frame
 from sparsecal._errors import InputError
 
 PLAIN = (".txt", ".md", ".raw")
@@ -28,6 +29,7 @@ READ_SIZE = 1 << 16
 Entry = tuple[str, Any]  # where it stands, for messages; a string or a mapping of columns
 
 _ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+_AS_LINES = ". If it is a whole frame, save that with orient='records'"
 _NOT_SPACE = re.compile(r"\S")
 
 
@@ -52,10 +54,13 @@ def read_records(path: Path, encoding: str | None, wanted: tuple[str, ...]) -> I
     with open_file(path, "rt", encoding) as file:
         if suffix in (".csv", ".tsv"):
             yield from _table(file, path, wanted)
-        elif suffix == ".json":
-            yield from _JsonFile(file, path).records()
+            return
+        records = _JsonFile(file, path).records() if suffix == ".json" else _json_lines(file, path)
+        head = list(islice(records, 2))
+        if len(head) == 1 and (rows := rows_of_frame(head[0][1], wanted)) is not None:
+            yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
         else:
-            yield from _json_lines(file, path)
+            yield from chain(head, records)
 
 
 def one_line(error: Exception) -> str:
@@ -86,8 +91,9 @@ def open_file(path: Path, mode: str, encoding: str | None = None) -> Iterator[IO
         raise InputError(f"cannot read {path}: {one_line(error)}") from error
 
 
-def _too_long(where: str) -> InputError:
-    return InputError(f"{where}: a record is longer than the limit of {MAX_RECORD:,} characters")
+def _too_long(where: str, advice: str = "") -> InputError:
+    limit = f"the limit of {MAX_RECORD:,} characters"
+    return InputError(f"{where}: a record is longer than {limit}{advice}")
 
 
 def _lines(file: IO[str], path: Path) -> Iterator[str]:
@@ -155,7 +161,7 @@ class _JsonFile:
                 # An error at the end of what is read, or an open string, may only want more text.
                 is_cut = len(self.text) - error.pos < 16 or error.msg.startswith("Unterminated")
                 if is_cut and len(self.text) - self.at > MAX_RECORD:
-                    raise _too_long(self.where) from None
+                    raise _too_long(self.where, _AS_LINES) from None
                 if not (is_cut and self._read_more()):
                     self._move(error.pos)
                     raise _not_json(self.where, error) from error
@@ -166,7 +172,7 @@ class _JsonFile:
                 raise InputError(f"{self.where}: nested deeper than some {limit} levels") from None
         where = self.where
         if end - self.at > MAX_RECORD:
-            raise _too_long(where)
+            raise _too_long(where, _AS_LINES)
         self._move(end)
         return where, value
 
@@ -215,6 +221,13 @@ def _header(
     return lone
 
 
+def _with_arrays(row: dict[str, Any], columns: dict[str, str], where: str) -> dict[str, Any]:
+    try:
+        return row | {own: read_cell(row[own], name) for name, own in columns.items()}
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
+
+
 def _table(file: IO[str], path: Path, wanted: tuple[str, ...]) -> Iterator[Entry]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     lines = _lines(file, path)
@@ -244,7 +257,7 @@ def _table(file: IO[str], path: Path, wanted: tuple[str, ...]) -> Iterator[Entry
             if row != header and any(map(str.strip, row)):
                 if len(row) < len(header) or any(row[len(header) :]):
                     raise csv.Error(f"the header has {len(header)} cells and this row {len(row)}")
-                yield where, dict(zip(header, row, strict=False))
+                yield where, _with_arrays(dict(zip(header, row, strict=False)), columns, where)
             where, size = f"{path}, line {top + rows.line_num + 1}", 0
     except csv.Error as error:
         raise InputError(

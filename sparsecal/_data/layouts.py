@@ -112,7 +112,7 @@ class _Fields:
                 f" but found {value!r:.60}"
             )
         self.findings.recognise("text", name)
-        return clean(value).strip()
+        return clean(value)
 
     def _segments(self) -> Passage:
         """Axolotl's template-free layout."""

@@ -74,7 +74,7 @@ class Source:
     def name(self) -> str:
         """A short name that is safe to store and share: it holds no absolute path."""
         if self.dataset:
-            local = Path(self.dataset)
+            local = Path(os.path.expanduser(self.dataset))  # noqa: PTH111 (never raises)
             is_local = local.is_absolute() or os.path.exists(local)  # noqa: PTH110 (never raises)
             name = local.resolve().name if is_local else self.dataset
         else:
@@ -96,7 +96,11 @@ class Source:
         return list({file.resolve(): file for file in files}.values())
 
 
-def _inside(folder: Path) -> Iterator[Path]:
+def _inside(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    """Links are followed, and a folder that several lead to is read once."""
+    if folder.resolve() in visited:
+        return
+    visited.add(folder.resolve())
     if is_saved_dataset(folder):
         yield folder
         return
@@ -106,13 +110,15 @@ def _inside(folder: Path) -> Iterator[Path]:
             continue
         if path.is_file():
             yield path
-        elif path.is_dir() and not path.is_symlink():
-            yield from _inside(path)
+        elif path.is_dir():
+            yield from _inside(path, visited)
+        elif not path.exists():
+            raise InputError(f"{path} is a link to {path.readlink()}, which does not exist")
 
 
 def _expand(path: Path) -> list[Path]:
     if path.is_dir():
-        files = list(_inside(path))
+        files = list(_inside(path, set()))
         if not any(file.is_dir() or suffix_of(file) in SUFFIXES for file in files):
             raise InputError(f"the folder {path} holds no data file: {_READABLE}")
         return files

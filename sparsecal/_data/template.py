@@ -3,12 +3,13 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from datetime import datetime
 from functools import cached_property
 from inspect import signature
 from itertools import takewhile
 from typing import Any
 
-from sparsecal._data.documents import Chat, Message
+from sparsecal._data.documents import Chat, Message, Passage
 from sparsecal._data.formats import one_line
 from sparsecal._errors import InputError
 
@@ -16,7 +17,9 @@ Span = tuple[int, int]  # of characters: start and end
 
 _MARK = "\ue000"  # a private-use character, which no template writes
 _STAND_IN = {"role": "assistant", "content": _MARK}
-_PROBE = Chat("", [{"role": "user", "content": "a"}, _STAND_IN])
+_QUESTION = "\ue001"
+_PROBE = Chat("", [{"role": "user", "content": _QUESTION}, _STAND_IN])
+_CLOCK = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
 
 
@@ -61,8 +64,11 @@ def _in_parts(messages: list[Message]) -> list[Message]:
 
 
 class Template:
-    def __init__(self, tokenizer: Any, options: dict[str, Any] | None = None) -> None:
-        self.tokenizer, self._options = tokenizer, options or {}
+    def __init__(
+        self, tokenizer: Any, options: dict[str, Any] | None = None, now: datetime | None = None
+    ) -> None:
+        """A template that writes the date writes `now`, if that is given."""
+        self.tokenizer, self._options, self._now = tokenizer, options or {}, now
         self.exists = bool(getattr(tokenizer, "chat_template", None))
 
     def encode(self, text: str) -> list[int]:
@@ -83,6 +89,7 @@ class Template:
             rendered = self.tokenizer.apply_chat_template(
                 _in_parts(messages) if self._wants_parts else messages,
                 tools=chat.tools or None,
+                chat_template=self.source_for(chat),
                 **variables | {"tokenize": False} | options,
             )
             if isinstance(rendered, str):
@@ -90,6 +97,11 @@ class Template:
         except Exception as error:  # a template is a program, and may raise anything
             raise InputError(f"{chat.where}: cannot format this chat: {one_line(error)}") from error
         return rendered
+
+    def source_for(self, chat: Chat) -> str:
+        source, now = self.tokenizer.get_chat_template(tools=chat.tools or None), self._now
+        # transformers passes no function to a template, so the call is replaced by its result.
+        return _CLOCK.sub(lambda call: repr(now.strftime(call[2])), source) if now else source
 
     @cached_property
     def _reserved(self) -> set[str]:
@@ -106,9 +118,34 @@ class Template:
         token = self.tokenizer.bos_token_id
         return [] if self.tokenizer("a")["input_ids"][0] == token else [token]
 
+    def read_back(self, text: str) -> Passage | None:
+        """The text with its replies, if it is a chat that this template has written already."""
+        text, opening, opener = text.lstrip(), self._opening, self._reply_opener
+        if not ((opening and text.startswith(opening)) or (opener and opener in text)):
+            return None
+        prompt, *turns = text.split(opener) if opener else [text]
+        parts = [(prompt, False)]
+        for turn in turns:
+            stops = (turn.index(each) + len(each) for each in self._endings[:1] if each in turn)
+            end = next(stops, len(turn))
+            parts += [(opener, False), (turn[:end], True), (turn[end:], False)]
+        return Passage(parts)
+
+    @cached_property
+    def _opening(self) -> str:
+        """The special token that every chat starts with, if there is one."""
+        special = self.tokenizer.get_added_vocab() if self._probe else ()
+        return max(filter(self._probe.startswith, special), key=len, default="")
+
+    @cached_property
+    def _reply_opener(self) -> str:
+        """What stands between a question and its reply, unless prose might have that too."""
+        between = self._probe.rpartition(_QUESTION)[2].partition(_MARK)[0].partition("<think>")[0]
+        return between if re.search(r"[<\[]\S+[>\]]", between) else ""
+
     def marked_replies(self, chat: Chat) -> list[bool] | None:
         """For each token, whether the template's own generation tags enclose it, if it has any."""
-        if not _GENERATION_TAG.search(self.tokenizer.get_chat_template(tools=chat.tools or None)):
+        if not _GENERATION_TAG.search(self.source_for(chat)):
             return None
         found = self.render(
             chat, tokenize=True, return_dict=True, return_assistant_tokens_mask=True

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from sparsecal._data import arrow, formats
-from sparsecal._data.documents import Example, Findings
+from sparsecal._data.documents import Example, Findings, Passage
 from sparsecal._data.layouts import read_record
 from sparsecal._data.source import Source
 
@@ -15,14 +15,18 @@ SEPARATOR = "\n\n"
 
 
 def read_text(
-    source: Source, render: Callable[[Example], T], findings: Findings | None = None
+    source: Source,
+    render: Callable[[Example], T],
+    findings: Findings | None = None,
+    as_templated: Callable[[str], Passage | None] = lambda _: None,
 ) -> Iterator[str | T]:
     """Consecutive parts of the prose, and what `render` makes of each example among it.
 
-    Where one part of the prose ends and the next begins means nothing.
+    Where one part of the prose ends and the next begins means nothing. `as_templated` tells
+    a record's text that is a chat, and has been through the template already.
     """
     separator = ""
-    for document in _documents(source, findings or Findings()):
+    for document in _documents(source, findings or Findings(), as_templated):
         if isinstance(document, Example):
             yield render(document)
             continue
@@ -31,13 +35,21 @@ def read_text(
             separator = SEPARATOR
 
 
-def _documents(source: Source, findings: Findings) -> Iterator[Iterable[str] | Example]:
+def _documents(
+    source: Source, findings: Findings, as_templated: Callable[[str], Passage | None]
+) -> Iterator[Iterable[str] | Example]:
     """Each example, and each document of prose in parts."""
 
     def from_records(records: Iterable[formats.Entry]) -> Iterator[list[str] | Example]:
         for where, record in records:
-            if document := read_record(record, where, source, findings):
-                yield [document] if isinstance(document, str) else document
+            document = read_record(record, where, source, findings)
+            if not isinstance(document, str):
+                yield document
+            elif passage := as_templated(document):
+                findings.recognise("chats that have been through the template")
+                yield passage
+            elif prose := document.strip():
+                yield [prose]
 
     def from_dataset(name: str) -> Iterator[list[str] | Example]:
         return from_records(arrow.read_dataset(name, source.config, source.split, source.columns))

@@ -12,6 +12,7 @@ from sparsecal._decode.decoder import Block, Decoder, Norm
 from sparsecal._kernels.cpu import simd
 from sparsecal._kernels.cpu.product import MATRIX, Matrix
 from sparsecal._kernels.cpu.step import BLOCK, ENDS, NORM, decode_token
+from sparsecal._machine import cpu_quota
 
 
 def _norm_fields(norm: Norm | None) -> tuple[Any, ...]:
@@ -53,7 +54,7 @@ class CpuStep:
         """The logits [1, 1, vocabulary] after one token. It is written to the next free slot."""
         logits = torch.empty(1, 1, self._vocabulary, dtype=self._dtype, device="cpu")
         decode_token(
-            torch.get_num_threads(),
+            min(threads := torch.get_num_threads(), cpu_quota() or threads),
             *self._model,
             token,
             turns.numpy(),

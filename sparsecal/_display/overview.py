@@ -50,6 +50,8 @@ def _quality(scores: Evaluation) -> str:
         parts.append(f"top-1 agreement {scores.top1_agreement:.0%}")
     if scores.output_error is not None:
         parts.append(f"output error {scores.output_error:.3g}")
+    if scores.cosine is not None:
+        parts.append(f"cosine {scores.cosine:.3g}")
     return ", ".join(parts) or "not finite"
 
 
@@ -63,6 +65,8 @@ def facts(run: Run) -> dict[str, str]:
         size = f"{recipe.samples} x {recipe.seq_len} tokens"
         if recipe.real_tokens:
             size = f"{recipe.real_tokens:,} tokens in {recipe.samples} windows"
+    if settings.recent:
+        size += f", of which about the last {settings.recent:,} count"
     share = None if run.coverage is None else f"{run.coverage:.1%} of the linear weights"
     parts: dict[str, list[object]] = {  # only the strings among them are shown
         "model": [run.settings.model, settings.dtype],

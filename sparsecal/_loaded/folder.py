@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from sparsecal._checkpoints.placement import DTYPES
 from sparsecal._data.formats import one_line
 from sparsecal._errors import InputError, name_some
-from sparsecal._run.files import PathLike
+from sparsecal._run.files import PathLike, as_path
 from sparsecal._run.manifest import check_folder_version
 
 
@@ -19,6 +19,7 @@ def open_export(source: PathLike, dtype: str = "auto", kind: Any = None) -> Any:
 
     from sparsecal._loaded.quantizer import SparsecalConfig
 
+    source = as_path(source) if str(source).startswith("~") else source  # else maybe a Hub id
     check_folder_version(source)
     try:
         config = SparsecalConfig.from_pretrained(source)

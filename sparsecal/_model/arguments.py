@@ -1,6 +1,6 @@
 """What the arguments of one call say about its tokens: where they start, and which are padding."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeGuard
 
 import torch
@@ -55,6 +55,33 @@ def ending_now(mask: Tensor, tokens: int, past: int | Tensor) -> Tensor:
     """A static cache's mask runs on to the cache's capacity: move that blank tail to the front."""
     columns = torch.arange(mask.shape[1], device=mask.device) + (past + tokens - mask.shape[1])
     return mask[:, columns.clamp(0, mask.shape[1] - 1)] * (columns >= 0)
+
+
+def real_in_packed(ids: Any, positions: Any, pad_ids: Sequence[int]) -> Tensor | None:
+    """[batch, tokens]: False at the padding of rows that hold documents end to end.
+
+    They come with no mask, and the padding looks like one more document: its positions restart.
+    It ends its row, and is one token over and over. If that comes once, it is one of `pad_ids`.
+    """
+    if not (is_matrix(ids) and is_matrix(positions) and 1 < ids.shape[1] == positions.shape[1]):
+        return None
+    is_tail = (ids != ids[:, -1:]).flip(1).cumsum(1).flip(1) == 0
+    restarts = torch.nn.functional.pad(positions[:, 1:] == 0, (1, 0)).to(ids.device)
+    padding = (is_tail & restarts).cumsum(1) > 0
+    is_sure = padding.sum(1, keepdim=True) > 1
+    for token in pad_ids:
+        is_sure = is_sure | (ids[:, -1:] == token)
+    return ~(padding & is_sure)
+
+
+def with_features(arguments: Arguments) -> Arguments:
+    """With the entries of the one dict of features among them, as a SentenceTransformer gets."""
+    found = [
+        value
+        for name, value in arguments.items()
+        if isinstance(value, Mapping) and name != "attention_mask" and "attention_mask" in value
+    ]
+    return {**found[0], **arguments} if len(found) == 1 else arguments
 
 
 def real_in_prepared(

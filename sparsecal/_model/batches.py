@@ -1,6 +1,8 @@
 """Calling any model on any batch, and reading what comes back."""
 
+import copy
 import sys
+from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from inspect import Parameter, signature
@@ -8,13 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from sparsecal._errors import InputError
 from sparsecal._imports import is_a
 from sparsecal._model.positions import Positions
 from sparsecal._model.scopes import IGNORED_LABEL
-from sparsecal._model.sites import device_of, vocabulary_sizes
+from sparsecal._model.sites import device_of
 from sparsecal._model.wrappers import unwrap
 from sparsecal._transformers.caches import cache_in
 from sparsecal._transformers.models import is_transformers_model
@@ -45,12 +47,23 @@ def forward(model: nn.Module, batch: Batch) -> Any:
     # DDP broadcasts buffers on every call, which hangs when ranks have unequal batch counts.
     if is_a(model, "torch.nn.parallel.DistributedDataParallel"):
         model = model.get_submodule("module")
-    args, kwargs = _arguments(model, to_device(model, batch))
+    args, kwargs = _arguments(model, _copied(to_device(model, batch)))
     if "position_ids" in kwargs and is_transformers_model(unwrap(model)):
         # With a cache, transformers lets each packed document attend to those before it.
         makes_cache = getattr(unwrap(model).config, "use_cache", False) and cache_in(kwargs) is None
         kwargs = {"use_cache": False, **kwargs} if makes_cache else kwargs
     return model(*args, **kwargs)
+
+
+def _copied(batch: Any) -> Any:
+    """A model may write into what it is given, which would spoil the batch for the next pass."""
+    if isinstance(batch, Tensor):
+        return batch.clone()
+    if isinstance(batch, UserDict):  # as a tokenizer returns, and `tree_map_only` does not enter
+        twin = copy.copy(batch)
+        twin.data = _copied(batch.data)
+        return twin
+    return tree_map_only((Tensor, UserDict), _copied, batch)
 
 
 def _arguments(model: nn.Module, batch: Batch) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
@@ -100,29 +113,6 @@ def frozen(model: nn.Module) -> Iterator[None]:
     finally:
         for parameter in trainable:
             parameter.requires_grad_(True)
-
-
-def output_tensors(output: Any) -> list[Tensor]:
-    leaves = tree_leaves(dict(output) if isinstance(output, Mapping) else output)
-    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
-
-
-def main_output(output: Any) -> Tensor:
-    """The logits, or else the first floating-point tensor that is no scalar loss."""
-    if isinstance(output, Mapping) and isinstance(output.get("logits"), Tensor):
-        return output["logits"]
-    if not (tensors := output_tensors(output)):
-        raise InputError(f"the model returned a {type(output).__name__} with no tensor to compare")
-    return next((tensor for tensor in tensors if tensor.dim()), tensors[0])
-
-
-def is_over_vocabulary(model: nn.Module, output: Tensor) -> bool:
-    """Whether the output is a language model's [batch, tokens, vocabulary] logits."""
-    if output.dim() != 3:
-        return False
-    if hasattr(model, "get_output_embeddings"):
-        return model.get_output_embeddings() is not None  # type: ignore[operator]
-    return output.shape[-1] in vocabulary_sizes(model)
 
 
 def real_tokens(model: nn.Module, batch: Batch, output: Tensor) -> Tensor | None:

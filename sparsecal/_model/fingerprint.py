@@ -11,22 +11,28 @@ from sparsecal._imports import is_a
 from sparsecal._model.sites import Site
 from sparsecal._model.wrappers import adapter_modules, join, plain_modules
 from sparsecal._run.fingerprint import MOST_PARAMETERS, VALUES, encode, key_of, same_weights
+from sparsecal._run.renaming import Renaming
 
 _LORA = "peft.tuners.lora.LoraLayer"
+_OWN_NAMES = Renaming()
 
 
-def fingerprint(sites: Sequence[Site]) -> str | None:
+def fingerprint(sites: Sequence[Site], renaming: Renaming = _OWN_NAMES) -> str | None:
     if not sites:
         return None
-    readable = sorted(_parameters(sites[0].model), key=lambda each: each[0])[:MOST_PARAMETERS]
+    readable = sorted(_parameters(sites[0].model, renaming), key=lambda each: each[0])[
+        :MOST_PARAMETERS
+    ]
     with torch.no_grad():
         sample = {each[0]: _sample(*each).float().cpu().numpy() for each in readable}
     return encode(_signs(sites), sample)
 
 
-def has_other_weights(sites: Sequence[Site], stored: str | None) -> bool:
+def has_other_weights(
+    sites: Sequence[Site], stored: str | None, renaming: Renaming = _OWN_NAMES
+) -> bool:
     """Whether the model is known not to be the one that a fingerprint was taken of."""
-    if stored is None or same_weights(stored, fingerprint(sites)) is not False:
+    if stored is None or same_weights(stored, fingerprint(sites, renaming)) is not False:
         return False
     # A LoRA adapter that is still all zero changes the hash of the signs, but not the model.
     adapters = [site for site in sites if site.layers[0].role == "adapter"]
@@ -49,7 +55,9 @@ def _signs(sites: Sequence[Site]) -> str | None:
     return digest.hexdigest()[:16]
 
 
-def _parameters(model: nn.Module) -> Iterator[tuple[int, Tensor, nn.Module | None]]:
+def _parameters(
+    model: nn.Module, renaming: Renaming
+) -> Iterator[tuple[int, Tensor, nn.Module | None]]:
     """A key for each plain parameter, the parameter, and the LoRA layer that adds to it."""
     modules = list(plain_modules(model))
     lora = {m.get_submodule("base_layer"): m for _, m in modules if is_a(m, _LORA)}
@@ -60,8 +68,10 @@ def _parameters(model: nn.Module) -> Iterator[tuple[int, Tensor, nn.Module | Non
         for key, weight in () if module in adapters else module.named_parameters(recurse=False):
             is_plain = type(weight) is nn.Parameter and weight.layout == torch.strided
             is_float = weight.is_floating_point() and weight.itemsize > 1
-            if is_plain and is_float and weight.dim() and weight.numel() and not weight.is_meta:
-                yield key_of(join(name, key)), weight, lora.get(module) if key == "weight" else None
+            has_values = weight.dim() and weight.numel() and not weight.is_meta
+            stored_as = renaming.to_stored(join(name, key))
+            if is_plain and is_float and has_values and stored_as:
+                yield key_of(stored_as), weight, lora.get(module) if key == "weight" else None
 
 
 def _sample(key: int, weight: Tensor, lora: Any) -> Tensor:

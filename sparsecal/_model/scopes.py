@@ -13,14 +13,21 @@ from sparsecal._model.arguments import (
     first,
     given_positions,
     is_matrix,
+    real_in_packed,
     real_in_prepared,
     with_cached,
+    with_features,
 )
 from sparsecal._model.prompt import decoded_among, first_dense
 from sparsecal._model.wrappers import unwrap
 from sparsecal._run.plan import PROMPT, DensePrefix
 from sparsecal._transformers.caches import cache_in, is_static
-from sparsecal._transformers.models import is_causal, is_transformers_model, parameter_names
+from sparsecal._transformers.models import (
+    is_causal,
+    is_transformers_model,
+    pad_ids_of,
+    parameter_names,
+)
 
 _TORCH_MASKS = ("tgt_key_padding_mask", "src_key_padding_mask")
 _MEMORY_MASKS = ("encoder_attention_mask", "encoder_hidden_states_mask")
@@ -82,10 +89,16 @@ class Owner:
         )
         self.module = module
         self.is_hand_written = not any(map(is_transformers_model, module.modules()))
+        # A wrapper reads left to right only if a model inside it does.
+        self.may_decode = self.causal is not False and (
+            bool(self.causal) or self.is_hand_written or decodes_tokens(module)
+        )
+        self.pad_ids = pad_ids_of(module)
         self.replay = NO_SCOPE  # what its layers saw in the forward pass being recomputed
 
-    def bind(self, args: tuple[Any, ...], kwargs: Arguments) -> dict[str, Any]:
-        return dict(zip(self.parameters, args, strict=False)) | dict(kwargs)
+    def bind(self, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
+        arguments = dict(zip(self.parameters, args, strict=False)) | dict(kwargs)
+        return arguments if self.causal is not None else with_features(arguments)
 
     def tokens(self, arguments: Arguments) -> Tensor | None:
         """A tensor whose first two axes are [batch, tokens] of this call."""
@@ -137,9 +150,12 @@ class Owner:
             real = mask[:, cached:] > 0
         elif tokens is not None:
             real = real_in_prepared(arguments, mask, tokens, past)
+            packed = real_in_packed(tokens, arguments.get("position_ids"), self.pad_ids)
+            if mask is None and packed is not None:
+                real = packed if real is None else real & packed
         if real is not None and tokens is not None and real.shape[0] == 1:
             real = real.expand(tokens.shape[0], -1)
-        may_decode = tokens is not None and self.causal is not False
+        may_decode = tokens is not None and self.may_decode
         if self.dense_prefix and tokens is not None and may_decode:
             dense = self._prefix(arguments, tokens, mask, real, past)
             dense = dense | ~decoded_among(tokens) if self.keeps_prompt else dense
@@ -221,6 +237,8 @@ def _as_many(value: Any, memory: Tensor) -> bool:
 def opens_scope(module: nn.Module) -> bool:
     if is_transformers_model(module):
         return True
+    if "features" in parameter_names(module) and any(map(is_transformers_model, module.children())):
+        return True  # sentence-transformers calls that model's `forward` past its hooks
     # A stack of blocks counts too: a speech model gives it a mask shorter than the audio's.
     is_stack = any(isinstance(child, nn.ModuleList) for child in module.children())
     masks = {"attention_mask", *_TORCH_MASKS} if is_stack else set()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sparsecal._model.arguments import real_in_packed
 from sparsecal._model.batches import Batch, token_ids
 
 # What tells attention where packed documents begin, or where the padding is.
@@ -16,7 +17,8 @@ _LAYOUT |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
 def _places(batch: Mapping[str, Any], ids: Tensor) -> list[list[Tensor]]:
     """For each row, the places of each document's tokens. A document's positions restart."""
     mask, positions = batch.get("attention_mask"), batch.get("position_ids")
-    real = torch.ones_like(ids) if mask is None else mask
+    real = real_in_packed(ids, positions, ()) if mask is None else mask
+    real = torch.ones_like(ids) if real is None else real
     found = []
     for row in range(len(ids)):
         places, starts = real[row].nonzero()[:, 0], []

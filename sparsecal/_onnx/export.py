@@ -21,7 +21,7 @@ from sparsecal._hooks.applied import require_dense
 from sparsecal._model.batches import Batch, evaluating, to_device
 from sparsecal._model.sites import unwrap
 from sparsecal._resolve import PlanSource
-from sparsecal._run.files import PathLike
+from sparsecal._run.files import PathLike, as_path
 from sparsecal._run.patterns import Patterns
 from sparsecal._run.plan import PROMPT, DensePrefix
 from sparsecal._sparsify import sparsify
@@ -193,7 +193,7 @@ def export_onnx(
     require("onnxscript", "onnx")
     from sparsecal._onnx.rules import tidy
 
-    path = Path(path)
+    path = as_path(path)
     if path.is_dir():
         raise InputError(f"{path} is a folder: name the file to write, such as model.onnx")
     require_dense(model, "an export")

@@ -13,7 +13,7 @@ class Claim:
     """The right to write a folder. A run that is there stays whole until `write_state`."""
 
     def __init__(self, root: files.PathLike, overwrite: bool, rank: int = 0, ranks: int = 1):
-        self.root = Path(root).absolute()  # the run's folder
+        self.root = files.as_path(root).absolute()  # the run's folder
         self.folder = self.root  # where this process writes
         self.overwrite = overwrite
         self.owns_files = False  # whether the files in `folder` are this run's
@@ -79,7 +79,7 @@ class Claim:
                 replaces = self.would_replace_a_run()
                 if replaces and not self.overwrite:
                     raise FileExistsError("another run has appeared there")
-                files.write_bytes(path, state, durable=True, outdates=files.SIDE_FILES)
+                files.write_bytes(path, state, durable=True, outdates=files.DERIVED_FILES)
                 if replaces:
                     self._remove_old_run()
         self.owns_files = True

@@ -32,10 +32,17 @@ def _about(records: Sequence[Record], text: str, urgent: bool = False) -> Iterat
 
 
 def _about_allocation(run: Run) -> Iterator[Concern]:
-    if (ratio := run.settings.error_over_uniform or 0) > _LOSES:
+    ratio = run.settings.error_over_uniform or 0
+    if run.settings.allocate == "uniform" and ratio:
         yield Concern(
-            f"allocation did worse than uniform thresholds on a few calibration batches, with "
-            f"{ratio:.2f} times their error: compare the two with sweep, or only refine",
+            f"allocation did worse than uniform thresholds on held-out batches, with {ratio:.2f} "
+            "times their error, so these are the uniform ones",
+            ratio > _LOSES,
+        )
+    elif ratio > _LOSES:
+        yield Concern(
+            f"an earlier sparsecal allocated this run, which has {ratio:.2f} times the error of "
+            "uniform thresholds: calibrate again",
             True,
         )
     tokens = [r.tokens for r in run.records if r.sensitivity and r.layer.role == "linear"]
@@ -45,6 +52,16 @@ def _about_allocation(run: Run) -> Iterator[Concern]:
             "which these do not: calibrate again to lose less",
             False,
         )
+
+
+def drift_in_words(run: Run) -> str:
+    settings = run.settings
+    cure = "a smaller recent=" if settings.recent else "recent=N, for those of the last N passes"
+    return (
+        f"the activations have drifted: on the last passes, the thresholds give a sparsity of "
+        f"{settings.drifted_to:.3f} for their {run.achieved_sparsity:.3f}, and miss it in many "
+        f"layers. For thresholds that follow training, give {cure}"
+    )
 
 
 def warn_of_concerns(run: Run) -> None:
@@ -67,9 +84,8 @@ def concerns(run: Run) -> Iterator[Concern]:
         )
         return
     if not settings.finished:
-        yield Concern(
-            f"the run is unfinished: these are the counts after step {settings.steps}", False
-        )
+        text = f"the run is unfinished: these are the counts after step {settings.steps}"
+        yield Concern(text + ", and the thresholds of a later one" * run.has_older_counts, False)
     if settings.recipe.mixed_passes:
         yield Concern(
             "training and evaluation passes were pooled: to count the training alone, run "
@@ -77,13 +93,17 @@ def concerns(run: Run) -> Iterator[Concern]:
             True,
         )
 
+    if settings.drifted_to is not None:
+        yield Concern(drift_in_words(run), True)
+
     missing = defaultdict(list)
     for record in records:
         if not (record.observed or (run.export and not record.layer.masked_by_default)):
-            missing[record.status, record.reason].append(record)
-    for (status, reason), alike in missing.items():
+            missing[record.status, record.reason, settings.masks(record.layer)].append(record)
+    for (status, reason, is_wanted), alike in missing.items():
+        # A head stays dense anyway, and a fused loss uses its weight without calling it.
         text = f"{{}} {status} and left dense ({reason})"
-        yield from _about(alike, text, urgent=status == "unobserved")
+        yield from _about(alike, text, urgent=status == "unobserved" and is_wanted)
 
     observed = [record for record in records if record.observed]
     yield from _about(
@@ -108,7 +128,7 @@ def concerns(run: Run) -> Iterator[Concern]:
         "the threshold would underflow fp16's normal range in {}",
         urgent=settings.simulate is not None,
     )
-    if settings.sparsity is None:
+    if settings.sparsity is None or run.has_older_counts:
         return
     target = settings.sparsity
     unmatched = [r for r in observed if match(target, r.layer.name)[0] is None]
@@ -116,9 +136,8 @@ def concerns(run: Run) -> Iterator[Concern]:
         [record for record in unmatched if settings.masks(record.layer)],
         "no sparsity pattern matches {}, so the threshold there is 0",
     )
-    if settings.allocate == "sensitivity":
-        yield from _about_allocation(run)
-    else:
+    yield from _about_allocation(run)
+    if settings.allocate == "uniform":
         off = {
             r: r.seen.sparsity_at(thresholds[name]) - sparsity_of(target, name)
             for r in observed

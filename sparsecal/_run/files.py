@@ -16,12 +16,17 @@ MAX_VALUES = "max_values.json"
 HISTORY = "history.jsonl"
 EVALUATION = "eval.json"
 SWEEP = "sweep.json"
-SIDE_FILES = (HISTORY, EVALUATION, SWEEP)  # a run opens without them
-FILES = (STATE, THRESHOLDS, MAX_VALUES, *SIDE_FILES)
+DERIVED_FILES = (THRESHOLDS, MAX_VALUES, HISTORY, EVALUATION, SWEEP)  # a run opens without them
+FILES = (STATE, *DERIVED_FILES)
 
 _RETRY_SECONDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.4)
 
 PathLike = str | os.PathLike[str]
+
+
+def as_path(given: PathLike) -> Path:
+    """A user's path. No shell has expanded a `~` that is given in Python, or behind `--flag=`."""
+    return Path(os.path.expanduser(given))  # noqa: PTH111 (Path's raises for an unknown user)
 
 
 def _replace(source: Path, target: Path) -> None:

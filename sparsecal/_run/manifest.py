@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sparsecal._errors import InputError
-from sparsecal._run.files import PathLike, write_json
+from sparsecal._run.files import PathLike, as_path, write_json
 from sparsecal._run.plan import Plan
 from sparsecal._run.widths import Weights
 
@@ -41,7 +41,7 @@ class Manifest:
 
 def is_export(folder: PathLike) -> bool:
     """Whether this is an exported folder, whole or not."""
-    return any(Path(folder, name).exists() for name in (MANIFEST, CODE_FILE))
+    return any((as_path(folder) / name).exists() for name in (MANIFEST, CODE_FILE))
 
 
 def check_destination(folder: Path, overwrite: bool) -> None:

@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import reduce
+from statistics import fmean
 
 from sparsecal._errors import InputError, name_some, warn
 from sparsecal._run.fingerprint import same_weights
 from sparsecal._run.record import Record
 from sparsecal._run.run import Run
 from sparsecal._run.settings import Recipe
+
+_MUST_AGREE = ("sparsity", "dtype", "simulate", "include", "exclude", "also_masked", "recent")
 
 
 def differences(one: Run, other: Run) -> list[str]:
@@ -22,7 +25,7 @@ def differences(one: Run, other: Run) -> list[str]:
     layers = [{record.layer for record in run.records} for run in (one, other)]
     if odd := sorted({layer.name for layer in layers[0] ^ layers[1]}):
         found.append(f"layers ({name_some(odd)})")
-    for setting in ("sparsity", "dtype", "simulate", "include", "exclude", "also_masked"):
+    for setting in _MUST_AGREE:
         values = getattr(first, setting), getattr(second, setting)
         if values[0] != values[1]:
             found.append(f"{setting} ({values[0]!r} and {values[1]!r})")
@@ -31,8 +34,8 @@ def differences(one: Run, other: Run) -> list[str]:
 
 def merge(one: Run, other: Run) -> Run:
     """The run that one pass over the data of both would give, or an error that says why not."""
+    one, other = (run.with_records(run.counts_to("be merged")) for run in (one, other))
     for run in (one, other):
-        run.require_counts("be merged")
         if run.settings.refine:
             raise InputError(
                 f"a run that is {run.settings.method} cannot be merged: its counts "
@@ -61,12 +64,14 @@ def pool(runs: Sequence[Run]) -> Run:
     }
     if any(each.recipe.mixed_passes for each in settings):
         shared["mixed_passes"] = True
+    drifts = [each.drifted_to for each in settings]
     merged = replace(
         settings[0],
         data=" + ".join(dict.fromkeys(each.data for each in settings if each.data)),
         steps=sum(each.steps for each in settings),
         finished=all(each.finished for each in settings),
         exact=False,
+        drifted_to=None if None in drifts else fmean(each or 0 for each in drifts),
         recipe=Recipe(**shared),
     )
     records = (reduce(Record.__add__, (each[name] for each in by_name)) for name in by_name[0])

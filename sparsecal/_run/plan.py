@@ -14,6 +14,7 @@ from sparsecal._errors import InputError, name_some
 from sparsecal._run.layer import Layer, Role, mean_shares
 from sparsecal._run.mnn import renamed_for
 from sparsecal._run.patterns import Patterns, as_patterns, skip_reasons
+from sparsecal._run.renaming import find_renaming
 from sparsecal._run.run import Run
 
 DensePrefix = int | Literal["prompt"]
@@ -197,7 +198,7 @@ def _rules_of(source: Run | Mapping[str, float]) -> list[Rule]:
     if not isinstance(source, Run):
         # `item` unwraps a tensor or an array of one number.
         return [
-            Rule(Layer(name, "linear", 0, 0), value.item() if _is_one(value) else value)  # type: ignore[attr-defined]
+            Rule(Layer(str(name), "linear", 0, 0), value.item() if _is_one(value) else value)  # type: ignore[attr-defined]
             for name, value in source.items()
         ]
     return [
@@ -219,13 +220,15 @@ def _is_one(value: object) -> bool:
 
 def fit_rules(rules: Iterable[Rule], layers: Sequence[Layer]) -> tuple[Rule, ...]:
     """The rules with a model's own names, roles and shapes, or an error if they are another's."""
-    own = {layer.name: layer for layer in layers}
+    own, rules = {layer.name: layer for layer in layers}, list(rules)
+    renaming = find_renaming([rule.layer for rule in rules], layers)
+    named = ((renaming.to_own(rule.layer.name), rule) for rule in rules)
     # An adapter that the model lacks has been merged into its weights.
-    by_name = {r.layer.name: r for r in rules if r.layer.name in own or r.layer.role != "adapter"}
+    by_name = {n: r for n, r in named if n is not None and (n in own or r.layer.role != "adapter")}
     if not any(rule.layer.weights for rule in by_name.values()):  # MNN splits a fused qkv_proj
         values = renamed_for(own, {n: (r.threshold, r.max_value) for n, r in by_name.items()})
         by_name = {name: Rule(Layer(name, "linear", 0, 0), *pair) for name, pair in values.items()}
-    if lacking := [str(name) for name in by_name if name not in own]:
+    if lacking := [name for name in by_name if name not in own]:
         closest = get_close_matches(lacking[0], own, n=1)
         hint = f" (the closest that it has is {closest[0]})" if closest else ""
         raise InputError(f"the model has no linear layer {name_some(lacking)}{hint}")
@@ -259,12 +262,16 @@ def make_plan(
     """Choose the layers to mask. `layers` are those of the model, if it is at hand."""
     run = source if isinstance(source, Run) else None
     rules: Sequence[Rule] = _rules_of(source)
+    also = run.settings.also_masked if run else ()
     if layers is None:
         layers = [record.layer for record in run.records] if run else [r.layer for r in rules]
     else:
+        if also:
+            renaming = find_renaming([rule.layer for rule in rules], layers)
+            also = tuple(filter(None, map(renaming.to_own, also)))
         rules = fit_rules(rules, layers)
     include, exclude = as_patterns(include), as_patterns(exclude)
-    names = chosen_names(layers, include, exclude, run.settings.also_masked if run else ())
+    names = chosen_names(layers, include, exclude, also)
     chosen = tuple(rule for rule in rules if rule.layer.name in names)
     origin = (run.settings.simulate, run.settings.fingerprint, run) if run else ()
     return Plan(chosen, dense_prefix, bool(clip), include, exclude, *origin)

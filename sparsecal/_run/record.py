@@ -19,7 +19,7 @@ class Record:
     sensitivity: float | None = None  # the loss per unit of squared input that is dropped
     bank: str | None = None  # names its group of routed experts, which share one sparsity
     bias: np.ndarray | None = None  # fp32 [out_features]
-    # For thresholds read from MNN's files, which come without counts.
+    # Read from files of values, which come before any counts: MNN's, or an unfinished run's.
     stated_threshold: float | None = None
     stated_max: float | None = None
     stated_sparsity: float | None = None  # an exported model knows this too
@@ -51,7 +51,7 @@ class Record:
 
     @property
     def max(self) -> float | None:
-        return self.seen.max if len(self.seen.keys) else self.stated_max
+        return self.seen.max if self.stated_max is None and len(self.seen.keys) else self.stated_max
 
     def gap(self, sparsity: float) -> float | None:
         """Solve on one half of the data: how far off is the sparsity on the other half?"""

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from sparsecal._errors import InputError
+from sparsecal._errors import InputError, warn
 from sparsecal._run.history import History
 from sparsecal._run.layer import Shares
 from sparsecal._run.patterns import Patterns, as_patterns, skip_reasons
@@ -28,10 +28,17 @@ class Run:
 
     @cached_property
     def thresholds(self) -> dict[str, float]:
-        if self.settings.sparsity is None:
-            stated = {record.layer.name: record.stated_threshold for record in self.records}
-            return {name: value for name, value in stated.items() if value is not None}
+        stated = ((record.layer.name, record.stated_threshold) for record in self.records)
+        found = {name: value for name, value in stated if value is not None}
+        if found or self.settings.sparsity is None:
+            return found
         return solve(self.records, self.settings)
+
+    @property
+    def has_older_counts(self) -> bool:
+        """Whether its thresholds were solved from counts that came too late to be saved."""
+        is_stated = any(record.stated_threshold is not None for record in self.records)
+        return is_stated and self.settings.sparsity is not None
 
     @cached_property
     def max_values(self) -> dict[str, float]:
@@ -43,7 +50,7 @@ class Run:
         found = {
             r.layer.name: r.gap(min(r.seen.sparsity_at(self.thresholds[r.layer.name]), 0.999999))
             for r in self.records
-            if r.seen.count
+            if r.seen.count and r.layer.name in self.thresholds
         }
         return {name: gap for name, gap in found.items() if gap is not None}
 
@@ -71,6 +78,12 @@ class Run:
     def with_records(self, records: Iterable[Record]) -> "Run":
         return Run(tuple(records), self.settings, self.history)
 
+    def noting(self, **settings: Any) -> "Run":
+        """The same run with these settings changed, none of which may move a threshold."""
+        noted = replace(self, settings=replace(self.settings, **settings))
+        vars(noted)["thresholds"] = self.thresholds  # spares solving again
+        return noted
+
     def with_sparsity(self, sparsity: Sparsity | Target) -> "Run":
         """This very run at its own target, and `retargeted` at any other."""
         if check_target(sparsity) == self.settings.sparsity:
@@ -80,14 +93,14 @@ class Run:
 
     def retargeted(self, sparsity: Sparsity | Target, allocate: Allocation) -> "Run":
         """The same counts, solved again. The learned bias and the history fit the old target."""
-        self.require_counts("give another sparsity")
+        records = self.counts_to("give another sparsity")
         old, sparsity = self.settings, check_target(sparsity)
         settings = replace(old, sparsity=sparsity, allocate=allocate, exact=False, correct=False)
-        settings = replace(settings, error_over_uniform=None)
+        settings = replace(settings, error_over_uniform=None, drifted_to=None)
         if settings.refine:
             masked_at = old.sparsity if old.refined_for is None else old.refined_for
             settings = replace(settings, refined_for=None if masked_at == sparsity else masked_at)
-        return Run(tuple(replace(record, bias=None) for record in self.records), settings)
+        return Run(tuple(replace(record, bias=None) for record in records), settings)
 
     def narrowed(self, include: Patterns, exclude: Patterns) -> "Run":
         """A copy whose default plan masks only the layers that these globs select."""
@@ -117,3 +130,13 @@ class Run:
                 f"this result cannot {action}: it was read from files that hold one threshold a "
                 "layer, and not the counts behind it. Calibrate with sparsecal to get those"
             )
+
+    def counts_to(self, action: str) -> tuple[Record, ...]:
+        """The records with their counts alone, for an action that solves them again."""
+        self.require_counts(action)
+        if self.has_older_counts:
+            warn(
+                f"the run did not end, so to {action} it has only its counts of step "
+                f"{self.settings.steps}, which are older than its thresholds"
+            )
+        return tuple(replace(r, stated_threshold=None, stated_max=None) for r in self.records)

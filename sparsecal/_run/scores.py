@@ -41,6 +41,8 @@ class Evaluation:
     top1_agreement: float | None = None
     output_error: float | None = None
     """|sparse - dense| / |dense| over all outputs."""
+    cosine: float | None = None
+    """Of an embedding to the dense one, in the mean. It is for outputs that are no logits."""
     metric: float | dict[str, float] | None = None
     dense_metric: float | dict[str, float] | None = None
     tokens: int = 0

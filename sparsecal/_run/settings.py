@@ -1,8 +1,10 @@
 """What a run was asked to do, on what, and how far it got."""
 
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Literal
 
+from sparsecal._errors import InputError
 from sparsecal._run.layer import Layer
 from sparsecal._run.targets import Target, in_words
 
@@ -47,8 +49,10 @@ class Settings:
     # Whether allocation allows for layers that see unequal numbers of tokens. That of format
     # version 1 did not, and such a run keeps its thresholds: its counts and biases fit them.
     weighs_tokens: bool = True
-    error_over_uniform: float | None = None  # of the allocation, on a few calibration batches
+    error_over_uniform: float | None = None  # of the allocation, on batches that it did not fit on
     also_masked: tuple[str, ...] = ()  # heads, routers and adapters that this run masks by default
+    recent: int | None = None  # the counts are of about this many last passes, and not of all
+    drifted_to: float | None = None  # the sparsity of the last few passes, if it is far off
 
     def masks(self, layer: Layer) -> bool:
         """Whether the layer is masked when no `include` says otherwise."""
@@ -63,3 +67,11 @@ class Settings:
             refined += f" for {in_words(self.refined_for)}"
         flags = {"exact": self.exact, refined: self.refine, "corrected": self.correct}
         return ", ".join([self.allocate, *(name for name, is_on in flags.items() if is_on)])
+
+
+def check_recent(recent: int | None) -> int | None:
+    if recent is None:
+        return None
+    if isinstance(recent, bool) or not isinstance(recent, Integral) or recent < 1:
+        raise InputError(f"recent must be a whole number of passes, from 1, or None: {recent!r}")
+    return int(recent)

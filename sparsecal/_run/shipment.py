@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from sparsecal._errors import InputError, parse_size
 from sparsecal._run.budget import Budget, budget_of
-from sparsecal._run.files import PathLike, holds_run
+from sparsecal._run.files import PathLike, as_path, holds_run
 from sparsecal._run.manifest import check_destination
 from sparsecal._run.widths import WIDTHS
 
@@ -50,7 +50,7 @@ def order_of(
         raise InputError(f"weights must be {', '.join(WIDTHS)} or {UNROUNDED}, not {unknown[0]!r}")
     if not (isinstance(tokens, int) and 1 <= tokens <= _MOST_TOKENS):
         raise InputError(f"tokens must be a whole number up to {_MOST_TOKENS:,}, not {tokens!r}")
-    own, kept = Path(folder).resolve(), None if run is None else Path(run).resolve()
+    own, kept = as_path(folder).resolve(), None if run is None else as_path(run).resolve()
     if own.name == RUNS or (kept and (kept.is_relative_to(own) or own.is_relative_to(kept))):
         raise InputError("the run's page shows your text, so keep the run apart from the folder")
     if (

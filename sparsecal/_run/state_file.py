@@ -19,7 +19,7 @@ from sparsecal._run.run import Run
 from sparsecal._run.settings import Recipe, Settings
 from sparsecal._run.targets import check_target
 
-VERSION = 2
+VERSION = 3
 MAX_LAYERS = 250_000
 _MAX_BINS = 1 << 17  # a layer fed every dtype, with one bin made exact
 _MAX_ENTRIES = 1 << 31

@@ -17,10 +17,10 @@ from sparsecal._model.batches import (
     check_batches,
     evaluating,
     forward,
-    main_output,
     replay_of,
     to_device,
 )
+from sparsecal._model.outputs import is_over_classes, main_output
 from sparsecal._model.positions import Positions
 from sparsecal._model.prompt import as_if_decoded
 from sparsecal._model.sequences import unpacked
@@ -53,7 +53,8 @@ def evaluate(
 ) -> Evaluation:
     """Run each batch dense and masked, and compare the two.
 
-    A language model gets perplexity, KL and top-1 agreement, any other model its output error.
+    A language model gets perplexity, KL and top-1 agreement, and a classifier the last two. Any
+    other model gets the cosine of its output to the dense one.
 
     Args:
         model: The model to mask. It must have no masks on, unless it is a loaded model, which
@@ -150,7 +151,7 @@ def score(
                     as_if_decoded(decoded),
                 ):
                     sparse = forward(model, batch)
-                _compare(sums, main_output(dense), main_output(sparse), scored)
+                _compare(sums, reference, main_output(dense), main_output(sparse), scored)
                 if metric is not None:
                     sides = (dense, to_device(reference, batch)), (sparse, to_device(model, batch))
                     examples = (*main_output(dense).shape, 1)[0]
@@ -185,7 +186,9 @@ def _no_masks(sites: Sequence[Site]) -> Mapping[Site, Mask]:
     return {site: no_mask(len(site.layers)) for site in usual}
 
 
-def _compare(into: ScoreSums, expected: Tensor, got: Tensor, scored: Scored) -> None:
+def _compare(
+    into: ScoreSums, model: nn.Module, expected: Tensor, got: Tensor, scored: Scored
+) -> None:
     if got.shape != expected.shape:
         raise InputError(
             f"the model's output is {tuple(got.shape)} and the dense one {tuple(expected.shape)}, "
@@ -193,7 +196,7 @@ def _compare(into: ScoreSums, expected: Tensor, got: Tensor, scored: Scored) -> 
         )
     got = got.to(expected.device)
     if scored.targets is None or scored.kept is None:
-        into.add_outputs(expected, got, scored.kept)
+        into.add_outputs(expected, got, scored.kept, is_over_classes(model, expected))
         return
     for *sequence, kept in zip(expected, got, scored.targets, scored.kept, strict=True):
         if kept.any():

@@ -37,10 +37,10 @@ class _ReadCounter(ZeroCounter):
 
     def bits_read(self) -> list[float]:
         """For each weight, in each layer of the site. NaN for another library's quantised ones."""
-        zeros, elements = self.totals[:, 1:].double()
+        zeros, elements = self.totals[:, 1:].cpu().double()
         rows = 1 - zeros / elements
         if self._seconds:
-            rows += 1 - self._seconds.totals[0, 1:] / elements
+            rows += 1 - self._seconds.totals[0, 1:].cpu() / elements
         if width := self._site.width:
             return (rows * width.row_bits).tolist()
         weight = getattr(self._site.module, self._site.product or "weight", None)
@@ -58,13 +58,29 @@ class ScoreSums:
         self.counters = {site: _ReadCounter(site, mask) for site, mask in masks.items()}
         self.sums: dict[str, float] = Counter()  # type: ignore[assignment]
 
-    def add_outputs(self, dense: Tensor, sparse: Tensor, real: Tensor | None) -> None:
+    def add_outputs(
+        self, dense: Tensor, sparse: Tensor, real: Tensor | None, are_logits: bool
+    ) -> None:
+        """The outputs of any model but a language model. `real` is [batch, tokens]."""
+        if are_logits:
+            for example, pair in enumerate(zip(dense, sparse, strict=True)):
+                p, q = (torch.atleast_2d(x) if real is None else x[real[example]] for x in pair)
+                if len(p):
+                    self.add_sequence(p, q, p.new_full([len(p)], IGNORED_LABEL, dtype=torch.long))
         if real is not None:
             dense, sparse = dense[real], sparse[real]
-        pieces = (each.flatten().split(1 << 20) for each in (dense, sparse))
+        # A row is one embedding, or all of an image.
+        rows = (x.flatten(1) if x.dim() > 3 else torch.atleast_2d(x) for x in (dense, sparse))
+        pieces = (each.flatten(0, -2).split(_TOKENS_AT_ONCE) for each in rows)
         for expected, got in zip(*pieces, strict=True):
-            self.sums["error"] += (got.float() - expected.float()).square().sum().item()
-            self.sums["norm"] += expected.float().square().sum().item()
+            expected, got = expected.float(), got.float()
+            self.sums["error"] += (got - expected).square().sum().item()
+            self.sums["norm"] += expected.square().sum().item()
+            if not are_logits and expected.shape[1] > 1:
+                cosines = torch.cosine_similarity(expected, got, eps=1e-30)
+                # Equal rows are alike even where they are all zero, as padding may be.
+                self.sums["cosine"] += cosines.where((expected != got).any(1), 1).sum().item()
+                self.sums["rows"] += len(expected)
 
     def add_sequence(self, dense: Tensor, sparse: Tensor, targets: Tensor) -> None:
         """Logits [tokens, vocabulary] at the scored tokens of one sequence."""
@@ -142,13 +158,15 @@ class ScoreSums:
         figures: dict[str, Any] = self._language_figures()
         if sums["norm"]:
             figures["output_error"] = math.sqrt(sums["error"] / sums["norm"])
+        if sums["rows"]:
+            figures["cosine"] = sums["cosine"] / sums["rows"]
         if not all(map(math.isfinite, figures.values())):
             warn("the model's output is not finite, so neither are some of its scores")
         return Evaluation(
             sparsity=means.masked,
             overall_sparsity=means.overall,
             layer_sparsity={layer.name: share for layer, share in shares.items()},
-            tokens=int(sums["tokens"]),
+            tokens=0 if sums["norm"] else int(sums["tokens"]),
             simulate=simulate,
             bits_read=bits / weights if shares and math.isfinite(bits) else None,
             **figures | self._mean_metrics(),

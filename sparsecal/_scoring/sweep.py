@@ -9,11 +9,11 @@ from torch import nn
 from sparsecal._errors import InputError, check_sparsity
 from sparsecal._model.batches import Batch, check_batches
 from sparsecal._model.sites import find_sites
-from sparsecal._resolve import Masking, resolve_plan
+from sparsecal._resolve import Masking, check_agreement, resolve_plan
 from sparsecal._result import Result, run_of
 from sparsecal._run.budget import budget_of, search
 from sparsecal._run.files import PathLike
-from sparsecal._run.plan import Plan, make_plan, options_of
+from sparsecal._run.plan import DensePrefix, Plan, make_plan, options_of
 from sparsecal._run.run import Run
 from sparsecal._run.scores import Evaluation
 from sparsecal._run.settings import Allocation
@@ -85,6 +85,7 @@ def sweep(
     weights: Weights | None = None,
     max_kl: float | None = None,
     max_ppl_increase: float | None = None,
+    dense_prefix: DensePrefix | None = None,
 ) -> "pd.DataFrame":
     """Score several targets from the stored counts: one row for each target and allocation.
 
@@ -97,7 +98,7 @@ def sweep(
         batches: Data that calibration did not see. It is read once, and kept for a search.
         sparsities: The targets, each one for the whole model. With a budget and no targets, it
             searches whole percents for the highest that keeps it.
-        metric, reference, weights: As for `evaluate`.
+        metric, reference, weights, dense_prefix: As for `evaluate`.
         max_kl: A budget for the KL to the dense model.
         max_ppl_increase: A budget for the perplexity: 0.05 allows 5% more.
 
@@ -114,8 +115,11 @@ def sweep(
     check_weights(weights)
     budget, run = budget_of(max_kl, max_ppl_increase), run_of(result)
     runs = variants(run, sparsities)
+    options: dict[str, Any] = {} if dense_prefix is None else {"dense_prefix": dense_prefix}
+    if isinstance(result, Plan):
+        check_agreement(result, options)
+        options = options_of(result)
     model, reference = with_weights(model, reference, weights)
-    options = options_of(result) if isinstance(result, Plan) else {}
     if budget and sparsities is TARGETS:
         check_batches(batches)
         batches = list(batches)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sparsecal._model.batches import Batch, is_over_vocabulary, real_tokens, token_ids
+from sparsecal._model.batches import Batch, real_tokens, token_ids
+from sparsecal._model.outputs import is_over_vocabulary
 from sparsecal._model.scopes import IGNORED_LABEL, is_causal
 from sparsecal._model.wrappers import unwrap
 

@@ -28,6 +28,7 @@ _FIGURES = {
     "perplexity": ("perplexity", ".2f"),
     "dense_perplexity": ("perplexity of the dense model", ".2f"),
     "output_error": ("output error", ".4f"),
+    "cosine": ("cosine to the dense output", ".4f"),
     "tokens": ("tokens scored", ","),
 }
 _TUNED = {True: "yes", False: "no", None: "not known"}

@@ -8,7 +8,8 @@ import torch
 from sparsecal._errors import InputError, warn
 from sparsecal._loaded.folder import open_export
 from sparsecal._loaded.state import plan_in, runtime_of
-from sparsecal._model.batches import evaluating, forward, main_output
+from sparsecal._model.batches import evaluating, forward
+from sparsecal._model.outputs import main_output
 from sparsecal._transformers.auto import opens_as_causal
 from sparsecal._transformers.example import example_for, keeping_weights
 

@@ -17,7 +17,7 @@ from sparsecal._model.fingerprint import fingerprint
 from sparsecal._model.sites import find_sites, rounded_to
 from sparsecal._model.wrappers import unwrap
 from sparsecal._resolve import PlanSource, resolve_plan
-from sparsecal._run.files import PathLike
+from sparsecal._run.files import PathLike, as_path
 from sparsecal._run.manifest import MANIFEST, check_destination, checksum
 from sparsecal._run.widths import Weights, check_weights
 from sparsecal._shipping.card import card, hub_id
@@ -57,9 +57,9 @@ def export_hf(
     """
     check_weights(weights)
     check_shard_size(max_shard_size)
-    check_destination(Path(folder), overwrite)
-    write_export(model, result, Path(folder), weights, tokenizer, max_shard_size)
-    return Path(folder)
+    check_destination(folder := as_path(folder), overwrite)
+    write_export(model, result, folder, weights, tokenizer, max_shard_size)
+    return folder
 
 
 def write_export(

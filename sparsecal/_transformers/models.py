@@ -32,6 +32,14 @@ def parameter_names(module: nn.Module) -> list[str]:
     return list(inspect.signature(type(module).forward).parameters)[1:]
 
 
+def pad_ids_of(model: nn.Module) -> list[int]:
+    """The tokens that a collator may pad with: for want of a padding token, the end token."""
+    config = getattr(model, "config", None)
+    found = [getattr(config, name, None) for name in ("pad_token_id", "eos_token_id")]
+    listed = (each if isinstance(each, list) else [each] for each in found)
+    return [token for tokens in listed for token in tokens if isinstance(token, int)]
+
+
 def is_causal(model: nn.Module) -> bool | None:
     """Whether a transformers model reads left to right. None for any other module."""
     if not is_transformers_model(model):

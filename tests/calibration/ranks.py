@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import mlp, tiny, tokens
+from test_callbacks import ROWS, lightning_parts, loader
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
@@ -32,6 +33,18 @@ def main(folder):
                 calibrator.result()  # no collective, or this would hang
     calibrator.gather().save(folder / f"gathered-{rank}")
     calibrate(model, share, exact=True, distributed=True, output=folder / "exact")
+
+    with Calibrator(model := mlp(), output=folder / "recent", recent=3) as calibrator:
+        for x in ROWS[rank::2]:
+            model(x)
+    calibrator.gather().save(folder / f"recent-{rank}")
+
+    checkpoint = None
+    for epochs in (1, 2):
+        where = folder / "lightning"
+        trainer, module, _ = lightning_parts("lightning.pytorch", where, epochs, devices=2)
+        trainer.fit(module, loader(ROWS[rank::2]), ckpt_path=checkpoint)
+        checkpoint = trainer.checkpoint_callback.best_model_path
 
     model = tiny("llama")
     for module in (*model.model.layers, model):

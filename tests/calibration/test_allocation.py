@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from support import by_sort, inputs_of, tiny, tokens
+from support import by_sort, inputs_of, mlp, tiny, tokens
 from torch import nn
 
 import sparsecal
 from sparsecal import SparsecalWarning, calibrate
-from sparsecal._calibration import calibrate as stages
+from sparsecal._calibration import allocate
 from sparsecal._result import Result, run_of
 
 GLOBS = {"*mlp*": 0.6, "*": 0.3}
@@ -70,20 +70,89 @@ def test_an_expert_that_seldom_runs_is_as_sparse_as_the_others():
     assert bank["sparsity"].max() - bank["sparsity"].min() < 0.02
 
 
-def test_an_allocation_that_loses_to_uniform_says_so(monkeypatch):
-    def inverted(job, run, loss):
-        run = measure(job, run, loss)
+@pytest.mark.parametrize("loss", [None, lambda output, _: output.logits.logsumexp(-1).mean()])
+def test_an_allocation_that_loses_gives_way_to_refined_uniform_thresholds(loss, monkeypatch):
+    def spoilt(job, run, *arguments, **options):
+        unmeasured = run.with_records(replace(r, sensitivity=None) for r in run.records)
+        run = measure(job, unmeasured, *arguments, **options)
         return run.with_records(
             replace(r, sensitivity=r.sensitivity and r.sensitivity**-3) for r in run.records
         )
 
-    model, measure = tiny("llama"), stages.measure_sensitivities
-    assert not any(
-        "worse" in w for w in calibrate(model, tokens(6), allocate="sensitivity").warnings
+    model, batches, measure = tiny("llama"), tokens(12), allocate.measure_sensitivities
+    refined = calibrate(model, batches, refine=True).thresholds()
+    assert calibrate(model, batches, allocate="sensitivity").thresholds() != refined
+    monkeypatch.setattr(allocate, "measure_sensitivities", spoilt)
+    with pytest.warns(SparsecalWarning, match="these are the uniform ones"):
+        assert calibrate(model, batches, allocate="sensitivity", loss=loss).thresholds() == refined
+
+
+def test_no_gradient_comes_from_a_batch_that_checks_the_allocation():
+    model, batches, seen = mlp(), list(torch.randn(8, 300, 16)), []
+
+    def loss(output, batch):
+        seen.append(batch[0, 0].item())
+        return output.square().mean()
+
+    calibrate(model, batches, allocate="sensitivity", loss=loss)
+    assert seen[1:9] == [
+        batches[at][0, 0] for at in (0, 1, 2, 4, 5, 6, 3, 7)
+    ]  # after a first trial
+
+
+class PostNorm(nn.Module):
+    """As in OLMo, a norm follows each layer, and one token in fifty has only small inputs."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(32, 32, bias=False) for _ in range(4))
+
+    def forward(self, x):
+        scale = torch.where(torch.arange(len(x))[:, None] % 50 == 7, 0.02, 1.0)
+        for layer in self.layers:
+            x = x + nn.functional.rms_norm(layer(x * scale), [32], eps=1e-10)
+        return x
+
+
+def test_a_norm_behind_an_emptied_token_does_not_rule_the_sensitivities():
+    model, batches = PostNorm(), list(torch.randn(8, 400, 32))
+    signs = torch.randn(400, 32)
+    frame = calibrate(
+        model, batches, 0.3, allocate="sensitivity", loss=lambda y, _: (y * signs).sum()
+    ).to_frame()
+    assert frame["sensitivity"].max() < 100 * frame["sensitivity"].min()
+    assert frame["sparsity"].between(0.15, 0.45).all()
+
+
+def test_a_sensitivity_is_the_squared_change_of_the_loss_over_the_energy_dropped():
+    model, x, signs = nn.Linear(16, 8), torch.randn(200, 16), torch.randn(200, 8)
+    result = calibrate(model, [x], 0.4, allocate="sensitivity", loss=lambda y, _: (y * signs).sum())
+    dropped = x * (x.abs() < calibrate(model, [x], 0.4).thresholds()[""])
+    expected = ((signs @ model.weight) * dropped).sum(1).square().sum() / dropped.square().sum()
+    assert result.to_frame()["sensitivity"].item() == pytest.approx(expected.item(), rel=1e-4)
+
+
+def test_one_odd_batch_does_not_rule_a_sensitivity():
+    def sensitivity(odd):
+        def loss(y, x):
+            return y.sum() * (odd if x[0, 0] == batches[1][0, 0] else 1)
+
+        return calibrate(model, batches, allocate="sensitivity", loss=loss).to_frame()[
+            "sensitivity"
+        ]
+
+    model, batches = mlp(), list(torch.randn(12, 256, 16))
+    assert (sensitivity(100) / sensitivity(1)).between(1, 1.4).all()
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen_moe", "olmo2"])
+def test_allocation_loses_no_more_than_uniform_thresholds(family):
+    model, batches = tiny(family), tokens(32, 8)
+    ours, uniform = (
+        sparsecal.evaluate(model, calibrate(model, batches[:16], 0.4, **method), batches[16:])
+        for method in ({"allocate": "sensitivity"}, {"refine": True})
     )
-    monkeypatch.setattr(stages, "measure_sensitivities", inverted)
-    with pytest.warns(SparsecalWarning, match="worse than uniform"):
-        calibrate(model, tokens(6), allocate="sensitivity")
+    assert ours.sparsity == pytest.approx(uniform.sparsity, abs=0.005) and ours.kl < uniform.kl
 
 
 @pytest.mark.parametrize("name", ["v1_unequal_tokens", "v2"])

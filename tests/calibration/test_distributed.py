@@ -1,9 +1,12 @@
 """Real gloo processes on the loopback address."""
 
+from collections import OrderedDict
+
 import pytest
 import ranks
 from ranks import BATCHES
-from support import assert_close, assert_same, counts, tiny, torchrun
+from support import assert_close, assert_same, counts, mlp, tiny, torchrun
+from torch import nn
 
 from sparsecal import calibrate, load
 from sparsecal._result import run_of
@@ -22,6 +25,16 @@ def runs(tmp_path_factory):
 def test_ddp_with_uneven_batches_gives_one_result(runs, name):
     assert (runs / name / "thresholds.json").exists()
     assert_close(load(runs / name), calibrate(tiny("llama"), BATCHES))
+
+
+@pytest.mark.parametrize("name", ["recent", "recent-0", "recent-1"])
+def test_the_ranks_pool_their_recent_passes(runs, name):
+    assert_same(load(runs / name), calibrate(mlp(), ranks.ROWS[-6:]))
+
+
+def test_each_rank_gets_its_own_counts_back_from_a_lightning_checkpoint(runs):
+    expected = calibrate(nn.Sequential(OrderedDict(net=mlp())), ranks.ROWS * 2)
+    assert_same(load(runs / "lightning" / "run"), expected)
 
 
 def test_fsdp2(runs):

@@ -106,7 +106,7 @@ def test_damage_anywhere_is_noticed_or_harmless(tmp_path, batches):
 
 
 def test_a_newer_or_foreign_file_is_refused(tmp_path):
-    for metadata, message in [({"format": "sparsecal", "version": "3"}, "upgrade"), ({}, "not wr")]:
+    for metadata, message in [({"format": "sparsecal", "version": "4"}, "upgrade"), ({}, "not wr")]:
         (tmp_path / STATE).write_bytes(safetensors.numpy.save({}, metadata or None))
         with pytest.raises(InputError, match=message):
             load(tmp_path)

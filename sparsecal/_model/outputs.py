@@ -1,0 +1,62 @@
+"""Reads what a model returns: the tensor to compare, and whether that holds logits."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from sparsecal._errors import InputError
+from sparsecal._model.sites import vocabulary_sizes
+from sparsecal._model.wrappers import unwrap
+
+_MAIN_KEYS = ("logits", "sentence_embedding")
+_CLASSIFIER_NAMES = {"classifier", "fc", "head", "heads"}  # as in torchvision and timm
+_ONE_LABEL = (None, "single_label_classification")  # transformers' kinds of problem with a softmax
+
+
+def output_tensors(output: Any) -> list[Tensor]:
+    leaves = tree_leaves(dict(output) if isinstance(output, Mapping) else output)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+
+
+def main_output(output: Any) -> Tensor:
+    """The logits or the embedding, or else the first floating-point tensor that is no loss."""
+    for key in _MAIN_KEYS if isinstance(output, Mapping) else ():
+        if isinstance(output.get(key), Tensor):
+            return output[key]
+    if not (tensors := output_tensors(output)):
+        raise InputError(f"the model returned a {type(output).__name__} with no tensor to compare")
+    return next((tensor for tensor in tensors if tensor.dim()), tensors[0])
+
+
+def is_over_vocabulary(model: nn.Module, output: Tensor) -> bool:
+    """Whether the output is a language model's [batch, tokens, vocabulary] logits."""
+    if output.dim() != 3:
+        return False
+    if hasattr(model, "get_output_embeddings"):
+        return model.get_output_embeddings() is not None  # type: ignore[operator]
+    return output.shape[-1] in vocabulary_sizes(model)
+
+
+def is_over_classes(model: nn.Module, output: Tensor) -> bool:
+    """Whether the output is a classifier's [batch, classes] or [batch, tokens, classes] logits."""
+    if output.dim() not in (2, 3) or (width := output.shape[-1]) < 2:
+        return False
+    for module in unwrap(model).modules():  # the classifier may be inside the user's own module
+        kind, config = type(module).__name__, getattr(module, "config", None)
+        if "Classification" in kind and getattr(config, "num_labels", 0) == width:
+            return getattr(config, "problem_type", None) in _ONE_LABEL
+        if kind.endswith("ForCTC") and getattr(config, "vocab_size", 0) == width:
+            return True
+        if getattr(module, "num_classes", 0) == width:
+            return True
+    layers = [(name, each) for name, each in model.named_modules() if isinstance(each, nn.Linear)]
+    return any(
+        last.out_features == width and not _CLASSIFIER_NAMES.isdisjoint(name.split(".")[-2:])
+        for name, last in layers[-1:]
+    )
+
+
+def holds_logits(model: nn.Module, output: Tensor) -> bool:
+    return is_over_vocabulary(model, output) or is_over_classes(model, output)

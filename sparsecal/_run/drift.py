@@ -1,0 +1,58 @@
+"""What a run's thresholds give on its last few passes, and the figures that a logger gets."""
+
+from collections.abc import Sequence
+from statistics import median
+from typing import NamedTuple
+
+from sparsecal._run.histogram import Histogram
+from sparsecal._run.layer import Layer, mean_shares
+from sparsecal._run.run import Run
+
+_FAR = 0.03  # of sparsity, in the mean over the layers. Other text of one kind differs by less
+_FEW_TOKENS = 256  # with fewer, a difference may be chance
+
+
+class Drift(NamedTuple):
+    shares: dict[Layer, float]  # of zeros, in each layer that the last passes reached
+    sparsity: float | None  # their mean over the masked layers
+    distance: float  # of a masked layer from its sparsity on all the counts, in the mean
+    tokens: float
+
+    @property
+    def is_far(self) -> bool:
+        return self.distance > _FAR and self.tokens >= _FEW_TOKENS
+
+
+def measure_drift(run: Run, blocks: Sequence[Sequence[Histogram]]) -> Drift:
+    """Each of the `blocks` of the last passes has a histogram for each of the run's records."""
+    shares, distances, tokens = {}, {}, 0.0
+    for record, *latest in zip(run.records, *blocks, strict=True):
+        layer, count = record.layer, sum(each.count for each in latest)
+        if count and (threshold := run.thresholds.get(layer.name)) is not None:
+            shares[layer] = sum(each.zeros_at(threshold) for each in latest) / count
+            distances[layer] = abs(shares[layer] - record.seen.sparsity_at(threshold))
+            tokens = max(tokens, count / layer.in_features)
+    if not (masked := list(filter(run.settings.masks, shares)) or list(shares)):
+        return Drift({}, None, 0.0, 0.0)
+    means = mean_shares({layer: (run.thresholds[layer.name], shares[layer]) for layer in masked})
+    weights = sum(layer.weights for layer in masked)
+    distance = sum(distances[layer] * layer.weights for layer in masked) / (weights or 1)
+    return Drift(shares, means.masked, distance, tokens)
+
+
+def metrics_of(run: Run, drift: Drift, per_layer: bool) -> dict[str, float]:
+    """docs/training.md explains each name."""
+    if not run.thresholds:
+        return {}
+    figures = {
+        "median_threshold": median(run.thresholds.values()),
+        "max_value": max(run.max_values.values()),
+        "nonfinite": sum(record.seen.nonfinite for record in run.records),
+    }
+    if drift.sparsity is not None:
+        figures |= {"achieved_sparsity": drift.sparsity, "drift": drift.distance}
+    if per_layer:
+        figures |= {f"threshold/{name}": value for name, value in run.thresholds.items()}
+        figures |= {f"max_value/{name}": value for name, value in run.max_values.items()}
+        figures |= {f"achieved_sparsity/{layer.name}": s for layer, s in drift.shares.items()}
+    return {f"sparsecal/{name}": float(value) for name, value in figures.items()}

@@ -1,0 +1,122 @@
+"""Homes, containers, and devices that have no float64."""
+
+import psutil
+import pytest
+import torch
+from support import tiny, tokens
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+
+import sparsecal
+from sparsecal import _machine
+
+
+@pytest.mark.filterwarnings("ignore:no tokenizer")
+def test_a_tilde_is_the_home_folder(checkpoint, cli, tmp_path, monkeypatch):
+    home, elsewhere = tmp_path / "home", tmp_path / "elsewhere"
+    home.mkdir(), elsewhere.mkdir()
+    monkeypatch.chdir(elsewhere)
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(home))
+    model, batches = tiny("llama"), tokens()
+    sparsecal.calibrate(model, batches, output="~/a")
+    sparsecal.Calibrator(model, output="~/unused").close()
+    sparsecal.load("~/a").save("~/b")
+    sparsecal.export_hf(model, "~/b", "~/c")
+    sparsecal.evaluate(model, "~/c", batches)
+    sparsecal.load_model("~/c")
+    (home / "model").symlink_to(checkpoint)
+    (home / "text.txt").write_text("high tide " * 50)
+    flags = "--model=~/model", "--data=~/text.txt", "--output=~/d", "--seq-len=32"
+    assert cli("run", *flags)[0] == 0
+    assert sorted(path.name for path in home.iterdir()) == ["a", "b", "c", "d", "model", "text.txt"]
+    assert not any(elsewhere.iterdir())
+
+
+@pytest.fixture
+def container(tmp_path, monkeypatch):
+    def make(own_groups, files):
+        for name, text in (files | {"own": own_groups}).items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+
+    monkeypatch.setattr(_machine, "_GROUPS", tmp_path)
+    monkeypatch.setattr(_machine, "_OWN_GROUPS", tmp_path / "own")
+    return make
+
+
+VERSION_2 = {
+    "pod/job/memory.max": "max",
+    "pod/job/memory.current": 100,
+    "pod/memory.max": 9000,
+    "pod/memory.current": 7000,
+    "pod/memory.stat": "anon 6000\nactive_file 200\ninactive_file 300",
+    "pod/job/cpu.max": "max 100000",
+    "pod/cpu.max": "150000 100000",
+}
+VERSION_1 = {  # Docker mounts the container's own group at the top
+    "memory/memory.limit_in_bytes": 9000,
+    "memory/memory.usage_in_bytes": 7000,
+    "memory/memory.stat": "inactive_file 1\ntotal_inactive_file 500",
+    "cpu,cpuacct/cpu.cfs_quota_us": 150000,
+    "cpu,cpuacct/cpu.cfs_period_us": 100000,
+}
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="cgroups are Linux's")
+@pytest.mark.parametrize(
+    ("own", "files"),
+    [("0::/pod/job", VERSION_2), ("3:memory:/docker/a\n2:cpu,cpuacct:/docker/a", VERSION_1)],
+)
+def test_the_limits_of_a_container_are_found(own, files, container, monkeypatch):
+    from sparsecal._checkpoints.placement import Placement
+
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 64)
+    monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: range(64))
+    assert _machine.free_memory() > 1e8 and _machine.cpu_quota.__wrapped__() is None
+    container(own, files)
+    assert (_machine.free_memory(), _machine.cpu_quota.__wrapped__()) == (2500, 2)
+    assert Placement().fits(400, torch.float32) and not Placement().fits(500, torch.float32)
+    assert Placement(device="auto").offloading()["max_memory"]["cpu"] == 2500
+
+
+def is_cpu(value):
+    return isinstance(value, str) and value == "cpu"
+
+
+class WithoutFloat64(torch.overrides.TorchFunctionMode):
+    """Stands in for Apple's MPS: the weights, and all that follows from them, are on `cpu:0`."""
+
+    DEVICE = torch.device("cpu", 0)
+
+    def __init__(self, model):
+        super().__init__()
+        self.there = WeakIdKeyDictionary(dict.fromkeys(model.parameters()))
+
+    def __torch_function__(self, function, _, args=(), kwargs=None):
+        if function == torch.Tensor.device.__get__ and args[0] in self.there:
+            return self.DEVICE
+        result, given = function(*args, **kwargs or {}), tree_leaves((args, kwargs))
+        places = [each for each in given if isinstance(each, torch.device) or is_cpu(each)]
+        if function is torch.Tensor.cpu or (places and self.DEVICE not in places):
+            is_there = torch.is_tensor(result) and result in self.there
+            return result.view_as(result) if is_there else result
+        if places or any(torch.is_tensor(each) and each in self.there for each in given):
+            for tensor in filter(torch.is_tensor, tree_leaves(result)):
+                assert tensor.dtype != torch.float64, function
+                self.there[tensor] = None
+        return result
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_every_call_works_on_a_device_without_float64(family):
+    model, batches = tiny(family, num_hidden_layers=1), tokens(2)
+    expected = sparsecal.evaluate(model, result := sparsecal.calibrate(model, batches), batches)
+    with WithoutFloat64(model):
+        assert sparsecal.evaluate(model, result, batches) == expected
+        sparsecal.sweep(model, result, batches, [0.3])
+        sparsecal.firing_rates(model, result, batches)
+        sparsecal.calibrate(model, batches, allocate="sensitivity")
+        with sparsecal.sparsify(model.train(), result, hold=True), sparsecal.Calibrator(model):
+            model(batches[0], labels=batches[0]).loss.backward()
+            torch.optim.SGD(model.parameters(), 0.1).step()
