@@ -54,7 +54,9 @@ def test_a_notebook_runs_in_a_real_kernel(path, tiny_model, tmp_path, monkeypatc
     monkeypatch.setenv("SPARSECAL_NOTEBOOK_MODEL", str(tiny_model))
     monkeypatch.delenv("MPLBACKEND", raising=False)
     notebook = nbformat.read(path, as_version=4)
-    plotted = sum(cell.source.count("plots.") for cell in notebook.cells if "outputs" in cell)
+    plotted = len(
+        re.findall(r"plots\.|\.plot\(", "".join(c.source for c in notebook.cells if "outputs" in c))
+    )
     assert count_pictures(NotebookClient(notebook, timeout=300).execute()) == plotted
 
 

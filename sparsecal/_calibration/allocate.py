@@ -3,25 +3,28 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sparsecal._calibration.correct import distance
+from sparsecal._calibration.correct import distances
 from sparsecal._calibration.passes import Job, recount
 from sparsecal._calibration.sensitivity import (
     Loss,
     check_sensitivities,
     loss_of,
     measure_sensitivities,
+    opening_of,
 )
 from sparsecal._calibration.trial import GradientCheck
-from sparsecal._model.batches import Batch, forward, frozen, to_device
+from sparsecal._model.batches import Batch, forward, frozen, length_of, to_device
 from sparsecal._model.outputs import main_output, output_tensors
 from sparsecal._run.run import Run
 
 _HELD_OUT_EVERY, _MOST_HELD_OUT = 4, 8  # batches
+_NEARLY = 1.03
 _ROUNDS_BEHIND_MASKS, _SHARES = 2, 3  # each of these rounds takes a third of the batches
 
 
@@ -49,10 +52,20 @@ def allocate_or_not(job: Job, dense: Run, loss: Loss | None, own_batches: int) -
         share = to_fit[turn::_SHARES] or to_fit[:1]
         last = measure_sensitivities(job, last, loss, read(share), behind_masks=True)
     rivals = [last, first, replace(first, settings=replace(dense.settings, allocate="uniform"))]
-    errors = _errors(replace(job, batches=held_out), rivals, loss)
-    ratio = min(errors[:2]) / errors[2] if errors[2] else math.inf
-    best = rivals[errors.index(min(errors))]
-    return best.noting(error_over_uniform=ratio if math.isfinite(ratio) else None)
+    errors = _errors(_past_the_opening(replace(job, batches=held_out)), rivals, loss)
+    of_last, of_first, of_uniform = errors
+    # The last one gives the opening more weight, which the check cannot credit it with.
+    is_last_good = of_last <= min(_NEARLY * of_first, of_uniform)
+    best, error = (last, of_last) if is_last_good else (first, of_first)
+    ratio = error / of_uniform if of_uniform else math.inf
+    chosen = best if error <= of_uniform else rivals[2]
+    return chosen.noting(error_over_uniform=ratio if math.isfinite(ratio) else None)
+
+
+def _past_the_opening(job: Job) -> Job:
+    """With the opening of each sequence dense, since its luck would drown any comparison."""
+    lengths = [length for batch in job.batches if (length := length_of(job.model, batch))]
+    return replace(job, dense_prefix=opening_of(min(chain(*job.gather(lengths)), default=0)))
 
 
 def _divided(job: Job, own_batches: int) -> tuple[list[int], list[int]]:
@@ -64,24 +77,28 @@ def _divided(job: Job, own_batches: int) -> tuple[list[int], list[int]]:
 
 
 def _errors(job: Job, runs: list[Run], loss: Loss | None) -> list[float]:
-    """Of each run's masks. They are refined on these batches, so that their sparsities agree."""
+    """Of each run's masks. They are refined on these batches, so that their sparsities agree.
+
+    The tokens' errors are added as their square roots. A few tokens would rule a plain sum, and
+    make it too noisy to choose by.
+    """
     rivals = [job.masks(recount(job, run)) for run in runs]
     errors = torch.zeros(len(runs), dtype=torch.float64)
     for batch in job.progress(job.batches, "checking against uniform"):
         error_of = _by_kl(job, batch) if loss is None else _by_loss(job, batch, loss)
         for index, masks in enumerate(rivals):
             with job.visiting({}, masks):
-                errors[index] += error_of(forward(job.model, batch)).item()
-    return torch.stack(job.gather(errors)).sum(0).nan_to_num(math.inf, math.inf).tolist()
+                errors[index] += error_of(forward(job.model, batch)).sum().item()
+    return torch.stack(job.gather(errors)).sum(0).square().nan_to_num(math.inf, math.inf).tolist()
 
 
 def _by_kl(job: Job, batch: Batch) -> Callable[[Any], Tensor]:
     dense = main_output(forward(job.model, batch))
-    return lambda output: distance(job, batch, dense, main_output(output))
+    return lambda output: distances(job, batch, dense, main_output(output)).clamp(min=0).sqrt()
 
 
 def _by_loss(job: Job, batch: Batch, loss: Loss) -> Callable[[Any], Tensor]:
-    """The squared change of the loss, example by example. Over a whole batch, changes cancel."""
+    """The change of the loss, example by example. Over a whole batch, changes cancel."""
     check = GradientCheck(torch.zeros((), requires_grad=True))
     visitors = {site: check for site in job.sites if not site.obstacle}
     with job.visiting(visitors), frozen(job.model):
@@ -98,9 +115,9 @@ def _by_loss(job: Job, batch: Batch, loss: Loss) -> Callable[[Any], Tensor]:
 
     def error_of(sparse: Any) -> Tensor:
         if not used:  # only the user's own loss can read this output
-            return (loss(sparse, to_device(job.model, batch)) - value.detach()).square()
+            return (loss(sparse, to_device(job.model, batch)) - value.detach()).abs()
         got = output_tensors(sparse)
         changes = (torch.linalg.vecdot((got[at] - y).float(), s.float()) for at, y, s in used)
-        return torch.stack([change.square().sum() for change in changes]).sum()
+        return torch.cat([change.abs().flatten() for change in changes])
 
     return error_of

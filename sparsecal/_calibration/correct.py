@@ -12,7 +12,7 @@ from sparsecal._errors import InputError
 from sparsecal._hooks.mask import Mask, add_bias
 from sparsecal._hooks.visitor import Order, Visitor
 from sparsecal._model.batches import Batch, forward, frozen, real_tokens
-from sparsecal._model.outputs import holds_logits, main_output
+from sparsecal._model.outputs import divergences, holds_logits, main_output
 from sparsecal._model.positions import Rows
 from sparsecal._model.sites import Site
 from sparsecal._run.run import Run
@@ -67,17 +67,15 @@ def _output_sizes(job: Job, sites: list[Site]) -> list[float]:
     return [max(medians) for medians in zip(*shares, strict=True)]
 
 
-def distance(job: Job, batch: Batch, dense: Tensor, sparse: Tensor) -> Tensor:
-    """KL divergence of logits, and the relative squared error of any other output."""
+def distances(job: Job, batch: Batch, dense: Tensor, sparse: Tensor) -> Tensor:
+    """For each token: the KL of logits, and the relative squared error of any other output."""
     are_logits, real = holds_logits(job.model, dense), real_tokens(job.model, batch, dense)
     dense, sparse = (
         each.float() if real is None else each[real].float() for each in (dense, sparse)
     )
     if are_logits:
-        expected = dense.softmax(-1).flatten(0, -2)
-        entropy = torch.special.entr(expected).sum(-1).mean()
-        return torch.nn.functional.cross_entropy(sparse.flatten(0, -2), expected) - entropy
-    return (sparse - dense).square().mean() / dense.square().mean()
+        return divergences(dense, sparse)
+    return (sparse - dense).square().mean(-1) / dense.square().mean()
 
 
 def _add_up_gradients(job: Job, biases: list[Tensor]) -> None:
@@ -113,7 +111,8 @@ def learn_biases(job: Job, run: Run) -> Run:
             dense = main_output(forward(job.model, batch))
             with job.visiting(recorder.counters, learning), frozen(job.model):
                 sparse = main_output(forward(job.model, batch))
-                distance(job, batch, dense, sparse).backward(inputs=list(biases.values()))
+                error = distances(job, batch, dense, sparse).mean()
+                error.backward(inputs=list(biases.values()))
         _add_up_gradients(job, list(biases.values()))
         optimiser.step()
         optimiser.zero_grad()

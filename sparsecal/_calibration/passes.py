@@ -43,6 +43,7 @@ class Job:
     progress: Progress
     rank: int = 0
     ranks: int = 1
+    dense_prefix: int = DEFAULT_DENSE_PREFIX  # of the passes behind masks
 
     def numbered(self, label: str, start: int = 0) -> Iterator[tuple[int, Batch]]:
         """The batches, numbered as if the ranks had been dealt them in turn."""
@@ -69,7 +70,7 @@ class Job:
         self, visitors: Mapping[Site, Visitor], masks: Mapping[Site, Visitor] | None = None
     ) -> Iterator[None]:
         """Attach the visitors, and any rounding. Behind masks, they skip the dense prefix."""
-        prefix = 0 if masks is None else DEFAULT_DENSE_PREFIX
+        prefix = 0 if masks is None else self.dense_prefix
         with (
             Tap(Positions(self.model, prefix), visitors),
             Tap(Positions(self.model, prefix), masks) if masks else nullcontext(),

@@ -24,9 +24,15 @@ from sparsecal._run.targets import Target, sparsity_of
 Loss = Callable[[Any, Any], Tensor]
 
 _FEWEST_TOKENS = 200
+_LONGEST_OPENING = 32
 _MOST_OVER_MEDIAN = 3.0
 _CHANCE_FACTOR = 3.0
 _LEAST_TRIAL = 0.25  # of the non-zero inputs: with fewer dropped, rounding would rule the harm
+
+
+def opening_of(tokens: int) -> int:
+    """How many first tokens of a sequence are its opening."""
+    return min(max(tokens // 8, 1), _LONGEST_OPENING)
 
 
 class _Sums(NamedTuple):
@@ -63,6 +69,11 @@ class _Probe(Visitor):
 
     def _add(self, dropped: Tensor, rows: Rows, gradient: Tensor) -> None:
         change, energy = (torch.linalg.vecdot(dropped, each) for each in (gradient, dropped))
+        if not self.masks and rows.dense is not None and change.dim() == 2:
+            # What a mask does to a token that all later ones attend to is largely luck, and a dense
+            # prompt spares it. Such tokens come early, so there a change counts half.
+            is_opening = rows.maskable.cumsum(1) < opening_of(change.shape[1])  # type: ignore[union-attr]
+            change = change.where(~is_opening, change / 2)
         tokens = torch.stack([torch.ones_like(energy), change.square(), energy, change])
         tokens = tokens if rows.maskable is None else tokens.where(rows.maskable, 0)
         has_sequences = dropped.dim() > 2

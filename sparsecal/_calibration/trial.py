@@ -5,7 +5,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from sparsecal._calibration.correct import distance
+from sparsecal._calibration.correct import distances
 from sparsecal._calibration.passes import Job
 from sparsecal._calibration.sensitivity import Loss, loss_of
 from sparsecal._errors import InputError
@@ -76,7 +76,7 @@ def _try_gradients(
             cause = f"{blocked[0].layers[0].name}, a {type(blocked[0].module).__name__}, stops them"
             raise InputError(refusal.format(cause))
         if settings.correct:
-            value = distance(job, batch, main_output(dense), main_output(output))
+            value = distances(job, batch, main_output(dense), main_output(output)).mean()
         if settings.allocate != "uniform":
             value = loss_of(job, output, batch, loss, seed=0)
         try:

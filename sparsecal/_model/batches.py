@@ -115,6 +115,12 @@ def frozen(model: nn.Module) -> Iterator[None]:
             parameter.requires_grad_(True)
 
 
+def length_of(model: nn.Module, batch: Batch) -> int | None:
+    """How many tokens each sequence of the output has, padding included, if the batch tells."""
+    tokens = Positions(model).tokens(*_arguments(model, batch))
+    return None if tokens is None else tokens.shape[1]
+
+
 def real_tokens(model: nn.Module, batch: Batch, output: Tensor) -> Tensor | None:
     """[batch, tokens] for an output with those axes: False at padding. None if there is none."""
     real = Positions(model).real_tokens(*_arguments(model, batch))

@@ -60,3 +60,9 @@ def is_over_classes(model: nn.Module, output: Tensor) -> bool:
 
 def holds_logits(model: nn.Module, output: Tensor) -> bool:
     return is_over_vocabulary(model, output) or is_over_classes(model, output)
+
+
+def divergences(dense: Tensor, sparse: Tensor) -> Tensor:
+    """KL(dense || sparse) in nats, over the last axis of two sets of logits."""
+    p, q = dense.float().log_softmax(-1), sparse.float().log_softmax(-1)
+    return (p.exp() * (p - q).masked_fill(p.isneginf(), 0)).sum(-1)

@@ -13,6 +13,7 @@ from sparsecal._hooks.mask import Mask
 from sparsecal._hooks.rule import RuleMask
 from sparsecal._hooks.visitor import Visitor
 from sparsecal._hooks.zeros import ZeroCounter
+from sparsecal._model.outputs import divergences
 from sparsecal._model.positions import Rows
 from sparsecal._model.scopes import IGNORED_LABEL
 from sparsecal._model.sites import Site
@@ -87,11 +88,12 @@ class ScoreSums:
         sums, kl = self.sums, 0.0
         pieces = (each.split(_TOKENS_AT_ONCE) for each in (dense, sparse, targets))
         for p, q, target in zip(*pieces, strict=True):
-            p, q = p.float().log_softmax(-1), q.float().log_softmax(-1)
-            kl += (p.exp() * (p - q)).masked_fill_(p.isneginf(), 0).sum().item()
+            kl += divergences(p, q).sum().item()
             sums["agreed"] += (p.argmax(-1) == q.argmax(-1)).sum().item()
-            sums["dense_nll"] += nn.functional.nll_loss(p, target, reduction="sum").item()
-            sums["nll"] += nn.functional.nll_loss(q, target, reduction="sum").item()
+            sums["dense_nll"] += nn.functional.cross_entropy(
+                p.float(), target, reduction="sum"
+            ).item()
+            sums["nll"] += nn.functional.cross_entropy(q.float(), target, reduction="sum").item()
         tokens = len(targets)
         sums["targets"] += (targets != IGNORED_LABEL).sum().item()
         moments = {"kl": kl, "tokens": tokens, "kl*kl": kl * kl, "kl*tokens": kl * tokens}

@@ -95,9 +95,8 @@ def test_no_gradient_comes_from_a_batch_that_checks_the_allocation():
         return output.square().mean()
 
     calibrate(model, batches, allocate="sensitivity", loss=loss)
-    assert seen[1:9] == [
-        batches[at][0, 0] for at in (0, 1, 2, 4, 5, 6, 3, 7)
-    ]  # after a first trial
+    order = [[each[0, 0].item() for each in batches].index(first) for first in seen]
+    assert order[-2:] == [3, 7] and set(order[:-2]) == {0, 1, 2, 4, 5, 6}
 
 
 class PostNorm(nn.Module):
