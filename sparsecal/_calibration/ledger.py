@@ -46,8 +46,6 @@ class Window(NamedTuple):
         return step * self.size // self.passes
 
     def plus(self, step: int, counts: Tally) -> "Window":
-        if not counts:
-            return self
         number = self.block_of(step)
         own = self.blocks[number] + counts if number in self.blocks else counts
         newest = list({**self.blocks, number: own}.items())[-self.size :]
@@ -63,8 +61,9 @@ class Ledger:
     steps: int  # up to the last commit
     pending: Tally  # since the last commit
     interval: Tally  # since the last line of history
-    latest: Window | None = None  # a few passes, which show what the thresholds give now
-    recent: Window | None = None  # if there is one, `seen` is its sum
+    # The last few passes. Each block holds `seen` as it was before it, which takes no addition.
+    latest: Window | None = None
+    recent: Window | None = None  # each block holds its own counts
 
     def destination_of(self, step: int) -> tuple[int, ...]:
         """Steps with the same destination can share an entry."""
@@ -82,24 +81,30 @@ class Ledger:
         assert steps is not None
         return replace(ledger._with_pending(entries[end:]), steps=steps)
 
-    def with_recent(self, recent: Window) -> "Ledger":
-        """Every other block stands for the first half of the batches."""
-        half = self._sum(each for number, each in recent.blocks.items() if number % 2 == 0)
-        rest = self._sum(each for number, each in recent.blocks.items() if number % 2)
-        return replace(self, recent=recent, seen=half + rest, half=half)
+    def kept(self) -> tuple[Tally, Tally]:
+        """The counts that thresholds come from, and about half of them."""
+        if self.recent is None:
+            return self.seen, self.half
+        half = self._sum(each for number, each in self.recent.blocks.items() if number % 2 == 0)
+        return half + self._sum(each for n, each in self.recent.blocks.items() if n % 2), half
+
+    def around_latest(self) -> tuple[Tally, Tally]:
+        """All counts before the last few passes, and after them."""
+        return next(iter(self.latest.blocks.values() if self.latest else ()), self.seen), self.seen
 
     def _with_pending(self, entries: Sequence[Entry]) -> "Ledger":
         fresh = self._sum(tally for entry in entries for tally in entry.tallies())
         return replace(self, pending=self.pending + fresh, interval=self.interval + fresh)
 
     def _committed(self, step: int) -> "Ledger":
-        counts = self.pending
-        latest = self.latest and self.latest.plus(step, counts)
-        ledger = replace(self, pending=self._sum(()), latest=latest)
-        if self.recent:
-            return ledger.with_recent(self.recent.plus(step, counts)) if counts else ledger
-        half = self.half + counts if in_first_half(step) else self.half
-        return replace(ledger, seen=self.seen + counts, half=half)
+        counts, latest, recent = self.pending, self.latest, self.recent
+        if not counts:
+            return self
+        if latest and latest.block_of(step) not in latest.blocks:
+            latest = latest.plus(step, self.seen)
+        half = self.half + counts if in_first_half(step) and not recent else self.half
+        windows = latest, recent and recent.plus(step, counts)
+        return Ledger(self.seen + counts, half, self.steps, self._sum(()), self.interval, *windows)
 
     def _sum(self, tallies: Iterable[Tally]) -> Tally:
         return sum(tallies, Tally.empty(len(self.seen.ends)))

@@ -105,7 +105,7 @@ class LoopStream(Stream):
     def with_drift(self) -> tuple[Run, Drift]:
         """The counts so far, and what their thresholds give on the last few passes."""
         run = self.as_run(counts := self._latest())
-        drift = measure_drift(run, [block.histograms() for block in counts.latest])
+        drift = measure_drift(run, *(each.histograms() for each in counts.around_latest))
         self._drifted_to = drift.sparsity if drift.is_far else None
         return run.noting(drifted_to=self._drifted_to), drift
 

@@ -50,7 +50,7 @@ class _Counter(Visitor):
 class Snapshot(NamedTuple):
     records: list[Record]
     steps: int
-    latest: tuple[Tally, ...]  # the blocks of the last few passes
+    around_latest: tuple[Tally, Tally]  # all counts before the last few passes, and after them
     recent: Mapping[int, Tally]  # the blocks that the records are the sum of, if they have a window
 
 
@@ -209,9 +209,8 @@ class Recorder:
         }
         with self._ledger_lock:
             latest = self._ledger.latest and self._ledger.latest._replace(blocks={})
-            ledger = Ledger(seen, half, steps, self._nothing, self._nothing, latest)
-            if recent := self._ledger.recent:
-                ledger = ledger.with_recent(recent._replace(blocks=tallies))
+            recent = self._ledger.recent and self._ledger.recent._replace(blocks=tallies)
+            ledger = Ledger(seen, half, steps, self._nothing, self._nothing, latest, recent)
             self._empty_tables(commit=False)
             with self._tables_lock:
                 self._queue, self._ledger = [], ledger
@@ -242,14 +241,12 @@ class Recorder:
         return ledger
 
     def _snapshot(self, ledger: Ledger) -> Snapshot:
-        counts = zip(self._blank, ledger.seen.histograms(), ledger.half.histograms(), strict=True)
+        counts = zip(self._blank, *(each.histograms() for each in ledger.kept()), strict=True)
         records = [
             replace(blank, seen=seen, half=half, saw_padding=place in self._saw_padding)
             if seen
             else blank
             for place, (blank, seen, half) in enumerate(counts)
         ]
-        latest = tuple(ledger.latest.blocks.values()) if ledger.latest else ()
-        return Snapshot(
-            records, ledger.steps, latest, ledger.recent.blocks if ledger.recent else {}
-        )
+        blocks = ledger.recent.blocks if ledger.recent else {}
+        return Snapshot(records, ledger.steps, ledger.around_latest(), blocks)

@@ -144,7 +144,7 @@ class Stream(ABC):
         assert target is not None
         rows, step = [], self._history_step(run)
         for name, seen in self.recorder.take_interval().items():
-            if seen.count and name in thresholds:
+            if len(seen.keys) and name in thresholds:
                 interval = seen.threshold(sparsity_of(target, name)), seen.max
                 rows.append((step, name, thresholds[name], maxima[name], *interval))
         self.history.append(rows)

@@ -23,13 +23,13 @@ class Drift(NamedTuple):
         return self.distance > _FAR and self.tokens >= _FEW_TOKENS
 
 
-def measure_drift(run: Run, blocks: Sequence[Sequence[Histogram]]) -> Drift:
-    """Each of the `blocks` of the last passes has a histogram for each of the run's records."""
+def measure_drift(run: Run, before: Sequence[Histogram], after: Sequence[Histogram]) -> Drift:
+    """Each record has a histogram of all its counts `before` the last passes, and `after` them."""
     shares, distances, tokens = {}, {}, 0.0
-    for record, *latest in zip(run.records, *blocks, strict=True):
-        layer, count = record.layer, sum(each.count for each in latest)
+    for record, old, new in zip(run.records, before, after, strict=True):
+        layer, count = record.layer, new.count - old.count
         if count and (threshold := run.thresholds.get(layer.name)) is not None:
-            shares[layer] = sum(each.zeros_at(threshold) for each in latest) / count
+            shares[layer] = (new.zeros_at(threshold) - old.zeros_at(threshold)) / count
             distances[layer] = abs(shares[layer] - record.seen.sparsity_at(threshold))
             tokens = max(tokens, count / layer.in_features)
     if not (masked := list(filter(run.settings.masks, shares)) or list(shares)):

@@ -66,8 +66,9 @@ class Histogram:
     def threshold(self, sparsity: float) -> float:
         if sparsity == 0:
             return 0.0
-        dropped = self.count - rank_of(sparsity, self.count)
-        return float(self.edges[self.counts.cumsum().searchsorted(dropped, "right")])
+        below = self.counts.cumsum()
+        count = int(below[-1])
+        return float(self.edges[below.searchsorted(count - rank_of(sparsity, count), "right")])
 
     def zeros_at(self, threshold: float) -> int:
         """How many values are zero after masking, those that were zero before included."""

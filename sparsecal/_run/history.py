@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 COLUMNS = ("step", "name", "threshold", "max", "interval_threshold", "interval_max")
+_LINE = "{" + ", ".join(f'"{column}": %s' for column in COLUMNS) + "}\n"
 _UNTHINNED_BYTES = 5e6
 _BYTES_PER_FOLD = 6e6
 
@@ -47,7 +48,8 @@ class History:
         return time.monotonic() - self._appended_at > math.exp(self._size / _BYTES_PER_FOLD)
 
     def append(self, rows: Iterable[Row]) -> None:
-        lines = (json.dumps(dict(zip(COLUMNS, row, strict=True))) + "\n" for row in rows)
+        # Several times as fast as `json.dumps` of a dict, and the same for finite numbers.
+        lines = (_LINE % (step, json.dumps(name), *values) for step, name, *values in rows)
         data = "".join(lines).encode()
         self._data += data
         self._size += len(data)
