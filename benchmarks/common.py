@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import sparsecal
 from sparsecal._data import CALIBRATION_TEXT, Source, sample_windows
-from sparsecal._decode.meter import Stopwatch
+from sparsecal._shipping.race import Stopwatch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 LLAMA_1B = {  # TinyLlama

@@ -17,10 +17,10 @@ import transformers
 from common import LLAMA_1B, cpu_name, decode, random_model, ratio
 
 import sparsecal
-from sparsecal._decode import reading
-from sparsecal._decode.meter import decoded_sparsity
-from sparsecal._decode.packed import rounded_copy
+from sparsecal._hf import fused as reading
+from sparsecal._hf.rounding import rounded_copy
 from sparsecal._shipping.load import sparse_from
+from sparsecal._shipping.race import decoded_sparsity
 
 PROMPT, TOKENS = torch.arange(3, 27)[None], 24
 

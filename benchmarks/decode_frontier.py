@@ -26,7 +26,7 @@ from frontier_plot import plot
 from peer import convert, importance, llama_cpp
 
 import sparsecal
-from sparsecal._transformers.caches import causal_output
+from sparsecal._hf.calls import causal_output
 
 CACHE_NAME = causal_output()[1]
 PEERS = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_NL", "Q4_0"]

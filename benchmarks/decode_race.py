@@ -26,7 +26,7 @@ from peer import convert, llama_cpp
 
 import sparsecal
 from sparsecal._data import SCORING_TEXT
-from sparsecal._decode.meter import decoded_sparsity
+from sparsecal._shipping.race import decoded_sparsity
 
 # Four blocks of Qwen3-30B-A3B. The vocabulary is cut too, so that the head keeps its share.
 EXPERTS = {

@@ -6,7 +6,7 @@ import torch
 from common import cpu_name
 from matplotlib.figure import Figure
 
-from sparsecal._display import axes
+from sparsecal._report import series as axes
 
 _SMALL = {"textcoords": "offset points", "fontsize": 8}
 

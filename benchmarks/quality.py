@@ -9,8 +9,8 @@ from pathlib import Path
 from common import MODEL, load_model, windows
 
 import sparsecal
-from sparsecal._result import run_of
-from sparsecal._scoring.sweep import score_runs
+from sparsecal._masking.score import score_runs
+from sparsecal._run.result import run_of
 
 METHODS = {
     "uniform": {},

@@ -18,8 +18,8 @@ import transformers
 from common import cap_memory, load_lean_llama, plan_for, run_in, windows
 
 import sparsecal
-from sparsecal._decode.packed import rounded_copy
-from sparsecal._hooks import mask
+from sparsecal._hf.rounding import rounded_copy
+from sparsecal._masking import mask
 
 
 def main():

@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from common import interleave
 
-from sparsecal._kernels.cpu.count import CpuCount
-from sparsecal._kernels.table import new_table
-from sparsecal._kernels.tally import read_tables
+from sparsecal._calibration.count_cpu import CpuCount
+from sparsecal._calibration.tally import new_table, read_tables
 
 x = torch.randn(2048, 1536)
 half = x.numel() // 2

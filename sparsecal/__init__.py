@@ -4,26 +4,25 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from sparsecal._errors import InputError, SparsecalWarning
-from sparsecal._imports import forwarding as _forwarding
+from sparsecal._errors import forwarding as _forwarding
 
 if _TYPE_CHECKING:
     from sparsecal import plots, rules
-    from sparsecal._calibration.calibrate import calibrate
     from sparsecal._calibration.calibrator import Calibrator
     from sparsecal._calibration.lightning import LightningCallback as LightningCallback
     from sparsecal._calibration.trainer import CalibrationCallback as CalibrationCallback
-    from sparsecal._choosing.ship import ship
-    from sparsecal._decode.path import decoding
+    from sparsecal._evaluate import evaluate, sweep
+    from sparsecal._hf.kernels import decoding
+    from sparsecal._masking.score import firing_rates
     from sparsecal._onnx.export import export_onnx
-    from sparsecal._result import Result, load
     from sparsecal._run.plan import Plan
+    from sparsecal._run.result import Result, load
     from sparsecal._run.scores import Evaluation
-    from sparsecal._scoring.evaluate import evaluate
-    from sparsecal._scoring.firing import firing_rates
-    from sparsecal._scoring.sweep import sweep
+    from sparsecal._shipping.export import export_hf
     from sparsecal._shipping.load import load_model
-    from sparsecal._shipping.write import export_hf
+    from sparsecal._shipping.ship import ship
     from sparsecal._sparsify import sparsify
+    from sparsecal._tuning.calibrate import calibrate
 
 __version__ = "0.1.0"
 

@@ -1,10 +1,13 @@
-"""What sparsecal raises and warns."""
+"""What sparsecal raises and warns, and asking about libraries without importing them."""
 
 import importlib
 import re
+import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 _SIZE_UNITS = {"": 1, "b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12}
 _SIZE_UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
@@ -56,3 +59,21 @@ def parse_size(text: str) -> int:
     if not found or found[2] not in _SIZE_UNITS:
         raise InputError(f"--max-memory takes a size such as 8GB or 512MiB, not {text!r}")
     return int(float(found[1]) * _SIZE_UNITS[found[2]])
+
+
+def is_a(value: object, path: str) -> bool:
+    """`isinstance` that imports nothing: a class that was never imported has no instances."""
+    module, _, name = path.rpartition(".")
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name, ()))
+
+
+def forwarding(module: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
+    """A module's `__getattr__`, which imports each name from its home in sparsecal at first use."""
+
+    def find(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        home, _, own_name = homes[name].partition(":")
+        return getattr(import_module(f"sparsecal.{home}"), own_name or name)
+
+    return find

@@ -7,8 +7,7 @@ These are still where those files expect them, and must stay there: `PackedLinea
 import sys
 from typing import Any
 
-from sparsecal._errors import InputError
-from sparsecal._imports import forwarding
+from sparsecal._errors import InputError, forwarding
 
 # It is also the `__getattr__` of the packages `_hooks` and `_decode`.
 __getattr__ = forwarding(

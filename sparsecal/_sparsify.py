@@ -6,18 +6,17 @@ from typing import Any, Self
 from torch import nn
 
 from sparsecal._errors import InputError
-from sparsecal._hooks.adapters import AdapterMasks
-from sparsecal._hooks.applied import applied_to, forget, holds_masks, remember
-from sparsecal._hooks.rule import KeepRule
-from sparsecal._hooks.tap import Tap, forget_compiled_graphs
-from sparsecal._model.positions import Positions
+from sparsecal._hf.calls import cache_turned_on
+from sparsecal._masking.hold import Hold
+from sparsecal._masking.mask import KeepRule
+from sparsecal._masking.masks import AdapterMasks, applied_to, forget, holds_masks, remember
+from sparsecal._masking.resolve import Masking, PlanSource, resolve_masking
+from sparsecal._model.hooks import Tap, forget_compiled_graphs
 from sparsecal._model.sites import find_sites
+from sparsecal._model.tokens import Positions
 from sparsecal._model.wrappers import unwrap
-from sparsecal._resolve import Masking, PlanSource, resolve_masking
-from sparsecal._run.patterns import Patterns
+from sparsecal._run.layers import Patterns
 from sparsecal._run.plan import DEFAULT_DENSE_PREFIX, NO_RULE, PROMPT, DensePrefix, Plan
-from sparsecal._training.hold import Hold
-from sparsecal._transformers.calls import cache_turned_on
 
 
 class Sparsified:
@@ -37,12 +36,12 @@ class Sparsified:
             undo.callback(forget_compiled_graphs)
             undo.callback(setattr, positions, "removed", True)
             if plan and holds_masks(model):
-                from sparsecal._loaded.state import replacing_masks  # late: numba is slow to import
+                from sparsecal._hf.loaded import replacing_masks  # late: numba is slow to import
 
                 taken = undo.enter_context(replacing_masks(model, masks, plan, kernels, hold))
                 masks = {site: mask for site, mask in masks.items() if site not in taken}
             elif kernels:
-                from sparsecal._decode.accelerate import accelerate
+                from sparsecal._hf.kernels import accelerate
 
                 undo.enter_context(cache_turned_on(unwrap(model)))
                 # A kernel does all the work of its site, so only the other sites get hooks.

@@ -3,7 +3,7 @@
 `from sparsecal.hf import SparsecalConfig` teaches transformers to load an exported folder.
 """
 
-from sparsecal._imports import forwarding
+from sparsecal._errors import forwarding
 
 __getattr__ = forwarding(
     __name__,

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 import numpy as np
 import pandas as pd
 
-from sparsecal._display import axes, series
-from sparsecal._display.axes import BLACK, BLUE, GREY, ORANGE, RED
-from sparsecal._display.overview import layer_frame
 from sparsecal._errors import InputError
-from sparsecal._result import Result, run_of
-from sparsecal._run.patterns import Patterns
+from sparsecal._report import series
+from sparsecal._report import series as axes
+from sparsecal._report.series import BLACK, BLUE, GREY, ORANGE, RED
+from sparsecal._report.tables import layer_frame
+from sparsecal._run.layers import Patterns
 from sparsecal._run.plan import Plan
+from sparsecal._run.result import Result, run_of
 from sparsecal._run.summary import to_frame
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsecal._errors import InputError, check_sparsity
-from sparsecal._hooks.rule import KeepRule
+from sparsecal._masking.mask import KeepRule
 
 __all__ = ["n_of_m", "top_k"]
 

@@ -8,8 +8,8 @@ import transformers
 from support import inputs_of, masked_by_hand, tiny, tokens
 from torch.nn.functional import silu
 
-from sparsecal._decode.accelerate import fused_obstacle
-from sparsecal._transformers.caches import causal_output
+from sparsecal._hf.calls import causal_output
+from sparsecal._hf.kernels import fused_obstacle
 
 CACHE_NAME = causal_output()[1]
 LONG = {"max_position_embeddings": 1024}

@@ -6,10 +6,9 @@ import torch
 from torch import nn
 
 import sparsecal
-from sparsecal._run.layer import Layer
-from sparsecal._run.record import Record
+from sparsecal._run.layers import Layer
+from sparsecal._run.record import Record, Settings
 from sparsecal._run.run import Run
-from sparsecal._run.settings import Settings
 
 PROJECTIONS = ("attn.q", "attn.k", "attn.v", "attn.o", "mlp.gate", "mlp.up", "mlp.down")
 AWKWARD = (

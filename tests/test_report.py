@@ -14,8 +14,8 @@ from named_runs import AWKWARD, random_inputs, run_on, without_counts
 
 import sparsecal
 from sparsecal._cli import run_command
-from sparsecal._report import page
-from sparsecal._result import run_of
+from sparsecal._report.pages import page
+from sparsecal._run.result import run_of
 
 EXAMPLE = Path(__file__).parents[1] / "calibration_data" / "example"
 BROWSER = shutil.which("chromium") or shutil.which("google-chrome")

@@ -1,35 +1,40 @@
 """Calibration inside the user's own loop."""
 
 import sys
+import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from os.path import realpath
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from sparsecal._calibration import distributed
-from sparsecal._calibration.attachment import Attachment, close_abandoned, make_way
-from sparsecal._calibration.loop import LoopCalls, LoopStream
 from sparsecal._calibration.recorder import Recorder
+from sparsecal._calibration.stream import LoopCalls, LoopStream
 from sparsecal._errors import InputError, name_some, warn
-from sparsecal._hooks.tap import Tap, forget_compiled_graphs
 from sparsecal._model.fingerprint import fingerprint
-from sparsecal._model.positions import Positions
+from sparsecal._model.hooks import Tap, forget_compiled_graphs
 from sparsecal._model.sites import Site, find_sites, unwrap
-from sparsecal._result import Result
+from sparsecal._model.tokens import Positions
 from sparsecal._run import state_file
-from sparsecal._run.concerns import drift_in_words, warn_of_concerns
-from sparsecal._run.drift import metrics_of
 from sparsecal._run.files import PathLike
-from sparsecal._run.patterns import Patterns, as_patterns, skip_reasons
-from sparsecal._run.record import Record
+from sparsecal._run.layers import (
+    Patterns,
+    Sparsity,
+    as_patterns,
+    check_target,
+    skip_reasons,
+    warn_of_unused_globs,
+)
+from sparsecal._run.record import Recipe, Record, Settings, check_recent
+from sparsecal._run.result import Result
 from sparsecal._run.run import Run
-from sparsecal._run.settings import Recipe, Settings, check_recent
-from sparsecal._run.shares import new_claim
-from sparsecal._run.targets import Sparsity, check_target, warn_of_unused_globs
+from sparsecal._run.summary import drift_in_words, metrics_of, warn_of_concerns
+from sparsecal._run.writer import Claim, new_claim
 
 _BLOCK = "recent."  # how the keys of a window's blocks begin, in a state dict
 
@@ -312,3 +317,71 @@ def _check_same_layers(stored: Sequence[Record], own: Sequence[Record]) -> None:
     first, second = ({(r.layer, r.skipped is None) for r in records} for records in (stored, own))
     if odd := sorted({layer.name for layer, _ in first ^ second}):
         raise InputError(f"the state is of another model or selection: {name_some(odd)} differ")
+
+
+@dataclass(eq=False)
+class Attachment:
+    """A Calibrator's hooks and stream. They outlive an object that its user has let go of."""
+
+    model: "weakref.ref[nn.Module]"
+    tap: Tap
+    stream: LoopStream
+    thread: int = field(default_factory=threading.get_ident)
+    has_hooks: bool = True
+    in_with_block: bool = False
+    abandoned: bool = False
+
+    def __post_init__(self) -> None:
+        _OPEN.add(self)
+
+    def close(self) -> None:
+        self.stream.note_weights()
+        self._detach()
+        _OPEN.discard(self)
+        self.stream.close()
+
+    def abandon(self) -> None:
+        """Its user has dropped it. It stays open only to write files, until a new one comes."""
+        self.abandoned = True
+        others = (each for each in list(_OPEN) if each is not self and each.has_hooks)
+        if self.stream.claim is None:
+            self._detach()
+            _OPEN.discard(self)
+        elif any(each.model == self.model for each in others):
+            self._detach()
+            self.stream.close_soon()
+
+    def _detach(self) -> None:
+        self.has_hooks = False
+        self.stream.recorder.pauses += 1  # a compiled graph may still call in
+        self.tap.remove()
+
+
+_OPEN: set[Attachment] = set()
+
+
+def close_abandoned(model: nn.Module) -> None:
+    """Close the Calibrators on this model that their user has let go of."""
+    for each in list(_OPEN):
+        if each.abandoned and (each.model() is model or not each.has_hooks):
+            each.close()
+
+
+def make_way(claim: Claim, successor_on: nn.Module | None = None) -> None:
+    """Close an earlier Calibrator that holds this folder, if its user has no more need of it.
+
+    That is one which the user has let go of. For a new Calibrator on the model `successor_on`, it
+    is also one which a notebook cell made when it last ran. Any other keeps its folder.
+    """
+    for each in list(_OPEN):
+        held = each.stream.claim
+        if held is None or realpath(held.root) != realpath(claim.root):
+            continue
+        if not each.stream.recorder.in_own_process():
+            continue
+        is_rerun = not each.in_with_block and each.thread == threading.get_ident()
+        gives_way = each.abandoned or (successor_on is not None and is_rerun)
+        if gives_way and (claim.overwrite or not each.has_hooks or not each.stream.has_counts()):
+            if not each.abandoned and each.model() is not successor_on:
+                warn(f"closing the Calibrator of another model, which was writing to {held.root}")
+            each.close()

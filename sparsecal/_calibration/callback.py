@@ -8,14 +8,11 @@ from torch import Tensor, nn
 
 from sparsecal._calibration.calibrator import Calibrator, decode_state
 from sparsecal._errors import InputError
-from sparsecal._result import Result
-from sparsecal._run.files import HISTORY, PathLike
-from sparsecal._run.history import History
-from sparsecal._run.merge import differences
-from sparsecal._run.patterns import Patterns
-from sparsecal._run.settings import check_recent
-from sparsecal._run.store import load_run
-from sparsecal._run.targets import Sparsity, check_target
+from sparsecal._run.files import HISTORY, History, PathLike
+from sparsecal._run.layers import Patterns, Sparsity, check_target
+from sparsecal._run.record import check_recent
+from sparsecal._run.result import Result
+from sparsecal._run.store import differences, load_run
 
 State = Mapping[str, Tensor]
 

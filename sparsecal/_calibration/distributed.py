@@ -5,8 +5,8 @@ from typing import Any
 import torch.distributed as dist
 
 from sparsecal._run import state_file
-from sparsecal._run.merge import pool
 from sparsecal._run.run import Run
+from sparsecal._run.store import pool
 
 
 def rank_and_size() -> tuple[int, int]:

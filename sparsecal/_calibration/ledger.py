@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from sparsecal._calibration.tables import Download
-from sparsecal._kernels.tally import Tally
+from sparsecal._calibration.tally import Tally
 
 
 def in_first_half(step: int) -> bool:

@@ -4,21 +4,21 @@ import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import count as count_up
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
-from sparsecal._calibration import compiled
+from sparsecal._calibration.count_device import choose_count, countable
 from sparsecal._calibration.ledger import Entry, Ledger, Window
 from sparsecal._calibration.tables import DeviceTables, HostTables, Places
-from sparsecal._hooks.visitor import Visitor
-from sparsecal._kernels.count import choose_count, countable
-from sparsecal._kernels.table import LAYOUTS
-from sparsecal._kernels.tally import Tally
-from sparsecal._model.positions import Rows, in_backward, row_groups
+from sparsecal._calibration.tally import LAYOUTS, Tally
 from sparsecal._model.sites import Site
+from sparsecal._model.tokens import Rows, in_backward, row_groups
+from sparsecal._model.visitor import Visitor
 from sparsecal._run.histogram import Histogram
 from sparsecal._run.record import Record
 
@@ -34,11 +34,11 @@ class _Counter(Visitor):
 
     def __init__(self, places: Places, recorder: "Recorder") -> None:
         self._places, self._recorder = places, recorder
-        self._handle = compiled.register(self)
+        self._handle = register(self)
 
     def before(self, x: Tensor, rows: Rows) -> Tensor:
         if torch.compiler.is_compiling():
-            compiled.observe(self._handle, x.detach(), row_groups(rows), rows.unmatched)
+            observe(self._handle, x.detach(), row_groups(rows), rows.unmatched)
         else:
             self._recorder.add(self._places, x, row_groups(rows), rows.unmatched)
         return x
@@ -96,7 +96,7 @@ class Recorder:
         # Hooks take only the first lock, and no one waits for a device while holding it.
         self._tables_lock, self._ledger_lock = threading.Lock(), threading.Lock()
         self._pid = os.getpid()
-        self._handle = compiled.register(self)
+        self._handle = register(self)
 
     def keep_windows(self, recent: int | None) -> None:
         """Keep the last few passes apart too, and with `recent` only about that many in all."""
@@ -145,7 +145,7 @@ class Recorder:
     def step(self) -> None:
         """One call of the model has ended."""
         if torch.compiler.is_compiling():
-            compiled.step(self._handle)
+            step(self._handle)
         else:
             self.on_step()
 
@@ -250,3 +250,32 @@ class Recorder:
         ]
         blocks = ledger.recent.blocks if ledger.recent else {}
         return Snapshot(records, ledger.steps, ledger.around_latest(), blocks)
+
+
+# Compiled graphs cannot hold a Python object, so they find theirs by number.
+_LIVE: WeakValueDictionary[int, Any] = WeakValueDictionary()
+_NUMBERS = count_up()
+
+
+def register(target: object) -> Tensor:
+    """The handle by which the operators below find the target, for as long as it lives."""
+    _LIVE[number := next(_NUMBERS)] = target
+    with torch.inference_mode(False):
+        return torch.tensor([number], device="cpu")
+
+
+# A compiler would drop a call that returns nothing, unless it is told that the handle changes.
+@torch.library.custom_op(
+    "sparsecal::observe", mutates_args=("handle",), tags=(torch.Tag.cudagraph_unsafe,)
+)
+def observe(handle: Tensor, x: Tensor, group: Tensor | None, unmatched: bool) -> None:
+    if (counter := _LIVE.get(int(handle))) is not None:
+        counter.add(x, group, unmatched)
+
+
+@torch.library.custom_op(
+    "sparsecal::step", mutates_args=("handle",), tags=(torch.Tag.cudagraph_unsafe,)
+)
+def step(handle: Tensor) -> None:
+    if (recorder := _LIVE.get(int(handle))) is not None:
+        recorder.on_step()

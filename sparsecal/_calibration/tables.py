@@ -12,12 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparsecal._calibration.count_cpu import CpuCount
+from sparsecal._calibration.count_cuda import ignore_captures
+from sparsecal._calibration.count_device import Count, count_torch
+from sparsecal._calibration.tally import Tally, new_table, read_tables
 from sparsecal._errors import InputError
-from sparsecal._kernels.count import Count, count_torch
-from sparsecal._kernels.cpu.count import CpuCount
-from sparsecal._kernels.cuda.nvrtc import ignore_captures
-from sparsecal._kernels.table import new_table
-from sparsecal._kernels.tally import Tally, read_tables
 
 # A site's layers, by their places in the recorder's list. A layer that is skipped has -1.
 Places = tuple[int, ...]

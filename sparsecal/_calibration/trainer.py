@@ -8,10 +8,9 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 
 from sparsecal._calibration.callback import Callback
 from sparsecal._errors import InputError, warn
+from sparsecal._model.transformers import CHECKPOINT_PREFIX
 from sparsecal._run.files import PathLike, write_bytes
-from sparsecal._run.patterns import Patterns
-from sparsecal._run.targets import Sparsity
-from sparsecal._transformers.models import CHECKPOINT_PREFIX
+from sparsecal._run.layers import Patterns, Sparsity
 
 
 class CalibrationCallback(Callback, TrainerCallback):

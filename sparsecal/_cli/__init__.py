@@ -15,20 +15,13 @@ import typer
 from typer.core import TyperGroup
 
 from sparsecal import __version__
-from sparsecal._cli import (
-    compare,
-    evaluate,
-    export,
-    generate,
-    merge,
-    report,
-    run,
-    ship,
-    show,
-    sweep,
-)
-from sparsecal._cli.console import note
-from sparsecal._cli.failure import TRACEBACK_VARIABLE, explain
+from sparsecal._cli import evaluate, export, generate, run, show
+from sparsecal._cli import evaluate as sweep
+from sparsecal._cli import export as ship
+from sparsecal._cli import run as merge
+from sparsecal._cli import show as compare
+from sparsecal._cli import show as report
+from sparsecal._cli.console import TRACEBACK_VARIABLE, explain, note
 from sparsecal._errors import InputError, SparsecalWarning
 from sparsecal._machine import cpu_quota
 from sparsecal._run.files import as_path

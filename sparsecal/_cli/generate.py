@@ -22,7 +22,7 @@ from sparsecal._run.manifest import is_export
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from sparsecal._checkpoints.checkpoint import Checkpoint
+    from sparsecal._hf.checkpoint import Checkpoint
 
 _WARMING = 9  # tokens of a prompt, which take the kernels that a longer one takes
 
@@ -30,7 +30,7 @@ _WARMING = 9  # tokens of a prompt, which take the kernels that a longer one tak
 def _encode(
     checkpoint: "Checkpoint", prompt: str, chat: bool, options: Any, new_tokens: int
 ) -> list[int]:
-    from sparsecal._transformers.models import context_of
+    from sparsecal._model.transformers import context_of
 
     ids = encode_prompt(checkpoint.tokenizer, prompt, chat=chat, options=options)
     if not ids:
@@ -44,7 +44,7 @@ def _encode(
 
 
 def _require_causal(model: Any, name: str) -> None:
-    from sparsecal._transformers.models import is_causal
+    from sparsecal._model.transformers import is_causal
 
     if model.config.is_encoder_decoder or not (model.can_generate() and is_causal(model)):
         raise InputError(f"{name} is no causal language model")
@@ -132,12 +132,12 @@ def generate(
     import torch
     from transformers import TextStreamer
 
-    from sparsecal._decode.meter import Stopwatch, decoded_sparsity
-    from sparsecal._decode.path import decoding
-    from sparsecal._loaded.state import make_dense, plan_in
+    from sparsecal._hf.kernels import decoding
+    from sparsecal._hf.loaded import make_dense, plan_in
+    from sparsecal._masking.resolve import resolve_plan
     from sparsecal._model.sites import find_sites
-    from sparsecal._resolve import resolve_plan
     from sparsecal._shipping.load import load_export, sparse_from
+    from sparsecal._shipping.race import Stopwatch, decoded_sparsity
 
     if result is None:
         network = load_export(run, weights, dtype, device)

@@ -18,7 +18,7 @@ from sparsecal._run.run import Run
 from sparsecal._run.store import load_run
 
 if TYPE_CHECKING:
-    from sparsecal._checkpoints.checkpoint import Checkpoint
+    from sparsecal._hf.checkpoint import Checkpoint
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 _RUNS = Path("calibration_data", "runs")
@@ -82,7 +82,7 @@ def _silence_transformers() -> None:
 
 def find_checkpoint(name: str, trust_remote_code: bool) -> "Checkpoint":
     _silence_transformers()
-    from sparsecal._checkpoints.checkpoint import Checkpoint
+    from sparsecal._hf.checkpoint import Checkpoint
 
     return Checkpoint(name, trust_remote_code)
 
@@ -94,7 +94,7 @@ def open_export_checkpoint(folder: Path) -> "Checkpoint":
 
 def open_exported(folder: Path, dtype: str = "auto") -> Any:
     _silence_transformers()
-    from sparsecal._loaded.folder import open_export
+    from sparsecal._hf.loading import open_export
 
     return open_export(folder, dtype)
 
@@ -105,7 +105,7 @@ def open_run_or_export(folder: Path, sparsity: float | None = None) -> Run:
         return open_run(folder, sparsity)
     if sparsity is not None:
         raise InputError(f"{folder} is an export: its sparsity cannot be changed")
-    from sparsecal._shipping.view import as_run
+    from sparsecal._shipping.load import as_run
 
     return as_run(open_exported(folder))
 
@@ -130,7 +130,7 @@ def load_weights(
     max_memory: str | None = None,
 ) -> Any:
     """Load the weights, and say where they are."""
-    from sparsecal._checkpoints.placement import Placement
+    from sparsecal._hf.placement import Placement
 
     model = checkpoint.load(Placement(dtype, device, max_memory))
     precision = str(model.dtype).removeprefix("torch.")

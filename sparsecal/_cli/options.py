@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
+from sparsecal import _widths as widths
 from sparsecal._data.messages import template_options
 from sparsecal._errors import InputError
-from sparsecal._run import widths
 from sparsecal._run.plan import MAX_DENSE_PREFIX, PROMPT, check_dense_prefix
 
 RunFolder = Annotated[Path, Argument(help="A run's folder.", show_default=False)]

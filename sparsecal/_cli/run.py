@@ -1,4 +1,4 @@
-"""sparsecal run"""
+"""sparsecal run, and merge"""
 
 import hashlib
 import os
@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
-from typer import Option
+from typer import Argument, Option
 
 from sparsecal._cli import options as o
 from sparsecal._cli.console import is_first_rank, note, print_json, progress
@@ -19,13 +19,16 @@ from sparsecal._cli.inputs import (
     find_checkpoint,
     load_weights,
     new_folder,
+    open_run,
 )
 from sparsecal._cli.show import print_summary
 from sparsecal._data import CALIBRATION_TEXT, Source
 from sparsecal._errors import InputError
-from sparsecal._run.settings import Recipe, Settings
+from sparsecal._run.layers import parse_target
+from sparsecal._run.record import Recipe, Settings
+from sparsecal._run.store import merge as merge_runs
 from sparsecal._run.summary import summary
-from sparsecal._run.targets import parse_target
+from sparsecal._run.writer import save_run
 
 
 @contextmanager
@@ -109,8 +112,9 @@ def run(
     folder = output or new_folder()
     check_output(folder, overwrite or resume)
 
-    from sparsecal._calibration import calibrate, distributed
-    from sparsecal._checkpoints.placement import Placement, check_placement
+    from sparsecal._calibration import distributed
+    from sparsecal._hf.placement import Placement, check_placement
+    from sparsecal._tuning import calibrate
 
     settings = Settings(
         target,
@@ -163,3 +167,35 @@ def run(
             f"Next: sparsecal eval {folder}. To lose less quality, "
             "run with --refine, --allocate sensitivity or --correct."
         )
+
+
+def merge(
+    runs: Annotated[list[Path], Argument(help="Runs' folders.", show_default=False)],
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", help="By default, a new folder in calibration_data/runs."),
+    ] = None,
+    sparsity: Annotated[
+        float | None, Option("--sparsity", "-s", help="The target, if the runs' own differ.")
+    ] = None,
+    overwrite: o.Overwrite = False,
+    json: o.Json = False,
+) -> None:
+    """Add up runs of one model, as if one run had seen all their data."""
+    if len({os.path.realpath(run) for run in runs}) < len(runs):
+        raise InputError("a run is named twice, and its data would count double")
+    folder = output or new_folder()
+    check_output(folder, overwrite)
+    merged = open_run(runs[0], sparsity)
+    for run in runs[1:]:
+        other = open_run(run, sparsity)
+        try:
+            merged = merge_runs(merged, other)
+        except InputError as error:
+            raise InputError(f"{runs[0]} and {run}: {error}") from error
+    save_run(merged, folder, overwrite)
+    if json:
+        print_json({"folder": str(folder)} | summary(merged))
+    else:
+        print_summary(merged)
+        print(f"\nWrote {folder}")

@@ -1,4 +1,4 @@
-"""sparsecal show"""
+"""sparsecal show, compare and report"""
 
 import csv
 import sys
@@ -6,17 +6,16 @@ from pathlib import Path
 from time import sleep, strftime
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from sparsecal._cli import options as o
 from sparsecal._cli.console import print_json, print_table
-from sparsecal._cli.inputs import open_run_or_export
-from sparsecal._display.names import printable
-from sparsecal._errors import InputError
-from sparsecal._run.concerns import concerns
-from sparsecal._run.files import STATE, rank_folders
+from sparsecal._cli.inputs import check_output, open_run_or_export
+from sparsecal._errors import InputError, require
+from sparsecal._report.tables import printable
+from sparsecal._run.files import STATE, rank_folders, write_bytes
 from sparsecal._run.run import Run
-from sparsecal._run.summary import summary, to_frame
+from sparsecal._run.summary import concerns, summary, to_frame
 
 _POLL_SECONDS = 0.5
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
@@ -24,7 +23,7 @@ _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # and their full-width 
 
 
 def _layer_table(result: Run) -> list[list[str]]:
-    from sparsecal._display.overview import LAYER_COLUMNS, cell
+    from sparsecal._report.tables import LAYER_COLUMNS, cell
 
     return [["name", "status", *LAYER_COLUMNS]] + [
         [printable(str(name)), row["status"], *(cell(row[c], f) for c, f in LAYER_COLUMNS.items())]
@@ -34,7 +33,7 @@ def _layer_table(result: Run) -> list[list[str]]:
 
 def print_summary(result: Run, layers: bool = False) -> None:
     """The headline, a row for each kind of layer or for each layer, and the warnings."""
-    from sparsecal._display.overview import facts, kind_table, layer_frame
+    from sparsecal._report.tables import facts, kind_table, layer_frame
 
     print_table(facts(result).items(), left=2)
     print()
@@ -105,3 +104,70 @@ def show(
         _print_csv(open_run_or_export(run, sparsity))
     else:
         print_summary(open_run_or_export(run, sparsity), layers)
+
+
+def compare(
+    first: Annotated[
+        Path, Argument(metavar="A", help="A run's folder, or an exported one.", show_default=False)
+    ],
+    second: Annotated[Path, Argument(metavar="B", help="Another one.", show_default=False)],
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="A page to write or replace.")
+    ] = None,
+    top: Annotated[int, Option(min=1, help="How many layers to list.")] = 10,
+    json: o.Json = False,
+) -> None:
+    """Put two runs side by side: their settings, scores, and the layers that differ most."""
+    if output is not None:
+        check_page(output)
+    runs, names = (open_run_or_export(first), open_run_or_export(second)), (str(first), str(second))
+
+    from sparsecal._report import tables as comparison
+
+    found = comparison.compare(*runs)
+    if output is not None:
+        from sparsecal._report.pages import comparison_page
+
+        write_bytes(output, comparison_page(runs, names, found, top).encode())
+    if json:
+        sides = {"a": summary(runs[0]), "b": summary(runs[1]), "notes": found.notes}
+        layers = found.layers.head(top).to_dict("index")
+        print_json(sides | {"layers": layers, "file": output and str(output)})
+        return
+    rows = []
+    for label, (a, b) in ({"run": tuple(map(printable, names))} | found.facts).items():
+        rows += [(label, "both", a)] if a == b else [(label, "A", a), ("", "B", b)]
+    print_table(rows, left=3)
+    if table := found.layer_table(top):
+        print()
+        print_table(table)
+    if lines := found.notes + ([f"Wrote {output}"] if output else []):
+        print("", *lines, sep="\n")
+
+
+def check_page(output: Path) -> None:
+    if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
+        raise InputError(f"-o takes the name of an .html file, not {output}")
+    check_output(output.parent, overwrite=True)
+    require("matplotlib", "plots")
+
+
+def report(
+    run: o.RunOrExport,
+    output: Annotated[Path, Option("--output", "-o", help="The page to write or replace.")] = Path(
+        "report.html"
+    ),
+    sparsity: o.OtherSparsity = None,
+    json: o.Json = False,
+) -> None:
+    """Write one HTML page about a run, which works offline."""
+    check_page(output)
+    result = open_run_or_export(run, sparsity)
+
+    from sparsecal._report.pages import page
+
+    write_bytes(output, page(result).encode())
+    if json:
+        print_json({"file": str(output)})
+    else:
+        print(f"Wrote {output}")

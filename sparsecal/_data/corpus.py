@@ -1,19 +1,19 @@
 """A source under one tokenizer: prose is cut into windows, and each example gets its own."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from sparsecal._data import arrow, formats
 from sparsecal._data.documents import Chat, Example, Findings, Passage, Tokens
-from sparsecal._data.pretokenized import check_vocabulary
-from sparsecal._data.reasoning import with_reasoning
+from sparsecal._data.layouts import read_record
+from sparsecal._data.messages import check_vocabulary
 from sparsecal._data.source import Source
-from sparsecal._data.template import Span, Template, common_length
-from sparsecal._data.text import SEPARATOR, read_text
+from sparsecal._data.template import Span, Template, common_length, with_reasoning
 from sparsecal._errors import InputError
 
 # Where to end a block, best first: tokenizers do not merge a word with the space after it.
@@ -188,3 +188,64 @@ def _as_plain_text(chat: Chat) -> Passage:
     for message in chat.messages:
         parts += [(SEPARATOR, False), (message["content"], message["role"] == "assistant")]
     return Passage(parts[1:])
+
+
+T = TypeVar("T")
+
+# Not the end-of-text token: many tokenizers pad with it, and its activations are outliers.
+SEPARATOR = "\n\n"
+
+
+def read_text(
+    source: Source,
+    render: Callable[[Example], T],
+    findings: Findings | None = None,
+    as_templated: Callable[[str], Passage | None] = lambda _: None,
+) -> Iterator[str | T]:
+    """Consecutive parts of the prose, and what `render` makes of each example among it.
+
+    Where one part of the prose ends and the next begins means nothing. `as_templated` tells
+    a record's text that is a chat, and has been through the template already.
+    """
+    separator = ""
+    for document in _documents(source, findings or Findings(), as_templated):
+        if isinstance(document, Example):
+            yield render(document)
+            continue
+        for index, part in enumerate(document):
+            yield part if index else separator + part
+            separator = SEPARATOR
+
+
+def _documents(
+    source: Source, findings: Findings, as_templated: Callable[[str], Passage | None]
+) -> Iterator[Iterable[str] | Example]:
+    """Each example, and each document of prose in parts."""
+
+    def from_records(records: Iterable[formats.Entry]) -> Iterator[list[str] | Example]:
+        for where, record in records:
+            document = read_record(record, where, source, findings)
+            if not isinstance(document, str):
+                yield document
+            elif passage := as_templated(document):
+                findings.recognise("chats that have been through the template")
+                yield passage
+            elif prose := document.strip():
+                yield [prose]
+
+    def from_dataset(name: str) -> Iterator[list[str] | Example]:
+        return from_records(arrow.read_dataset(name, source.config, source.split, source.columns))
+
+    if source.dataset:
+        yield from from_dataset(source.dataset)
+    for path in source.files():
+        suffix = formats.suffix_of(path)
+        if path.is_dir():
+            yield from from_dataset(str(path))
+        elif suffix in formats.PLAIN:
+            findings.recognise("plain text")
+            yield formats.read_plain(path, source.encoding)
+        elif suffix in formats.ARROW:
+            yield from from_records(arrow.read_file(path, source.columns))
+        elif suffix in formats.SUFFIXES:
+            yield from from_records(formats.read_records(path, source.encoding, source.columns))

@@ -6,16 +6,17 @@ from typing import Any
 
 from sparsecal._data import columns
 from sparsecal._data.documents import Chat, Example, Findings, Message, Passage
-from sparsecal._data.logs import flattened, is_filled
 from sparsecal._data.messages import (
     as_messages,
     clean,
     decoded,
+    flattened,
+    is_filled,
     read_messages,
+    read_tokens,
     read_tools,
     template_options,
 )
-from sparsecal._data.pretokenized import read_tokens
 from sparsecal._data.source import Source
 from sparsecal._errors import InputError
 

@@ -1,12 +1,15 @@
-"""Brings messages, tool calls and tools to the one form that chat templates take."""
+"""Brings the values in a record to one form: messages, tools, logged calls and token ids."""
 
 import ast
 import json
 import re
 import warnings
+from collections.abc import Mapping
+from itertools import compress
 from typing import Any
 
-from sparsecal._data.documents import Findings, Message
+from sparsecal._data.columns import ENVELOPES, REPLY_MASKS
+from sparsecal._data.documents import Findings, Message, Tokens
 from sparsecal._errors import InputError
 
 _ROLE_NAMES = {
@@ -163,3 +166,70 @@ def _call(call: Any) -> dict[str, Any]:
         "type": "function",
         "function": {"name": function["name"], "arguments": arguments},
     }
+
+
+# Fields that show an object to be a call to an API, and the type of each.
+_SIGNS = {"messages": list, "choices": list, "status_code": int}
+_SIGNS |= {"body": dict, "error": dict, "message": dict}
+
+
+def flattened(record: dict[str, Any], depth: int = 3) -> dict[str, Any]:
+    """A logged call as one record: the request's fields, and those that only the response has."""
+    for name in ENVELOPES if depth else ():
+        if name in record and _is_envelope(name, record[name]):
+            outer = {key: v for key, v in record.items() if key != name and is_filled(v)}
+            record = flattened(decoded(record[name]), depth - 1) | outer
+    return record
+
+
+def is_filled(value: Any) -> bool:
+    return value is not None and value != "" and value != []
+
+
+def _is_envelope(name: str, value: Any) -> bool:
+    """Whether this object wraps an API call. A model's answer may be a JSON object too."""
+    inner = decoded(value)
+    if not isinstance(inner, dict) or "role" in inner or "from" in inner:
+        return False
+    if name.startswith(("request", "body")) or (name == "response" and inner is value):
+        return True
+    is_response = inner.get("object") == "response"
+    return is_response or any(isinstance(inner.get(key), kind) for key, kind in _SIGNS.items())
+
+
+IGNORED_LABEL = -100
+
+
+def read_tokens(value: Any, row: Mapping[str, Any], where: str) -> Tokens | str:
+    """The ids without their padding, and which of them the row marks as replies."""
+    ids = _integers(value)
+    if ids is None:
+        raise InputError(f"token ids must be a list of whole numbers, not {value!r:.60}")
+    is_real = _integers(row.get("attention_mask", [1] * len(ids)))
+    if is_real is None or len(is_real) != len(ids):
+        raise InputError("'attention_mask' must hold a 0 or a 1 for each token")
+    is_reply = None
+    for name in REPLY_MASKS:
+        # A classifier's `labels` has another length, and marks nothing.
+        if (marks := _integers(row.get(name))) and len(marks) == len(ids):
+            off = IGNORED_LABEL if name == "labels" else 0
+            is_reply = [mark != off for mark in compress(marks, is_real)]
+            break
+    ids = list(compress(ids, is_real))
+    return Tokens(where, ids, is_reply) if ids else ""
+
+
+def check_vocabulary(row: Tokens, size: int) -> None:
+    for token in (min(row.ids), max(row.ids)):
+        if not 0 <= token < size:
+            raise InputError(
+                f"{row.where}: the token id {token!s:.30} is outside the model's vocabulary of"
+                f" {size:,}: was the data tokenized for another model?"
+            )
+
+
+def _integers(value: Any) -> list[int] | None:
+    value = decoded(value)
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], list):
+        value = value[0]  # a batch of one, as `return_tensors` gives
+    return value if isinstance(value, list) and all(isinstance(v, int) for v in value) else None

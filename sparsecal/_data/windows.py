@@ -12,7 +12,7 @@ import numpy as np
 
 from sparsecal._data.corpus import Candidate, Corpus, Window
 from sparsecal._data.formats import SUFFIXES, suffix_of
-from sparsecal._data.pretokenized import IGNORED_LABEL
+from sparsecal._data.messages import IGNORED_LABEL
 from sparsecal._data.source import Source
 from sparsecal._errors import InputError, name_some, warn
 

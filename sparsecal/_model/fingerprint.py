@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsecal._imports import is_a
+from sparsecal._errors import is_a
 from sparsecal._model.sites import Site
 from sparsecal._model.wrappers import adapter_modules, join, plain_modules
 from sparsecal._run.fingerprint import MOST_PARAMETERS, VALUES, encode, key_of, same_weights
-from sparsecal._run.renaming import Renaming
+from sparsecal._run.plan import Renaming
 
 _LORA = "peft.tuners.lora.LoraLayer"
 _OWN_NAMES = Renaming()

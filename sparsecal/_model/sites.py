@@ -9,14 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsecal._errors import InputError
-from sparsecal._imports import is_a
-from sparsecal._model import experts
+from sparsecal._errors import InputError, is_a
+from sparsecal._model.transformers import (
+    Features,
+    fused_products,
+    is_conv1d,
+    is_stacked,
+    is_transformers_model,
+    packed_products,
+)
 from sparsecal._model.wrappers import adapter_modules, join, plain_modules, unwrap
-from sparsecal._run.layer import Layer, Role
-from sparsecal._run.widths import Weights, Width
-from sparsecal._transformers.experts import Features, fused_products, is_stacked, packed_products
-from sparsecal._transformers.models import is_conv1d, is_transformers_model
+from sparsecal._run.layers import Layer, Role
+from sparsecal._widths import Weights, Width
 
 _NOT_LINEAR = (nn.Embedding, nn.EmbeddingBag, nn.modules.conv._ConvNd, nn.LayerNorm)
 _FEATURE_NAMES = (("in_features", "out_features"), ("infeatures", "outfeatures"))
@@ -118,7 +122,7 @@ def _roles(model: nn.Module, modules: Sequence[tuple[str, nn.Module]]) -> dict[n
     for name, module in modules:
         if "router" in name.split(".") and _features(module):
             roles[module] = "router"
-        roles |= dict.fromkeys(experts.routers(module), "router")
+        roles |= dict.fromkeys(routers(module), "router")
         roles |= dict.fromkeys(adapter_modules(module), "adapter")
     return roles
 
@@ -128,7 +132,7 @@ def _banks(modules: Sequence[tuple[str, nn.Module]]) -> dict[nn.Module, str]:
     return {
         part: join(name, key.rpartition(".")[0], "*", inner)
         for name, block in modules
-        for key, expert in experts.listed_experts(block)
+        for key, expert in listed_experts(block)
         for inner, part in plain_modules(expert)
     }
 
@@ -212,3 +216,36 @@ def refuse_tensor_parallel(name: str) -> None:
         f"{name or 'the model'} is tensor-parallel, so hooks would see shards or replicas: "
         "use DDP, FSDP2 or a device_map instead"
     )
+
+
+def gates(block: nn.Module) -> list[nn.Module]:
+    return [child for key, child in block.named_children() if "gate" in key or "router" in key]
+
+
+def listed_experts(block: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """The experts that the block holds as modules of their own, with their names inside it.
+
+    A list of modules is one of experts if its name says so, or if a gate has an output for each.
+    """
+    for key, child in block.named_children():
+        if isinstance(child, nn.ModuleList | nn.ModuleDict) and len(child) > 1:
+            scores = (m for gate in gates(block) for m in gate.modules())
+            if "expert" in key or any(getattr(m, "out_features", 0) == len(child) for m in scores):
+                yield from ((f"{key}.{index}", each) for index, each in child.named_children())
+
+
+def routers(block: nn.Module) -> Iterator[nn.Module]:
+    """Beside a child called `experts`, the matrices that give one score an expert."""
+    held = block._modules.get("experts")
+    if held is None:
+        return
+    if isinstance(held, nn.ModuleList | nn.ModuleDict):
+        sizes = {len(held)}
+    else:
+        sizes = {len(weight) for weight in held.parameters() if weight.dim() == 3}
+        sizes.add(getattr(held, "num_experts", 1))
+    for module in (module for gate in gates(block) for module in gate.modules()):
+        weight = module._parameters.get("weight")
+        outputs = len(weight) if weight is not None and weight.dim() == 2 else None
+        if getattr(module, "out_features", outputs) in {1, *sizes}:
+            yield module

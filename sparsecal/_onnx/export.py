@@ -17,15 +17,15 @@ from torch.onnx import ONNXProgram
 from torch.utils._pytree import tree_leaves
 
 from sparsecal._errors import InputError, require, warn
-from sparsecal._hooks.applied import require_dense
+from sparsecal._masking.masks import require_dense
+from sparsecal._masking.resolve import PlanSource
 from sparsecal._model.batches import Batch, evaluating, to_device
 from sparsecal._model.sites import unwrap
-from sparsecal._resolve import PlanSource
+from sparsecal._model.transformers import is_transformers_model
 from sparsecal._run.files import PathLike, as_path
-from sparsecal._run.patterns import Patterns
+from sparsecal._run.layers import Patterns
 from sparsecal._run.plan import PROMPT, DensePrefix
 from sparsecal._sparsify import sparsify
-from sparsecal._transformers.models import is_transformers_model
 
 OPSET = 18  # the oldest that torch writes directly, so the one that most runtimes read
 _AXES = ("batch", "sequence")

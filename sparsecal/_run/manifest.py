@@ -9,7 +9,7 @@ from typing import Any
 from sparsecal._errors import InputError
 from sparsecal._run.files import PathLike, as_path, write_json
 from sparsecal._run.plan import Plan
-from sparsecal._run.widths import Weights
+from sparsecal._widths import Weights
 
 METHOD = "sparsecal"  # the `quant_method` in an exported config
 MANIFEST = "sparsecal.json"

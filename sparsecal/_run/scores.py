@@ -1,14 +1,16 @@
-"""Measured quality, and its files in a run's folder."""
+"""Measured quality: its figures, their files in a run's folder, and budgets for them."""
 
 import hashlib
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
+from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from sparsecal._errors import warn
+from sparsecal._errors import InputError, warn
 from sparsecal._run import files
 from sparsecal._run.run import Run
 
@@ -132,3 +134,77 @@ def _check_type(name: str, value: Any, kind: Any) -> None:
     is_float_as_int = type(value) is int and isinstance(float(value), kind)
     if not (isinstance(value, kind) or is_float_as_int):
         raise TypeError(f"{name!r} is {value!r:.40}")
+
+
+HIGHEST = 0.95
+_GROWTH = 0.09  # of the logarithm of a loss, for each point of sparsity: a first guess
+_GUESSES = 5  # after which the search bisects
+
+
+class Budget(NamedTuple):
+    """None is no limit."""
+
+    kl: float | None
+    ppl_increase: float | None = None
+    errors: float = 0.0  # how many of its standard errors are added to a KL
+
+    def share_used(self, scores: Evaluation) -> float:
+        """Of the limit that is nearest. It is infinite for a score that is not finite."""
+        shares = []
+        if self.ppl_increase is not None:
+            if scores.perplexity is None or scores.dense_perplexity is None:
+                raise InputError("--max-ppl-increase needs a model that has a perplexity")
+            shares.append((scores.perplexity / scores.dense_perplexity - 1) / self.ppl_increase)
+        if self.kl is not None:
+            if scores.kl is None:
+                raise InputError("--max-kl needs a language model")
+            shares.append((scores.kl + self.errors * (scores.kl_stderr or 0)) / self.kl)
+        return max(math.inf if math.isnan(each) else each for each in shares)
+
+    def allows(self, scores: Evaluation) -> bool:
+        return self.share_used(scores) <= 1
+
+    def __str__(self) -> str:
+        perplexity = self.ppl_increase and f"{100 * self.ppl_increase:g}% more perplexity"
+        return " and ".join(filter(None, [perplexity, self.kl and f"a KL of {self.kl:g}"]))  # type: ignore[list-item]
+
+
+def budget_of(max_kl: float | None, max_ppl_increase: float | None = None) -> Budget | None:
+    for flag, limit in (("--max-kl", max_kl), ("--max-ppl-increase", max_ppl_increase)):
+        if limit is not None and not (isinstance(limit, Real) and 0 < limit < math.inf):
+            raise InputError(f"{flag} takes a number above 0, such as 0.05, not {limit!r}")
+    return None if max_kl is None and max_ppl_increase is None else Budget(max_kl, max_ppl_increase)
+
+
+class Found(NamedTuple):
+    tried: dict[float, Evaluation]  # by target, from the lowest
+    best: float  # 0 if even one percent costs too much
+
+
+def search(
+    score: Callable[[float], Evaluation], budget: Budget, first: float = 0.3, most: float = HIGHEST
+) -> Found:
+    """The highest whole percent within the budget, in about four scorings.
+
+    A loss grows about exponentially with the sparsity, so each guess follows a line through the
+    logarithms of the last two.
+    """
+    tried: dict[int, Evaluation] = {}
+    low, high, guess = 0, round(100 * most) + 1, round(100 * first)
+    while high - low > 1:
+        percent = min(max(guess, low + 1), high - 1)
+        tried[percent] = score(percent / 100)
+        low, high = (percent, high) if budget.allows(tried[percent]) else (low, percent)
+        points = [(at, budget.share_used(each)) for at, each in tried.items()]
+        found = _crossing(points[-2:]) if len(tried) < _GUESSES else None
+        guess = (low + high) // 2 if found is None else math.floor(found)
+    return Found({percent / 100: tried[percent] for percent in sorted(tried)}, low / 100)
+
+
+def _crossing(points: list[tuple[int, float]]) -> float | None:
+    """The percent at which all of the budget should be used, from the shares used at one or two."""
+    if not all(0 < share < math.inf for _, share in points):
+        return None
+    (before, earlier), (last, share) = points[0], points[-1]
+    growth = math.log(share / earlier) / (last - before) if last != before else _GROWTH
+    return last - math.log(share) / growth if growth > 0 else None

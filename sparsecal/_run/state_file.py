@@ -13,11 +13,9 @@ from isal import isal_zlib
 
 from sparsecal._errors import InputError
 from sparsecal._run.histogram import Histogram
-from sparsecal._run.layer import Layer, Role
-from sparsecal._run.record import Record
+from sparsecal._run.layers import Layer, Role, check_target
+from sparsecal._run.record import Recipe, Record, Settings
 from sparsecal._run.run import Run
-from sparsecal._run.settings import Recipe, Settings
-from sparsecal._run.targets import check_target
 
 VERSION = 3
 MAX_LAYERS = 250_000

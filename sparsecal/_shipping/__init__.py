@@ -1,5 +1,1 @@
-"""Handing a sparse model on: `export_hf` and `load_model`."""
-
-from sparsecal._released import stand_in_for
-
-stand_in_for(*(f"{__name__}.{name}" for name in ("auto", "export", "finish")))
+"""Handing a sparse model on: `export_hf`, `load_model` and `ship`."""

@@ -6,17 +6,18 @@ from dataclasses import replace
 from pathlib import PurePath, PureWindowsPath
 from typing import Any
 
-from huggingface_hub import ModelCardData
+from huggingface_hub import ModelCardData, metadata_load
 from torch import nn
 
-from sparsecal._decode.packed import packed_weights
-from sparsecal._decode.path import forecast
-from sparsecal._errors import InputError, name_some
-from sparsecal._model.fingerprint import has_other_weights
+from sparsecal._errors import InputError, name_some, warn
+from sparsecal._hf.auto import find_file
+from sparsecal._hf.kernels import forecast
+from sparsecal._hf.rounding import packed_weights
+from sparsecal._model.fingerprint import fingerprint, has_other_weights
 from sparsecal._model.sites import find_sites
+from sparsecal._run.fingerprint import same_weights
 from sparsecal._run.plan import Plan, make_plan, mean_sparsity
 from sparsecal._run.scores import Evaluation, stored_evaluation
-from sparsecal._shipping.source import card_metadata, is_tuned
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _FIGURES = {
@@ -123,3 +124,28 @@ def _table(rows: dict[str, Any]) -> list[str]:
 def _code(text: str) -> str:
     """A user's text as a Markdown code span, in which nothing is markup."""
     return "`" + re.sub(r"[`|\x00-\x1f]", " ", text) + "`"
+
+
+_CARD_KEYS = ("license", "license_name", "license_link", "base_model")
+
+
+def card_metadata(source: str) -> dict[str, Any]:
+    """The licence and the base model that the source's own card states."""
+    if not (source and (path := find_file(source, "README.md"))):
+        return {}
+    try:
+        stated = metadata_load(path) or {}
+    except Exception as error:  # YAML's, or that of its encoding
+        warn(f"the card of {source} cannot be read, so the new one names no licence: {error}")
+        return {}
+    return {key: stated[key] for key in _CARD_KEYS if stated.get(key)}
+
+
+def is_tuned(model: Any) -> bool | None:
+    """Whether its weights differ from its checkpoint's. None if that is not at hand."""
+    try:  # its files are mapped, so only the few weights that are compared are read
+        source = type(model).from_pretrained(model.name_or_path, local_files_only=True)
+    except Exception:  # it has been moved or deleted, or there never was one
+        return None
+    is_same = same_weights(*(fingerprint(find_sites(each)) for each in (model, source)))
+    return None if is_same is None else not is_same

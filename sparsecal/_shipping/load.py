@@ -1,4 +1,4 @@
-"""Loads a model with its masks and kernels on."""
+"""Opens a sparse model: to run it, or as a run with no counts, for `show` and `report`."""
 
 import os
 from pathlib import Path
@@ -6,20 +6,22 @@ from typing import Any
 
 import torch
 
-from sparsecal._checkpoints.placement import DTYPES, Placement
-from sparsecal._decode.memory import release
-from sparsecal._decode.packed import pack_model, packed_weights
 from sparsecal._errors import InputError
-from sparsecal._loaded.folder import open_export
-from sparsecal._loaded.state import make_dense, make_sparse, plan_in
+from sparsecal._hf.auto import find_file
+from sparsecal._hf.kernels import forecast
+from sparsecal._hf.loaded import make_dense, make_sparse, plan_in
+from sparsecal._hf.loading import SparsecalConfig, open_export
+from sparsecal._hf.placement import DTYPES, Placement
+from sparsecal._hf.rounding import pack_model, packed_weights, release, size_of
+from sparsecal._masking.resolve import resolve_plan
 from sparsecal._model.sites import find_sites
-from sparsecal._resolve import resolve_plan
-from sparsecal._result import Result, run_of
 from sparsecal._run.files import PathLike
 from sparsecal._run.manifest import CODE_FILE, is_export
 from sparsecal._run.plan import Plan
-from sparsecal._run.widths import Weights, check_weights
-from sparsecal._transformers.auto import find_file
+from sparsecal._run.record import Record, Settings
+from sparsecal._run.result import Result, run_of
+from sparsecal._run.run import Run
+from sparsecal._widths import Weights, check_weights
 
 
 def load_model(
@@ -56,7 +58,7 @@ def load_model(
             raise InputError(f"{source} holds its own model: leave out model=")
         return load_export(source, weights, dtype, device)
 
-    from sparsecal._checkpoints.checkpoint import Checkpoint  # late, as it imports transformers
+    from sparsecal._hf.checkpoint import Checkpoint  # late, as it imports transformers
 
     wanted = source if isinstance(source, Plan) else run_of(source)
     if model is None:
@@ -99,3 +101,35 @@ def load_export(source: PathLike, weights: Weights | None, dtype: str, device: s
     if weights and not own:
         sparse_from(model, plan_in(model), weights)
     return model.to(Placement(device=device or _default_device(bool(weights or own))).first_device)
+
+
+def as_run(model: Any) -> Run:
+    """`model` has just been loaded from a folder."""
+    stored = SparsecalConfig.from_pretrained(model.name_or_path).quantization_config
+    plan, weights = plan_in(model), packed_weights(model)
+    records = {
+        layer: Record(layer, skipped="it is not masked")
+        for site in find_sites(model)
+        for layer in site.layers
+    }
+    for rule in plan.rules:
+        records[rule.layer] = Record(
+            rule.layer,
+            stated_threshold=rule.threshold,
+            stated_max=rule.max_value,
+            stated_sparsity=rule.sparsity,
+        )
+    settings = Settings(
+        None,
+        model=stored.get("original") or type(model).__name__,
+        dtype=str(model.dtype).removeprefix("torch."),
+        simulate=plan.simulate,
+        also_masked=tuple(r.layer.name for r in plan.rules if not r.layer.masked_by_default),
+    )
+    export = {
+        "weights": weights,
+        "bytes": size_of(model),
+        "decodes": forecast(model, plan, weights),
+    }
+    export |= {"dense_prefix": plan.dense_prefix, "clip": plan.clip}
+    return Run(tuple(records.values()), settings, export=export)

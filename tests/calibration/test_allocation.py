@@ -12,8 +12,8 @@ from torch import nn
 
 import sparsecal
 from sparsecal import SparsecalWarning, calibrate
-from sparsecal._calibration import allocate
-from sparsecal._result import Result, run_of
+from sparsecal._run.result import Result, run_of
+from sparsecal._tuning import allocate
 
 GLOBS = {"*mlp*": 0.6, "*": 0.3}
 FIXTURES = Path(__file__).parents[1] / "fixtures"

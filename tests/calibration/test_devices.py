@@ -12,7 +12,7 @@ from torch import nn
 
 from sparsecal import Calibrator
 from sparsecal._calibration import recorder, tables
-from sparsecal._kernels.count import count_torch
+from sparsecal._calibration.count_device import count_torch
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -9,7 +9,7 @@ from support import assert_close, assert_same, counts, mlp, tiny, torchrun
 from torch import nn
 
 from sparsecal import calibrate, load
-from sparsecal._result import run_of
+from sparsecal._run.result import run_of
 
 pytestmark = pytest.mark.xdist_group("distributed")
 

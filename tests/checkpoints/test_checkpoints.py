@@ -13,8 +13,8 @@ from support import save_checkpoint, tiny, tokens
 
 import sparsecal
 from sparsecal import InputError
-from sparsecal._checkpoints.checkpoint import Checkpoint
-from sparsecal._checkpoints.placement import Placement
+from sparsecal._hf.checkpoint import Checkpoint
+from sparsecal._hf.placement import Placement
 
 SMALL = ("-n", 2, "--seq-len", 16)
 TEXT = {"vocab_size": 300, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}

@@ -15,10 +15,12 @@ from transformers import AutoModelForCausalLM
 
 import sparsecal
 from sparsecal import InputError
-from sparsecal._choosing import candidates, parts, race, widening
-from sparsecal._choosing import ship as stages
-from sparsecal._decode.packed import rounded_copy, size_of
-from sparsecal._run.budget import Budget, search
+from sparsecal._hf.rounding import rounded_copy, size_of
+from sparsecal._run.scores import Budget, search
+from sparsecal._shipping import candidates, race
+from sparsecal._shipping import candidates as parts
+from sparsecal._shipping import candidates as widening
+from sparsecal._shipping import ship as stages
 
 SECRET = "<script>alert('tide')</script>"
 

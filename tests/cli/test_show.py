@@ -13,8 +13,8 @@ from named_runs import AWKWARD, LAYOUTS, Named, random_inputs, random_run, run_o
 
 import sparsecal
 from sparsecal._cli import run_command
-from sparsecal._result import run_of
-from sparsecal._run.settings import Recipe
+from sparsecal._run.record import Recipe
+from sparsecal._run.result import run_of
 
 EXAMPLE = Path(__file__).parents[2] / "calibration_data" / "example"
 

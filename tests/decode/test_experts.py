@@ -17,8 +17,8 @@ from support import save_checkpoint, tokens
 from torch.testing import assert_close
 
 import sparsecal
-from sparsecal._decode.packed import rounded_copy
-from sparsecal._kernels.unpack import weights_of
+from sparsecal._hf.products import weights_of
+from sparsecal._hf.rounding import rounded_copy
 
 IDS = tokens(1, size=1, length=40)[0]
 each_width = pytest.mark.parametrize("weights", ["int8", "int4", "int4+4"])

@@ -26,8 +26,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import sparsecal
-from sparsecal._decode.accelerate import fused_obstacle
-from sparsecal._decode.packed import rounded_copy
+from sparsecal._hf.kernels import fused_obstacle
+from sparsecal._hf.rounding import rounded_copy
 
 SDPA = transformers.AttentionInterface()["sdpa"]
 CLOSE = {"rtol": 1e-3, "atol": 1e-3}

@@ -19,7 +19,8 @@ from decoding import (
 from support import masked_by_hand, tokens, with_biases
 
 import sparsecal
-from sparsecal._decode import accelerate, trial
+from sparsecal._hf import kernels as accelerate
+from sparsecal._hf import trial
 
 triton = pytest.importorskip("triton")
 
@@ -134,8 +135,8 @@ def test_every_launch_compiles_for_a_gpu(monkeypatch):
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
 
-    from sparsecal._decode.cache import Slots
-    from sparsecal._decode.gpu_step import GpuStep
+    from sparsecal._engine.cache import Slots
+    from sparsecal._engine.gpu import GpuStep
 
     class NoDevice:
         get_current_device = get_current_stream = staticmethod(lambda *_: 0)

@@ -19,9 +19,11 @@ from torch import nn
 from torch.testing import assert_close
 
 import sparsecal
-from sparsecal._decode import layers, layout, long_product
-from sparsecal._decode.packed import rounded_copy
-from sparsecal._kernels.cpu.product import product_with
+from sparsecal._engine.product import product_with
+from sparsecal._hf import layers
+from sparsecal._hf import layers as layout
+from sparsecal._hf import products as long_product
+from sparsecal._hf.rounding import rounded_copy
 from sparsecal._model.sites import find_sites
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}

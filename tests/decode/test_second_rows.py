@@ -11,10 +11,11 @@ from support import linears, tiny, tokens
 from torch.testing import assert_close
 
 import sparsecal
-from sparsecal._decode import long_product
-from sparsecal._decode.packed import PackedLinear, rounded_copy
-from sparsecal._kernels.cpu import prompt
-from sparsecal._kernels.unpack import weights_of
+from sparsecal._engine import prompt
+from sparsecal._hf import products as long_product
+from sparsecal._hf.products import weights_of
+from sparsecal._hf.rounded import PackedLinear
+from sparsecal._hf.rounding import rounded_copy
 
 IDS = tokens(1, size=1, length=40, seed=5)[0]
 

@@ -11,7 +11,7 @@ from named_runs import AWKWARD, LAYOUTS, random_inputs, random_run, run_on, with
 
 import sparsecal
 from sparsecal import InputError, plots
-from sparsecal._display.names import places
+from sparsecal._report.tables import places
 
 
 @pytest.fixture

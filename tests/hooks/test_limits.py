@@ -8,10 +8,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
 
-from sparsecal._hooks.limits import neighbours
-from sparsecal._hooks.zeros import ZeroCounter
-from sparsecal._model.positions import Rows
+from sparsecal._masking.mask import neighbours
+from sparsecal._masking.sums import ZeroCounter
 from sparsecal._model.sites import find_sites
+from sparsecal._model.tokens import Rows
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)

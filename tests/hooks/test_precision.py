@@ -5,8 +5,8 @@ from support import by_sort, mlp
 from torch import nn
 
 from sparsecal import InputError, SparsecalWarning, calibrate, evaluate, load
-from sparsecal._hooks.precision import Rounding
-from sparsecal._model.positions import Rows
+from sparsecal._model.hooks import Rounding
+from sparsecal._model.tokens import Rows
 
 
 def rounded(values, precision):

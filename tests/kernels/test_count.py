@@ -11,11 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import by_sort, is_lower_edge
 
-from sparsecal._kernels.count import choose_count, count_torch
-from sparsecal._kernels.cpu import count as cpu_count
-from sparsecal._kernels.cuda import count as cuda_count
-from sparsecal._kernels.table import LAYOUTS, new_table
-from sparsecal._kernels.tally import Tally, read_tables
+from sparsecal._calibration import count_cpu as cpu_count
+from sparsecal._calibration import count_cuda as cuda_count
+from sparsecal._calibration.count_device import choose_count, count_torch
+from sparsecal._calibration.tally import LAYOUTS, Tally, new_table, read_tables
 from sparsecal._run.histogram import EMPTY, rank_of
 
 

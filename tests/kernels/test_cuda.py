@@ -15,10 +15,9 @@ import torch
 from emulation import HAS_COMPILER, build, build_kernel
 
 from sparsecal import SparsecalWarning
-from sparsecal._kernels import count as counting
-from sparsecal._kernels.cuda.count import SOURCE, CudaCount, macros
-from sparsecal._kernels.cuda.nvrtc import compile_cubin
-from sparsecal._kernels.table import LAYOUTS, new_table
+from sparsecal._calibration import count_device as counting
+from sparsecal._calibration.count_cuda import SOURCE, CudaCount, compile_cubin, macros
+from sparsecal._calibration.tally import LAYOUTS, new_table
 
 CPU = torch.device("cpu")
 needs_nvrtc = pytest.mark.skipif(

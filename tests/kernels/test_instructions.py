@@ -8,10 +8,12 @@ import pytest
 import torch
 from llvmlite import binding, ir
 
-from sparsecal._kernels.cpu import packing, panels, passes, simd, vectors
-from sparsecal._kernels.cpu.vectors import F32, I16, I32, I64
-from sparsecal._kernels.unpack import weights_of
-from sparsecal._run.widths import WIDTHS
+from sparsecal._engine import panels, passes
+from sparsecal._engine import rounding as packing
+from sparsecal._hf.products import weights_of
+from sparsecal._jit import simd, vectors
+from sparsecal._jit.vectors import F32, I16, I32, I64
+from sparsecal._widths import WIDTHS
 
 FLOATS, PAIRS, BYTES, INDICES = (each.as_pointer() for each in (F32, I32, ir.IntType(8), I64))
 EMITTERS = {

@@ -19,9 +19,10 @@ from numba.core import event
 from torch import nn
 
 import sparsecal
-from sparsecal._kernels.cpu import jit, threads
-from sparsecal._kernels.cpu.jit import kernel
-from sparsecal._kernels.table import new_table
+from sparsecal._calibration.tally import new_table
+from sparsecal._jit import compiling as jit
+from sparsecal._jit import threads
+from sparsecal._jit.compiling import kernel
 
 CALLER = """
 from jit import kernel

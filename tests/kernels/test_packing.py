@@ -7,11 +7,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sparsecal._kernels.cpu import packing, prompt, unpacking
-from sparsecal._kernels.cpu.product import sparse_product
-from sparsecal._kernels.cpu.rounding import round_weight
-from sparsecal._kernels.unpack import weights_of
-from sparsecal._run.widths import WIDTHS
+from sparsecal._engine import prompt
+from sparsecal._engine import rounding as packing
+from sparsecal._engine import tiles as unpacking
+from sparsecal._engine.product import sparse_product
+from sparsecal._engine.rounding import round_weight
+from sparsecal._hf.products import weights_of
+from sparsecal._widths import WIDTHS
 
 every_width = pytest.mark.parametrize("width", WIDTHS.values(), ids=WIDTHS)
 on_x86 = pytest.mark.skipif(not prompt.DTYPES, reason="the prompt's kernel needs AVX2")

@@ -7,8 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sparsecal._kernels.cpu.product import MAX_TOKENS, sparse_product, sparse_product_op, transposed
-from sparsecal._kernels.cpu.simd import FORMATS
+from sparsecal._engine.product import MAX_TOKENS, sparse_product, sparse_product_op, transposed
+from sparsecal._jit.simd import FORMATS
 
 every_dtype = pytest.mark.parametrize("dtype", FORMATS, ids=str)
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from sparsecal._kernels.cpu.jit import helper, kernel
-from sparsecal._kernels.cpu.team import deal, lead, new_team
-from sparsecal._kernels.cpu.threads import parallel_for
+from sparsecal._jit.compiling import helper, kernel
+from sparsecal._jit.team import deal, lead, new_team
+from sparsecal._jit.threads import parallel_for
 
 
 @helper

@@ -11,9 +11,9 @@ from torch.testing import assert_close
 
 import sparsecal
 from sparsecal import InputError
-from sparsecal._decode.meter import decoded_sparsity
-from sparsecal._decode.packed import rounded_copy
-from sparsecal._model.prompt import as_if_decoded
+from sparsecal._hf.rounding import rounded_copy
+from sparsecal._model.scopes import as_if_decoded
+from sparsecal._shipping.race import decoded_sparsity
 
 IDS = tokens(1, size=1, length=30, seed=5)[0]
 

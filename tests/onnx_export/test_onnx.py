@@ -17,7 +17,7 @@ from torch import nn
 import sparsecal
 from sparsecal import InputError, SparsecalWarning
 from sparsecal._onnx import rules as onnx_rules
-from sparsecal._result import run_of
+from sparsecal._run.result import run_of
 
 LENGTHS = [((1,), "right"), ((9, 3, 1), "left"), ((13, 5), "right"), ((4, 4, 4, 4), "right")]
 

@@ -12,11 +12,11 @@ import torch
 from support import assert_same, counts, mlp, tiny, tokens
 
 from sparsecal import Calibrator, InputError, SparsecalWarning, calibrate, evaluate, load
-from sparsecal._calibration import ticker
-from sparsecal._calibration.ticker import Ticker
-from sparsecal._result import run_of
+from sparsecal._calibration import stream as ticker
+from sparsecal._calibration.stream import Ticker
 from sparsecal._run import state_file
-from sparsecal._run.history import History
+from sparsecal._run.files import History
+from sparsecal._run.result import run_of
 from sparsecal._run.scores import write_scores
 
 STATE = "calibration.safetensors"

@@ -16,8 +16,8 @@ from torch import nn
 
 from sparsecal import Calibrator, InputError, SparsecalWarning, calibrate, load
 from sparsecal._calibration import distributed, stream
-from sparsecal._result import run_of
-from sparsecal._run import shares
+from sparsecal._run import writer as shares
+from sparsecal._run.result import run_of
 from sparsecal._run.scores import write_scores
 
 FOUR = {"calibration.safetensors", "thresholds.json", "max_values.json", "history.jsonl"}

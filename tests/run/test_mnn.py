@@ -16,8 +16,9 @@ from support import masked_by_hand, tiny, tokens
 
 import sparsecal
 from sparsecal import InputError, SparsecalWarning
-from sparsecal._result import run_of
-from sparsecal._run import mnn, mnn_names
+from sparsecal._run import mnn
+from sparsecal._run import mnn as mnn_names
+from sparsecal._run.result import run_of
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "mnn"
 

@@ -18,8 +18,9 @@ from torch.testing import assert_close
 
 import sparsecal
 from sparsecal import InputError
-from sparsecal._decode.packed import packed_weights, rounded_copy
-from sparsecal._shipping import trial, write
+from sparsecal._hf.rounding import packed_weights, rounded_copy
+from sparsecal._shipping import export as trial
+from sparsecal._shipping import export as write
 
 IDS = tokens(1, size=1, length=12)[0]
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "export_v1"

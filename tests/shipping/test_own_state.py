@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 import sparsecal
 from sparsecal import InputError, SparsecalWarning, load_model, sparsify
-from sparsecal._loaded.state import plan_in
+from sparsecal._hf.loaded import plan_in
 from sparsecal.hf import SparsecalConfig
 
 IDS = tokens(1, size=1, length=12)[0]

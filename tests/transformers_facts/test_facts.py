@@ -12,10 +12,13 @@ from torch import nn
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 import sparsecal
-from sparsecal._decode.decoder import step_modules
-from sparsecal._transformers import auto, caches, experts, families, models
-from sparsecal._transformers.example import example_for
-from sparsecal._transformers.loading import Loader
+from sparsecal._hf import auto, families
+from sparsecal._hf import calls as caches
+from sparsecal._hf.calls import example_for
+from sparsecal._hf.describe import step_modules
+from sparsecal._hf.loading import Loader
+from sparsecal._model import transformers as experts
+from sparsecal._model import transformers as models
 
 IDS = tokens(1, size=1, length=9)[0]
 

@@ -1,1 +1,0 @@
-"""Opening published checkpoints and adapters, in a precision and on a device."""

@@ -1,1 +1,0 @@
-"""`ship`: from a model to its fastest folder within a budget."""

@@ -1,1 +1,0 @@
-"""Words, tables and the numbers behind the plots. Nothing here imports torch."""

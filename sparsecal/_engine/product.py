@@ -1,0 +1,434 @@
+"""The CPU product that never reads the weights of masked inputs.
+
+Decoding is bound by memory, so time follows the bytes read. With the weight stored input-major,
+each input owns one contiguous row, and the product is the sum of the kept rows, each times its
+input. Threads share out the kept rows, and their sums are added at the end.
+
+Kernels take the addresses of tensors, since making an array of one costs as much as a small
+product. An empty array called `like` tells them the dtype at those addresses.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numba import carray
+from numba.np.unsafe.ndarray import to_fixed_tuple
+from torch import Tensor
+
+from sparsecal._engine import passes
+from sparsecal._engine.passes import PASS_ROWS
+from sparsecal._engine.rounding import allocate
+from sparsecal._engine.tiles import BF16, BYTES, GROUPS, TILE, bits_of, row_bytes
+from sparsecal._jit import simd
+from sparsecal._jit.compiling import helper, kernel
+from sparsecal._jit.simd import LANES
+from sparsecal._jit.team import SIZE, deal, lead, new_team
+
+# The heart of the product: list the rows that the mask keeps, and add them up.
+# A large input's second row is one more row in that list.
+# Rows are added in passes of `PASS_ROWS`, so that the sums are loaded and stored once for all of
+# them. A schedule says which: `starts` [passes + 1, PASS_ROWS] has each row's offset in the matrix,
+# and `inputs` [passes, tokens, PASS_ROWS] the masked input that multiplies it.
+
+_AHEAD_BYTES = 512  # how far prefetching runs in front, in each row of floats
+_PIECE_BYTES = 2400  # of each packed row at a time, so that a pass and the next fit the L1 cache
+
+
+@helper(fastmath={"reassoc"})  # so that the sum is vectorised
+def _mean_magnitude(values: np.ndarray) -> np.float32:
+    total = np.float32(0)
+    for at in range(len(values)):
+        total += abs(values[at])
+    return total / np.float32(len(values))
+
+
+@helper
+def mask_inputs(masked: np.ndarray, x: np.ndarray, matrix: np.record, dense: int) -> None:
+    """Fill `masked` [tokens, rows] with what multiplies each row: its input, or else zero.
+
+    Bit t of `dense` is set if token t is not masked.
+    """
+    inputs, limit, zero = x.shape[1], np.float32(matrix.bound), np.float32(0)
+    for token in range(len(x)):
+        source, firsts, seconds = x[token], masked[token, :inputs], masked[token, inputs:]
+        is_dense = dense >> token & 1
+        cut = zero if is_dense else np.float32(matrix.threshold)
+        for at in range(inputs):
+            value = source[at]
+            clipped = np.copysign(limit, value) if abs(value) > limit else value
+            firsts[at] = zero if abs(value) < cut else clipped
+        cut = zero if is_dense else np.float32(matrix.second_threshold)
+        if matrix.second_of_mean and not is_dense:
+            cut = np.float32(matrix.second_of_mean) * _mean_magnitude(firsts)
+        for at in range(len(seconds)):
+            seconds[at] = zero if abs(firsts[at]) < cut else firsts[at]
+
+
+@helper
+def list_kept(kept: np.ndarray, masked: np.ndarray) -> int:
+    """Fill `kept` with the rows that any token needs, and return how many there are.
+
+    It needs room for eight more, since it writes eight at a time.
+    """
+    (tokens, rows), count = masked.shape, 0
+    whole = rows - rows % 8
+    for first in range(0, whole, 8):
+        flags = 0
+        for token in range(tokens):
+            flags |= simd.nonzero_flags(masked, token * rows + first)
+        count += simd.list_flags(kept, count, first, flags)
+    for row in range(whole, rows):
+        kept[count], is_kept = row, False
+        for token in range(tokens):
+            is_kept |= masked[token, row] != 0
+        count += is_kept
+    return count
+
+
+@helper
+def schedule(kept: np.ndarray, masked: np.ndarray, row_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Deal the kept rows into passes.
+
+    The rows of a pass lie far apart, so that the hardware sees `PASS_ROWS` streams that run
+    forward. Spare places repeat the first row, with an input of zero.
+    """
+    (tokens, rows), count = masked.shape, -(-len(kept) // PASS_ROWS)
+    starts = np.full((count + 1, PASS_ROWS), kept[0] * row_size if count else 0, np.int64)
+    inputs = np.zeros((count, tokens, PASS_ROWS), np.float32)
+    for stream in range(PASS_ROWS):
+        own = kept[stream * count : (stream + 1) * count]
+        for step in range(len(own)):
+            starts[step, stream] = own[step] * row_size
+        for token in range(tokens):
+            for step in range(len(own)):
+                inputs[step, token, stream] = simd.read(masked, token * rows + own[step])
+    return starts, inputs
+
+
+@helper(inline="always")
+def _prefetch(matrix: np.ndarray, starts: np.ndarray, step: int, at: int) -> None:
+    """Start fetching element `at` of each row of a pass."""
+    for stream in range(PASS_ROWS):
+        simd.prefetch(matrix, starts[np.uint64(step), stream] + at)
+
+
+@helper
+def add_float_rows(
+    sums: np.ndarray, matrix: np.ndarray, starts: np.ndarray, inputs: np.ndarray
+) -> None:
+    """Add the scheduled rows of `matrix` [inputs, outputs] to `sums` [tokens, outputs or more]."""
+    (tokens, stride), width = sums.shape, matrix.shape[1]
+    ahead = min(_AHEAD_BYTES // matrix.itemsize, width)
+    whole = width - width % LANES
+    for step in range(len(inputs)):
+        rows = to_fixed_tuple(starts[step], PASS_ROWS)
+        for column in range(0, whole, LANES):
+            is_past = column + ahead >= width  # past the rows' end lies the next pass
+            _prefetch(matrix, starts, step + is_past, column + ahead - is_past * width)
+            for token in range(tokens):
+                total = simd.load(sums, token * stride + column)
+                for row in range(PASS_ROWS):
+                    value = simd.read(inputs, (step * tokens + token) * PASS_ROWS + row)
+                    total = simd.multiply_add(simd.load(matrix, rows[row] + column), value, total)
+                simd.store(sums, token * stride + column, total)
+        for column in range(whole, width):
+            for token in range(tokens):
+                for row in range(PASS_ROWS):
+                    weight = simd.read(matrix, rows[row] + column)
+                    sums[token, column] += weight * inputs[step, token, row]
+
+
+@helper
+def add_packed_rows(
+    sums: np.ndarray, packed: np.ndarray, starts: np.ndarray, inputs: np.ndarray, bits: int
+) -> None:
+    """As `add_float_rows`, for the tiles of tiles.py. `sums` is zeros, for whole tiles."""
+    tokens, width = sums.shape
+    tiles, last = width // TILE, len(inputs) - 1
+    size, offsets = packed.shape[1] // tiles, np.zeros((tokens, tiles + 1, GROUPS), np.float32)
+    # Long rows are added in pieces, and each fetches the next. Short ones fetch a later pass.
+    pieces, passes_ahead = -(-tiles * size // _PIECE_BYTES), max(1, _PIECE_BYTES // (tiles * size))
+    piece = -(-tiles // (2 * pieces)) * 2
+    for step in range(len(inputs)):
+        for first in range(0, tiles, piece):
+            count, at = min(piece, tiles - first), first * size
+            wanted_at, wanted_step = at + count * size, step
+            if first + count == tiles:
+                wanted_at, wanted_step = 0, min(step + passes_ahead, last)
+            for token in range(tokens):
+                arguments = (
+                    (sums, token * width + first * TILE),
+                    (offsets, (token * (tiles + 1) + first) * GROUPS),
+                    (packed, at),
+                    (starts, step * PASS_ROWS),
+                    (inputs, (step * tokens + token) * PASS_ROWS),
+                    count,
+                    (packed, wanted_at),
+                    (starts, wanted_step * PASS_ROWS),
+                )
+                if bits == 4:
+                    passes.add_int4(arguments)
+                else:
+                    passes.add_int8(arguments)
+    for token in range(tokens):
+        for tile in range(tiles):
+            own = (
+                (sums, token * width + tile * TILE),
+                (offsets, (token * (tiles + 1) + tile) * GROUPS),
+            )
+            if bits == 4:
+                passes.finish_int4(own)
+            else:
+                passes.finish_int8(own)
+
+
+MAX_TOKENS = 8
+_PART_ROWS = 64  # a thread with fewer inputs spends more on its sums than it saves
+_FINISH_SUMS = 16384  # fewer partial sums than this are added faster by one thread
+
+# One linear layer, as `Matrix.fields` lists it. An address of 0 stands for None.
+MATRIX = np.dtype(
+    [(name, np.int64) for name in ("rows", "scales", "bias", "learned_bias")]
+    + [(name, np.int64) for name in ("row_count", "outputs", "bits")]
+    + [(name, np.float64) for name in ("threshold", "bound", "second_threshold", "second_of_mean")]
+)
+
+
+class Matrix(NamedTuple):
+    """One linear layer. `sparse_product` explains all but the first field."""
+
+    inputs: int
+    rows: Tensor
+    scales: Tensor | None
+    bias: Tensor | None
+    learned_bias: Tensor | None
+    threshold: float
+    bound: float
+    second_threshold: float = 0.0
+    second_of_mean: float = 0.0
+
+    @property
+    def outputs(self) -> int:
+        return _outputs(self.rows, self.scales)
+
+    def fields(self) -> tuple[int | float, ...]:
+        _, rows, scales, bias, learned_bias, *limits = self
+        return (
+            rows.data_ptr(),
+            0 if scales is None else scales.data_ptr(),
+            0 if bias is None else bias.data_ptr(),
+            0 if learned_bias is None else learned_bias.data_ptr(),
+            rows.shape[0],
+            self.outputs,
+            0 if scales is None else bits_of(rows, scales.shape[0]),
+            *limits,
+        )
+
+
+def _outputs(rows: Tensor, scales: Tensor | None) -> int:
+    return rows.shape[1] if scales is None else scales.shape[0]
+
+
+def sparse_product(
+    x: Tensor,
+    dense: Tensor | None,
+    rows: Tensor,
+    scales: Tensor | None,
+    bias: Tensor | None,
+    learned_bias: Tensor | None,
+    threshold: float,
+    bound: float,
+    second_threshold: float = 0.0,
+    second_of_mean: float = 0.0,
+) -> Tensor:
+    """`mask(x).clamp(-bound, bound) @ rows + bias + learned_bias`, summed in fp32.
+
+    x is [..., inputs] with 1 to `MAX_TOKENS` tokens. A token that is True in `dense` [...] gets
+    neither the mask nor the learned bias. `rows` [inputs, outputs] has the dtype of x, unless it
+    and `scales` come from `pack`. `bias` has the dtype of x, `learned_bias` is fp32, and all are
+    contiguous. None of this is checked.
+
+    If there are second rows, an input reads its own from a magnitude of `second_threshold` on, or
+    from `second_of_mean` times its token's mean magnitude if that is given.
+    """
+    limits = threshold, bound, second_threshold, second_of_mean
+    matrix = Matrix(x.shape[-1], rows, scales, bias, learned_bias, *limits)
+    return product_with(x, dense, matrix.outputs, np.array([matrix.fields()], MATRIX))
+
+
+def product_with(x: Tensor, dense: Tensor | None, outputs: int, matrix: np.ndarray) -> Tensor:
+    """`sparse_product` with an array of one `MATRIX`, which a layer makes once for all calls."""
+    x = x.contiguous()
+    *batch, inputs = x.shape
+    out = x.new_empty(*batch, outputs)  # twice as fast as with a tuple
+    _product_at(
+        simd.FORMATS[x.dtype],
+        out.data_ptr(),
+        x.data_ptr(),
+        x.numel() // inputs,
+        inputs,
+        0 if dense is None else sum(flag << t for t, flag in enumerate(dense.flatten().tolist())),
+        torch.get_num_threads(),
+        matrix,
+    )
+    return out
+
+
+# For torch.compile. Eager code calls the function, since dispatch costs more than a small product.
+sparse_product_op = torch.library.custom_op(
+    "sparsecal::sparse_product",
+    sparse_product,
+    mutates_args=(),
+    device_types="cpu",
+    tags=(torch.Tag.needs_exact_strides,),
+)
+
+
+@sparse_product_op.register_fake
+def _empty_product(
+    x: Tensor, _: object, rows: Tensor, scales: Tensor | None, *__: object
+) -> Tensor:
+    return x.new_empty((*x.shape[:-1], _outputs(rows, scales)))
+
+
+def transposed(matrix: Tensor) -> Tensor:
+    """A contiguous copy of `matrix.mT`."""
+    if not matrix.is_cpu:
+        return matrix.mT.contiguous()
+    return allocate(matrix.mT.shape, matrix.dtype).copy_(matrix.mT)
+
+
+@helper(inline="always")
+def _whole_tiles(outputs: int) -> int:
+    return -(-outputs // TILE) * TILE
+
+
+@helper
+def _sum_parts(
+    begin: int,
+    end: int,
+    sums: np.ndarray,
+    x: np.ndarray,
+    matrices: np.ndarray,
+    like: np.ndarray,
+    dense: int,
+) -> None:
+    """Fill `sums[part]` with [tokens, outputs] for each matrix, from a share of its kept rows."""
+    parts, (tokens, inputs) = len(sums), x.shape
+    room = np.empty(tokens * 2 * inputs, np.float32)  # an input has at most two rows
+    kept = np.empty(2 * inputs + 8, np.int32)
+    for part in range(begin, end):
+        sums_at = np.int64(sums.ctypes.data) + part * sums.strides[0]
+        for index in range(len(matrices)):
+            matrix = matrices[index]
+            width = _whole_tiles(matrix.outputs)
+            own = carray(simd.pointer(sums_at, x), (tokens, width))
+            sums_at += own.nbytes
+            own.fill(0)
+            masked = room[: tokens * matrix.row_count].reshape(tokens, matrix.row_count)
+            mask_inputs(masked, x, matrix, dense)
+            count = list_kept(kept, masked)
+            share = kept[count * part // parts : count * (part + 1) // parts]
+            row_size = row_bytes(width, matrix.bits) if matrix.bits else matrix.outputs
+            starts, values = schedule(share, masked, row_size)
+            if matrix.bits:
+                packed = carray(simd.pointer(matrix.rows, BYTES), (matrix.row_count, row_size))
+                add_packed_rows(own, packed, starts, values, matrix.bits)
+            else:
+                rows = carray(simd.pointer(matrix.rows, like), (inputs, row_size))
+                add_float_rows(own, rows, starts, values)
+
+
+@helper(inline="always")
+def _add(total: np.ndarray, source: np.ndarray, start: int) -> None:
+    for column in range(len(total)):
+        total[column] += simd.read(source, start + column)
+
+
+@helper
+def _finish(
+    begin: int,
+    end: int,
+    shares: int,
+    out: np.ndarray,
+    sums: np.ndarray,
+    matrices: np.ndarray,
+    like: np.ndarray,
+    dense: int,
+) -> None:
+    """Add up the parts, then apply scales and biases, for some shares of each matrix's outputs."""
+    out_at = sums_at = 0
+    for index in range(len(matrices)):
+        matrix = matrices[index]
+        first, last = matrix.outputs * begin // shares, matrix.outputs * end // shares
+        for token in range(len(out)):
+            total = out[token, out_at + first : out_at + last]
+            total.fill(0)
+            for part in range(len(sums)):
+                _add(total, sums, part * sums.shape[1] + sums_at + first)
+            if matrix.scales:
+                scales = carray(simd.pointer(matrix.scales, BF16), last)
+                for column in range(len(total)):
+                    total[column] *= simd.read(scales, first + column)
+            if matrix.bias:
+                _add(total, carray(simd.pointer(matrix.bias, like), last), first)
+            if matrix.learned_bias and dense >> token & 1 == 0:
+                _add(total, carray(simd.pointer(matrix.learned_bias, out), last), first)
+            sums_at += _whole_tiles(matrix.outputs)
+        out_at += matrix.outputs
+
+
+@helper
+def project(
+    out: np.ndarray,
+    x: np.ndarray,
+    matrices: np.ndarray,
+    like: np.ndarray,
+    dense: int,
+    team: np.ndarray,
+) -> None:
+    """Multiply x [tokens, inputs] by each `MATRIX`, under that matrix's own mask.
+
+    x and `out` are fp32. The results lie side by side in `out` [tokens, all the outputs]. Bit t
+    of `dense` is set if token t is in the dense prefix.
+    """
+    width = 0
+    for index in range(len(matrices)):
+        width += _whole_tiles(matrices[index].outputs)
+    parts = max(1, min(team[SIZE], x.shape[1] // _PART_ROWS))
+    sums = np.empty((parts, len(x) * width), np.float32)
+    deal(team, _sum_parts, parts, (sums, x, matrices, like, dense))
+    shares = 1 + sums.size // _FINISH_SUMS
+    deal(team, _finish, shares, (shares, out, sums, matrices, like, dense))
+
+
+@helper
+def convert(target: np.ndarray, source: np.ndarray) -> None:
+    """Copy between fp32 and any dtype that `simd` knows, rounding to the nearest."""
+    for at in range(target.size):
+        simd.write(target, at, simd.read(source, at))
+
+
+@helper
+def _project_once(_: int, __: int, arguments: tuple[Any, ...], team: np.ndarray) -> None:
+    project(*arguments, team)
+
+
+@kernel
+def _product_at(
+    like: np.ndarray,
+    out_at: int,
+    x_at: int,
+    tokens: int,
+    inputs: int,
+    dense: int,
+    threads: int,
+    matrices: np.ndarray,
+) -> None:
+    x = np.empty((tokens, inputs), np.float32)
+    out = np.empty((tokens, matrices[0].outputs), np.float32)
+    convert(x, carray(simd.pointer(x_at, like), x.shape))
+    team = new_team(min(threads, 1 + inputs // _PART_ROWS))
+    lead(team, _project_once, 1, ((out, x, matrices, like, dense), team))
+    convert(carray(simd.pointer(out_at, like), out.shape), out)

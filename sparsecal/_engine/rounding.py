@@ -1,0 +1,223 @@
+"""Rounding a weight matrix to levels, steps and scales. packing.py then stores them as tiles."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numba import carray
+from torch import Tensor
+
+from sparsecal._engine.tiles import GROUPS, PLACES, TILE, TILE_BYTES, packed_shape, row_bytes
+from sparsecal._jit import simd
+from sparsecal._jit.compiling import helper, kernel
+from sparsecal._jit.threads import parallel_for
+from sparsecal._widths import Width
+
+CHUNK = 64  # inputs rounded at a time: a tile of them, in fp32, fits the L1 cache
+
+
+class Rounded(NamedTuple):
+    """A weight is `level * step[output % GROUPS] * scale`, summed over its input's rows.
+
+    The first three axes of the levels and steps are [rows per input, tiles, chunks].
+    """
+
+    levels: Tensor  # int8 [..., TILE, CHUNK]
+    steps: Tensor  # bf16 [..., GROUPS, CHUNK]
+    scales: Tensor  # bf16 [outputs]
+
+
+def round_weight(weight: Tensor, width: Width) -> Rounded:
+    """Round a CPU weight [outputs, inputs].
+
+    An output's scale is the root mean square of its weights, so that outputs of any size can
+    share a group. It is not finite if one of those weights is not.
+    """
+    weight = (weight if weight.dtype in simd.FORMATS else weight.float()).detach().contiguous()
+    outputs, inputs = weight.shape
+    blocks = width.rows_per_input, -(-outputs // TILE), -(-inputs // CHUNK)
+    levels = np.empty((*blocks, TILE, CHUNK), np.int8)
+    steps, scales = np.zeros((*blocks, GROUPS, CHUNK), np.uint16), np.empty(outputs, np.uint16)
+    source = simd.FORMATS[weight.dtype], weight.data_ptr(), inputs
+    _round(levels, steps, scales, *source, width.bits, np.array(width.step_factors, np.float32))
+    floats = (torch.from_numpy(each).view(torch.bfloat16) for each in (steps, scales))
+    return Rounded(torch.from_numpy(levels), *floats)
+
+
+@helper(inline="always")
+def _level(weight: np.float32, inverse_step: np.float32, lowest: np.float32) -> np.float32:
+    return min(max(np.rint(weight * inverse_step), lowest), -lowest - np.float32(1))
+
+
+@helper(error_model="numpy", fastmath={"nnan", "nsz", "contract"})
+def _round_group(
+    levels: np.ndarray,
+    steps: np.ndarray,
+    weights: np.ndarray,
+    group: int,
+    bits: int,
+    factors: np.ndarray,
+) -> None:
+    """Round one group of `weights` [TILE, CHUNK], and leave in it what the rounding missed.
+
+    Every loop runs along the inputs, which lets it be vectorised.
+    """
+    lowest = np.float32(-(1 << bits - 1))
+    work, tried = np.zeros((4, CHUNK), np.float32), np.empty(CHUNK, np.uint16)
+    peak, inverse, error, least = work[0], work[1], work[2], work[3]
+    for output in range(group, TILE, GROUPS):
+        for i in range(len(peak)):
+            peak[i] = weights[output, i] if abs(weights[output, i]) > abs(peak[i]) else peak[i]
+    for attempt in range(len(factors)):
+        for i in range(len(peak)):  # the sign sends the peak to the longer, negative side
+            simd.write(tried, i, peak[i] / lowest * factors[attempt])
+            step = simd.read(tried, i)
+            inverse[i], error[i] = np.float32(1) / step if abs(step) > 1e-30 else np.float32(0), 0
+        for output in range(group, TILE, GROUPS):
+            for i in range(len(peak)):
+                weight = weights[output, i]
+                miss = weight - _level(weight, inverse[i], lowest) * simd.read(tried, i)
+                error[i] += miss * miss
+        for i in range(len(peak)):
+            is_best = (attempt == 0) | (error[i] < least[i])
+            least[i] = error[i] if is_best else least[i]
+            steps[group, i] = tried[i] if is_best else steps[group, i]
+    for i in range(len(peak)):
+        step = simd.read(steps, group * CHUNK + i)
+        inverse[i] = np.float32(1) / step if abs(step) > 1e-30 else np.float32(0)
+    for output in range(group, TILE, GROUPS):
+        for i in range(len(peak)):
+            level = _level(weights[output, i], inverse[i], lowest)
+            levels[output, i] = np.int32(level)
+            weights[output, i] -= level * simd.read(steps, group * CHUNK + i)
+
+
+@helper(fastmath={"reassoc"})
+def _root_mean_square(weight: np.ndarray, start: int, count: int) -> np.float32:
+    total = 0.0
+    for i in range(start, start + count):
+        total += np.float64(simd.read(weight, i)) ** 2
+    return np.float32(np.sqrt(total / count))
+
+
+@helper(error_model="numpy")
+def _round_tiles(
+    begin: int,
+    end: int,
+    levels: np.ndarray,
+    steps: np.ndarray,
+    scales: np.ndarray,
+    weight: np.ndarray,
+    bits: int,
+    factors: np.ndarray,
+) -> None:
+    (outputs, inputs), block = weight.shape, np.empty((TILE, CHUNK), np.float32)
+    for tile in range(begin, end):
+        first, last = tile * TILE, min(outputs, (tile + 1) * TILE)
+        for output in range(first, last):
+            simd.write(scales, output, _root_mean_square(weight, output * inputs, inputs))
+        for chunk in range(levels.shape[2]):
+            start = chunk * CHUNK
+            block.fill(0)
+            for output in range(first, last):
+                scale = simd.read(scales, output)
+                if 0 < scale < np.inf:
+                    own = block[output - first]
+                    for i in range(min(CHUNK, inputs - start)):
+                        own[i] = simd.read(weight, output * inputs + start + i) / scale
+            for row in range(len(levels)):  # a second row rounds what the first left in the block
+                own_levels, own_steps = levels[row, tile, chunk], steps[row, tile, chunk]
+                for group in range(GROUPS):
+                    _round_group(own_levels, own_steps, block, group, bits, factors)
+
+
+@kernel
+def _round(
+    levels: np.ndarray,
+    steps: np.ndarray,
+    scales: np.ndarray,
+    like: np.ndarray,
+    weight_at: int,
+    inputs: int,
+    bits: int,
+    factors: np.ndarray,
+) -> None:
+    weight = carray(simd.pointer(weight_at, like), (len(scales), inputs))
+    parallel_for(_round_tiles, levels.shape[1], (levels, steps, scales, weight, bits, factors))
+
+
+_SLAB = 8 * TILE  # outputs rounded at a time, for each thread: their levels take a byte each
+
+
+def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Memory for weights. numpy asks for huge pages, which save a page walk for each row read."""
+    size = int(np.prod(shape)) * dtype.itemsize
+    memory = np.empty(size + 64, np.uint8)
+    return torch.from_numpy(memory[-memory.ctypes.data % 64 :][:size]).view(dtype).view(shape)
+
+
+def is_packed(rows: Tensor, scales: Tensor, inputs: int, outputs: int, width: Width) -> bool:
+    """Whether these are what a kernel, which checks nothing, takes them for."""
+    return (
+        (rows.dtype, rows.shape) == (torch.uint8, packed_shape(inputs, outputs, width))
+        and (scales.dtype, scales.shape) == (torch.int16, (outputs,))
+        and all(each.is_cpu and each.is_contiguous() for each in (rows, scales))
+    )
+
+
+def pack(weight: Tensor, width: Width) -> tuple[Tensor, Tensor]:
+    """A CPU weight [..., outputs, inputs] as packed rows, and each output's bf16 scale as int16."""
+    *experts, outputs, inputs = weight.shape
+    rows = allocate((*experts, *packed_shape(inputs, outputs, width)), torch.uint8)
+    scales, slab = [], _SLAB * torch.get_num_threads()
+    for matrix, own_rows in zip(weight, rows, strict=True) if experts else [(weight, rows)]:
+        for first in range(0, outputs, slab):
+            levels, steps, own_scales = round_weight(matrix[first : first + slab], width)
+            stored = levels.numpy(), steps.view(torch.uint16).numpy()
+            _write(own_rows.numpy(), first // TILE * TILE_BYTES[width.bits], *stored, width.bits)
+            scales.append(own_scales)
+    return rows, torch.cat(scales).view(torch.int16).view(*experts, outputs)
+
+
+@helper
+def _write_tiles(
+    rows: np.ndarray, at: int, levels: np.ndarray, steps: np.ndarray, bits: int
+) -> None:
+    """Write one tile into each of `rows`, at byte `at`, from `levels` [TILE, CHUNK]."""
+    words, zero = np.zeros((TILE * bits // 16, CHUNK), np.uint16), np.int32(1 << bits - 1)
+    for output in range(TILE):
+        word, shift = PLACES[bits // 8, output]
+        for i in range(CHUNK):
+            words[word, i] |= np.uint16(np.int32(levels[output, i]) + zero << np.int32(shift))
+    for i in range(len(rows)):
+        start = np.int64(rows.ctypes.data) + i * rows.shape[1] + at
+        own_words = carray(simd.pointer(start, words), len(words))
+        own_steps = carray(simd.pointer(start + 2 * len(words), steps), GROUPS)
+        for word in range(len(words)):
+            own_words[word] = words[word, i]
+        for group in range(GROUPS):
+            own_steps[group] = steps[group, i]
+
+
+@helper
+def _write_chunks(
+    begin: int,
+    end: int,
+    rows: np.ndarray,
+    at: int,
+    levels: np.ndarray,
+    steps: np.ndarray,
+    bits: int,
+) -> None:
+    inputs = len(rows) // len(levels)
+    for row in range(len(levels)):
+        for chunk in range(begin, end):
+            own = rows[row * inputs : (row + 1) * inputs][chunk * CHUNK : (chunk + 1) * CHUNK]
+            for tile in range(levels.shape[1]):
+                place = at + row_bytes(tile * TILE, bits)
+                _write_tiles(own, place, levels[row, tile, chunk], steps[row, tile, chunk], bits)
+
+
+@kernel
+def _write(rows: np.ndarray, at: int, levels: np.ndarray, steps: np.ndarray, bits: int) -> None:
+    parallel_for(_write_chunks, levels.shape[2], (rows, at, levels, steps, bits))

@@ -1,0 +1,210 @@
+"""`evaluate` and `sweep`: they round the weights if asked, and then score masks."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from sparsecal._errors import InputError, check_sparsity
+from sparsecal._masking.mask import KeepRule, Mask, no_mask
+from sparsecal._masking.masks import holds_masks, require_dense
+from sparsecal._masking.resolve import (
+    Masking,
+    PlanSource,
+    check_agreement,
+    check_prefix,
+    resolve_masking,
+    resolve_plan,
+)
+from sparsecal._masking.score import Metric, score, score_runs
+from sparsecal._model.batches import Batch, check_batches
+from sparsecal._model.sites import Site, find_sites
+from sparsecal._run.files import PathLike
+from sparsecal._run.layers import Patterns
+from sparsecal._run.plan import DensePrefix, Plan, is_rule, options_of
+from sparsecal._run.record import Allocation
+from sparsecal._run.result import Result, run_of
+from sparsecal._run.run import Run
+from sparsecal._run.scores import Evaluation, budget_of, search
+from sparsecal._widths import Weights, check_weights
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def evaluate(
+    model: nn.Module,
+    result: PlanSource | KeepRule | None,
+    batches: Iterable[Batch],
+    *,
+    metric: Metric | None = None,
+    dense_prefix: DensePrefix | None = None,
+    clip: bool | None = None,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    simulate: str | None = None,
+    reference: nn.Module | None = None,
+    weights: Weights | None = None,
+) -> Evaluation:
+    """Run each batch dense and masked, and compare the two.
+
+    A language model gets perplexity, KL and top-1 agreement, and a classifier the last two. Any
+    other model gets the cosine of its output to the dense one.
+
+    Args:
+        model: The model to mask. It must have no masks on, unless it is a loaded model, which
+            is scored as it is against a `reference`.
+        result: A result, a plan, a run's folder, a {name: threshold} mapping or a rule. None adds
+            no masks.
+        batches: Data that calibration did not see. Where `labels` are -100, no figure counts.
+        metric: `metric(output, batch)` adds a figure of your own, or a dict of them, averaged
+            over examples.
+        dense_prefix, clip, include, exclude: As for `sparsify`. With a dense prompt, a sequence's
+            labelled tokens are masked and scored, or else its second half.
+        simulate: Round the masked model's linear inputs. By default, as the run did.
+        reference: The dense side, if that is another model, such as the one before fine-tuning.
+        weights: Round the masked side's weights, as `load_model` would. The model is left as it is.
+
+    Example:
+        >>> scores = sparsecal.evaluate(model, result, batches)
+        >>> round(scores.sparsity, 1), scores.kl > 0
+        (0.5, True)
+        >>> sparsecal.evaluate(model, None, batches, reference=model).kl
+        0.0
+    """
+    check_weights(weights)
+    if result is None and (clip or include or exclude):
+        raise InputError("clip, include and exclude shape the masks, so they need a result")
+    if result is None and reference is not None and holds_masks(model):
+        from sparsecal._hf.loaded import taken_apart  # late, since numba is slow to import
+
+        model, result = taken_apart(model)
+    options = {"dense_prefix": dense_prefix, "clip": clip, "include": include, "exclude": exclude}
+    if result is not None and not is_rule(result):  # its fingerprint is of the unrounded weights
+        result = replace(resolve_plan(result, find_sites(model), **options), fingerprint=None)  # type: ignore[arg-type]
+    model, reference = with_weights(model, reference, weights)
+    sites = find_sites(model)
+    if result is None:
+        masking = Masking(_no_masks(sites), check_prefix(dense_prefix, sites))
+    else:
+        masking = resolve_masking(result, sites, **options)
+    simulate = simulate or masking.simulate
+    found = score(model, [masking], batches, metric=metric, simulate=simulate, reference=reference)
+    return found[0]
+
+
+def with_weights(
+    model: nn.Module, reference: nn.Module | None, weights: Weights | None
+) -> tuple[nn.Module, nn.Module | None]:
+    """The model to mask, and the one to score it against: None if that is the same."""
+    if weights is None:
+        return model, reference
+    from sparsecal._hf.rounding import rounded_copy  # late, since its kernels are slow to import
+
+    require_dense(model, "scoring")
+    return rounded_copy(model, weights), model if reference is None else reference
+
+
+def _no_masks(sites: Sequence[Site]) -> Mapping[Site, Mask]:
+    """Thresholds of 0, so that the zeros that the model has by itself are counted."""
+    usual = (site for site in sites if site.layers[0].masked_by_default and not site.obstacle)
+    return {site: no_mask(len(site.layers)) for site in usual}
+
+
+TARGETS = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7)
+
+
+def sweep_rows(scored: Iterable[tuple[Run, Evaluation]]) -> list[dict[str, Any]]:
+    return [
+        {"target": run.settings.sparsity, "allocate": run.settings.allocate} | _figures(each)
+        for run, each in scored
+    ]
+
+
+def _figures(scores: Evaluation) -> dict[str, float]:
+    """A metric that gives a dict has a column for each name, such as `metric_f1`."""
+    figures = {key: value for key, value in asdict(scores).items() if isinstance(value, float)}
+    for side in ("metric", "dense_metric"):
+        if isinstance(own := getattr(scores, side), dict):
+            figures |= {f"{side}_{name}": value for name, value in own.items()}
+    return figures
+
+
+def variants(run: Run, sparsities: Iterable[float]) -> list[Run]:
+    """The run at each target, with no learned bias; an allocated one also as uniform."""
+    allocations: dict[Allocation, None] = dict.fromkeys([run.settings.allocate, "uniform"])
+    found = [
+        run.retargeted(each, allocate)
+        for each in map(check_sparsity, sparsities)
+        for allocate in allocations
+    ]
+    if not found:
+        raise InputError("there are no sparsities to sweep")
+    return found
+
+
+def sweep(
+    model: nn.Module,
+    result: Result | Plan | PathLike,
+    batches: Iterable[Batch],
+    sparsities: Iterable[float] = TARGETS,
+    *,
+    metric: Metric | None = None,
+    reference: nn.Module | None = None,
+    weights: Weights | None = None,
+    max_kl: float | None = None,
+    max_ppl_increase: float | None = None,
+    dense_prefix: DensePrefix | None = None,
+) -> "pd.DataFrame":
+    """Score several targets from the stored counts: one row for each target and allocation.
+
+    The columns are `target`, `allocate` and the figures of `evaluate`. With a budget, the column
+    `within_budget` says which rows keep it, and `best` marks the highest such target.
+
+    Args:
+        model: The dense model.
+        result: A result, a run's folder, or a plan, whose options then hold for every target.
+        batches: Data that calibration did not see. It is read once, and kept for a search.
+        sparsities: The targets, each one for the whole model. With a budget and no targets, it
+            searches whole percents for the highest that keeps it.
+        metric, reference, weights, dense_prefix: As for `evaluate`.
+        max_kl: A budget for the KL to the dense model.
+        max_ppl_increase: A budget for the perplexity: 0.05 allows 5% more.
+
+    Example:
+        >>> frame = sparsecal.sweep(model, result, batches, [0.3, 0.6])
+        >>> frame["target"].tolist(), frame["kl"].is_monotonic_increasing
+        ([0.3, 0.6], True)
+        >>> found = sparsecal.sweep(model, result, batches, max_kl=0.05).query("best")
+        >>> bool(found["kl"].item() <= 0.05)
+        True
+    """
+    import pandas as pd
+
+    check_weights(weights)
+    budget, run = budget_of(max_kl, max_ppl_increase), run_of(result)
+    runs = variants(run, sparsities)
+    options: dict[str, Any] = {} if dense_prefix is None else {"dense_prefix": dense_prefix}
+    if isinstance(result, Plan):
+        check_agreement(result, options)
+        options = options_of(result)
+    model, reference = with_weights(model, reference, weights)
+    if budget and sparsities is TARGETS:
+        check_batches(batches)
+        batches = list(batches)
+
+        def at(target: float) -> Evaluation:
+            own = variants(run, [target])[:1]
+            return score_runs(model, own, batches, metric, reference, **options)[0]
+
+        tried = search(at, budget).tried
+        runs, scores = [variants(run, [each])[0] for each in tried], list(tried.values())
+    else:
+        scores = score_runs(model, runs, batches, metric, reference, **options)
+    frame = pd.DataFrame(sweep_rows(zip(runs, scores, strict=True)))
+    if budget:
+        frame["within_budget"] = list(map(budget.allows, scores))
+        within = frame["target"][frame["within_budget"]]
+        frame["best"] = frame.index == (within.idxmax() if len(within) else -1)
+    return frame

@@ -1,0 +1,1 @@
+"""Gives the engine to torch's layers and transformers' models, and loads and saves those."""

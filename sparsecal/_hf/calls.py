@@ -1,0 +1,168 @@
+"""How transformers calls a model while it generates, and the caches that it passes."""
+
+import copy
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsecal._model.transformers import CACHE_NAMES, parameter_names
+
+# Attention functions take these from a call's other keywords.
+_READ_BY_ATTENTION = {"position_bias", "s_aux", "sliding_window", "softcap"}
+# These change nothing for one token of text: the first scales a loss, the second marks images.
+_HARMLESS = {"num_items_in_batch", "token_type_ids"}
+
+
+def arguments_read(model: Any) -> set[str]:
+    """The keywords that a model's forward acts on. It accepts any other, and ignores it."""
+    from transformers.utils import TransformersKwargs
+
+    named = {*parameter_names(model), *TransformersKwargs.__annotations__, *_READ_BY_ATTENTION}
+    return named - _HARMLESS
+
+
+def prepares_as_usual(model: Any) -> bool:
+    """Phi-3 does not: at one length, it throws its cache away."""
+    from transformers import GenerationMixin
+
+    usual = GenerationMixin.prepare_inputs_for_generation
+    return type(model).prepare_inputs_for_generation is usual
+
+
+def bare_forward(model: Any, **arguments: Any) -> Any:
+    """Run a causal model past the hooks and wrappers around it and around its base model.
+
+    Those log, count or time the user's own calls, and this is none of them.
+    """
+    twin, base = copy.copy(model), model.base_model
+
+    def unwrapped(return_dict: bool = True, **given: Any) -> Any:
+        return inspect.unwrap(type(base).forward)(base, **given)
+
+    vars(twin)[model.base_model_prefix] = unwrapped
+    return type(model).forward(twin, **arguments)
+
+
+def turn_cache_on(model: Any) -> None:
+    """Training leaves `use_cache: false` in a checkpoint, which makes each token a whole pass."""
+    if getattr(getattr(model, "generation_config", None), "use_cache", None) is False:
+        model.generation_config.use_cache = True
+
+
+@contextmanager
+def cache_turned_on(model: Any) -> Iterator[None]:
+    config = getattr(model, "generation_config", None)
+    was_off = getattr(config, "use_cache", None) is False
+    turn_cache_on(model)
+    try:
+        yield
+    finally:
+        if config is not None and was_off:
+            config.use_cache = False
+
+
+_PLAIN_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}
+
+
+def causal_output(model: Any = None) -> tuple[Any, str]:
+    """The class of a causal model's output, and what this release calls the cache in it."""
+    from transformers import modeling_outputs as outputs
+
+    is_mixture = hasattr(model, "router_aux_loss_coef")
+    kind = outputs.MoeCausalLMOutputWithPast if is_mixture else outputs.CausalLMOutputWithPast
+    return kind, next(each.name for each in fields(kind) if each.name in CACHE_NAMES)
+
+
+def is_plain_dynamic(cache: Any) -> bool:
+    """Whether it only appends to its keys and values, or slides a window over them."""
+    return (
+        type(cache).__name__ == "DynamicCache"
+        and not cache.offloading
+        and {type(layer).__name__ for layer in cache.layers} <= _PLAIN_LAYERS
+        and not any(getattr(layer, "record_past", False) for layer in cache.layers)
+    )
+
+
+def kept_by(layer: Any) -> int | None:
+    """A sliding layer's window, which is one more than the tokens that it keeps."""
+    return layer.sliding_window if layer.is_sliding else None
+
+
+def tensors_in(layers: Sequence[Any]) -> list[Tensor]:
+    """Every layer's keys, and then every layer's values."""
+    return [layer.keys for layer in layers] + [layer.values for layer in layers]
+
+
+def fill_layers(layers: Sequence[Any], tensors: Sequence[Tensor], tokens: int) -> None:
+    """Give plain layers the `tensors_in` of a sequence that has had so many tokens."""
+    for layer, keys, values in zip(layers, tensors, tensors[len(layers) :], strict=False):
+        layer.keys, layer.values = keys, values
+        if layer.is_sliding:
+            layer.cumulative_length = tokens
+
+
+@contextmanager
+def substituting(cache: Any, keys: Tensor, values: Tensor) -> Iterator[list[Tensor]]:
+    """The cache takes `keys[layer]` and `values[layer]` in place of those that a model gives it.
+
+    The list gets the model's own, in the order of `tensors_in`.
+    """
+    given: list[Tensor] = []
+
+    def update(own_keys: Tensor, own_values: Tensor, layer: int, *more: Any, **named: Any) -> Any:
+        given.insert(len(given) // 2, own_keys)
+        given.append(own_values)
+        return type(cache).update(cache, keys[layer], values[layer], layer, *more, **named)
+
+    cache.update = update
+    try:
+        yield given
+    finally:
+        del cache.update
+
+
+def example_for(model: Any) -> dict[str, Tensor] | None:
+    """None for a model whose input is neither text, an image nor sound."""
+    config, name = model.config, model.main_input_name
+    ids = torch.arange(3, 7, device=model.device)[None]
+    if name == "input_ids":
+        shape: tuple[int, ...] = ()
+    elif name == "pixel_values":
+        config = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
+        size = getattr(config, "image_size", None) or 224
+        sides = (size, size) if isinstance(size, int) else size
+        shape = getattr(config, "num_channels", 3), *sides
+    elif name == "input_features" and hasattr(config, "num_mel_bins"):
+        shape = config.num_mel_bins, 2 * getattr(config, "max_source_positions", 50)
+    elif name == "input_values":
+        shape = (8000,)
+    else:
+        return None
+    waves = torch.arange(torch.Size(shape).numel(), device=model.device).sin().view(1, *shape)
+    example = {name: waves.to(model.dtype) if shape else ids}
+    return example | {"decoder_input_ids": ids} if model.config.is_encoder_decoder else example
+
+
+def undo_rescaling(model: Any) -> None:
+    """RWKV divides some weights in place at its first call in eval mode, and saves them so."""
+    for module in model.modules():
+        if getattr(module, "layers_are_rescaled", False):
+            was_training, module.training = module.training, True
+            module._rescale_layers()
+            module.training = was_training
+
+
+@contextmanager
+def keeping_weights(model: Any) -> Iterator[None]:
+    """For calls of a model that shares its weights with another."""
+    was_rescaled = any(getattr(each, "layers_are_rescaled", False) for each in model.modules())
+    try:
+        yield
+    finally:
+        if not was_rescaled:
+            undo_rescaling(model)

@@ -1,1 +1,0 @@
-"""The inner loops: counting magnitudes, and products that skip masked inputs."""

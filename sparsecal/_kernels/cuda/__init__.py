@@ -1,1 +1,0 @@
-"""Inner loops for NVIDIA GPUs."""

@@ -1,1 +1,0 @@
-"""A loaded model, which holds its masks as its own state."""

@@ -1,0 +1,1 @@
+"""Applying thresholds to a model: masks, holding them in training, and scoring them."""

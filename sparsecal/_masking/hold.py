@@ -1,0 +1,282 @@
+"""Holds each layer at its sparsity while the model trains."""
+
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
+from torch.utils.hooks import RemovableHandle
+
+from sparsecal._errors import InputError, name_some, warn
+from sparsecal._masking.mask import Mask
+from sparsecal._masking.masks import AdapterMasks
+from sparsecal._masking.steering import Course, Steering
+from sparsecal._masking.sums import ZeroCounter
+from sparsecal._masking.trainers import Optimizers, Ranks, listen, stop_listening
+from sparsecal._model.sites import Site
+from sparsecal._model.tokens import Positions, Rows, in_backward
+from sparsecal._model.visitor import Hook
+from sparsecal._model.wrappers import unwrap
+from sparsecal._run.plan import Plan
+
+
+class TrainingCalls:
+    """A pass is one call of the model, or of a part of it that is called from outside.
+
+    It is a training pass if the model is in training mode and gradients are on as it begins.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        on_begin: Callable[[bool], None],
+        replay: Callable[[], Callable[[Tensor], None]],
+    ) -> None:
+        """`replay` is called as a pass ends. What it returns runs as backward reaches that pass."""
+        self._model, self._on_begin, self._replay = model, on_begin, replay
+        self._local = threading.local()
+
+    def attach(self, entries: Iterable[nn.Module]) -> list[RemovableHandle]:
+        handles = []
+        for number, module in enumerate(entries):
+            begin, end = Hook(partial(self._begin, number)), Hook(partial(self._end, number))
+            handles.append(module.register_forward_pre_hook(begin))
+            handles.append(module.register_forward_hook(end, always_call=True))
+        return handles
+
+    def is_counting(self) -> bool:
+        if in_backward():
+            return False
+        if getattr(self._local, "outermost", None) is None:
+            return self._is_training()
+        return self._local.is_training  # reentrant checkpointing turns gradients off inside
+
+    def _is_training(self) -> bool:
+        return self._model.training and torch.is_grad_enabled()
+
+    def _begin(self, number: int, *_: Any) -> None:
+        outermost = getattr(self._local, "outermost", None)
+        # Outer modules have lower numbers. After Ctrl-C, the last pass may still seem open.
+        if not in_backward() and (outermost is None or number <= outermost):
+            self._local.outermost, self._local.is_training = number, self._is_training()
+            self._on_begin(self._local.is_training)
+
+    def _end(self, number: int, _: nn.Module, __: Any, output: Any) -> None:
+        if in_backward() or number != getattr(self._local, "outermost", None):
+            return
+        self._local.outermost = None
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            for leaf in tree_leaves(output):
+                if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
+                    leaf.register_hook(self._replay())
+
+
+_PASSES_WITHOUT_OPTIMIZER = 16  # after so many with no optimizer's step, each pass is a step
+_FLOOR = 2.0**-16  # the least threshold to move from, as a share of the layer's max value
+
+
+def _check_targets(plan: Plan) -> None:
+    if lacking := [rule.layer.name for rule in plan.rules if rule.sparsity is None]:
+        raise InputError(
+            f"hold needs each layer's sparsity, which bare thresholds lack ({name_some(lacking)}): "
+            "pass a result, a run's folder or a plan of one"
+        )
+
+
+class _TrainingZeros(ZeroCounter):
+    def __init__(self, site: Site, calls: TrainingCalls) -> None:
+        super().__init__(site)
+        self._calls = calls
+
+    def before(self, x: Tensor, rows: Rows) -> Tensor:
+        return super().before(x, rows) if self._calls.is_counting() else x
+
+
+class Hold:
+    """Counts the zeros of training passes, and moves the masks' thresholds at each optimizer step.
+
+    `counters` are for a Tap. The other hooks are in place inside a `with` block.
+    """
+
+    def __init__(
+        self, model: nn.Module, masks: Mapping[Site, Mask], plan: Plan, positions: Positions
+    ) -> None:
+        _check_targets(plan)
+        if any(site.has_second_rows for site in masks):
+            raise InputError("hold cannot move second thresholds: train first, and then round")
+        self._model, self._masks, self._plan, self._positions = (
+            unwrap(model),
+            masks,
+            plan,
+            positions,
+        )
+        self._layers = [layer for site in masks for layer in site.layers]
+
+        by_name = {rule.layer.name: rule for rule in plan.rules}
+        rules = [by_name.get(layer.name) for layer in self._layers]  # None: a dense expert
+        thresholds, targets, largest = np.array(
+            [(r.threshold, r.sparsity, r.max_value or 1) if r else (0, 0, 0) for r in rules], float
+        ).T
+        widths = np.array([layer.in_features for layer in self._layers])
+        self._weights = np.array([rule.layer.weights if rule else 0 for rule in rules])
+        self._steering = Steering(targets, widths, largest * _FLOOR)
+        self._course = self._steering.start(thresholds)
+        self._shown = thresholds  # those that the masks were last given
+
+        self._calls = TrainingCalls(self._model, self._on_pass, self._replay)
+        self.counters = {site: _TrainingZeros(site, self._calls) for site in masks}
+        self._ranks = Ranks(model)
+        self._optimizers = Optimizers(model, by_name, targets)
+        self._undo = ExitStack()
+        self._adapters = AdapterMasks(masks, positions)
+        self._kinds_seen: set[bool] = set()  # True for a training pass, False for any other
+        self._shared_passes = 0  # training passes that every rank has made
+        self._probe: float | None = None  # see `_is_accumulating`
+        self._is_on = self._has_stepped = self._is_inside_step = False
+        # Whether weights have been loaded since the last step, and whether thresholds have.
+        self._has_other_weights = self._has_their_thresholds = False
+
+    def __enter__(self) -> Self:
+        listen(self)
+        self._undo.callback(stop_listening, self)
+        on_load = self._model.register_load_state_dict_pre_hook(Hook(self._on_load))
+        for handle in (on_load, *self._calls.attach(self._positions.owners)):
+            self._undo.enter_context(handle)
+        for mask in self._masks.values():
+            mask.is_training = True
+            self._undo.callback(setattr, mask, "is_training", False)
+        self._undo.enter_context(self._adapters).attach(self._model)
+        self._is_on = True
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._catch_up()
+        self._show(self._course.thresholds)
+        if self._has_stepped:
+            self._warn_if_stale()
+        self._is_on = False
+        self._undo.close()
+
+    def plan(self) -> Plan:
+        self._catch_up()
+        if not (self._course.elements.any() or self._has_their_thresholds):
+            return self._plan
+        self._warn_if_stale()
+        names = (layer.name for layer in self._layers)
+        now = dict(zip(names, self._course.thresholds.tolist(), strict=True))
+        rules = tuple(replace(rule, threshold=now[rule.layer.name]) for rule in self._plan.rules)
+        # The run and its fingerprint describe weights that training has left behind.
+        return replace(self._plan, rules=rules, fingerprint=None, run=None, is_held=True)
+
+    def achieved_sparsity(self) -> float | None:
+        self._catch_up()
+        zeros, elements = self._course.zeros, self._course.elements
+        if not elements.any():  # before the first step
+            zeros, elements = self._counts().cpu().numpy()
+        weights = self._weights * (elements > 0)
+        shares = zeros / np.where(elements > 0, elements, 1)
+        return float(np.average(shares, weights=weights)) if weights.any() else None
+
+    def _on_load(self, _: nn.Module, state: Mapping[str, Any], *__: Any) -> None:
+        self._has_other_weights = True
+        own = {id(mask.thresholds) for mask in self._masks.values()}  # they fill a state with none
+        given = (id(value) for key, value in state.items() if key.endswith("_mask.thresholds"))
+        self._has_their_thresholds |= not own.issuperset(given)
+
+    def _warn_if_stale(self) -> None:
+        if self._has_other_weights and not self._has_their_thresholds:
+            warn(
+                "weights were loaded without their held thresholds, as by load_best_model_at_end "
+                "or after save_only_model, so the masks may miss their sparsity: train on, or "
+                "calibrate this model"
+            )
+
+    def _on_pass(self, is_training: bool) -> None:
+        is_shared = is_training and self._ranks.note_pass()
+        if torch.compiler.is_compiling():
+            return
+        if is_training not in self._kinds_seen:
+            self._kinds_seen.add(is_training)
+            self._adapters.attach(self._model)  # they may have been added after `sparsify`
+        self._catch_up()
+        self._show(self._course.thresholds)
+        if is_shared and not (self._has_stepped or self._is_accumulating()):
+            if self._shared_passes >= _PASSES_WITHOUT_OPTIMIZER:
+                self._move()
+                self._ranks.note_pass()
+            self._shared_passes += 1
+        self._is_inside_step |= is_training
+
+    def _is_accumulating(self) -> bool:
+        """Whether gradients wait for a step: there are some, and their weight has not moved."""
+        waiting = [each for each in self._model.parameters() if each.grad is not None]
+        before, self._probe = self._probe, waiting[-1].detach().sum().item() if waiting else None
+        return self._probe is not None and self._probe == before
+
+    def on_state_loaded(self, optimizer: Optimizer) -> None:
+        if self._optimizers.includes(optimizer) and (course := self._optimizers.loaded(optimizer)):
+            self._take(course)
+            self._has_their_thresholds = True
+
+    def on_step(self, optimizer: Optimizer) -> None:
+        if in_backward() or not self._optimizers.includes(optimizer):
+            return
+        self.on_state_loaded(optimizer)  # it may have been loaded before `sparsify`
+        self._warn_if_stale()
+        self._move()
+        self._optimizers.save(optimizer, self._course)
+        if not (self._has_stepped or self._course.elements.any()):
+            warn("no threshold moves while the model is in eval mode: call model.train()")
+        self._has_stepped = True
+
+    def _move(self) -> None:
+        self._read_masks()
+        zeros, elements = self._ranks.summed(self._counts()).cpu().numpy()
+        if elements.any():
+            for counter in self.counters.values():
+                counter.totals = torch.zeros_like(counter.totals)
+            self._take(self._ranks.agreed(self._steering.moved(self._course, zeros, elements)))
+            self._has_other_weights = self._has_their_thresholds = False
+        self._is_inside_step = False
+
+    def _counts(self) -> Tensor:
+        """[2, layers]: the zeros and the elements since the last move."""
+        device = next(iter(self._masks)).device
+        return torch.cat([each.totals[:, 1:].to(device) for each in self.counters.values()], 1)
+
+    def _catch_up(self) -> None:
+        """Take thresholds that came from elsewhere: a checkpoint, or the other ranks."""
+        if self._is_on:
+            self._read_masks()
+            if not self._is_inside_step and (course := self._ranks.missed()):
+                self._take(course)
+
+    def _read_masks(self) -> None:
+        """A loaded model's thresholds are its own state, which a checkpoint may have set."""
+        found = np.nan_to_num([t for mask in self._masks.values() for t in mask.limits.thresholds])
+        if not np.array_equal(found, self._shown):
+            self._course, self._shown = self._course._replace(thresholds=found), found
+            self._has_their_thresholds = True
+
+    def _take(self, course: Course) -> None:
+        self._course = course
+        self._show(course.thresholds)
+
+    def _show(self, thresholds: np.ndarray) -> None:
+        if thresholds is not self._shown:
+            self._shown, ends = thresholds, np.cumsum([len(site.layers) for site in self._masks])
+            parts = np.split(np.where(self._weights > 0, thresholds, np.nan), ends[:-1])
+            for mask, own in zip(self._masks.values(), parts, strict=True):
+                mask.set_thresholds(own)
+
+    def _replay(self) -> Callable[[Tensor], None]:
+        """Gradient checkpointing must repeat a pass with the thresholds that it had."""
+        thresholds = self._shown
+        return lambda _: self._show(thresholds) if self._is_on else None

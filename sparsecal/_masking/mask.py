@@ -1,0 +1,380 @@
+"""The mask at one site: zero the small inputs, or those that a rule chooses."""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from sparsecal._errors import InputError
+from sparsecal._model.sites import Site
+from sparsecal._model.tokens import Rows
+from sparsecal._model.visitor import Order, Visitor, input_of, visit
+from sparsecal._run.plan import Plan, Rule, mean_sparsity
+from sparsecal._widths import HEAD_MULTIPLE, SECOND_MULTIPLE
+
+_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+_FORMATS = {dtype: torch.finfo(dtype) for dtype in _DTYPES}
+
+
+def neighbours(value: float, dtype: torch.dtype) -> tuple[float, float]:
+    """The dtype's largest magnitude below the value (or 0), and its least one that is not below.
+
+    torch rounds a Python number to the nearest before comparing, and if that is below the
+    threshold, a value that should be masked is kept.
+    """
+    form = _FORMATS[dtype]
+    if value > form.max:
+        return form.max, math.inf
+    _, exponent = math.frexp(max(math.nextafter(value, 0), form.tiny))
+    spacing = math.ldexp(form.eps, exponent - 1)
+    above = math.ceil(value / spacing) * spacing
+    return max(above - spacing, 0.0), above
+
+
+class Limits:
+    """There is a threshold and a bound for each layer of a site. NaN stands for no threshold.
+
+    The numbers are those of the first layer. A table is [3, layers]: thresholds, bounds, and the
+    thresholds of second rows, which are `second_multiple` times the first.
+    """
+
+    def __init__(
+        self, thresholds: Sequence[float], bounds: Sequence[float], second_multiple: float = 0.0
+    ) -> None:
+        self.thresholds = thresholds
+        self.chosen = [not math.isnan(each) for each in thresholds]
+        thresholds = [0.0 if math.isnan(each) else each for each in thresholds]
+        bounds = [math.inf if math.isnan(each) else each for each in bounds]
+        exact = thresholds, bounds, [second_multiple * each for each in thresholds]
+        self.masks = any(thresholds)
+        self.threshold, self.bound, self.second, self.table = {}, {}, {}, {}
+        for dtype in _DTYPES:
+            rows = [[neighbours(each, dtype)[1] for each in row] for row in exact]
+            self.threshold[dtype], self.bound[dtype], self.second[dtype] = (row[0] for row in rows)
+            with torch.inference_mode(False):
+                self.table[dtype] = torch.tensor(rows, dtype=dtype, device="cpu")
+
+
+# What decides whether an input reads its second row: a multiple of the layer's threshold, or in
+# an unmasked head a multiple of the token's mean magnitude.
+SecondRows = Literal["threshold", "mean"] | None
+_DERIVED = {"is_training", "is_in_kernel", "rows_of", "on_train", "second_of_mean"}
+_DERIVED |= {"_limits", "_read_at", "_exported_bias"}
+
+
+def _zeroed(x: Tensor, threshold: float | Tensor, dense: Tensor | None) -> Tensor:
+    """Zero every magnitude below the threshold, outside the dense rows."""
+    if isinstance(threshold, Tensor) or torch.compiler.is_compiling():
+        small = x.abs() < threshold
+        return x.masked_fill(small if dense is None else small & ~dense[..., None], 0)
+    # The same, several times faster in eager mode, where masked_fill branches.
+    masked = torch.hardshrink(x, neighbours(threshold, x.dtype)[0])
+    if dense is not None and x.is_cpu and not masked.requires_grad:
+        masked[dense] = x[dense]  # far faster than `where`, but a GPU would have to wait
+    elif dense is not None:
+        masked = torch.where(dense[..., None], x, masked)
+    return masked
+
+
+class _StraightThrough(torch.autograd.Function):
+    """`_zeroed`, which passes all gradients on as if it had zeroed nothing.
+
+    The true gradient is 0 at a masked input, and blind to its growing past the threshold.
+    Averaged over the inputs, with those jumps counted, a mask's slope is close to 1.
+    """
+
+    @staticmethod
+    def forward(_: Any, x: Tensor, threshold: float | Tensor, dense: Tensor | None) -> Tensor:
+        return _zeroed(x, threshold, dense)
+
+    @staticmethod
+    def backward(_: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient, None, None
+
+
+def _bytes_of(bits: Tensor) -> bytes:
+    return bits.to("cpu", torch.uint8).numpy().tobytes()
+
+
+def _stamp(bits: Tensor) -> Any:
+    """Something that changes when the tensor's values do. A GPU is not waited for."""
+    if bits.is_cpu or (bits.is_inference() and not bits.is_meta):
+        return bits.tolist()
+    return id(bits), bits.is_meta or bits._version
+
+
+class Mask(nn.Module, Visitor):
+    """A `Tap` applies it to a user's own model. In a loaded model, it is a child of its layer.
+
+    Its buffers hold floats as their bytes, which even a cast of a whole state to bf16 keeps. There
+    is a float for each layer of the site, or NaN for none: an expert with no threshold is dense.
+    """
+
+    __module__ = "sparsecal.hf"  # the name that pickle stores
+    order = Order.MASK
+
+    # Each is uint8. The comments give what its bytes stand for.
+    thresholds: Tensor  # float64 [layers]
+    bounds: Tensor  # float64 [layers]: the max values, which apply only if it clips
+    sparsities: Tensor  # float64 [layers]: what each threshold gave in calibration
+    learned_bias: Tensor | None  # float32 [layers, outputs]
+
+    # These are set while a model runs, and are left out of a copy.
+    is_training = False  # the thresholds move, and gradients pass straight through
+    is_in_kernel = False  # a kernel does its work
+    rows_of: Callable[[Tensor], Rows] | None = None  # for its own hooks
+    on_train: Callable[[], None] | None = None
+
+    def __init__(
+        self,
+        values: Sequence[tuple[float | None, float | None, float | None]],
+        bias: np.ndarray | None = None,
+        clips: bool = False,
+        second_rows: SecondRows = None,
+    ) -> None:
+        """`values` has the threshold, the max value and the sparsity of each layer."""
+        super().__init__()
+        self.clips, self.second_rows, self.changes_output = clips, second_rows, bias is not None
+        self._handles: list[RemovableHandle] = []
+        columns = np.array(values, np.float64).T
+        with torch.inference_mode(False):
+            for name, column in zip(("thresholds", "bounds", "sparsities"), columns, strict=True):
+                self.register_buffer(name, torch.from_numpy(column.copy().view(np.uint8)))
+            bits = None if bias is None else torch.from_numpy(bias.view(np.uint8))
+            self.register_buffer("learned_bias", bits)
+        self._read()
+
+    def values(self, name: str) -> list[float]:
+        bits = self.get_buffer(name)
+        if bits.is_meta:
+            return [math.nan] * (len(bits) // 8)
+        return np.frombuffer(_bytes_of(bits), np.float64).tolist()
+
+    def set_thresholds(self, values: np.ndarray) -> None:
+        with torch.inference_mode(self.thresholds.is_inference()):
+            self.thresholds.copy_(torch.from_numpy(values.copy().view(np.uint8)))
+        self._read()
+
+    @property
+    def bias(self) -> Tensor | None:
+        if torch.compiler.is_exporting():  # ONNX cannot view bits as floats
+            return self._exported_bias
+        return None if self.learned_bias is None else self.learned_bias.view(torch.float32)
+
+    @property
+    def limits(self) -> Limits:
+        """It follows the buffers, however they are written. A new object shows a change."""
+        if not torch.compiler.is_compiling() and self._read_at != self._stamps():
+            self._read()
+        return self._limits
+
+    @property
+    def chosen(self) -> list[bool]:
+        """For each layer of the site, whether it has a threshold."""
+        return self.limits.chosen
+
+    def _stamps(self) -> list[Any]:
+        buffers: Any = self._buffers
+        return [_stamp(buffers["thresholds"]), self.clips and _stamp(buffers["bounds"])]
+
+    def _read(self) -> None:
+        thresholds = self.values("thresholds")
+        bounds = self.values("bounds") if self.clips else [math.inf] * len(thresholds)
+        second = SECOND_MULTIPLE if self.second_rows == "threshold" else 0.0
+        of_mean = HEAD_MULTIPLE * self.values("sparsities")[0] if self.second_rows == "mean" else 0
+        limits = Limits(thresholds, bounds, second)
+        self._limits, self.second_of_mean = limits, float(of_mean)
+        self._read_at, self._exported_bias = self._stamps(), self.bias
+
+    def before(self, x: Tensor, rows: Rows) -> Tensor:
+        if x.is_nested:
+            parts = [self.before(part, rows) for part in x.unbind()]
+            return torch.nested.as_nested_tensor(parts, layout=x.layout)
+        limits = self.limits
+        threshold: Any
+        bound: Any
+        # Numbers that move would be compiled anew at every step, so those come from a tensor too.
+        if rows.expert is not None or (self.is_training and torch.compiler.is_compiling()):
+            table = limits.table[x.dtype][:2].to(x.device, non_blocking=True)
+            threshold, bound = table[:, :1] if rows.expert is None else table[:, rows.expert, None]
+        else:
+            threshold, bound = limits.threshold[x.dtype], limits.bound[x.dtype]
+        if self.is_training:
+            x = _StraightThrough.apply(x, threshold, rows.dense)
+        elif limits.masks and not rows.is_prompt:
+            x = _zeroed(x, threshold, rows.dense)
+        return x.clamp(-bound, bound) if self.clips else x
+
+    def arguments(self, x: Tensor, rows: Rows) -> dict[str, Tensor]:
+        if rows.is_prompt or not self.second_rows:
+            return {}
+        size = x.detach().abs()
+        if self.second_rows == "mean":
+            small = size < self.second_of_mean * size.mean(-1, keepdim=True, dtype=torch.float32)
+        elif rows.expert is None:
+            small = size < self.limits.second[x.dtype]
+        else:
+            small = size < self.limits.table[x.dtype][2].to(x.device)[rows.expert, None]
+        small = small if rows.dense is None else small & ~rows.dense[..., None]
+        return {"second_input": x.masked_fill(small, 0)}
+
+    def dropped(self, x: Tensor, rows: Rows) -> Tensor:
+        """What the mask takes away, as a constant."""
+        return x.detach() - self.before(x.detach(), rows)
+
+    def after(self, y: Tensor, rows: Rows) -> Tensor:
+        assert self.bias is not None
+        return add_bias(y, self.bias, rows)
+
+    def hook_into(self, layer: nn.Module) -> None:
+        """Mask the layer's input from now on. Unlike a Tap's, these hooks are copied with it."""
+        self._handles = [layer.register_forward_pre_hook(self.before_layer, with_kwargs=True)]
+        if self.changes_output:
+            after = layer.register_forward_hook(self.after_layer, with_kwargs=True, prepend=True)
+            self._handles.append(after)
+
+    def unhook(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def before_layer(self, _: nn.Module, args: Any, kwargs: Any) -> Any:
+        if self.is_in_kernel:
+            return None
+        return visit(self, self._rows(input_of(args, kwargs)), args, kwargs)
+
+    def after_layer(self, _: nn.Module, args: Any, kwargs: Any, y: Tensor) -> Tensor:
+        return y if self.is_in_kernel else self.after(y, self._rows(input_of(args, kwargs)))
+
+    def _rows(self, x: Tensor) -> Rows:
+        return Rows() if self.rows_of is None else self.rows_of(x)
+
+    def train(self, mode: bool = True) -> Self:
+        if mode and self.on_train:
+            self.on_train()
+        return super().train(mode)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Take only the device, since `Module.type` would cast even integers."""
+        super()._apply(lambda bits: bits.to(fn(bits).device), recurse)._read()
+        return self
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
+        # The state may have been cast. Some loaders pass the whole model's, and not only this part.
+        for key in state.keys() & {prefix + name for name in self._buffers}:
+            state[key] = state[key].to(torch.uint8, copy=True)
+        super()._load_from_state_dict(state, prefix, *others)
+        self._read()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key not in _DERIVED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._read()
+
+    def extra_repr(self) -> str:
+        first, *others = self.values("thresholds")
+        return f"{1 + len(others)} experts" if others else f"threshold={first:.4g}"
+
+
+def add_bias(y: Tensor, bias: Tensor, rows: Rows) -> Tensor:
+    """Add each layer's row of `bias` [layers, outputs] to its masked tokens."""
+    if y.is_nested:
+        parts = [add_bias(part, bias, rows) for part in y.unbind()]
+        return torch.nested.as_nested_tensor(parts, layout=y.layout)
+    bias = bias.to(y)[0 if rows.expert is None else rows.expert]
+    return y + bias if rows.dense is None else y + bias * ~rows.dense[..., None]
+
+
+def no_mask(layers: int = 1) -> Mask:
+    return Mask([(0.0, None, None)] * layers)
+
+
+def build_masks(sites: Sequence[Site], plan: Plan) -> dict[Site, Mask]:
+    """A mask for each site that the plan has a rule for, and for a head with second rows."""
+    by_name, masks = {rule.layer.name: rule for rule in plan.rules}, {}
+    for site in sites:
+        rules = [by_name.get(layer.name) for layer in site.layers]
+        if not any(rules):
+            is_head = site.layers[0].role == "head"
+            if is_head and site.has_second_rows and (sparsity := mean_sparsity(plan)):
+                masks[site] = Mask([(None, None, sparsity)], second_rows="mean")
+            continue
+        if site.obstacle:
+            raise InputError(f"{site.layers[0].name} cannot be masked: {site.obstacle}")
+        values = [(r.threshold, r.max_value, r.sparsity) if r else (None,) * 3 for r in rules]
+        bias, zeros = None, np.zeros(site.layers[0].out_features, np.float32)
+        if any(rule and rule.packed_bias for rule in rules):
+            bias = np.stack([zeros if r is None or r.bias is None else r.bias for r in rules])
+        masks[site] = Mask(values, bias, plan.clip, "threshold" if site.has_second_rows else None)
+    with torch.inference_mode(False):
+        return {site: mask.to(site.device) for site, mask in masks.items()}
+
+
+def rules_of(masks: Mapping[Site, Mask]) -> tuple[Rule, ...]:
+    """The rules that `build_masks` would make these masks from."""
+    rules = []
+    for site, mask in masks.items():
+        columns = map(mask.values, ("thresholds", "bounds", "sparsities"))
+        for at, (layer, threshold, *others) in enumerate(zip(site.layers, *columns, strict=True)):
+            if not math.isnan(threshold):
+                bound, sparsity = (None if math.isnan(each) else each for each in others)
+                bias = None if mask.learned_bias is None else _bytes_of(mask.learned_bias[at])
+                rules.append(Rule(layer, threshold, bound, sparsity, bias))
+    return tuple(rules)
+
+
+# (a layer, its input [tokens, inputs]) -> True at the inputs to keep
+KeepRule = Callable[[nn.Module, Tensor], Tensor]
+
+
+class RuleMask(Visitor):
+    """The rule sees no padding and no dense token, so not even a mean over tokens counts them."""
+
+    order = Order.MASK
+
+    def __init__(self, site: Site, rule: KeepRule, chosen: list[bool]) -> None:
+        self._site, self._rule, self.chosen = site, rule, chosen
+
+    def before(self, x: Tensor, rows: Rows) -> Tensor:
+        if x.is_nested:
+            parts = [self.before(part, rows) for part in x.unbind()]
+            return torch.nested.as_nested_tensor(parts, layout=x.layout)
+        wanted = rows.maskable
+        if rows.expert is not None and not all(self.chosen):
+            is_chosen = torch.tensor(self.chosen, device=x.device)[rows.expert]
+            wanted = is_chosen if wanted is None else wanted & is_chosen
+        tokens = x.detach().reshape(-1, x.shape[-1]) if wanted is None else x.detach()[wanted]
+        if not len(tokens):
+            return x
+        if wanted is None:
+            return x.masked_fill(~self._kept(tokens).reshape(x.shape), 0)
+        dropped = torch.zeros_like(x, dtype=torch.bool)
+        dropped[wanted] = ~self._kept(tokens)
+        return x.masked_fill(dropped, 0)
+
+    def _kept(self, tokens: Tensor) -> Tensor:
+        name = self._site.layers[0].name
+        try:
+            kept = self._rule(self._site.module, tokens)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from error
+        shapes = tokens.shape, tokens.shape[1:], (1, tokens.shape[1])
+        if not isinstance(kept, Tensor) or kept.dtype != torch.bool or kept.shape not in shapes:
+            got = f"{kept.dtype} {tuple(kept.shape)}" if isinstance(kept, Tensor) else type(kept)
+            raise InputError(
+                f"a rule must return a boolean tensor of its input's shape: at {name} that is "
+                f"{tuple(tokens.shape)}, and it returned {got}"
+            )
+        return kept.expand_as(tokens)
+
+
+def rule_masks(
+    sites: Sequence[Site], rule: KeepRule, names: Collection[str]
+) -> dict[Site, RuleMask]:
+    chosen = {site: [layer.name in names for layer in site.layers] for site in sites}
+    return {site: RuleMask(site, rule, own) for site, own in chosen.items() if any(own)}

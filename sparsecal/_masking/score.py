@@ -1,0 +1,212 @@
+"""Measures what masks cost, against the dense model on the same batches."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from sparsecal._calibration.count_device import countable
+from sparsecal._errors import InputError
+from sparsecal._masking.mask import KeepRule
+from sparsecal._masking.masks import require_dense
+from sparsecal._masking.resolve import (
+    Masking,
+    PlanSource,
+    resolve_masking,
+    resolve_plan,
+)
+from sparsecal._masking.sums import ScoreSums
+from sparsecal._model.batches import (
+    Batch,
+    check_batches,
+    evaluating,
+    forward,
+    replay_of,
+    to_device,
+    unpacked,
+)
+from sparsecal._model.hooks import Tap, check_precision, rounding
+from sparsecal._model.outputs import Scored, is_over_classes, main_output, scored_tokens
+from sparsecal._model.scopes import as_if_decoded
+from sparsecal._model.sites import Site, find_sites, rounded_to
+from sparsecal._model.tokens import Positions, Rows, row_groups
+from sparsecal._model.visitor import Order, Visitor
+from sparsecal._model.wrappers import unwrap
+from sparsecal._run.plan import PROMPT, make_plan, options_of
+from sparsecal._run.run import Run
+from sparsecal._run.scores import Evaluation
+
+if TYPE_CHECKING:
+    pass
+
+Metric = Callable[[Any, Any], float | Tensor | Mapping[str, float | Tensor]]
+
+
+def score(
+    model: nn.Module,
+    maskings: Sequence[Masking],
+    batches: Iterable[Batch],
+    *,
+    metric: Metric | None = None,
+    simulate: str | None = None,
+    reference: nn.Module | None = None,
+    dense_outputs: list[Any] | None = None,
+) -> list[Evaluation]:
+    """Evaluate several sets of masks with one dense prefix, sharing the pass of the dense side.
+
+    `dense_outputs` keeps that side's output for each batch, for later calls with the same batches.
+    """
+    check_batches(batches)
+    check_precision(simulate)
+    require_dense(model, "scoring")
+    reference = model if reference is None else _checked(reference, model)
+    sites, prefix = find_sites(model), maskings[0].dense_prefix
+    positions, counting = Positions(model, prefix), Positions(model, prefix)
+    all_sums = [ScoreSums(masking.masks, sites) for masking in maskings]
+    problem: str | None = "there are no batches to evaluate on"
+    with evaluating(model), evaluating(reference):
+        for number, batch in enumerate(unpacked(batches)):
+            dense = _dense_output(reference, batch, number, dense_outputs)
+            scored, decoded = scored_tokens(reference, batch, main_output(dense)), None
+            if prefix == PROMPT:
+                decoded, counted = replay_of(reference, batch)
+                scored = scored.among(counted)
+            if scored.by_labels and scored.kept is not None and not scored.kept.any():
+                problem = problem and "there is no token to score: every label is -100"
+                continue
+            problem, counting.only = None, scored.kept if scored.by_labels else None
+            for masking, sums in zip(maskings, all_sums, strict=True):
+                with (
+                    masking.applied(model, positions),
+                    Tap(counting, sums.counters),
+                    rounding(model, sites, simulate),
+                    as_if_decoded(decoded),
+                ):
+                    sparse = forward(model, batch)
+                _compare(sums, reference, main_output(dense), main_output(sparse), scored)
+                if metric is not None:
+                    sides = (dense, to_device(reference, batch)), (sparse, to_device(model, batch))
+                    examples = (*main_output(dense).shape, 1)[0]
+                    sums.add_metric(*(metric(*side) for side in sides), examples=examples)
+    if problem:
+        raise InputError(problem)
+    return [replace(sums.evaluation(simulate), weights=rounded_to(sites)) for sums in all_sums]
+
+
+def _dense_output(reference: nn.Module, batch: Batch, number: int, kept: list[Any] | None) -> Any:
+    if kept is None:
+        return forward(reference, batch)
+    if number == len(kept):
+        kept.append(main_output(forward(reference, batch)))
+    return kept[number]
+
+
+def _checked(reference: nn.Module, model: nn.Module) -> nn.Module:
+    roles = {site.layers[0].role for site in find_sites(reference)}
+    require_dense(reference, "the reference")
+    if reference is not model and unwrap(reference) is unwrap(model) and "adapter" in roles:
+        raise InputError(
+            "the reference holds the model's own adapters, since PEFT adds them in place: "
+            "load the original again, or take a deepcopy of it before adding them"
+        )
+    return reference
+
+
+def _compare(
+    into: ScoreSums, model: nn.Module, expected: Tensor, got: Tensor, scored: Scored
+) -> None:
+    if got.shape != expected.shape:
+        raise InputError(
+            f"the model's output is {tuple(got.shape)} and the dense one {tuple(expected.shape)}, "
+            "so they cannot be compared"
+        )
+    got = got.to(expected.device)
+    if scored.targets is None or scored.kept is None:
+        into.add_outputs(expected, got, scored.kept, is_over_classes(model, expected))
+        return
+    for *sequence, kept in zip(expected, got, scored.targets, scored.kept, strict=True):
+        if kept.any():
+            into.add_sequence(*(each if kept.all() else each[kept] for each in sequence))
+
+
+def score_runs(
+    model: nn.Module,
+    runs: Sequence[Run],
+    batches: Iterable[Batch],
+    metric: Metric | None = None,
+    reference: nn.Module | None = None,
+    dense_outputs: list[Any] | None = None,
+    **options: Any,
+) -> list[Evaluation]:
+    """Evaluate variants of one run under the same `options` of `resolve_plan`."""
+    sites = find_sites(model)
+    layers = [layer for site in sites for layer in site.layers]
+    first = resolve_plan(runs[0], sites, **options)  # checks the weights, once for all
+    plans = [first, *(make_plan(run, layers, **options_of(first)) for run in runs[1:])]
+    maskings = [Masking.of(plan, sites) for plan in plans]
+    sides: dict[str, Any] = {"reference": reference, "dense_outputs": dense_outputs}
+    return score(model, maskings, batches, metric=metric, simulate=first.simulate, **sides)
+
+
+class _KeptCounter(Visitor):
+    order = Order.MEASURE
+
+    def __init__(self, site: Site) -> None:
+        # A row for each layer of the site, after row 0, which takes padding and the dense prefix.
+        self.tokens = torch.zeros(len(site.layers) + 1, dtype=torch.int32)
+        self.kept = self.tokens.new_zeros(len(self.tokens), site.layers[0].in_features)
+
+    def before(self, x: Tensor, rows: Rows) -> Tensor:
+        is_kept, group = (countable(x) != 0).int(), row_groups(rows)
+        ones = is_kept.new_ones(len(is_kept))
+        slot = ones if group is None else group + 1
+        self.kept = self.kept.to(x.device).index_add_(0, slot, is_kept)
+        self.tokens = self.tokens.to(x.device).index_add_(0, slot, ones)
+        return x
+
+
+def firing_rates(
+    model: nn.Module, result: PlanSource | KeepRule, batches: Iterable[Batch]
+) -> dict[str, Tensor]:
+    """For each masked layer, the share of tokens that keep each of its inputs.
+
+    The model runs with its masks on, and an input is kept if it is not zero behind its mask.
+    Padding and the dense prefix do not count, and a layer that gets no other token is left out.
+
+    Args:
+        model: The model to mask. It must have no masks on.
+        result: A result, a plan, a run's folder, a {name: threshold} mapping or a rule.
+        batches: The data to measure on.
+
+    Example:
+        >>> rates = sparsecal.firing_rates(model, result, batches)
+        >>> rates["model.layers.0.mlp.down_proj"].shape
+        torch.Size([48])
+    """
+    check_batches(batches)
+    require_dense(model, "firing_rates")
+    sites = find_sites(model)
+    masking = resolve_masking(result, sites)
+    masks, prefix = masking.masks, masking.dense_prefix
+    counters = {site: _KeptCounter(site) for site in masks}
+    with (
+        evaluating(model),
+        masking.applied(model, Positions(model, prefix)),
+        Tap(Positions(model, prefix), counters),
+        rounding(model, sites, masking.simulate),
+    ):
+        for batch in unpacked(batches):
+            decoded = replay_of(model, batch).decoded if prefix == PROMPT else None
+            with as_if_decoded(decoded):
+                forward(model, batch)
+    rates = {
+        layer.name: (counter.kept[row] / counter.tokens[row]).cpu()
+        for site, counter in counters.items()
+        for row, layer in enumerate(site.layers, 1)
+        if masks[site].chosen[row - 1] and counter.tokens[row]
+    }
+    if not rates:
+        raise InputError("the batches hold no token outside padding and the dense prefix")
+    return rates

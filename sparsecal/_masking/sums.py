@@ -1,0 +1,193 @@
+"""Running sums over pairs of outputs and over zeros, and the figures that follow from them."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from sparsecal._calibration.count_device import countable
+from sparsecal._errors import InputError, warn
+from sparsecal._masking.mask import Mask, RuleMask
+from sparsecal._model.outputs import divergences
+from sparsecal._model.scopes import IGNORED_LABEL
+from sparsecal._model.sites import Site
+from sparsecal._model.tokens import Rows, row_groups
+from sparsecal._model.visitor import Order, Visitor
+from sparsecal._run.layers import mean_shares
+from sparsecal._run.scores import Evaluation
+
+
+class ZeroCounter(Visitor):
+    """`totals` is [2, 1 + layers]: zeros, then elements. Column 0 takes padding and dense rows."""
+
+    order = Order.MEASURE
+
+    def __init__(self, site: Site) -> None:
+        with torch.inference_mode(False):
+            self.totals = torch.zeros(2, len(site.layers) + 1, dtype=torch.long, device=site.device)
+
+    def before(self, x: Tensor, rows: Rows) -> Tensor:
+        flat, group = countable(x), row_groups(rows)
+        kept = flat.bool().view(torch.uint8).sum(1, dtype=torch.int32).long()  # NaN is not zero
+        slot, width = torch.ones_like(kept) if group is None else group + 1, flat.shape[1]
+        counts = torch.stack([width - kept, torch.full_like(kept, width)])
+        self.totals = self.totals.to(x.device).index_add(1, slot, counts)
+        return x
+
+
+_TOKENS_AT_ONCE = 128  # bounds the [tokens, vocabulary] temporaries
+
+
+class _ReadCounter(ZeroCounter):
+    """Also counts the zeros that multiply a layer's second rows, if it has any."""
+
+    def __init__(self, site: Site, mask: Visitor) -> None:
+        super().__init__(site)
+        self._site, self._mask = site, mask
+        self._seconds = ZeroCounter(site) if site.has_second_rows else None
+
+    def before(self, x: Tensor, rows: Rows) -> Tensor:
+        if self._seconds:
+            self._seconds.before(self._mask.arguments(x, rows).get("second_input", x), rows)
+        return super().before(x, rows)
+
+    def bits_read(self) -> list[float]:
+        """For each weight, in each layer of the site. NaN for another library's quantised ones."""
+        zeros, elements = self.totals[:, 1:].cpu().double()
+        rows = 1 - zeros / elements
+        if self._seconds:
+            rows += 1 - self._seconds.totals[0, 1:].cpu() / elements
+        if width := self._site.width:
+            return (rows * width.row_bits).tolist()
+        weight = getattr(self._site.module, self._site.product or "weight", None)
+        if isinstance(weight, Tensor) and weight.is_floating_point():
+            return (rows * 8 * weight.itemsize).tolist()
+        return [math.nan] * len(rows)
+
+
+class ScoreSums:
+    """Running sums for one set of masks."""
+
+    def __init__(self, masks: Mapping[Site, Mask | RuleMask], sites: Sequence[Site]) -> None:
+        self.masks, self._layers = masks, [layer for site in sites for layer in site.layers]
+        self._metrics: dict[str, dict[Any, float]] = {}
+        self.counters = {site: _ReadCounter(site, mask) for site, mask in masks.items()}
+        self.sums: dict[str, float] = Counter()  # type: ignore[assignment]
+
+    def add_outputs(
+        self, dense: Tensor, sparse: Tensor, real: Tensor | None, are_logits: bool
+    ) -> None:
+        """The outputs of any model but a language model. `real` is [batch, tokens]."""
+        if are_logits:
+            for example, pair in enumerate(zip(dense, sparse, strict=True)):
+                p, q = (torch.atleast_2d(x) if real is None else x[real[example]] for x in pair)
+                if len(p):
+                    self.add_sequence(p, q, p.new_full([len(p)], IGNORED_LABEL, dtype=torch.long))
+        if real is not None:
+            dense, sparse = dense[real], sparse[real]
+        # A row is one embedding, or all of an image.
+        rows = (x.flatten(1) if x.dim() > 3 else torch.atleast_2d(x) for x in (dense, sparse))
+        pieces = (each.flatten(0, -2).split(_TOKENS_AT_ONCE) for each in rows)
+        for expected, got in zip(*pieces, strict=True):
+            expected, got = expected.float(), got.float()
+            self.sums["error"] += (got - expected).square().sum().item()
+            self.sums["norm"] += expected.square().sum().item()
+            if not are_logits and expected.shape[1] > 1:
+                cosines = torch.cosine_similarity(expected, got, eps=1e-30)
+                # Equal rows are alike even where they are all zero, as padding may be.
+                self.sums["cosine"] += cosines.where((expected != got).any(1), 1).sum().item()
+                self.sums["rows"] += len(expected)
+
+    def add_sequence(self, dense: Tensor, sparse: Tensor, targets: Tensor) -> None:
+        """Logits [tokens, vocabulary] at the scored tokens of one sequence."""
+        sums, kl = self.sums, 0.0
+        pieces = (each.split(_TOKENS_AT_ONCE) for each in (dense, sparse, targets))
+        for p, q, target in zip(*pieces, strict=True):
+            kl += divergences(p, q).sum().item()
+            sums["agreed"] += (p.argmax(-1) == q.argmax(-1)).sum().item()
+            sums["dense_nll"] += nn.functional.cross_entropy(
+                p.float(), target, reduction="sum"
+            ).item()
+            sums["nll"] += nn.functional.cross_entropy(q.float(), target, reduction="sum").item()
+        tokens = len(targets)
+        sums["targets"] += (targets != IGNORED_LABEL).sum().item()
+        moments = {"kl": kl, "tokens": tokens, "kl*kl": kl * kl, "kl*tokens": kl * tokens}
+        for key, value in (moments | {"tokens*tokens": tokens**2, "sequences": 1}).items():
+            sums[key] += value
+
+    def add_metric(self, dense: Any, sparse: Any, *, examples: int) -> None:
+        """Each is a number, or {name: number}."""
+        self.sums["examples"] += examples
+        for side, given in (("dense_metric", dense), ("metric", sparse)):
+            values = given if isinstance(given, Mapping) else {None: given}
+            totals = self._metrics.setdefault(side, dict.fromkeys(values, 0.0))
+            if totals.keys() != values.keys():
+                raise InputError("metric must return the same names for every batch")
+            for name, value in values.items():
+                totals[name] += examples * float(value)
+
+    def _mean_metrics(self) -> dict[str, Any]:
+        means = {
+            side: {name: total / self.sums["examples"] for name, total in totals.items()}
+            for side, totals in self._metrics.items()
+        }
+        return {side: each.get(None, each) for side, each in means.items()}
+
+    def _language_figures(self) -> dict[str, float]:
+        sums, sequences = self.sums, self.sums["sequences"]
+        if not sums["tokens"]:
+            return {}
+        kl = sums["kl"] / sums["tokens"]
+        figures = {"kl": kl, "top1_agreement": sums["agreed"] / sums["tokens"]}
+        if sequences > 1:  # a ratio estimator: tokens of one sequence are not independent
+            spread = sums["kl*kl"] - 2 * kl * sums["kl*tokens"] + kl * kl * sums["tokens*tokens"]
+            variance = max(spread, 0) * sequences / (sequences - 1)
+            figures["kl_stderr"] = math.sqrt(variance) / sums["tokens"]
+        if sums["targets"]:
+            for figure, key in (("perplexity", "nll"), ("dense_perplexity", "dense_nll")):
+                mean = torch.tensor(sums[key] / sums["targets"], dtype=torch.float64)
+                figures[figure] = mean.exp().item()  # infinite, where math.exp would raise
+        return figures
+
+    def evaluation(self, simulate: str | None) -> Evaluation:
+        sums = self.sums
+        found, chosen_layers = {}, set()
+        for site, counter in self.counters.items():
+            mask, totals = self.masks[site], counter.totals.T[1:].tolist()
+            cuts = mask.limits.thresholds if isinstance(mask, Mask) else [math.inf] * len(totals)
+            for layer, chosen, cut, (zeros, elements) in zip(
+                site.layers, mask.chosen, cuts, totals, strict=True
+            ):
+                chosen_layers |= {layer} if chosen else set()
+                if chosen and elements:
+                    found[layer] = cut, zeros / elements
+        shares = {layer: share for layer, (_, share) in found.items()}
+        means = mean_shares(found, (layer for layer in self._layers if layer not in chosen_layers))
+        if self.masks and not shares:
+            raise InputError("no input reached a masked layer, outside padding and dense prefix")
+        weights = sum(layer.weights for layer in shares) or 1
+        bits = sum(
+            each * layer.weights
+            for site, counter in self.counters.items()
+            for layer, each in zip(site.layers, counter.bits_read(), strict=True)
+            if layer in shares
+        )
+        figures: dict[str, Any] = self._language_figures()
+        if sums["norm"]:
+            figures["output_error"] = math.sqrt(sums["error"] / sums["norm"])
+        if sums["rows"]:
+            figures["cosine"] = sums["cosine"] / sums["rows"]
+        if not all(map(math.isfinite, figures.values())):
+            warn("the model's output is not finite, so neither are some of its scores")
+        return Evaluation(
+            sparsity=means.masked,
+            overall_sparsity=means.overall,
+            layer_sparsity={layer.name: share for layer, share in shares.items()},
+            tokens=0 if sums["norm"] else int(sums["tokens"]),
+            simulate=simulate,
+            bits_read=bits / weights if shares and math.isfinite(bits) else None,
+            **figures | self._mean_metrics(),
+        )

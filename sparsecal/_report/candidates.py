@@ -1,0 +1,105 @@
+"""The candidates of `ship`: one table for the terminal, the card and the page, and their plot."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from sparsecal._report import series as axes
+from sparsecal._report.tables import cell
+from sparsecal._run.scores import Budget
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+ORIGINAL = "original"
+_HEADER = ["weights", "", "sparsity", "KL", "top-1", "tokens/s", "first token", "size"]
+_SCORES = ("sparsity", "kl", "kl_stderr", "top1_agreement")
+
+
+def frame_of(
+    candidates: Sequence[Any], speeds: Sequence[Any], sizes: Mapping[str, int], best: int
+) -> pd.DataFrame:
+    """`speeds` has the original's first."""
+    exact = dict(zip(_SCORES, (0.0, 0.0, 0.0, 1.0), strict=True))
+    rows = [{"weights": ORIGINAL, "target": 0.0, **exact}]
+    for each in candidates:
+        scores = {name: getattr(each.scores, name) for name in _SCORES}
+        rows.append({"weights": each.width, "target": each.target, **scores})
+    frame = pd.concat([pd.DataFrame(rows), pd.DataFrame(speeds)], axis=1)
+    frame["bytes"] = frame["weights"].map(sizes)
+    frame["within_budget"] = [True, *(each.is_within for each in candidates)]
+    frame["chosen"] = frame.index == 1 + best
+    return frame
+
+
+def megabytes(size: float) -> str:
+    return f"{size / 1e6:,.0f} MB" if size >= 1e7 else f"{size / 1e6:.3g} MB"
+
+
+def with_error(kl: float | None, error: float | None) -> str:
+    spec = ".1e" if kl and abs(kl) < 1e-4 else ".4f"
+    return f"{cell(kl, spec)} +- {cell(error, spec)}"
+
+
+def rows_of(frame: pd.DataFrame) -> list[list[str]]:
+    """A header, and a row of text for each candidate."""
+    return [_HEADER] + [
+        [
+            row["weights"],
+            "chosen" if row["chosen"] else "" if row["within_budget"] else "over budget",
+            f"{row['sparsity']:.2f}",
+            "0" if row["weights"] == ORIGINAL else with_error(row["kl"], row["kl_stderr"]),
+            cell(row["top1_agreement"], ".1%"),
+            f"{row['tokens_per_second']:.1f}",
+            f"{row['seconds_to_first_token']:.2f} s",
+            megabytes(row["bytes"]),
+        ]
+        for row in frame.to_dict("records")
+    ]
+
+
+def method(budget: Budget, tokens: int, machine: str) -> str:
+    return (
+        f"The fastest within {budget} of the original was chosen. KL, with its standard error, and "
+        f"top-1 agreement are of {tokens:,} decoded tokens that neither calibration nor the search "
+        f"saw. Speeds are of one sequence on {machine}, taking turns; the original runs in "
+        "transformers alone."
+    )
+
+
+def markdown(frame: pd.DataFrame, method: str) -> str:
+    header, *rows = (f"| {' | '.join(row)} |" for row in rows_of(frame))
+    lines = ["", "## How it was chosen", "", method, "", header, "|---" * len(_HEADER) + "|", *rows]
+    return "\n".join(lines) + "\n"
+
+
+def endings(answers: Sequence[Sequence[Any]], limit: int) -> str:
+    """`answers` has the original's and the sparse model's to each prompt."""
+    sides = list(zip(*answers, strict=True))
+    ended = [sum(each.has_ended for each in side) for side in sides]
+    lengths = [sum(each.tokens for each in side) / len(side) for side in sides]
+    return (
+        f"Of {len(answers)} answers, {ended[1]} of the sparse model's and {ended[0]} of the "
+        f"original's ended by themselves within {limit} tokens. Their mean lengths are "
+        f"{lengths[1]:.0f} and {lengths[0]:.0f} tokens."
+    )
+
+
+def plot(frame: pd.DataFrame, max_kl: float, *, ax: "Axes") -> None:
+    axes.prepared(ax).axhline(max_kl, color=axes.GREY, linewidth=1, linestyle="--", label="budget")
+    for (width, own), style in zip(
+        frame.groupby("weights", sort=False), axes.styles(), strict=False
+    ):
+        speeds = own["tokens_per_second"]
+        ax.errorbar(speeds, own["kl"], own["kl_stderr"], linewidth=1, label=width, **style)
+        for row in own.query("target > 0").itertuples():
+            place, label = (row.tokens_per_second, row.kl), f"{row.sparsity:.2f}"
+            ax.annotate(label, place, (7, -14), textcoords="offset points", size="small")
+    chosen = frame[frame["chosen"]]
+    ring: dict[str, Any] = {"s": 220, "facecolors": "none", "edgecolors": axes.BLACK}
+    ax.scatter(chosen["tokens_per_second"], chosen["kl"], label="chosen", **ring)
+    ax.margins(0.15)
+    ax.set(xlabel="tokens a second", ylabel="KL to the original", xlim=(0, None))
+    ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small")
+    axes.title(ax, "Loss against speed")

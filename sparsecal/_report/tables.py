@@ -1,0 +1,244 @@
+"""Runs in words and small tables, the same in the terminal, a notebook and the report."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from sparsecal._errors import name_some
+from sparsecal._run.fingerprint import same_weights
+from sparsecal._run.layers import in_words
+from sparsecal._run.run import Run
+from sparsecal._run.scores import Evaluation, stored_evaluation
+from sparsecal._run.summary import to_frame
+
+MOST_KINDS = 24  # more rows than this are no pattern that a reader could use
+
+_EXPERT = re.compile(r"(?<=experts\.)\d+(?=\.|$)|(?<=expert_)\d+")
+_INDEX = re.compile(r"(?<!\d)\d+(?=\.)|(?<![^.])\d+$")  # layers.3.fc, block3.fc, net.3; not fc3
+
+
+class Place(NamedTuple):
+    block: str  # "model.layers.3", or "" outside every block
+    kind: str  # "mlp.down_proj"; the experts of one block share "mlp.experts.*.down_proj"
+
+
+def _split(name: str, depth: int) -> Place:
+    """Cut after the name's `depth`-th index, or after its last."""
+    indices = list(_INDEX.finditer(name))[:depth]
+    if not indices:
+        return Place("", name)
+    start, end = indices[-1].span()
+    return Place(name[:end], name[end + 1 :] or f"{name[:start]}*")
+
+
+def places(names: Iterable[str]) -> dict[str, Place] | None:
+    """Each layer's cell in the smallest grid that the names suggest. None if they suggest none."""
+    pooled = {name: _EXPERT.sub("*", name) for name in names}
+
+    def rows_and_columns(grid: dict[str, Place]) -> int:
+        return sum(len(set(axis)) for axis in zip(*grid.values(), strict=True))
+
+    # Which index counts the blocks: T5's first (block.3.layer.0), Swin's second (2.blocks.3).
+    grids = ({name: _split(each, depth) for name, each in pooled.items()} for depth in (1, 2, 3))
+    readable = [grid for grid in grids if len({p.kind for p in grid.values()}) <= MOST_KINDS]
+    return min(readable, key=rows_and_columns, default=None)
+
+
+def printable(text: str) -> str:
+    """The text with control characters spelled out, so that no terminal or file obeys them."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def shortened(text: str, width: int) -> str:
+    """Printable, and cut at the front: names differ at the end."""
+    text = printable(text)
+    return text if len(text) <= width else "..." + text[3 - width :]
+
+
+# The columns of `Result.to_frame` that a table of layers shows, and their formats.
+LAYER_COLUMNS = {
+    "threshold": ".4g",
+    "max": ".4g",
+    "sparsity": ".3f",
+    "p99_99": ".4g",
+    "int8_scale": ".4g",
+    "count": ",",
+    "nonfinite": ",",
+}
+
+
+def cell(value: float | None, spec: str) -> str:
+    return "-" if pd.isna(value) else format(value, spec)
+
+
+def both_shares(masked: float | None, overall: float | None, spec: str = ".3f") -> str:
+    """One figure, or both if some layers stay dense."""
+    if overall is None or cell(masked, spec) == cell(overall, spec):
+        return cell(masked, spec)
+    return f"{cell(masked, spec)} of the masked layers' inputs and {overall:{spec}} of all"
+
+
+def _sparsity(run: Run) -> str:
+    if run.achieved_sparsity is None and run.settings.sparsity is None:
+        return "unknown: these thresholds came without their counts"
+    target = "" if run.settings.sparsity is None else f"target {in_words(run.settings.sparsity)}, "
+    achieved = both_shares(run.achieved_sparsity, run.overall_sparsity)
+    return f"{target}achieved {achieved} on the calibration data"
+
+
+def _quality(scores: Evaluation) -> str:
+    parts = []
+    if scores.dense_perplexity:
+        sparse = "not finite" if scores.perplexity is None else f"{scores.perplexity:.2f}"
+        parts.append(f"perplexity {sparse} (dense {scores.dense_perplexity:.2f})")
+    if scores.kl is not None:
+        parts.append(f"KL {scores.kl:.3g}")
+    if scores.top1_agreement is not None:
+        parts.append(f"top-1 agreement {scores.top1_agreement:.0%}")
+    if scores.output_error is not None:
+        parts.append(f"output error {scores.output_error:.3g}")
+    if scores.cosine is not None:
+        parts.append(f"cosine {scores.cosine:.3g}")
+    return ", ".join(parts) or "not finite"
+
+
+def facts(run: Run) -> dict[str, str]:
+    """The headline, as {label: one line}. What is not known is left out."""
+    settings, scores = run.settings, stored_evaluation(run)
+    recipe, has_counts = settings.recipe, run.settings.sparsity is not None
+    size = f"{settings.steps:,} step{'s' * (settings.steps != 1)}"
+    # A merged run keeps the recipe that its parts share, though it has seen all of them.
+    if settings.steps * (recipe.batch_size or 0) == recipe.samples:
+        size = f"{recipe.samples} x {recipe.seq_len} tokens"
+        if recipe.real_tokens:
+            size = f"{recipe.real_tokens:,} tokens in {recipe.samples} windows"
+    if settings.recent:
+        size += f", of which about the last {settings.recent:,} count"
+    share = None if run.coverage is None else f"{run.coverage:.1%} of the linear weights"
+    parts: dict[str, list[object]] = {  # only the strings among them are shown
+        "model": [run.settings.model, settings.dtype],
+        "data": [settings.data, has_counts and size, not settings.finished and "unfinished"],
+        "method": [
+            has_counts and settings.method,
+            settings.simulate and f"inputs rounded to {settings.simulate}",
+        ],
+        "sparsity": [_sparsity(run)],
+        "coverage": [f"{len(run.thresholds)} of {len(run.records)} layers", share],
+    }
+    if export := run.export:
+        parts["weights"] = [export["weights"] or "not rounded", f"{export['bytes'] / 1e6:,.0f} MB"]
+        parts["dense prefix"] = [str(export["dense_prefix"]), export["clip"] and "inputs clipped"]
+        parts["decodes"] = [export["decodes"]]
+    if scores is not None:
+        parts["quality"] = [_quality(scores)]
+        parts["scored on"] = [
+            scores.data,
+            f"{scores.tokens:,} tokens" if scores.tokens else None,
+            f"at sparsity {both_shares(scores.sparsity, scores.overall_sparsity)}",
+            scores.weights and f"with {scores.weights} weights",
+            scores.simulate != settings.simulate and f"inputs rounded to {scores.simulate}",
+        ]
+    lines = {
+        label: ", ".join(p for p in line if isinstance(p, str) and p)
+        for label, line in parts.items()
+    }
+    return {label: printable(line) for label, line in lines.items() if line}
+
+
+def layer_frame(run: Run) -> pd.DataFrame:
+    """`to_frame`, with each layer's block and kind, and its max over its threshold.
+
+    Names that follow no pattern have no block, and their role for a kind.
+    """
+    frame = to_frame(run)
+    if grid := places(frame.index):
+        frame[["block", "kind"]] = list(grid.values())
+    else:
+        frame["kind"] = frame["role"]
+    frame["dense"] = [not run.settings.masks(record.layer) for record in run.records]
+    frame["outliers"] = frame["max"] / frame["threshold"].where(frame["threshold"] > 0)
+    return frame
+
+
+def kind_label(kind: str, layers: pd.DataFrame) -> str:
+    """Marks the head and routers, which are measured but not masked."""
+    return shortened(kind, 22) + " (dense)" if layers["dense"].all() else shortened(kind, 30)
+
+
+def _span(values: pd.Series, spec: str) -> str:
+    low, high = cell(values.min(), spec), cell(values.max(), spec)
+    return low if low == high else f"{low} to {high}"
+
+
+def kind_table(frame: pd.DataFrame) -> list[list[str]]:
+    """A header, and one row for each kind of layer in a `layer_frame`."""
+    rows = [["kind", "layers", "threshold", "sparsity", "max"]]
+    for kind, layers in frame.groupby("kind", sort=False):
+        observed = layers["threshold"].count()
+        rows.append(
+            [
+                kind_label(str(kind), layers),
+                str(observed) if observed == len(layers) else f"{observed}/{len(layers)}",
+                _span(layers["threshold"], ".3g"),
+                _span(layers["sparsity"], ".2f"),
+                cell(layers["max"].max(), ".4g"),
+            ]
+        )
+    return rows
+
+
+# The columns of `Comparison.layers`, and their formats.
+_COLUMNS = {
+    "threshold_a": ".4g",
+    "threshold_b": ".4g",
+    "ratio": ".3g",
+    "sparsity_a": ".3f",
+    "sparsity_b": ".3f",
+}
+
+
+class Comparison(NamedTuple):
+    facts: dict[str, tuple[str, str]]  # settings and scores: {label: (in A, in B)}
+    layers: pd.DataFrame  # those with a threshold in both, with the ratio farthest from 1 first
+    notes: list[str]
+
+    def layer_table(self, most: int) -> list[list[str]]:
+        """A header, and the layers that differ most. Empty if none differs."""
+        layers = self.layers[self.layers["ratio"] != 1].head(most)
+        header = ["layer", "threshold A", "threshold B", "B / A", "sparsity A", "sparsity B"]
+        rows = [
+            [printable(str(name)), *(cell(row[column], spec) for column, spec in _COLUMNS.items())]
+            for name, row in layers.iterrows()
+        ]
+        return rows and [header, *rows]
+
+
+def compare(first: Run, second: Run) -> Comparison:
+    ours, theirs = facts(first), facts(second)
+    pairs = {label: (ours.get(label, "-"), theirs.get(label, "-")) for label in ours | theirs}
+    frames = (to_frame(run)[["threshold", "sparsity"]] for run in (first, second))
+    layers = next(frames).join(next(frames), lsuffix="_a", rsuffix="_b")
+    layers = layers.dropna(subset=["threshold_a", "threshold_b"])
+    a, b = layers["threshold_a"], layers["threshold_b"]
+    layers["ratio"] = (b / a).mask(a == b, 1)
+    with np.errstate(divide="ignore"):  # a threshold of 0 is infinitely far from any other
+        order = np.argsort(-np.abs(np.log(layers["ratio"].to_numpy())), kind="stable")
+    return Comparison(pairs, layers.iloc[order][list(_COLUMNS)], _notes(first, second))
+
+
+def _notes(first: Run, second: Run) -> list[str]:
+    notes = []
+    if first.thresholds == second.thresholds:
+        notes.append("Every threshold is the same in both.")
+    for label, own, other in (("A", first, second), ("B", second, first)):
+        if alone := [printable(name) for name in own.thresholds if name not in other.thresholds]:
+            notes.append(f"Only {label} has a threshold for {name_some(alone)}.")
+    if same_weights(first.settings.fingerprint, second.settings.fingerprint) is False:
+        notes.append("The two were calibrated on different weights.")
+    ours, theirs = stored_evaluation(first), stored_evaluation(second)
+    if ours and theirs and (ours.data, ours.tokens) != (theirs.data, theirs.tokens):
+        notes.append("The two were scored on different text, so their scores cannot be compared.")
+    return notes

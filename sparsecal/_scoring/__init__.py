@@ -1,1 +1,0 @@
-"""Measuring what masks and rounding cost."""

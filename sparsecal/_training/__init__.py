@@ -1,1 +1,0 @@
-"""Fine-tuning with masks on: moves the thresholds so that each layer keeps its sparsity."""

@@ -1,0 +1,1 @@
+"""`calibrate`: it drives the model, and refines, allocates and corrects its thresholds."""

@@ -1,0 +1,272 @@
+"""Calibration that drives the model itself: the stages of a run, in order."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import islice
+from typing import get_args
+
+import torch
+from torch import nn
+
+from sparsecal._calibration.calibrator import make_way, survey
+from sparsecal._calibration.distributed import rank_and_size
+from sparsecal._errors import InputError, is_a
+from sparsecal._masking.masks import require_dense
+from sparsecal._model.batches import (
+    Batch,
+    Progress,
+    check_batches,
+    evaluating,
+    forward,
+    frozen,
+    rereadable,
+    silent,
+)
+from sparsecal._model.hooks import check_precision
+from sparsecal._model.outputs import main_output
+from sparsecal._model.sites import Site
+from sparsecal._run.files import PathLike
+from sparsecal._run.layers import Patterns, Sparsity, as_patterns, check_target
+from sparsecal._run.record import Allocation, Settings
+from sparsecal._run.result import Result
+from sparsecal._run.run import Run
+from sparsecal._run.summary import warn_of_concerns
+from sparsecal._run.writer import new_claim
+from sparsecal._tuning.allocate import allocate_or_not
+from sparsecal._tuning.correct import distances, learn_biases
+from sparsecal._tuning.passes import (
+    DrivenStream,
+    GradientCheck,
+    Job,
+    count_dense,
+    make_exact,
+    recount,
+)
+from sparsecal._tuning.sensitivity import Loss, loss_of
+
+
+def calibrate(
+    model: nn.Module,
+    batches: Iterable[Batch],
+    sparsity: Sparsity = 0.5,
+    *,
+    output: PathLike | None = None,
+    overwrite: bool = False,
+    resume: bool = False,
+    include: Patterns = None,
+    exclude: Patterns = None,
+    exact: bool = False,
+    refine: bool = False,
+    allocate: Allocation = "uniform",
+    loss: Loss | None = None,
+    correct: bool = False,
+    simulate: str | None = None,
+    distributed: bool = False,
+) -> Result:
+    """Run the model over the batches, in eval mode, and return its thresholds.
+
+    Args:
+        model: Any module with linear layers. It gets its own mode back afterwards.
+        batches: Each is a tensor, a tuple of arguments or a mapping of keyword arguments.
+        sparsity: The share of inputs to zero, from 0 to below 1. Or {glob: share}, where a layer
+            takes the share of the first glob that matches it.
+        output: A folder to keep up to date as the model runs.
+        overwrite: Replace a run in `output`, once the new one has a whole batch.
+        resume: Go on with the unfinished run in `output`, given the same batches.
+        include: Globs. Measure only the layers that match one.
+        exclude: Globs. Do not measure these layers.
+        exact: Take one more pass, to match a sort bit for bit.
+        refine: Count again with the masks on, so that the masked model meets the target.
+        allocate: "sensitivity" spends the sparsity where it hurts least, and refines. If that
+            does not beat uniform thresholds on a quarter of the batches, those are returned.
+        loss: `loss(output, batch)`, which allocation needs unless the model gives logits.
+        correct: Learn a bias for each layer that repairs the masks' error, and refine.
+        simulate: Round every linear input to "fp16", "bf16" or "bf16-truncate".
+        distributed: Pool the batches of all ranks. Every rank must make the call.
+
+    Example:
+        >>> result = sparsecal.calibrate(model, batches, 0.4, refine=True, output="runs/a")
+        >>> round(result.achieved_sparsity, 2)
+        0.4
+    """
+    settings = Settings(
+        check_target(sparsity),
+        include=as_patterns(include),
+        exclude=as_patterns(exclude),
+        simulate=simulate,
+        exact=exact,
+        refine=refine,
+        allocate=allocate,
+        correct=correct,
+    )
+    run = calibrate_run(
+        model,
+        batches,
+        settings,
+        output=output,
+        overwrite=overwrite,
+        resume=resume,
+        loss=loss,
+        distributed=distributed,
+    )
+    return Result(run)
+
+
+def calibrate_run(
+    model: nn.Module,
+    batches: Iterable[Batch],
+    settings: Settings,
+    *,
+    output: PathLike | None,
+    overwrite: bool,
+    resume: bool,
+    distributed: bool,
+    loss: Loss | None = None,
+    progress: Progress = silent,
+    strict: bool = False,
+) -> Run:
+    """`calibrate`, with a progress display. If `strict`, a run that writes nothing is an error."""
+    rank, ranks = rank_and_size() if distributed else (0, 1)
+    check_request(settings, overwrite=overwrite, resume=resume, loss=loss)
+    settings = _completed(settings, ranks)
+    check_batches(batches)
+    if resume and output is None:
+        raise InputError("resume needs the output folder of the unfinished run")
+    if settings.refine:
+        require_dense(model, "refining")
+    if settings.exact or settings.refine:
+        batches = rereadable(batches)
+    sites, skipped, settings = survey(model, settings)
+    if strict and all(layer.name in skipped for site in sites for layer in site.layers):
+        raise InputError("include and exclude leave no layer to calibrate")
+    is_sharded = any(is_a(each, "torch.distributed.fsdp.FSDPModule") for each in model.modules())
+    if is_sharded and (settings.correct or settings.allocate != "uniform"):
+        raise InputError(
+            "allocate and correct need the whole model on each rank, not FSDP's shards"
+        )
+    job = Job(model, batches, sites, skipped, settings.simulate, progress, rank, ranks)
+    check_method(job, settings, loss)
+    claim = None if output is None else new_claim(output, overwrite, rank, ranks)
+
+    # Until the last stage is done, the files hold plain counts of the dense model, and say so.
+    plain = replace(settings, exact=False, refine=False, allocate="uniform", correct=False)
+    with DrivenStream(job.new_recorder(), plain, claim, strict) as stream:
+        if claim is not None:
+            make_way(claim)
+            claim.acquire(resume)
+        run = finished = stream.resume() if resume else None
+        if run is None:
+            with evaluating(model):
+                run = _improve(job, _count(job, stream), settings, loss, stream.recorder.steps)
+        if rank > 0:
+            stream.close()
+        job.gather(None)  # rank 0 deletes the ranks' shares, so they must have stopped writing
+        if rank == 0:
+            stream.finish(run, with_state=finished is None)
+    job.gather(None)  # so that every rank can read the folder on return
+    warn_of_concerns(run)
+    return run
+
+
+def check_request(
+    settings: Settings, *, overwrite: bool, resume: bool, loss: Loss | None = None
+) -> None:
+    if resume and overwrite:
+        raise InputError("resume and overwrite exclude each other")
+    check_precision(settings.simulate)
+    if settings.allocate not in get_args(Allocation):
+        raise InputError(f"allocate must be 'uniform' or 'sensitivity', not {settings.allocate!r}")
+    if loss is not None and settings.allocate != "sensitivity":
+        raise InputError("loss is used only by allocate='sensitivity'")
+    if settings.exact and settings.allocate == "sensitivity":
+        raise InputError("exact does not combine with allocate: its thresholds are no quantiles")
+
+
+def _completed(settings: Settings, ranks: int) -> Settings:
+    settings = replace(
+        settings,
+        sparsity=check_target(settings.sparsity),  # type: ignore[arg-type]
+        refine=settings.refine or settings.correct or settings.allocate != "uniform",
+    )
+    return replace(settings, recipe=replace(settings.recipe, ranks=ranks, method=settings.method))
+
+
+def _count(job: Job, stream: DrivenStream) -> Run:
+    stream.start()
+    count_dense(job, stream)
+    is_last_stage = job.ranks == 1 and stream.settings.recipe.method == "uniform"
+    run = job.pool(stream.end_pass(save=not is_last_stage))
+    if not run.settings.steps:
+        raise InputError("there are no batches to calibrate on")
+    return run
+
+
+def _improve(job: Job, run: Run, settings: Settings, loss: Loss | None, own_batches: int) -> Run:
+    def as_wanted(run: Run) -> Run:
+        done = replace(settings, steps=run.settings.steps)
+        return Run(run.records, done, run.history.frozen())
+
+    run, masks = as_wanted(run), None
+    if settings.allocate == "sensitivity":
+        with torch.inference_mode(False), torch.no_grad():
+            run = allocate_or_not(job, run, loss, own_batches)
+    if settings.refine:
+        run = recount(job, run)
+    if settings.correct:
+        with torch.inference_mode(False), torch.no_grad():
+            run = learn_biases(job, run)
+    if settings.refine:  # the stages above moved the thresholds, so count again with those masks on
+        masks, run = run, recount(job, run)
+    return make_exact(job, run, masks) if settings.exact else run
+
+
+def check_method(job: Job, settings: Settings, loss: Loss | None) -> None:
+    """Refuse a method that cannot work on this model, at the cost of one batch at most."""
+    sites = [
+        site
+        for site in job.sites
+        if not site.obstacle
+        and any(each.masked_by_default and each.name not in job.skipped for each in site.layers)
+    ]
+    if settings.refine and not sites:
+        raise InputError(
+            "there is no layer to mask, so nothing to refine: the output head, routers and "
+            "adapters stay dense, and every other layer is left out or cannot be seen"
+        )
+    if settings.allocate == "uniform" and not settings.correct:
+        return
+    refusal = None
+    try:
+        with evaluating(job.model), torch.inference_mode(False), torch.no_grad():
+            for batch in islice(job.batches, 1):
+                _try_gradients(job, sites, settings, loss, batch)
+    except InputError as error:
+        refusal = str(error)
+    if refusal := next(filter(None, job.gather(refusal)), None):  # the ranks stop together
+        raise InputError(refusal)
+
+
+def _try_gradients(
+    job: Job, sites: list[Site], settings: Settings, loss: Loss | None, batch: Batch
+) -> None:
+    # As in the run itself, a pass without gradients comes first: some layers repack in that one.
+    dense = forward(job.model, batch)
+    anchor = torch.zeros((), requires_grad=True)
+    checks = {site: GradientCheck(anchor) for site in sites}
+    method = "correct" if settings.allocate == "uniform" else "allocate"
+    refusal = f"{method} needs gradients, which this model does not give ({{}}): use refine instead"
+    with job.visiting(checks), frozen(job.model):
+        output = forward(job.model, batch)
+        if blocked := [site for site, check in checks.items() if not check.passes]:
+            cause = f"{blocked[0].layers[0].name}, a {type(blocked[0].module).__name__}, stops them"
+            raise InputError(refusal.format(cause))
+        if settings.correct:
+            value = distances(job, batch, main_output(dense), main_output(output)).mean()
+        if settings.allocate != "uniform":
+            value = loss_of(job, output, batch, loss, seed=0)
+        try:
+            torch.autograd.grad(value, anchor)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise InputError(refusal.format(str(error).partition("\n")[0])) from error
