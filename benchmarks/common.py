@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import sparsecal
-from sparsecal._data import CALIBRATION_TEXT, Source, sample_windows
+from sparsecal._data import CALIBRATION_TEXT, Source, draw_windows
 from sparsecal._shipping.race import Stopwatch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -94,7 +94,7 @@ def load_lean_llama(name):
 def windows(count, path=CALIBRATION_TEXT, name=MODEL, length=512):
     """Evenly spaced windows, one a batch."""
     tokenizer, source = AutoTokenizer.from_pretrained(name), Source((Path(path),))
-    rows = sample_windows(source, tokenizer, count=count, length=length, sampling="even")
+    rows = draw_windows(source, tokenizer, count=count, length=length, sampling="even").ids
     return [{"input_ids": row[None], "use_cache": False} for row in torch.from_numpy(rows)]
 
 

@@ -18,7 +18,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from sparsecal._data import CALIBRATION_TEXT, Source, sample_windows
+from sparsecal._data import CALIBRATION_TEXT, Source, draw_windows
 from sparsecal._data.formats import suffix_of
 
 FORMATS = ("txt", "jsonl", "jsonl.gz", "jsonl.zst", "json", "csv", "parquet", "chats.jsonl")
@@ -64,7 +64,7 @@ def measure(path: Path, model: str, sampling: str) -> tuple[float, float]:
 
     tokenizer = AutoTokenizer.from_pretrained(model)
     start = time.perf_counter()
-    windows = sample_windows(Source((path,)), tokenizer, count=64, length=512, sampling=sampling)
+    windows = draw_windows(Source((path,)), tokenizer, count=64, length=512, sampling=sampling).ids
     seconds = time.perf_counter() - start
     assert len(windows) == 64
     # Not ru_maxrss, which a child inherits from its parent.

@@ -17,7 +17,7 @@ import transformers
 from common import LLAMA_1B, cpu_name, decode, random_model, ratio
 
 import sparsecal
-from sparsecal._hf import fused as reading
+from sparsecal._hf import fused
 from sparsecal._hf.rounding import rounded_copy
 from sparsecal._shipping.load import sparse_from
 from sparsecal._shipping.race import decoded_sparsity
@@ -84,7 +84,7 @@ def trial(families, _):
         seconds.append(time.perf_counter() - start)
         return step
 
-    reading.tried_step = partial(timed, reading.tried_step)
+    fused.tried_engine = partial(timed, fused.tried_engine)
     for family in families:
         model, result = calibrated(family)
         for weights in (None, "int4+4"):

@@ -17,7 +17,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoTokenizer
 
 import sparsecal
-from sparsecal._data import CALIBRATION_TEXT, SCORING_TEXT, Source, sample_windows
+from sparsecal._data import CALIBRATION_TEXT, SCORING_TEXT, Source, draw_windows
 
 MASKS = {"held": True, "no": None, "fixed": False}
 
@@ -41,7 +41,7 @@ base, tokenizer = load_model(result.model), AutoTokenizer.from_pretrained(result
 
 def windows(path, count, sampling):
     source, length = Source((path,)), options.seq_len
-    rows = sample_windows(source, tokenizer, count=count, length=length, sampling=sampling)
+    rows = draw_windows(source, tokenizer, count=count, length=length, sampling=sampling).ids
     return torch.from_numpy(rows)
 
 

@@ -3,6 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from sparsecal import hf as _migrations
 from sparsecal._errors import InputError, SparsecalWarning
 from sparsecal._errors import forwarding as _forwarding
 
@@ -18,57 +19,39 @@ if _TYPE_CHECKING:
     from sparsecal._run.plan import Plan
     from sparsecal._run.result import Result, load
     from sparsecal._run.scores import Evaluation
-    from sparsecal._shipping.export import export_hf
     from sparsecal._shipping.load import load_model
     from sparsecal._shipping.ship import ship
+    from sparsecal._shipping.write import export_hf
     from sparsecal._sparsify import sparsify
     from sparsecal._tuning.calibrate import calibrate
 
 __version__ = "0.1.0"
 
-# The callbacks are left out so that `import *` loads neither transformers nor Lightning.
-__all__ = [
-    "Calibrator",
-    "Evaluation",
-    "InputError",
-    "Plan",
-    "Result",
-    "SparsecalWarning",
-    "calibrate",
-    "decoding",
-    "evaluate",
-    "export_hf",
-    "export_onnx",
-    "firing_rates",
-    "load",
-    "load_model",
-    "plots",
-    "rules",
-    "ship",
-    "sparsify",
-    "sweep",
-]
-
-# Imported on first use, so that `sparsecal --help` does not wait for torch.
+# Each name is imported at its first use, so that `sparsecal --help` does not wait for torch.
 _HOMES = {
     "CalibrationCallback": "_calibration.trainer",
     "Calibrator": "_calibration.calibrator",
     "Evaluation": "_run.scores",
     "LightningCallback": "_calibration.lightning",
     "Plan": "_run.plan",
-    "Result": "_result",
-    "calibrate": "_calibration.calibrate",
-    "decoding": "_decode.path",
-    "evaluate": "_scoring.evaluate",
+    "Result": "_run.result",
+    "calibrate": "_tuning.calibrate",
+    "decoding": "_hf.kernels",
+    "evaluate": "_evaluate",
     "export_hf": "_shipping.write",
     "export_onnx": "_onnx.export",
-    "firing_rates": "_scoring.firing",
-    "load": "_result",
+    "firing_rates": "_masking.score",
+    "load": "_run.result",
     "load_model": "_shipping.load",
-    "ship": "_choosing.ship",
+    "ship": "_shipping.ship",
     "sparsify": "_sparsify",
-    "sweep": "_scoring.sweep",
+    "sweep": "_evaluate",
 }
+# The callbacks are left out so that `import *` loads neither transformers nor Lightning.
+__all__ = sorted(
+    {*_HOMES, "InputError", "SparsecalWarning", "plots", "rules"}
+    - {"CalibrationCallback", "LightningCallback"}
+)
 _find = _forwarding(__name__, _HOMES)
 
 

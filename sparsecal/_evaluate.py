@@ -1,7 +1,8 @@
 """`evaluate` and `sweep`: they round the weights if asked, and then score masks."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -26,7 +27,7 @@ from sparsecal._run.plan import DensePrefix, Plan, is_rule, options_of
 from sparsecal._run.record import Allocation
 from sparsecal._run.result import Result, run_of
 from sparsecal._run.run import Run
-from sparsecal._run.scores import Evaluation, budget_of, search
+from sparsecal._run.scores import Budget, Evaluation, budget_of, search
 from sparsecal._widths import Weights, check_weights
 
 if TYPE_CHECKING:
@@ -131,17 +132,20 @@ def _figures(scores: Evaluation) -> dict[str, float]:
     return figures
 
 
-def variants(run: Run, sparsities: Iterable[float]) -> list[Run]:
-    """The run at each target, with no learned bias; an allocated one also as uniform."""
-    allocations: dict[Allocation, None] = dict.fromkeys([run.settings.allocate, "uniform"])
-    found = [
-        run.retargeted(each, allocate)
-        for each in map(check_sparsity, sparsities)
-        for allocate in allocations
-    ]
-    if not found:
+def swept(
+    run: Run, targets: Iterable[float] | Budget, score: Callable[[list[Run]], list[Evaluation]]
+) -> list[tuple[Run, Evaluation]]:
+    """The run at each target, an allocated one also as uniform; or at those that a search tries."""
+    if isinstance(targets, Budget):
+        at = partial(run.retargeted, allocate=run.settings.allocate)
+        tried = search(lambda target: score([at(target)])[0], targets).tried
+        return [(at(target), scores) for target, scores in tried.items()]
+    ways: dict[Allocation, None] = dict.fromkeys([run.settings.allocate, "uniform"])
+    if not (
+        runs := [run.retargeted(at, way) for at in map(check_sparsity, targets) for way in ways]
+    ):
         raise InputError("there are no sparsities to sweep")
-    return found
+    return list(zip(runs, score(runs), strict=True))
 
 
 def sweep(
@@ -184,27 +188,21 @@ def sweep(
 
     check_weights(weights)
     budget, run = budget_of(max_kl, max_ppl_increase), run_of(result)
-    runs = variants(run, sparsities)
     options: dict[str, Any] = {} if dense_prefix is None else {"dense_prefix": dense_prefix}
     if isinstance(result, Plan):
         check_agreement(result, options)
         options = options_of(result)
     model, reference = with_weights(model, reference, weights)
-    if budget and sparsities is TARGETS:
+    if searches := budget is not None and sparsities is TARGETS:
         check_batches(batches)
         batches = list(batches)
-
-        def at(target: float) -> Evaluation:
-            own = variants(run, [target])[:1]
-            return score_runs(model, own, batches, metric, reference, **options)[0]
-
-        tried = search(at, budget).tried
-        runs, scores = [variants(run, [each])[0] for each in tried], list(tried.values())
-    else:
-        scores = score_runs(model, runs, batches, metric, reference, **options)
-    frame = pd.DataFrame(sweep_rows(zip(runs, scores, strict=True)))
+    score = partial(
+        score_runs, model, batches=batches, metric=metric, reference=reference, **options
+    )
+    scored = swept(run, budget if budget and searches else sparsities, score)
+    frame = pd.DataFrame(sweep_rows(scored))
     if budget:
-        frame["within_budget"] = list(map(budget.allows, scores))
+        frame["within_budget"] = [budget.allows(scores) for _, scores in scored]
         within = frame["target"][frame["within_budget"]]
         frame["best"] = frame.index == (within.idxmax() if len(within) else -1)
     return frame

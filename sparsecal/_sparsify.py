@@ -9,14 +9,17 @@ from sparsecal._errors import InputError
 from sparsecal._hf.calls import cache_turned_on
 from sparsecal._masking.hold import Hold
 from sparsecal._masking.mask import KeepRule
-from sparsecal._masking.masks import AdapterMasks, applied_to, forget, holds_masks, remember
+from sparsecal._masking.masks import (
+    Masks,
+    holds_masks,
+    masks_in,
+)
 from sparsecal._masking.resolve import Masking, PlanSource, resolve_masking
-from sparsecal._model.hooks import Tap, forget_compiled_graphs
+from sparsecal._model.hooks import forget_compiled_graphs
 from sparsecal._model.sites import find_sites
-from sparsecal._model.tokens import Positions
 from sparsecal._model.wrappers import unwrap
 from sparsecal._run.layers import Patterns
-from sparsecal._run.plan import DEFAULT_DENSE_PREFIX, NO_RULE, PROMPT, DensePrefix, Plan
+from sparsecal._run.plan import NO_RULE, DensePrefix, Plan
 
 
 class Sparsified:
@@ -24,48 +27,34 @@ class Sparsified:
 
     def __init__(self, model: nn.Module, masking: Masking, kernels: bool, hold: bool) -> None:
         masks: Any = masking.masks
-        prefix, plan = masking.dense_prefix, masking.plan
+        plan = masking.plan
         if plan is None and (kernels or hold or holds_masks(model)):
             raise InputError(NO_RULE)
         self._plan, self._in_block = plan, False
-        # Training decodes nothing, so its tokens stand in for the decoded ones.
-        positions = Positions(model, DEFAULT_DENSE_PREFIX if hold and prefix == PROMPT else prefix)
-        self._hold = Hold(model, masks, plan, positions) if hold and plan else None
-        self._replace_earlier(model)
+        self._hold = Hold(model, masks, plan) if hold and plan else None
+        _remove_earlier(model)
         with ExitStack() as undo:
             undo.callback(forget_compiled_graphs)
-            undo.callback(setattr, positions, "removed", True)
+            own = masks
             if plan and holds_masks(model):
                 from sparsecal._hf.loaded import replacing_masks  # late: numba is slow to import
 
                 taken = undo.enter_context(replacing_masks(model, masks, plan, kernels, hold))
-                masks = {site: mask for site, mask in masks.items() if site not in taken}
-            elif kernels:
-                from sparsecal._hf.kernels import accelerate
+                own, kernels = {site: masks[site] for site in masks if site not in taken}, False
+            attached = undo.enter_context(Masks(model, own, masking.dense_prefix)) if own else None
+            if kernels and attached:
+                from sparsecal._hf.kernels import Kernels
 
                 undo.enter_context(cache_turned_on(unwrap(model)))
-                # A kernel does all the work of its site, so only the other sites get hooks.
-                taken = undo.enter_context(accelerate(model, masks, positions))
-                masks = {site: mask for site, mask in masks.items() if site not in taken}
-            tap = Tap(positions, masks)
-            tap.owner = self  # the model's hooks keep this object alive
-            undo.enter_context(tap)
+                undo.callback((running := Kernels(attached)).remove)
+                running.turn_on()
             if self._hold:
-                tap.add(undo.enter_context(self._hold).counters)
-            elif plan and plan.is_held and not holds_masks(model):
-                undo.enter_context(AdapterMasks(masking.masks, positions)).attach(model)
-            remember(model, self)
-            undo.callback(forget, self)
+                undo.enter_context(self._hold)
+            for owner in {mask.owner for mask in masks.values()}:
+                owner.holder = self
+                undo.callback(setattr, owner, "holder", None)
             self._undo = undo.pop_all()
         forget_compiled_graphs()
-
-    @staticmethod
-    def _replace_earlier(model: nn.Module) -> None:
-        """Running a notebook cell again must not put masks on top of masks."""
-        if isinstance(earlier := applied_to(model), Sparsified):
-            if earlier._in_block:
-                raise InputError("the model is already inside a `with sparsify(...)` block")
-            earlier.remove()
 
     def plan(self) -> Plan:
         """The plan that is applied: with `hold`, at the thresholds that training has reached.
@@ -99,6 +88,14 @@ class Sparsified:
 
     def __exit__(self, *_: object) -> None:
         self.remove()
+
+
+def _remove_earlier(model: nn.Module) -> None:
+    """Running a notebook cell again must not put masks on top of masks."""
+    for earlier in {mask.owner.holder for mask in masks_in(model) if mask.owner} - {None}:
+        if earlier._in_block:
+            raise InputError("the model is already inside a `with sparsify(...)` block")
+        earlier.remove()
 
 
 def sparsify(

@@ -1,4 +1,4 @@
-"""The widths that weights can be rounded to. docs/shipping.md describes how they are stored."""
+"""The widths that weights can be rounded to. docs/formats.md describes how they are stored."""
 
 from typing import Literal, NamedTuple
 

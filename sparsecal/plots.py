@@ -11,7 +11,6 @@ import pandas as pd
 
 from sparsecal._errors import InputError
 from sparsecal._report import series
-from sparsecal._report import series as axes
 from sparsecal._report.series import BLACK, BLUE, GREY, ORANGE, RED
 from sparsecal._report.tables import layer_frame
 from sparsecal._run.layers import Patterns
@@ -34,7 +33,7 @@ _METRICS = {
     "cosine": "cosine to the dense output",
     "metric": "metric",
 }
-_FIRING_COLOURS = (RED, ORANGE, "#F3DFB0", "#BFDFF2", axes.SKY, BLUE)
+_FIRING_COLOURS = (RED, ORANGE, "#F3DFB0", "#BFDFF2", series.SKY, BLUE)
 _MOST_TICKS = 11
 
 
@@ -49,7 +48,7 @@ def _check_choice(value: str, choices: tuple[str, ...]) -> None:
 
 def _log_x(ax: "Axes", values: np.ndarray) -> None:
     ax.set_xscale("log")
-    axes.plain_log_ticks(ax.xaxis, values)
+    series.plain_log_ticks(ax.xaxis, values)
 
 
 def distribution(result: Result | Plan, layer: str, *, ax: "Axes | None" = None) -> "Axes":
@@ -71,7 +70,7 @@ def distribution(result: Result | Plan, layer: str, *, ax: "Axes | None" = None)
     masked, zeros = edges[:-1] < threshold, seen.sparsity_at(0)
     sparsity = seen.sparsity_at(threshold)
 
-    ax = axes.prepared(ax)
+    ax = series.prepared(ax)
     ax.stairs(
         shares * masked, edges, fill=True, color=ORANGE, label=f"masked: {sparsity - zeros:.1%}"
     )
@@ -85,7 +84,7 @@ def distribution(result: Result | Plan, layer: str, *, ax: "Axes | None" = None)
     ax.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     ax.set(xlabel="|input|", ylabel="share of the inputs")
     ax.legend(fontsize="small", edgecolor="none")
-    axes.title(ax, axes.text(layer))
+    series.title(ax, series.text(layer))
     return ax
 
 
@@ -112,27 +111,27 @@ def layer_map(
     if np.isnan(cells).all():
         raise InputError(f"no layer has a {heading} to plot")
 
-    ax = axes.prepared(ax)
-    is_log = value != "sparsity" and axes.suits_log(cells)
+    ax = series.prepared(ax)
+    is_log = value != "sparsity" and series.suits_log(cells)
     # A fixed scale, or a uniform run's differences in the fourth digit would look like structure.
     limits = (0, 1) if value == "sparsity" else None
     norm = "log" if is_log else "linear"
     image = ax.imshow(cells, "viridis", norm, clim=limits, aspect="auto", interpolation="none")
     bar = ax.figure.colorbar(image, ax=ax, pad=0.02)
     if is_log:
-        axes.plain_log_ticks(bar.ax.yaxis, cells)
+        series.plain_log_ticks(bar.ax.yaxis, cells)
     if len(columns) <= 4 and len(rows) <= 12:  # there is room for the numbers
         for (row, column), number in np.ma.ndenumerate(np.ma.masked_invalid(cells)):
             ink = "white" if np.less(image.norm(number), 0.6) else BLACK
             ax.text(column, row, f"{number:.4g}", color=ink, ha="center", va="center")
     are_names = max(map(len, columns)) > 4
     ticks = np.arange(0, len(columns), -(-len(columns) // _MOST_TICKS))
-    ax.set_xticks(ticks, [axes.text(columns[at]) for at in ticks], rotation=90 * are_names)
-    ax.set_yticks(range(len(rows)), [axes.text(row, 30) for row in rows])
+    ax.set_xticks(ticks, [series.text(columns[at]) for at in ticks], rotation=90 * are_names)
+    ax.set_yticks(range(len(rows)), [series.text(row, 30) for row in rows])
     ax.tick_params(length=0, labelsize="small" if len(rows) <= 16 else "x-small")
     ax.spines[:].set_visible(False)
     ax.set_xlabel(across)
-    axes.title(ax, heading.capitalize())
+    series.title(ax, heading.capitalize())
     return ax
 
 
@@ -167,7 +166,7 @@ def tradeoff(
         x = np.union1d(x, [chosen] if chosen else [])
         shares = series.removed(seen, x)
 
-    ax = axes.prepared(ax)
+    ax = series.prepared(ax)
     looks = (("sparsity", BLUE, "-"), ("energy removed", RED, "--"))
     for share, (label, colour, dashes) in zip(shares, looks, strict=True):
         here = f": {share[x == chosen][0]:.1%}" if chosen else ""
@@ -181,7 +180,7 @@ def tradeoff(
     ax.set(xlabel="threshold" if layer is not None else "factor on every threshold", ylim=(0, 1.02))
     ax.grid(axis="y", alpha=0.25)
     ax.legend(fontsize="small", edgecolor="none")
-    axes.title(ax, "What the masks remove" if layer is None else axes.text(layer))
+    series.title(ax, "What the masks remove" if layer is None else series.text(layer))
     return ax
 
 
@@ -217,10 +216,10 @@ def drift(
     updates = history.groupby(["step", "name"])  # a slow step is updated more than once
     running = updates[value].last().unstack().ffill()
     interval = updates[f"interval_{value}"].agg("max" if value == "max" else "last").unstack()
-    groups = series.groups(frame, axes.MOST_SERIES)
+    groups = series.groups(frame, series.MOST_SERIES)
 
-    ax, handles, drawn = axes.prepared(ax), [], []
-    for names, style in zip(groups.values(), axes.styles(), strict=False):
+    ax, handles, drawn = series.prepared(ax), [], []
+    for names, style in zip(groups.values(), series.styles(), strict=False):
         line, marks = running[names].median(axis=1), interval[names].median(axis=1)
         drawn += [line, marks]
         handles.append(
@@ -229,14 +228,14 @@ def drift(
                 *ax.plot(marks, linestyle="", markersize=3.5, alpha=0.6, **style),
             )
         )
-    axes.fit_y_scale(ax, drawn)
+    series.fit_y_scale(ax, drawn)
     if ax.get_yscale() == "linear":  # from zero, or noise would look like drift
         ax.set_ylim(0, 1.05 * ax.get_ylim()[1])
     ax.locator_params(axis="x", integer=True, min_n_ticks=1)
     ax.set_xlabel("step (line: all so far; marks: since the last update)")
     ax.set_ylabel(value if len(groups) == len(frame) else f"median {value}")
-    axes.legend(ax, handles, list(groups))
-    axes.title(ax, f"Drift of the {value}")
+    series.legend(ax, handles, list(groups))
+    series.title(ax, f"Drift of the {value}")
     return ax
 
 
@@ -267,7 +266,7 @@ def quality(
     finite = frame[np.isfinite(frame[metric].astype(float))].sort_values("sparsity")
     dense = list(frame.get(f"dense_{metric}", pd.Series()).dropna()[:1])
 
-    ax, styles = axes.prepared(ax), axes.styles()
+    ax, styles = series.prepared(ax), series.styles()
     for allocate, style in zip(("sensitivity", "uniform"), styles, strict=False):
         rows = finite[finite["allocate"] == allocate]
         if len(rows):
@@ -277,10 +276,10 @@ def quality(
         ax.axhline(score, color=GREY, linewidth=1, linestyle="--", label=f"dense: {score:.4g}")
     if broken := len(frame) - len(finite):
         ax.plot([], [], " ", label=f"not finite: {broken} of {len(frame)}")
-    axes.fit_y_scale(ax, [*finite[metric], *dense])
-    ax.set(xlabel="achieved sparsity", ylabel=_METRICS.get(metric) or axes.text(metric))
+    series.fit_y_scale(ax, [*finite[metric], *dense])
+    ax.set(xlabel="achieved sparsity", ylabel=_METRICS.get(metric) or series.text(metric))
     ax.legend(fontsize="small", edgecolor="none")
-    axes.title(ax, "Quality against sparsity")
+    series.title(ax, "Quality against sparsity")
     return ax
 
 
@@ -318,23 +317,23 @@ def compare(
     if labels is None:
         labels = runs[0].settings.data, runs[1].settings.data
         labels = labels if all(labels) and labels[0] != labels[1] else ("first", "second")
-    groups = series.groups(frame, axes.MOST_SERIES)
+    groups = series.groups(frame, series.MOST_SERIES)
 
-    ax, handles = axes.prepared(ax), []
+    ax, handles = series.prepared(ax), []
     ax.axhline(1, color=GREY, linewidth=0.8)
-    for names, style in zip(groups.values(), axes.styles(), strict=False):
+    for names, style in zip(groups.values(), series.styles(), strict=False):
         layers = frame.loc[names]
         handles += ax.plot(
             layers["position"], layers["ratio"], linestyle="", markersize=4, alpha=0.8, **style
         )
-    axes.fit_y_scale(ax, [*frame["ratio"], 1])
+    series.fit_y_scale(ax, [*frame["ratio"], 1])
     ax.locator_params(axis="x", integer=True, min_n_ticks=1)
     left_out = f" ({total - len(frame)} have no ratio)" if total > len(frame) else ""
     farthest = str(np.log(frame["ratio"]).abs().idxmax())
-    most = f"farthest from 1: {axes.text(farthest, 36)}, {frame['ratio'][farthest]:.3g}"
+    most = f"farthest from 1: {series.text(farthest, 36)}, {frame['ratio'][farthest]:.3g}"
     ax.set(xlabel=f"layer, in model order{left_out}\n{most}", ylabel=f"ratio of the {value}")
-    axes.legend(ax, handles, list(groups))
-    axes.title(ax, f"{axes.text(labels[1], 24)} / {axes.text(labels[0], 24)}")
+    series.legend(ax, handles, list(groups))
+    series.title(ax, f"{series.text(labels[1], 24)} / {series.text(labels[0], 24)}")
     return ax
 
 
@@ -354,7 +353,7 @@ def firing(
         'share of the input channels'
     """
     shares = series.firing_shares(rates, layers)
-    ax, left, rows = axes.prepared(ax), np.zeros(len(shares)), np.arange(len(shares))
+    ax, left, rows = series.prepared(ax), np.zeros(len(shares)), np.arange(len(shares))
     for band, colour in zip(shares, _FIRING_COLOURS, strict=True):
         ax.barh(rows, shares[band], left=left, color=colour, label=band)
         left += shares[band].to_numpy()
@@ -363,7 +362,7 @@ def firing(
     numbers = ax.secondary_yaxis("right")
     numbers.set_yticks(rows, list(extremes))
     numbers.set_ylabel("never | always", fontsize="small")
-    ax.set_yticks(rows, [axes.text(label, 34) for label in shares.index])
+    ax.set_yticks(rows, [series.text(label, 34) for label in shares.index])
     for each in (ax, numbers):
         each.tick_params(axis="y", length=0, labelsize="small" if len(rows) <= 16 else "x-small")
     ax.xaxis.set_major_formatter("{x:.0%}")

@@ -8,8 +8,8 @@ import transformers
 from support import inputs_of, masked_by_hand, tiny, tokens
 from torch.nn.functional import silu
 
+import sparsecal
 from sparsecal._hf.calls import causal_output
-from sparsecal._hf.kernels import fused_obstacle
 
 CACHE_NAME = causal_output()[1]
 LONG = {"max_position_embeddings": 1024}
@@ -110,6 +110,11 @@ def all_masked_by_hand(model, thresholds, prefix=1):
         yield
     for module in banks(model).values():
         del module.forward
+
+
+def fused_obstacle(model):
+    found = sparsecal.decoding(model)
+    return None if found.path == "fused step" else found.reason
 
 
 def step_by_step(model, ids, prompt=3, cache=None, fused=None):

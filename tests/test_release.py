@@ -31,6 +31,7 @@ SURFACES = {
 }
 # None now stands for these defaults, so that a Plan can tell a given argument from a missing one.
 LEFT_TO_THE_PLAN = {"dense_prefix": "1", "clip": "False"}
+IN_NO_DOC = {"Plan.is_held"}
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 with_objects_of_transformers = pytest.mark.skipif(
     Version(version("transformers")) < Version("5.27"), reason="they hold objects of that release"
@@ -39,6 +40,7 @@ with_objects_of_transformers = pytest.mark.skipif(
 
 def each_of(part):
     pairs = [(release, name) for release, surface in SURFACES.items() for name in surface[part]]
+    pairs = [pair for pair in pairs if pair[1] not in IN_NO_DOC]
     return pytest.mark.parametrize(("release", "name"), pairs)
 
 

@@ -17,9 +17,9 @@ from sparsecal._calibration.recorder import Recorder
 from sparsecal._calibration.stream import LoopCalls, LoopStream
 from sparsecal._errors import InputError, name_some, warn
 from sparsecal._model.fingerprint import fingerprint
-from sparsecal._model.hooks import Tap, forget_compiled_graphs
+from sparsecal._model.hooks import Hooks, forget_compiled_graphs
 from sparsecal._model.sites import Site, find_sites, unwrap
-from sparsecal._model.tokens import Positions
+from sparsecal._model.tokens import Tokens
 from sparsecal._run import state_file
 from sparsecal._run.files import PathLike
 from sparsecal._run.layers import (
@@ -34,7 +34,7 @@ from sparsecal._run.record import Recipe, Record, Settings, check_recent
 from sparsecal._run.result import Result
 from sparsecal._run.run import Run
 from sparsecal._run.summary import drift_in_words, metrics_of, warn_of_concerns
-from sparsecal._run.writer import Claim, new_claim
+from sparsecal._run.writer import Writer
 
 _BLOCK = "recent."  # how the keys of a window's blocks begin, in a state dict
 
@@ -101,20 +101,20 @@ class Calibrator:
             recent=check_recent(recent),
         )
         sites, skipped, settings = survey(model, wanted)
-        self._recorder, self._positions = Recorder(sites, skipped), Positions(model)
+        self._recorder, self._tokens = Recorder(sites, skipped), Tokens(model)
         self._recorder.keep_windows(settings.recent)
         self._has_warned_of_drift = False
-        claim = None if output is None else new_claim(output, overwrite, rank, ranks)
-        if claim is not None:
-            make_way(claim, successor_on=unwrap(model))
-            claim.acquire()
+        writer = None if output is None else Writer(output, overwrite, rank, ranks)
+        if writer is not None:
+            make_way(writer, successor_on=unwrap(model))
+            writer.open()
         close_abandoned(unwrap(model))
 
-        passes = LoopCalls(unwrap(model, peft=False), self._recorder, self._positions)
-        self._stream = LoopStream(self._recorder, settings, claim, passes)
-        tap = Tap(self._positions, self._recorder.counters, passes.on_step)
+        passes = LoopCalls(unwrap(model, peft=False), self._recorder, self._tokens)
+        self._stream = LoopStream(self._recorder, settings, writer, passes)
+        hooks = Hooks(self._tokens, self._recorder.counters, passes.on_step)
         forget_compiled_graphs()
-        self._attachment = Attachment(weakref.ref(unwrap(model)), tap, self._stream)
+        self._attachment = Attachment(weakref.ref(unwrap(model)), hooks, self._stream)
         weakref.finalize(self, self._attachment.abandon).atexit = False
         self._stream.start()
 
@@ -228,11 +228,11 @@ class Calibrator:
         """
         if not isinstance(mask, Tensor) or mask.dim() != 2:
             raise InputError("the mask must be a [batch, tokens] tensor, 0 at padding")
-        previous, self._positions.given_mask = self._positions.given_mask, mask
+        previous, self._tokens.given_mask = self._tokens.given_mask, mask
         try:
             yield
         finally:
-            self._positions.given_mask = previous
+            self._tokens.given_mask = previous
 
     def state_dict(self) -> dict[str, Tensor]:
         """This process's counts, for a training checkpoint. Loads with `weights_only=True`.
@@ -324,7 +324,7 @@ class Attachment:
     """A Calibrator's hooks and stream. They outlive an object that its user has let go of."""
 
     model: "weakref.ref[nn.Module]"
-    tap: Tap
+    hooks: Hooks
     stream: LoopStream
     thread: int = field(default_factory=threading.get_ident)
     has_hooks: bool = True
@@ -344,7 +344,7 @@ class Attachment:
         """Its user has dropped it. It stays open only to write files, until a new one comes."""
         self.abandoned = True
         others = (each for each in list(_OPEN) if each is not self and each.has_hooks)
-        if self.stream.claim is None:
+        if self.stream.writer is None:
             self._detach()
             _OPEN.discard(self)
         elif any(each.model == self.model for each in others):
@@ -354,7 +354,7 @@ class Attachment:
     def _detach(self) -> None:
         self.has_hooks = False
         self.stream.recorder.pauses += 1  # a compiled graph may still call in
-        self.tap.remove()
+        self.hooks.remove()
 
 
 _OPEN: set[Attachment] = set()
@@ -367,21 +367,21 @@ def close_abandoned(model: nn.Module) -> None:
             each.close()
 
 
-def make_way(claim: Claim, successor_on: nn.Module | None = None) -> None:
+def make_way(writer: Writer, successor_on: nn.Module | None = None) -> None:
     """Close an earlier Calibrator that holds this folder, if its user has no more need of it.
 
     That is one which the user has let go of. For a new Calibrator on the model `successor_on`, it
     is also one which a notebook cell made when it last ran. Any other keeps its folder.
     """
     for each in list(_OPEN):
-        held = each.stream.claim
-        if held is None or realpath(held.root) != realpath(claim.root):
+        held = each.stream.writer
+        if held is None or realpath(held.root) != realpath(writer.root):
             continue
         if not each.stream.recorder.in_own_process():
             continue
         is_rerun = not each.in_with_block and each.thread == threading.get_ident()
         gives_way = each.abandoned or (successor_on is not None and is_rerun)
-        if gives_way and (claim.overwrite or not each.has_hooks or not each.stream.has_counts()):
+        if gives_way and (writer.overwrite or not each.has_hooks or not each.stream.has_counts()):
             if not each.abandoned and each.model() is not successor_on:
                 warn(f"closing the Calibrator of another model, which was writing to {held.root}")
             each.close()

@@ -17,7 +17,9 @@ from torch import Tensor
 from sparsecal._calibration.tally import BLOCK, LAYOUTS, LOWEST, PEAK, is_occupied, occupied_spans
 from sparsecal._jit.compiling import helper, kernel
 from sparsecal._jit.simd import pointer
-from sparsecal._jit.threads import parallel_for
+from sparsecal._jit.threads import parallel_for, share_threads_with
+
+share_threads_with(torch)
 
 _CHUNK = 1024  # values: few enough that their bins stay in the L1 cache
 _PART_COST = 10_000  # adding one more scratch table takes as long as counting this many values

@@ -35,7 +35,7 @@ class LightningCallback(Callback, *_BASES):  # type: ignore[misc]
         ...         return torch.optim.AdamW(self.parameters())
         >>> callback = sparsecal.LightningCallback(sparsity=0.5, output="runs/a")
         >>> trainer = lightning.Trainer(max_epochs=1, callbacks=[callback], barebones=True)
-        >>> trainer.fit(Module(), batches[0].split(1))
+        >>> trainer.fit(Module(), torch.utils.data.DataLoader(batches[0]))
         >>> round(callback.result().achieved_sparsity, 2)
         0.5
     """

@@ -15,7 +15,7 @@ from sparsecal._calibration.recorder import Recorder, Snapshot
 from sparsecal._calibration.tables import Places, in_background
 from sparsecal._errors import SparsecalWarning, warn
 from sparsecal._model.fingerprint import fingerprint
-from sparsecal._model.tokens import Positions
+from sparsecal._model.tokens import Tokens
 from sparsecal._run import files
 from sparsecal._run.files import History
 from sparsecal._run.fingerprint import moved_on
@@ -23,29 +23,29 @@ from sparsecal._run.layers import sparsity_of
 from sparsecal._run.record import Settings
 from sparsecal._run.run import Run
 from sparsecal._run.summary import Drift, measure_drift
-from sparsecal._run.writer import Claim, ShareClaim, Writer
+from sparsecal._run.writer import Writer
 
 UPDATE_SECONDS = 1.6  # leaves time for the writing, within the promised two
 STATE_SECONDS = 25.0
 
 
 class Stream(ABC):
-    """Decides what to write, and when. With no claim, only a history is kept, in memory.
+    """Decides what to write, and when. With no writer, only a history is kept, in memory.
 
     `LoopStream` follows the user's loop, and `DrivenStream` that of `calibrate`.
     """
 
-    def __init__(self, recorder: Recorder, settings: Settings, claim: Claim | None) -> None:
-        self.recorder, self.settings, self.claim = recorder, settings, claim
+    def __init__(self, recorder: Recorder, settings: Settings, writer: Writer | None) -> None:
+        self.recorder, self.settings, self.writer = recorder, settings, writer
         self.history = History()
         self.failure: OSError | None = None  # of the last update
-        self._writer = None if claim is None else Writer(claim)
+        self._state_is_stale = False  # counts have come since the state was written
         self._ticker = Ticker(UPDATE_SECONDS, self._tick, self.close)
         self._lock = threading.RLock()
         self._closed, self._last_error = False, ""
 
     def start(self) -> None:
-        if self.claim is not None:
+        if self.writer is not None:
             self._ticker.start()
 
     def as_run(self, snapshot: Snapshot, finished: bool = True) -> Run:
@@ -97,17 +97,16 @@ class Stream(ABC):
     def _shut(self) -> None:
         self._closed = True
         self._ticker.cancel()
-        if self.claim is not None:
-            self.claim.release()
+        if self.writer is not None:
+            self.writer.close()
 
     def _tick(self) -> None:
-        writer = self._writer
-        assert writer is not None
+        assert self.writer is not None
         # A warning is raised if the user turns warnings into errors.
         with self._lock, suppress(SparsecalWarning), in_background():
-            is_behind = self.recorder.changed or self.failure or writer.state_is_stale
+            is_behind = self.recorder.changed or self.failure or self._state_is_stale
             try:
-                if is_behind or writer.is_damaged():
+                if is_behind or self.writer.is_damaged():
                     self.update()
             except SparsecalWarning:
                 raise
@@ -120,31 +119,31 @@ class Stream(ABC):
     def _update(self, everything: bool, last: bool = False, finished: bool = False) -> None:
         changed, self.recorder.changed = self.recorder.changed, False
         has_whole_batch = self._has_whole_batch()  # asked first, so that the counts include it
-        run, writer = self.as_run(self._latest(), finished), self._writer
-        if writer is not None and not writer.claim.owns_files:
+        run, writer = self.as_run(self._latest(), finished), self.writer
+        if writer is not None and not writer.owns_files:
             has_counts = any(record.seen for record in run.records)
-            if not has_counts or (not has_whole_batch and writer.claim.would_replace_a_run()):
+            if not has_counts or (not has_whole_batch and writer.would_replace_a_run()):
                 return
         if last or self.history.is_due():
             self._append_history(run)
         if writer is not None:
-            writer.state_is_stale |= changed
+            self._state_is_stale |= changed
             is_due = time.monotonic() > writer.state_written_at + STATE_SECONDS
             with_state = everything or is_due or writer.is_damaged()
             if changed or with_state or self.failure:
                 self._write(run, self._state_of(run) if with_state else None, last)
 
     def _write(self, latest: Run, state: Run | None, last: bool) -> None:
-        assert self._writer is not None
+        assert self.writer is not None
         try:
-            self._writer.write(latest, state)
+            self.writer.write(latest, state)
         except OSError as error:
             is_new = self.failure is None
-            self.failure = files.write_error(self._writer.claim.folder, error)
+            self.failure = files.write_error(self.writer.folder, error)
             if is_new or last:
                 self._report(self.failure)
         else:
-            self.failure = None
+            self.failure, self._state_is_stale = None, self._state_is_stale and state is None
 
     def _append_history(self, run: Run) -> None:
         thresholds, maxima, target = run.thresholds, run.max_values, run.settings.sparsity
@@ -203,8 +202,8 @@ class LoopCalls:
     ends when the layer that began it is called again.
     """
 
-    def __init__(self, model: nn.Module, recorder: Recorder, positions: Positions) -> None:
-        self._model, self._recorder, self._positions = model, recorder, positions
+    def __init__(self, model: nn.Module, recorder: Recorder, tokens: Tokens) -> None:
+        self._model, self._recorder, self._tokens = model, recorder, tokens
         self._first_layer: Places | None = None
         self.forget_kinds()
         recorder.on_input = self._on_input
@@ -237,7 +236,7 @@ class LoopCalls:
                 self._without_grad = True
 
     def _on_input(self, layer: Places) -> None:
-        if self._positions.is_open:
+        if self._tokens.is_open:
             self._follow_calls()
             return
         if layer == self._first_layer:
@@ -260,9 +259,9 @@ class LoopStream(Stream):
     """Commits at every update, since it cannot tell where the loop's batches end."""
 
     def __init__(
-        self, recorder: Recorder, settings: Settings, claim: Claim | None, passes: LoopCalls
+        self, recorder: Recorder, settings: Settings, writer: Writer | None, passes: LoopCalls
     ) -> None:
-        super().__init__(recorder, settings, claim)
+        super().__init__(recorder, settings, writer)
         self.passes = passes
         self.optimizer_step: int | None = None  # a trainer's callback keeps it up to date
         self._between_passes = False
@@ -315,19 +314,19 @@ class LoopStream(Stream):
         return run.settings.steps if self.optimizer_step is None else self.optimizer_step
 
     def _write_last(self) -> None:
-        if self.claim is not None:
+        if self.writer is not None:
             self.with_drift()
         self._update(everything=True, last=True, finished=True)
-        claim = self.claim
-        if claim is None or self.failure:
+        writer = self.writer
+        if writer is None or self.failure:
             return
-        if isinstance(claim, ShareClaim) and not claim.owns_files:
+        if writer.ranks > 1 and not writer.owns_files:
             # The others can pool only when this rank has a share too, even an empty one.
-            claim.wait_for_other_ranks()
-            if not claim.would_replace_a_run():
+            writer.wait_for_other_ranks()
+            if not writer.would_replace_a_run():
                 self._write(run := self.as_run(self._latest()), run, last=True)
-        if not claim.owns_files:
+        if not writer.owns_files:
             if self._between_passes:
-                warn(f"no call of the model came to its end, so the run in {claim.root} is kept")
-        elif isinstance(claim, ShareClaim) and not self.failure:
-            claim.pool_if_last()
+                warn(f"no call of the model came to its end, so the run in {writer.root} is kept")
+        elif writer.ranks > 1 and not self.failure:
+            writer.pool_if_last()

@@ -74,10 +74,8 @@ class CalibrationCallback(Callback, TrainerCallback):
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._started.begin_step()
 
-    def on_step_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        self._started.end_step(state.global_step)
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._started.end_step(self._trainer.state.global_step)
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any

@@ -7,7 +7,8 @@ import signal
 import sys
 import warnings
 from collections.abc import Callable
-from functools import wraps
+from dataclasses import fields, is_dataclass
+from inspect import Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,11 +17,6 @@ from typer.core import TyperGroup
 
 from sparsecal import __version__
 from sparsecal._cli import evaluate, export, generate, run, show
-from sparsecal._cli import evaluate as sweep
-from sparsecal._cli import export as ship
-from sparsecal._cli import run as merge
-from sparsecal._cli import show as compare
-from sparsecal._cli import show as report
 from sparsecal._cli.console import TRACEBACK_VARIABLE, explain, note
 from sparsecal._errors import InputError, SparsecalWarning
 from sparsecal._machine import cpu_quota
@@ -60,29 +56,50 @@ app = typer.Typer(
 )
 
 
-def _with_home_expanded(command: Callable[..., None]) -> Callable[..., None]:
+def _for_typer(command: Callable[..., None]) -> Callable[..., None]:
+    """The command with the fields of each dataclass as flags, and with `~` expanded in paths."""
+    parameters = signature(command).parameters.values()
+    groups: dict[str, Any] = {
+        each.name: each.annotation for each in parameters if is_dataclass(each.annotation)
+    }
+
     def expanded(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(expanded, value))
         return as_path(value) if isinstance(value, Path) else value
 
-    return wraps(command)(lambda **flags: command(**{k: expanded(v) for k, v in flags.items()}))
+    def flat(**given: Any) -> None:
+        flags = {name: expanded(value) for name, value in given.items()}
+        for name, kind in groups.items():
+            flags[name] = kind(**{each.name: flags.pop(each.name) for each in fields(kind)})
+        command(**flags)
+
+    flags = [
+        flag.replace(kind=flag.KEYWORD_ONLY)
+        for each in parameters
+        for flag in (
+            signature(each.annotation).parameters.values() if each.name in groups else [each]
+        )
+    ]
+    flat.__doc__, flat.__annotations__ = command.__doc__, {f.name: f.annotation for f in flags}
+    flat.__signature__ = Signature(flags)  # type: ignore[attr-defined]
+    return flat
 
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "run": run.run,
     "show": show.show,
-    "compare": compare.compare,
-    "merge": merge.merge,
+    "compare": show.compare,
+    "merge": run.merge,
     "eval": evaluate.evaluate,
-    "sweep": sweep.sweep,
-    "report": report.report,
-    "ship": ship.ship,
+    "sweep": evaluate.sweep,
+    "report": show.report,
+    "ship": export.ship,
     "generate": generate.generate,
     "export": export.export,
 }
 for _name, _command in _COMMANDS.items():
-    app.command(_name)(_with_home_expanded(_command))
+    app.command(_name)(_for_typer(_command))
 
 
 def _print_version(wanted: bool) -> None:

@@ -9,9 +9,7 @@ from typer import Option
 from sparsecal._cli import options as o
 from sparsecal._cli.console import note, print_json, print_table, progress
 from sparsecal._cli.inputs import (
-    Text,
     check_output,
-    device_for,
     find_checkpoint,
     is_other_model,
     load_weights,
@@ -21,23 +19,29 @@ from sparsecal._cli.inputs import (
     open_exported,
     open_run,
 )
-from sparsecal._data import SCORING_TEXT, Source
+from sparsecal._cli.text import ScoredText, Text
 from sparsecal._errors import InputError, check_sparsity, warn
+from sparsecal._run.exports import is_export
 from sparsecal._run.files import EVALUATION, SWEEP
-from sparsecal._run.manifest import is_export
 from sparsecal._run.result import Result
 from sparsecal._run.run import Run
-from sparsecal._run.scores import Evaluation, budget_of, search, write_scores
+from sparsecal._run.scores import Evaluation, budget_of, write_scores
 from sparsecal._run.writer import save_run
 
 if TYPE_CHECKING:
     from sparsecal._hf.checkpoint import Checkpoint
-    from sparsecal._run.scores import Evaluation
 
 
-def warn_if_seen(result: Run, text: Text) -> None:
-    if text.source.name() == result.settings.data:
+def _opened(
+    run: Run, model: str | None, text: Text, loading: o.Loading, weights: Any, dense_prefix: Any
+) -> tuple["Checkpoint", list[Any], Any]:
+    """The run's checkpoint, the batches to score on, and the model."""
+    if text.source.name() == run.settings.data:
         warn("this is the text that the run was calibrated on: the scores may be too good")
+    checkpoint = open_checkpoint(run, model, loading.trust_remote_code)
+    batches = checkpoint.batches(text.windows(checkpoint, dense_prefix), text.batch_size)
+    loading.suit(weights)
+    return checkpoint, batches, load_weights(checkpoint, loading)
 
 
 def is_runs_own(result: Run, checkpoint: "Checkpoint", model: Any) -> bool:
@@ -50,8 +54,8 @@ def is_runs_own(result: Run, checkpoint: "Checkpoint", model: Any) -> bool:
 
 
 def described(
-    scores: "Evaluation", text: Text, checkpoint: "Checkpoint", model: Any, dtype: str
-) -> "Evaluation":
+    scores: Evaluation, text: Text, checkpoint: "Checkpoint", model: Any, dtype: str
+) -> Evaluation:
     """With the name of the data, and the bits that `generate` would read with the same flags."""
     from sparsecal._hf.placement import DTYPES
 
@@ -61,7 +65,7 @@ def described(
     return replace(scores, data=text.source.describe(), bits_read=bits)
 
 
-def _rows(scores: "Evaluation") -> list[tuple[str, str]]:
+def _rows(scores: Evaluation) -> list[tuple[str, str]]:
     from sparsecal._report.tables import both_shares
 
     rows = [("sparsity", both_shares(scores.sparsity, scores.overall_sparsity, ".4f"))]
@@ -82,7 +86,7 @@ def _rows(scores: "Evaluation") -> list[tuple[str, str]]:
     return rows
 
 
-def _print(scores: "Evaluation", as_json: bool, layers: bool) -> None:
+def _print(scores: Evaluation, as_json: bool, layers: bool) -> None:
     if as_json:
         print_json(asdict(scores))
     else:
@@ -91,14 +95,8 @@ def _print(scores: "Evaluation", as_json: bool, layers: bool) -> None:
 
 
 def _of_export(
-    folder: Path,
-    original: str | None,
-    trust_remote_code: bool,
-    text: Text,
-    batch_size: int,
-    simulate: str | None,
-    **loading: Any,
-) -> "Evaluation":
+    folder: Path, original: str | None, text: Text, loading: o.Loading, simulate: str | None
+) -> Evaluation:
     """The exported weights and masks, against the model that they were made from."""
     from sparsecal import _evaluate as scoring
     from sparsecal._hf.placement import DTYPES
@@ -109,9 +107,9 @@ def _of_export(
     options = own.config.quantization_config
     if not (original := original or options.get("original")):
         raise InputError(f"{folder} names no model on the Hub: give the original with -m")
-    checkpoint = find_checkpoint(original, trust_remote_code)
-    loading["device"] = device_for(options["weights"], loading["device"])
-    reference = load_weights(checkpoint, **loading)
+    checkpoint = find_checkpoint(original, loading.trust_remote_code)
+    loading.suit(options["weights"])
+    reference = load_weights(checkpoint, loading)
     if has_other_weights(find_sites(reference), options.get("fingerprint")):
         warn(
             f"{folder} was made from other weights than {original}'s, so the scores cover that too"
@@ -120,77 +118,43 @@ def _of_export(
     sparse = open_exported(folder, dtype)
     sparse.to("cpu" if reference.device.type == "meta" else reference.device)
     prefix = sparse.config.quantization_config["dense_prefix"]
-    batches = progress(own.batches(text.windows(own, prefix), batch_size), "scoring")
+    batches = progress(own.batches(text.windows(own, prefix), text.batch_size), "scoring")
     scores = scoring.evaluate(sparse, None, batches, reference=reference, simulate=simulate)
-    return described(scores, text, own, sparse, loading["dtype"])
+    return described(scores, text, own, sparse, loading.dtype)
 
 
 def evaluate(
     run: o.RunOrExport,
-    data: o.Data = None,
+    *,
     sparsity: o.OtherSparsity = None,
     layers: Annotated[bool, Option("--layers", help="Print each layer's sparsity too.")] = False,
     weights: o.Weights = None,
     simulate: o.Simulate = None,
-    clip: o.Clip = False,
-    dense_prefix: o.DensePrefix = 1,
-    include: o.Include = None,
-    exclude: o.Exclude = None,
-    dataset: o.Dataset = None,
-    dataset_config: o.DatasetConfig = None,
-    split: o.Split = None,
-    text_column: o.TextColumn = None,
-    encoding: o.Encoding = None,
-    chat_template_kwargs: o.ChatTemplateKwargs = None,
-    assistant_only: o.AssistantOnly = False,
-    num_samples: o.NumSamples = None,
-    seq_len: o.SeqLen = None,
-    batch_size: o.BatchSize = 1,
-    sampling: o.Sampling = "even",
-    seed: o.Seed = 0,
+    masking: o.Masking,
+    text: ScoredText,
     model: o.Model = None,
-    dtype: o.Dtype = "auto",
-    device: o.Device = None,
-    max_memory: o.MaxMemory = None,
-    trust_remote_code: o.TrustRemoteCode = False,
+    loading: o.Loading,
     json: o.Json = False,
 ) -> None:
     """Measure what a run's masks, or an exported model, lose on held-out text."""
-    source = Source(
-        tuple(data or ()), dataset, dataset_config, split, text_column, encoding, assistant_only
-    )
-    source = replace(source, template_options=chat_template_kwargs or {})
-    text = Text(source, num_samples, seq_len, sampling, seed).checked(SCORING_TEXT)
     if is_export(run):
-        if any([sparsity is not None, weights, clip, dense_prefix != 1, include, exclude]):
+        if sparsity is not None or weights or masking != o.Masking():
             raise InputError(f"{run} is an export: its weights and its plan cannot be changed")
-        loading = {"dtype": dtype, "device": device, "max_memory": max_memory}
-        found = _of_export(run, model, trust_remote_code, text, batch_size, simulate, **loading)
-        _print(found, json, layers)
+        _print(_of_export(run, model, text, loading, simulate), json, layers)
         return
-    result, device = open_run(run, sparsity), device_for(weights, device)
-    warn_if_seen(result, text)
-    checkpoint = open_checkpoint(result, model, trust_remote_code)
-    batches = checkpoint.batches(text.windows(checkpoint, dense_prefix), batch_size)
+    result = open_run(run, sparsity)
+    checkpoint, batches, loaded = _opened(
+        result, model, text, loading, weights, masking.dense_prefix
+    )
 
     from sparsecal import _evaluate as scoring
 
-    loaded = load_weights(checkpoint, dtype, device, max_memory)
     is_own = is_runs_own(result, checkpoint, loaded)
-    scores = scoring.evaluate(
-        loaded,
-        Result(result),
-        progress(batches, "scoring"),
-        dense_prefix=dense_prefix,
-        clip=clip,
-        include=include,
-        exclude=exclude,
-        simulate=simulate,
-        weights=weights,
-    )
-    scores = described(scores, text, checkpoint, loaded, dtype)
+    options: dict[str, Any] = vars(masking) | {"simulate": simulate, "weights": weights}
+    scores = scoring.evaluate(loaded, Result(result), progress(batches, "scoring"), **options)
+    scores = described(scores, text, checkpoint, loaded, loading.dtype)
     _print(scores, json, layers)
-    altered = weights or clip or include or exclude or dense_prefix != 1 or not is_own
+    altered = weights or masking != o.Masking() or not is_own
     altered = altered or scores.simulate != result.settings.simulate
     if result.folder is None and result.settings.sparsity is None:
         note(f"These scores are not stored: {run} is no folder of sparsecal's.")
@@ -251,6 +215,7 @@ def _print_rows(rows: list[Row]) -> None:
 
 def sweep(
     run: o.RunFolder,
+    *,
     sparsity: Annotated[
         list[float] | None,
         Option("--sparsity", "-s", help="A target to score; repeatable. By default 0.2 to 0.7."),
@@ -268,26 +233,11 @@ def sweep(
     ] = None,
     include: o.Include = None,
     exclude: o.Exclude = None,
-    data: o.Data = None,
     weights: o.Weights = None,
     dense_prefix: o.DensePrefix = 1,
-    dataset: o.Dataset = None,
-    dataset_config: o.DatasetConfig = None,
-    split: o.Split = None,
-    text_column: o.TextColumn = None,
-    encoding: o.Encoding = None,
-    chat_template_kwargs: o.ChatTemplateKwargs = None,
-    assistant_only: o.AssistantOnly = False,
-    num_samples: o.NumSamples = None,
-    seq_len: o.SeqLen = None,
-    batch_size: o.BatchSize = 1,
-    sampling: o.Sampling = "even",
-    seed: o.Seed = 0,
+    text: ScoredText,
     model: o.Model = None,
-    dtype: o.Dtype = "auto",
-    device: o.Device = None,
-    max_memory: o.MaxMemory = None,
-    trust_remote_code: o.TrustRemoteCode = False,
+    loading: o.Loading,
     overwrite: o.Overwrite = False,
     json: o.Json = False,
 ) -> None:
@@ -301,42 +251,29 @@ def sweep(
     folder = output or new_folder()
     if budget is not None:
         check_output(folder, overwrite)
-    source = Source(
-        tuple(data or ()), dataset, dataset_config, split, text_column, encoding, assistant_only
-    )
-    source = replace(source, template_options=chat_template_kwargs or {})
-    text = Text(source, num_samples, seq_len, sampling, seed).checked(SCORING_TEXT)
-    result, device = open_run(run), device_for(weights, device)
-    warn_if_seen(result, text)
+    result = open_run(run)
 
-    from sparsecal._evaluate import TARGETS, sweep_rows, variants, with_weights
+    from sparsecal._evaluate import TARGETS, sweep_rows, swept, with_weights
     from sparsecal._masking.score import score_runs
 
     # The layers are chosen in the run itself, so that the one that is written needs no flags.
     chosen = result.narrowed(include, exclude)
-    candidates = variants(chosen, targets or TARGETS)
+    chosen.require_counts("give another sparsity")
     if result.settings.correct:
         note("The learned bias fits one target only, so the sweep leaves it out.")
     if isinstance(result.settings.sparsity, tuple):
         note("The sweep gives the whole model one target, in place of the run's globs.")
-    checkpoint = open_checkpoint(result, model, trust_remote_code)
-    batches = checkpoint.batches(text.windows(checkpoint, dense_prefix), batch_size)
-    loaded = load_weights(checkpoint, dtype, device, max_memory)
+    checkpoint, batches, loaded = _opened(result, model, text, loading, weights, dense_prefix)
     masked, reference = with_weights(loaded, None, weights)
     chosen = _naming(chosen, checkpoint.name)
 
-    def score(runs: list[Run], label: str) -> list[Scored]:
-        shown = progress(batches, label)
+    def score(runs: list[Run]) -> list[Evaluation]:
+        shown = progress(batches, f"scoring {runs[0].settings.sparsity}" if budget else "scoring")
         scores = score_runs(masked, runs, shown, reference=reference, dense_prefix=dense_prefix)
-        found = (described(each, text, checkpoint, loaded, dtype) for each in scores)
-        return list(zip(runs, found, strict=True))
+        return [described(each, text, checkpoint, loaded, loading.dtype) for each in scores]
 
-    if budget is None:
-        scored, best = score(candidates, "scoring"), None
-    else:
-        found = search(lambda at: score(variants(chosen, [at])[:1], f"scoring {at}")[0][1], budget)
-        pairs = {at: (variants(chosen, [at])[0], scores) for at, scores in found.tried.items()}
-        scored, best = list(pairs.values()), pairs[found.best] if found.best else None
+    scored = swept(chosen, budget or targets or TARGETS, score)
+    best = next((each for each in reversed(scored) if budget and budget.allows(each[1])), None)
     flags: Row = {"weights": weights} if weights else {}  # that a run does not remember
     flags |= {} if dense_prefix == 1 else {"dense_prefix": dense_prefix}
     rows = [row | {"data": text.source.describe()} | flags for row in sweep_rows(scored)]

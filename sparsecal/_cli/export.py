@@ -1,6 +1,5 @@
 """sparsecal export, and ship"""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,10 +14,10 @@ from sparsecal._cli.inputs import (
     open_checkpoint,
     open_run,
 )
-from sparsecal._data import CALIBRATION_TEXT, SCORING_TEXT, Source
+from sparsecal._cli.text import Data
 from sparsecal._errors import InputError, require, warn
+from sparsecal._run.exports import check_destination, files_of_export
 from sparsecal._run.files import MAX_VALUES, STATE, THRESHOLDS, rank_folders
-from sparsecal._run.manifest import check_destination, files_of_export
 from sparsecal._run.result import Result
 from sparsecal._run.run import Run
 from sparsecal._shipping.order import DEFAULT_MAX_KL, DEFAULT_TOKENS, order_of
@@ -63,6 +62,7 @@ def _example(model: Any) -> dict[str, Any]:
 
 def export(
     run: o.RunFolder,
+    *,
     format: Annotated[
         Literal["hf", "mnn", "onnx"],
         Option(
@@ -76,10 +76,7 @@ def export(
     ] = None,
     weights: o.Weights = None,
     sparsity: o.OtherSparsity = None,
-    clip: o.Clip = False,
-    dense_prefix: o.DensePrefix = 1,
-    include: o.Include = None,
-    exclude: o.Exclude = None,
+    masking: o.Masking,
     model: o.Model = None,
     dtype: Annotated[
         Literal["fp32", "fp16", "bf16"] | None,
@@ -100,14 +97,8 @@ def export(
     if (weights or max_shard_size) and format != "hf":
         raise InputError(f"--{'weights' if weights else 'max-shard-size'} needs --format hf")
     output = output or (run if run.is_dir() else run.parent) / format
-    options: dict[str, Any] = {
-        "clip": clip,
-        "dense_prefix": dense_prefix,
-        "include": include,
-        "exclude": exclude,
-    }
     if format == "mnn":
-        if clip or include or exclude or model or dense_prefix != 1 or dtype not in (None, "fp32"):
+        if masking != o.Masking() or model or dtype not in (None, "fp32"):
             raise InputError(
                 "MNN's files hold no model: --clip, --dense-prefix, --include, --exclude, --model "
                 "and --dtype need --format onnx or hf"
@@ -121,13 +112,13 @@ def export(
         from sparsecal._hf.kernels import forecast
         from sparsecal._masking.resolve import resolve_plan
         from sparsecal._model.sites import find_sites
-        from sparsecal._shipping.export import DEFAULT_SHARD_SIZE, check_shard_size, export_hf
+        from sparsecal._shipping.write import DEFAULT_SHARD_SIZE, check_shard_size, export_hf
 
         check_shard_size(shard_size := max_shard_size or DEFAULT_SHARD_SIZE)
         result = open_run(run, sparsity)
         checkpoint = open_checkpoint(result, model, trust_remote_code)
-        loaded = load_weights(checkpoint, dtype or checkpoint.own_dtype, "cpu")
-        plan = resolve_plan(result, find_sites(loaded), **options)
+        loaded = load_weights(checkpoint, o.Loading(dtype or checkpoint.own_dtype, "cpu"))
+        plan = resolve_plan(result, find_sites(loaded), **vars(masking))
         writing = {"tokenizer": checkpoint.tokenizer, "max_shard_size": shard_size}
         export_hf(loaded, plan, output, weights, overwrite=True, **writing)
         note(f"One sequence decodes {forecast(loaded, plan, weights)}.")
@@ -138,14 +129,13 @@ def export(
         _check_free(path, overwrite)
         require("onnxscript", "onnx")
         result = open_run(run, sparsity)
-        loaded = load_weights(
-            open_checkpoint(result, model, trust_remote_code), dtype or "fp32", "cpu"
-        )
+        checkpoint = open_checkpoint(result, model, trust_remote_code)
+        loaded = load_weights(checkpoint, o.Loading(dtype or "fp32", "cpu"))
         note("Tracing the model, which can take minutes.")
 
         from sparsecal._onnx.export import export_onnx
 
-        files = export_onnx(loaded, Result(result), _example(loaded), path, **options)
+        files = export_onnx(loaded, Result(result), _example(loaded), path, **vars(masking))
     if json:
         print_json({"format": format, "files": [str(file) for file in files]})
     else:
@@ -153,9 +143,9 @@ def export(
 
 
 def ship(
+    *,
     model: Annotated[str, Option("--model", "-m", help="Hub id or folder.")],
     output: Annotated[Path, Option("--output", "-o", help="The folder to write.")],
-    data: o.Data = None,
     max_kl: Annotated[
         float, Option(help="The budget: the mean KL to the original, for each decoded token.")
     ] = DEFAULT_MAX_KL,
@@ -176,33 +166,23 @@ def ship(
         Path | None,
         Option(help="Where to keep the run and the page. By default in sparsecal-runs, beside -o."),
     ] = None,
-    dataset: o.Dataset = None,
-    dataset_config: o.DatasetConfig = None,
-    split: o.Split = None,
-    text_column: o.TextColumn = None,
-    encoding: o.Encoding = None,
-    chat_template_kwargs: o.ChatTemplateKwargs = None,
-    seq_len: o.SeqLen = None,
+    text: Data,
     overwrite: o.Overwrite = False,
     json: o.Json = False,
 ) -> None:
     """Export the fastest form of a model that stays within a budget, with the evidence."""
     order = order_of(output, max_kl, weights, max_memory, tokens, run, overwrite)
     check_output(order.folder.parent, overwrite=True)
-    paths = tuple(data or (() if dataset else (CALIBRATION_TEXT, SCORING_TEXT)))
-    source = Source(paths, dataset, dataset_config, split, text_column, encoding)
-    source = replace(source, template_options=chat_template_kwargs or {})
-    source.check()
-    if not (data or dataset):
+    if not (text.data or text.dataset):
         note("No -d was given, so the budget holds for the bundled text, and may not for yours.")
     checkpoint = find_checkpoint(model, trust_remote_code=False)
 
     from sparsecal._report.candidates import rows_of
     from sparsecal._shipping.ship import batches_from, fulfil, load_original
 
-    batches = batches_from(source, checkpoint, tokens, seq_len)
+    batches = batches_from(text.source, checkpoint, tokens, text.seq_len)
     original = load_original(checkpoint, order)
-    named = "own files" if data else source.describe()  # for the card: a name may be private
+    named = "own files" if text.data else text.source.describe()  # a file's name may be private
     frame = fulfil(order, original, checkpoint.tokenizer, batches, named, progress, note)
     if json:
         print_json({"rows": frame.to_dict("records"), "folder": str(output), **frame.attrs})

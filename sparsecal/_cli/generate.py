@@ -2,14 +2,13 @@
 
 import math
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from sparsecal._cli import options as o
 from sparsecal._cli.console import print_json, print_table
 from sparsecal._cli.inputs import (
-    device_for,
     load_weights,
     open_checkpoint,
     open_export_checkpoint,
@@ -17,7 +16,7 @@ from sparsecal._cli.inputs import (
 )
 from sparsecal._data import encode_prompt
 from sparsecal._errors import InputError
-from sparsecal._run.manifest import is_export
+from sparsecal._run.exports import is_export
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -86,6 +85,7 @@ def _print_figures(figures: dict[str, Any]) -> None:
 
 def generate(
     run: o.RunOrExport,
+    *,
     prompt: Annotated[str, Option("--prompt", "-p", help="The text to continue.")],
     chat: Annotated[bool, Option("--chat", help="Put the prompt in the chat template.")] = False,
     chat_template_kwargs: o.ChatTemplateKwargs = None,
@@ -95,17 +95,9 @@ def generate(
     seed: Annotated[int, Option(min=0, max=2**63 - 1, help="Seeds the sampling.")] = 0,
     dense: Annotated[bool, Option("--dense", help="No masks or kernels, to compare.")] = False,
     sparsity: o.OtherSparsity = None,
-    clip: o.Clip = False,
-    dense_prefix: o.DensePrefix = 1,
-    include: o.Include = None,
-    exclude: o.Exclude = None,
+    masking: o.Masking,
     model: o.Model = None,
-    dtype: Annotated[
-        Literal["auto", "fp32", "fp16", "bf16"], Option(help="auto: the checkpoint's.")
-    ] = "auto",
-    device: o.Device = None,
-    max_memory: o.MaxMemory = None,
-    trust_remote_code: o.TrustRemoteCode = False,
+    loading: o.Loading,
     json: o.Json = False,
 ) -> None:
     """Continue a prompt with the sparse kernels, and report the speed and sparsity."""
@@ -113,21 +105,15 @@ def generate(
         raise InputError(f"--temperature must be 0, or finite and from 1e-6, not {temperature}")
     if chat_template_kwargs and not chat:
         raise InputError("--chat-template-kwargs needs --chat")
-    options: dict[str, Any] = {
-        "dense_prefix": dense_prefix,
-        "clip": clip,
-        "include": include,
-        "exclude": exclude,
-    }
     if not is_export(run):
         result = open_run(run, sparsity)
-        checkpoint = open_checkpoint(result, model, trust_remote_code)
-    elif any([sparsity is not None, model, max_memory, dense_prefix != 1, clip, include, exclude]):
+        checkpoint = open_checkpoint(result, model, loading.trust_remote_code)
+    elif sparsity is not None or model or loading.max_memory or masking != o.Masking():
         raise InputError(f"{run} is an export: its model and its plan cannot be changed")
     else:
         result, checkpoint = None, open_export_checkpoint(run)
     prompt_ids = _encode(checkpoint, prompt, chat, chat_template_kwargs, max_new_tokens)
-    device = device_for(weights, device)
+    loading.suit(weights)
 
     import torch
     from transformers import TextStreamer
@@ -140,14 +126,14 @@ def generate(
     from sparsecal._shipping.race import Stopwatch, decoded_sparsity
 
     if result is None:
-        network = load_export(run, weights, dtype, device)
+        network = load_export(run, weights, loading.dtype, loading.device)
         _require_causal(network, checkpoint.name)
     else:
-        network = load_weights(
-            checkpoint, checkpoint.own_dtype if dtype == "auto" else dtype, device, max_memory
-        )
+        if loading.dtype == "auto":
+            loading.dtype = checkpoint.own_dtype
+        network = load_weights(checkpoint, loading)
         _require_causal(network, checkpoint.name)
-        sparse_from(network, resolve_plan(result, find_sites(network), **options), weights)
+        sparse_from(network, resolve_plan(result, find_sites(network), **vars(masking)), weights)
     if dense:
         make_dense(network)
 

@@ -1,19 +1,17 @@
-"""From flags to a run, a model and batches of text."""
+"""From flags to a run and a model."""
 
 import os
 import tempfile
 import time
-from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from sparsecal._cli.console import note
-from sparsecal._data import Source, Windows, draw_windows
+from sparsecal._cli.options import Loading
 from sparsecal._errors import InputError, check_sparsity, warn
+from sparsecal._run.exports import is_export
 from sparsecal._run.files import check_free, write_error
-from sparsecal._run.manifest import is_export
-from sparsecal._run.plan import PROMPT, DensePrefix
 from sparsecal._run.run import Run
 from sparsecal._run.store import load_run
 
@@ -22,42 +20,6 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 _RUNS = Path("calibration_data", "runs")
-
-
-@dataclass(frozen=True)
-class Text:
-    """The flags that choose windows of text."""
-
-    source: Source
-    count: int | None
-    seq_len: int | None
-    sampling: Literal["random", "even", "first"]
-    seed: int
-
-    def checked(self, default: Path) -> "Text":
-        """With the bundled text if no other was named."""
-        source = self.source
-        if not source.paths and source.dataset is None:
-            source = replace(source, paths=(default,))
-        source.check()
-        return replace(self, source=source)
-
-    def windows(self, checkpoint: "Checkpoint", dense_prefix: DensePrefix = 1) -> Windows:
-        marks_replies = dense_prefix == PROMPT and not checkpoint.config.is_encoder_decoder
-        windows = draw_windows(
-            replace(self.source, marks_replies=marks_replies),
-            checkpoint.tokenizer,
-            count=self.count,
-            length=checkpoint.seq_len(self.seq_len),
-            seed=self.seed,
-            sampling=self.sampling,
-            vocabulary=checkpoint.vocabulary,
-        )
-        if self.count is not None and len(windows) < self.count:
-            warn(f"the text holds only {len(windows)} of the {self.count} windows asked for")
-        note(f"data: {self.source.describe()}, {windows.describe()}")
-        note(f"layout: {windows.layout}")
-        return windows
 
 
 def open_run(folder: Path, sparsity: float | None = None) -> Run:
@@ -88,7 +50,7 @@ def find_checkpoint(name: str, trust_remote_code: bool) -> "Checkpoint":
 
 
 def open_export_checkpoint(folder: Path) -> "Checkpoint":
-    import_module("sparsecal._loaded.quantizer")  # transformers then needs no code from the folder
+    import_module("sparsecal._hf.loading")  # transformers then needs no code from the folder
     return find_checkpoint(str(folder), trust_remote_code=False)
 
 
@@ -123,25 +85,15 @@ def is_other_model(result: Run, checkpoint: "Checkpoint") -> bool:
     return bool(result.settings.recipe.pretrained) and checkpoint.name != result.settings.model
 
 
-def load_weights(
-    checkpoint: "Checkpoint",
-    dtype: str,
-    device: str | None,
-    max_memory: str | None = None,
-) -> Any:
+def load_weights(checkpoint: "Checkpoint", loading: Loading) -> Any:
     """Load the weights, and say where they are."""
     from sparsecal._hf.placement import Placement
 
-    model = checkpoint.load(Placement(dtype, device, max_memory))
+    model = checkpoint.load(Placement(loading.dtype, loading.device, loading.max_memory))
     precision = str(model.dtype).removeprefix("torch.")
-    details = ", ".join([*checkpoint.notes, f"{precision} on {device or model.device}"])
+    details = ", ".join([*checkpoint.notes, f"{precision} on {loading.device or model.device}"])
     note(f"model: {checkpoint.name}, {details}")
     return model
-
-
-def device_for(weights: str | None, device: str | None) -> str | None:
-    """Rounded weights have their kernels on the CPU, so that becomes the default."""
-    return device or ("cpu" if weights else None)
 
 
 def new_folder() -> Path:

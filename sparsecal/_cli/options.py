@@ -1,6 +1,7 @@
-"""Flags that several commands share."""
+"""Flags that several commands share. A parameter that is a dataclass stands for its fields."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -24,34 +25,8 @@ OtherSparsity = Annotated[
 Model = Annotated[
     str | None, Option("--model", "-m", help="Hub id or folder. By default, the run's.")
 ]
-Dtype = Annotated[
-    Literal["auto", "fp32", "fp16", "bf16"],
-    Option(help="auto: the checkpoint's, or fp32 on a CPU that is slow at it if the model fits."),
-]
-Device = Annotated[
-    str | None,
-    Option(help="cpu, cuda, cuda:1, mps... or auto to spread and offload. By default, the best."),
-]
-MaxMemory = Annotated[
-    str | None, Option(help="With --device auto: room for weights on each device, such as 8GB.")
-]
 TrustRemoteCode = Annotated[
     bool, Option("--trust-remote-code", help="Allow the model's own Python code to run.")
-]
-
-Data = Annotated[
-    list[Path] | None,
-    Option("--data", "-d", help="A file or folder; repeatable. By default, the bundled text."),
-]
-Dataset = Annotated[str | None, Option(help="A dataset of the datasets library, instead of -d.")]
-DatasetConfig = Annotated[str | None, Option(help="The dataset's configuration.")]
-Split = Annotated[str | None, Option(help="The dataset's split, or a slice such as train[:30].")]
-TextColumn = Annotated[
-    list[str] | None,
-    Option(help="The column to read, if the layout is not recognised; or QUESTION,ANSWER."),
-]
-AssistantOnly = Annotated[
-    bool, Option("--assistant-only", help="Score only the replies in the chats.")
 ]
 
 
@@ -68,22 +43,6 @@ ChatTemplateKwargs = Annotated[
     Any,
     Option(parser=_template_options, metavar="JSON", help="Variables for the chat template."),
 ]
-Encoding = Annotated[str | None, Option(help="The files' encoding, if not UTF-8.")]
-NumSamples = Annotated[
-    int | None,
-    Option(
-        "--num-samples", "-n", min=1, help="Windows to use. By default 16, or more of short chats."
-    ),
-]
-SeqLen = Annotated[
-    int | None, Option(min=2, help="Tokens a window. By default 512, or the model's limit.")
-]
-BatchSize = Annotated[int, Option(min=1, help="Windows a forward pass.")]
-Sampling = Annotated[
-    Literal["random", "even", "first"], Option(help="Which windows of the text to take.")
-]
-Seed = Annotated[int, Option(min=0, help="Seeds the choice of windows.")]
-
 Include = Annotated[
     list[str] | None, Option(help="Only the layers that match this glob; repeatable.")
 ]
@@ -94,7 +53,6 @@ Simulate = Annotated[
     Literal["fp16", "bf16", "bf16-truncate"] | None,
     Option(help="Round every linear input as a device would."),
 ]
-Clip = Annotated[bool, Option("--clip", help="Also clamp inputs to their max values.")]
 
 
 def _dense_prefix(text: str) -> int | str:
@@ -115,3 +73,40 @@ Weights = Annotated[
     widths.Weights | None,
     Option(help="Round the weights, for the CPU. By default, they stay as they are stored."),
 ]
+
+
+@dataclass
+class Masking:
+    """The options of a plan."""
+
+    clip: Annotated[bool, Option("--clip", help="Also clamp inputs to their max values.")] = False
+    dense_prefix: DensePrefix = 1
+    include: Include = None
+    exclude: Exclude = None
+
+
+@dataclass
+class Loading:
+    """How to hold the model's weights."""
+
+    dtype: Annotated[
+        Literal["auto", "fp32", "fp16", "bf16"],
+        Option(
+            help="auto: the checkpoint's. To calibrate or score on a CPU that is slow at that, "
+            "fp32 if the model fits."
+        ),
+    ] = "auto"
+    device: Annotated[
+        str | None,
+        Option(
+            help="cpu, cuda, cuda:1, mps... or auto to spread and offload. By default, the best."
+        ),
+    ] = None
+    max_memory: Annotated[
+        str | None, Option(help="With --device auto: room for weights on each device, such as 8GB.")
+    ] = None
+    trust_remote_code: TrustRemoteCode = False
+
+    def suit(self, weights: str | None) -> None:
+        """Rounded weights have their kernels on the CPU, so that becomes the default."""
+        self.device = self.device or ("cpu" if weights else None)

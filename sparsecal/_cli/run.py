@@ -14,7 +14,6 @@ from sparsecal._cli import options as o
 from sparsecal._cli.console import is_first_rank, note, print_json, progress
 from sparsecal._cli.inputs import (
     DEFAULT_MODEL,
-    Text,
     check_output,
     find_checkpoint,
     load_weights,
@@ -22,7 +21,7 @@ from sparsecal._cli.inputs import (
     open_run,
 )
 from sparsecal._cli.show import print_summary
-from sparsecal._data import CALIBRATION_TEXT, Source
+from sparsecal._cli.text import Text
 from sparsecal._errors import InputError
 from sparsecal._run.layers import parse_target
 from sparsecal._run.record import Recipe, Settings
@@ -49,6 +48,7 @@ def _process_group() -> Iterator[None]:
 
 
 def run(
+    *,
     sparsity: Annotated[
         list[str] | None,
         Option(
@@ -60,7 +60,6 @@ def run(
         ),
     ] = None,
     model: Annotated[str, Option("--model", "-m", help="Hub id or folder.")] = DEFAULT_MODEL,
-    data: o.Data = None,
     output: Annotated[
         Path | None,
         Option("--output", "-o", help="By default, a new folder in calibration_data/runs."),
@@ -81,21 +80,8 @@ def run(
     simulate: o.Simulate = None,
     include: o.Include = None,
     exclude: o.Exclude = None,
-    dataset: o.Dataset = None,
-    dataset_config: o.DatasetConfig = None,
-    split: o.Split = None,
-    text_column: o.TextColumn = None,
-    encoding: o.Encoding = None,
-    chat_template_kwargs: o.ChatTemplateKwargs = None,
-    num_samples: o.NumSamples = None,
-    seq_len: o.SeqLen = None,
-    batch_size: o.BatchSize = 1,
-    sampling: o.Sampling = "random",
-    seed: o.Seed = 0,
-    dtype: o.Dtype = "auto",
-    device: o.Device = None,
-    max_memory: o.MaxMemory = None,
-    trust_remote_code: o.TrustRemoteCode = False,
+    text: Text,
+    loading: o.Loading,
     resume: Annotated[
         bool, Option("--resume", help="Go on with the unfinished run in the output folder.")
     ] = False,
@@ -104,9 +90,6 @@ def run(
 ) -> None:
     """Calibrate a model on text, and write its thresholds."""
     target = parse_target(sparsity or ["0.5"])
-    source = Source(tuple(data or ()), dataset, dataset_config, split, text_column, encoding)
-    source = replace(source, template_options=chat_template_kwargs or {})
-    text = Text(source, num_samples, seq_len, sampling, seed).checked(CALIBRATION_TEXT)
     if resume and (output is None or not output.is_dir()):
         raise InputError("--resume needs -o with the folder of the unfinished run")
     folder = output or new_folder()
@@ -128,23 +111,23 @@ def run(
         correct=correct,
     )
     calibrate.check_request(settings, overwrite=overwrite, resume=resume)
-    check_placement(Placement(dtype, device, max_memory))
-    checkpoint = find_checkpoint(model, trust_remote_code)
+    check_placement(Placement(loading.dtype, loading.device, loading.max_memory))
+    checkpoint = find_checkpoint(model, loading.trust_remote_code)
     windows = text.windows(checkpoint)
     recipe = Recipe(
         samples=len(windows),
         seq_len=windows.length,
         real_tokens=windows.real_tokens,
-        batch_size=batch_size,
-        seed=seed,
+        batch_size=text.batch_size,
+        seed=text.seed,
         tokens=hashlib.sha256(windows.ids.tobytes()).hexdigest()[:16],
     )
     with _process_group():
         rank, ranks = distributed.rank_and_size()
         folder = distributed.gather(folder)[0]  # the ranks' clocks may name it differently
         result = calibrate.calibrate_run(
-            load_weights(checkpoint, dtype, device, max_memory),
-            checkpoint.batches(windows, batch_size)[rank::ranks],
+            load_weights(checkpoint, loading),
+            checkpoint.batches(windows, text.batch_size)[rank::ranks],
             replace(settings, recipe=recipe),
             output=folder,
             overwrite=overwrite,

@@ -2,7 +2,7 @@
 
 from sparsecal._data.source import CALIBRATION_TEXT, SCORING_TEXT, Source
 from sparsecal._data.template import encode_prompt
-from sparsecal._data.windows import Windows, draw_windows, sample_windows
+from sparsecal._data.windows import Windows, draw_windows
 
 __all__ = [
     "CALIBRATION_TEXT",
@@ -11,5 +11,4 @@ __all__ = [
     "Windows",
     "draw_windows",
     "encode_prompt",
-    "sample_windows",
 ]

@@ -100,11 +100,6 @@ def draw_windows(
     return _stack(windows, corpus)
 
 
-def sample_windows(source: Source, tokenizer: Any, **options: Any) -> np.ndarray:
-    """The ids alone of `draw_windows`. Windows of prose hold no padding."""
-    return draw_windows(source, tokenizer, **options).ids
-
-
 def _default_count(corpus: Corpus) -> int:
     """More windows if they are short, judging by the first few."""
     sizes = [len(corpus.window(each).ids) for each in islice(corpus.candidates(), DEFAULT_COUNT)]

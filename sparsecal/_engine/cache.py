@@ -1,106 +1,99 @@
-"""Room for a cache's keys and values to grow in place, in the layout that a step reads.
+"""The keys and values of one sequence, in the layout that attention reads."""
 
-A DynamicCache copies all its keys and values at every token. Here they move once into `Slots`, and
-after each token the cache gets longer views of them. It stays an ordinary cache: whoever replaces
-its tensors makes it part from its slots.
-"""
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from operator import is_
-from typing import Any
+import numpy as np
 
-import torch
-from torch import Tensor
-
-from sparsecal._hf.calls import fill_layers, is_plain_dynamic, kept_by, tensors_in
-from sparsecal._hf.describe import Decoder
+from sparsecal._engine.decoder import Array, Decoder, address_of
 from sparsecal._jit.simd import LANES
 
-_SPARE_SLOTS = 256
-_TURNS_AHEAD = 64
+_SPARE_SLOTS = 128
+# The columns of `KVCache.places`. A token attends to the slots from FIRST to its own.
+KEYS, VALUES, CAPACITY, SLOT, FIRST = range(5)
 
 
 def _round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
-class Slots:
-    """The keys and values of one cache. Every block's newest token is in slot `filled - 1`."""
+@dataclass
+class Shelf:
+    """The keys and values of all the blocks that keep the same number of tokens."""
 
-    def __init__(self, layers: list[Any], decoder: Decoder) -> None:
-        self._size = size = decoder.head_size
-        self._decoder = decoder
-        self._turns: dict[int, Tensor] = {}
-        held = [layer.keys.shape[2] for layer in layers]
-        self.filled = max(held)
-        self._forgotten = layers[0].get_seq_length() - self.filled  # by sliding windows
-        self._oldest = [self.filled - count for count in held]
-        self._kept = list(map(kept_by, layers))
-        self._windows = [block.window for block in decoder.blocks]
-        self._slides = any(self._kept) or any(self._windows) or any(self._oldest)
-        # An odd count of vectors, or the rows of keys would compete for the same cache lines.
-        self.capacity = _round_up(self.filled * 5 // 4 + _SPARE_SLOTS, 2 * LANES) + LANES
-        blocks, like = (len(layers), decoder.kv_heads), decoder.norm.gains
-        with torch.inference_mode(False):
-            self.keys = like.new_zeros(*blocks, size, self.capacity)
-            self.values = like.new_zeros(*blocks, self.capacity, _round_up(size, LANES))
-        self._shown = self._views()
-        for view, tensor in zip(self._shown, tensors_in(layers), strict=True):
-            view.copy_(tensor)
+    blocks: list[int]
+    window: int | None  # it needs one token fewer than this. None keeps them all
+    keys: Array  # [blocks, kv heads, head size, capacity]
+    values: Array  # [blocks, kv heads, capacity, head size rounded up to whole vectors]
+    filled: int = 0  # slots
 
     @property
-    def tokens(self) -> int:
-        """How many tokens the sequence has had."""
-        return self._forgotten + self.filled
-
-    def serves(self, layers: list[Any]) -> bool:
-        """Whether the layers still hold what they were last given, and one more token fits."""
-        held = tensors_in(layers)
-        has_room = self.filled + LANES < self.capacity  # a kernel reads whole vectors, past the end
-        return has_room and len(held) == len(self._shown) and all(map(is_, held, self._shown))
-
-    def advance(self, layers: list[Any]) -> None:
-        """Count the token that a step has just written, and show it in the cache."""
-        self.filled += 1
-        self._shown = self._views()
-        fill_layers(layers, self._shown, self.tokens)
-
-    def turns_at(self, position: int, is_next: bool) -> Tensor:
-        """RoPE's turns. From one token of `generate` to the next, a run of them is kept."""
-        if not is_next or position not in self._turns:
-            table = self._decoder.turns(position, _TURNS_AHEAD if is_next else 1)
-            self._turns = dict(enumerate(table, position))
-        return self._turns[position]
-
-    def firsts(self) -> list[int]:
-        """For each block, the first slot that the next token attends to."""
-        if not self._slides:
-            return self._oldest
-        return [self._first(at, self._kept[at], each) for at, each in enumerate(self._windows)]
-
-    def _views(self) -> list[Tensor]:
-        """Every block's keys, and then its values: each [1, kv heads, tokens, head size]."""
-        keys = self.keys[:, None, :, :, : self.filled].mT
-        views = [*keys.unbind(), *self.values[:, None, :, : self.filled, : self._size].unbind()]
-        if not self._slides:
-            return views
-        firsts = [self._first(at, kept) for at, kept in enumerate(self._kept)]
-        return [view[:, :, first:] for view, first in zip(views, 2 * firsts, strict=True)]
-
-    def _first(self, index: int, *windows: int | None) -> int:
-        return max([self._oldest[index], *(self.filled + 1 - each for each in windows if each)])
+    def oldest(self) -> int:
+        """The first slot that a later token may need."""
+        return max(self.filled + 1 - self.window, 0) if self.window else 0
 
 
-def cache_obstacle(cache: Any, decoder: Decoder | None = None) -> str | None:
-    """Why this cache cannot be moved into `Slots`, or None. With no decoder, by its kind."""
-    if not is_plain_dynamic(cache):
-        return f"its cache, a {type(cache).__name__}, does more than grow, or keeps drafted tokens"
-    if decoder is None:
-        return None
-    lengths = {layer.get_seq_length() for layer in cache.layers}
-    if len(cache.layers) != len(decoder.blocks) or len(lengths) > 1 or 0 in lengths:
-        return "the cache is empty, or its layers differ in length"
-    expected = (1, decoder.kv_heads, decoder.head_size), decoder.dtype, decoder.device
-    for held in tensors_in(cache.layers):
-        if ((*held.shape[:2], *held.shape[3:]), held.dtype, held.device) != expected:
-            return "the cache has another shape, dtype or device than the model"
-    return None
+class KVCache:
+    """It grows as needed. A block with a sliding window holds little more than that window."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        zeros: Callable[[tuple[int, ...]], Array],
+        kept: Sequence[int | None] | None = None,
+    ) -> None:
+        """`zeros` makes an array. `kept` has a window for each block, if not the block's own."""
+        self.tokens = 0  # that the sequence has had
+        self._decoder, self._zeros = decoder, zeros
+        kept = [block.window for block in decoder.blocks] if kept is None else kept
+        self.shelves = []
+        for window in dict.fromkeys(kept):
+            blocks = [at for at, each in enumerate(kept) if each == window]
+            self.shelves.append(Shelf(blocks, window, *self._arrays(len(blocks), 0)))
+        self._places = np.zeros((len(kept), 5), np.int64)
+        pairs = zip(decoder.blocks, kept, strict=True)
+        self._windows = np.array([min(b.window or 1 << 62, own or 1 << 62) for b, own in pairs])
+
+    def take(self, tokens: int, keys: Sequence[Array], values: Sequence[Array]) -> None:
+        """Start from another cache's. Each block's are [kv heads, the last tokens, head size]."""
+        self.tokens, size = tokens, self._decoder.head_size
+        for shelf in self.shelves:
+            self._move(shelf, held := keys[shelf.blocks[0]].shape[1])
+            for at, block in enumerate(shelf.blocks):
+                shelf.keys[at, :, :, :held] = keys[block].mT
+                shelf.values[at, :, :held, :size] = values[block]
+            shelf.filled = held
+
+    def places(self, count: int = 1) -> np.ndarray:
+        """Make room for so many more tokens, and say where each block's next one goes."""
+        for shelf in self.shelves:
+            # A kernel reads whole vectors, past the last token.
+            if shelf.filled + count + LANES > shelf.values.shape[2]:
+                self._move(shelf, count)
+            self._places[shelf.blocks, SLOT] = shelf.filled
+        np.maximum(self._places[:, SLOT] + 1 - self._windows, 0, out=self._places[:, FIRST])
+        return self._places
+
+    def advance(self, count: int = 1) -> None:
+        """Count the tokens that have just been written."""
+        self.tokens += count
+        for shelf in self.shelves:
+            shelf.filled += count
+
+    def _move(self, shelf: Shelf, count: int) -> None:
+        """Into new arrays, since others may still hold views of the old ones."""
+        held = slice(shelf.oldest, shelf.filled)
+        size = shelf.filled - shelf.oldest
+        spare = (size + count) // 16 + min(_SPARE_SLOTS, (shelf.window or 1 << 62) // 2)
+        # An odd count of vectors, or the rows of keys would compete for the same cache lines.
+        capacity = _round_up(size + count + spare, 2 * LANES) + LANES
+        keys, values = self._arrays(len(shelf.blocks), capacity)
+        keys[..., :size], values[:, :, :size] = shelf.keys[..., held], shelf.values[:, :, held]
+        shelf.keys, shelf.values, shelf.filled = keys, values, size
+        for block, own_keys, own_values in zip(shelf.blocks, keys, values, strict=True):
+            self._places[block, :SLOT] = address_of(own_keys), address_of(own_values), capacity
+
+    def _arrays(self, blocks: int, capacity: int) -> tuple[Array, Array]:
+        heads, size = self._decoder.kv_heads, self._decoder.head_size
+        shapes = (blocks, heads, size, capacity), (blocks, heads, capacity, _round_up(size, LANES))
+        return self._zeros(shapes[0]), self._zeros(shapes[1])

@@ -1,36 +1,34 @@
-"""Hands a decoder to the CPU's `decode_token`, as tables of addresses."""
+"""The engine on a CPU. To trace a token, start at `Engine.step`, and go on in step.py."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from sparsecal._engine.cache import Slots
-from sparsecal._engine.product import MATRIX, Matrix
-from sparsecal._engine.step import BLOCK, ENDS, NORM, decode_token
-from sparsecal._hf.describe import Block, Decoder, Norm
+from sparsecal._engine import prompt
+from sparsecal._engine.cache import KVCache
+from sparsecal._engine.decoder import Block, Decoder, Matrix, Norm, address_of, check_shapes
+from sparsecal._engine.product import records_of
+from sparsecal._engine.step import BLOCK, ENDS, NORM, run_tokens
+from sparsecal._errors import InputError
 from sparsecal._jit import simd
-from sparsecal._machine import cpu_quota
+from sparsecal._jit.threads import thread_count
+
+_TOKENS_AT_ONCE = 252  # of a prompt: whole panels, whose activations stay near the CPU's caches
 
 
-def _norm_fields(norm: Norm | None) -> tuple[Any, ...]:
-    if norm is None:
-        return 0, 0, 0.0, 0.0
-    return norm.gains.data_ptr(), len(norm.gains), norm.epsilon, norm.offset
+class Engine:
+    """It never changes, so any number of threads may use it, each with a cache of its own.
 
+    cache = engine.new_cache()
+    logits = engine.prefill(prompt, cache)
+    logits = engine.step(int(logits.argmax()), cache)
+    """
 
-def _block_fields(block: Block, starts: list[int]) -> tuple[Any, ...]:
-    router = block.mlp.router
-    routing = (router.weight.data_ptr(), router.top_k, router.renormalises) if router else (0, 0, 0)
-    numbers = block.scaling, block.score_cap, block.residual_scale, *block.mlp.activation
-    return *starts, -1 if block.rope is None else block.rope, *routing, *numbers
-
-
-class CpuStep:
     def __init__(self, decoder: Decoder) -> None:
-        self._decoder, table = decoder, decoder.embedding  # it keeps the addresses alive
+        check_shapes(decoder)
+        self.decoder = decoder  # it keeps alive the arrays whose addresses the tables below hold
         matrices: list[Matrix] = []
         blocks = []
         for block in decoder.blocks:
@@ -39,31 +37,69 @@ class CpuStep:
             blocks.append(_block_fields(block, list(starts)))
             matrices += [matrix for kind in kinds for matrix in kind]
         norms = [*(norm for block in decoder.blocks for norm in block.norms), decoder.norm]
-        embedding = (0, 0, 0) if table is None else (table.data_ptr(), *table.stride())
+        sizes = address_of(decoder.embedding), decoder.kv_heads, decoder.head_size
         scales = decoder.embedding_scale, decoder.logit_scale, decoder.logit_cap
-        self._model = (
-            simd.FORMATS[decoder.dtype],
-            np.array([(*embedding, *scales)], ENDS),
+        self._like = simd.FORMATS[decoder.dtype]
+        self._tables = (
+            np.array([(*sizes, *scales)], ENDS),
             np.array(blocks, BLOCK),
-            np.array([each.fields() for each in (*matrices, decoder.head)], MATRIX),
+            records_of([*matrices, decoder.head]),
             np.array(list(map(_norm_fields, norms)), NORM),
         )
-        self._vocabulary, self._dtype = decoder.head.outputs, decoder.dtype
+        self._frequencies = np.array([rope.frequencies for rope in decoder.ropes], np.float32)
+        self._rope_scales = np.array([rope.scale for rope in decoder.ropes], np.float32)
 
-    def __call__(self, token: int, turns: Tensor, slots: Slots, is_dense: bool) -> Tensor:
-        """The logits [1, 1, vocabulary] after one token. It is written to the next free slot."""
-        logits = torch.empty(1, 1, self._vocabulary, dtype=self._dtype, device="cpu")
-        decode_token(
-            min(threads := torch.get_num_threads(), cpu_quota() or threads),
-            *self._model,
-            token,
-            turns.numpy(),
-            int(is_dense),
-            slots.keys.data_ptr(),
-            slots.values.data_ptr(),
-            (*slots.keys.shape[1:], slots.values.shape[3]),
-            np.array(slots.firsts()),
-            slots.filled,
-            logits.data_ptr(),
-        )
+    def new_cache(self) -> KVCache:
+        return KVCache(self.decoder, lambda shape: np.zeros(shape, self._like.dtype))
+
+    def prefill(self, tokens: Sequence[int], cache: KVCache) -> np.ndarray:
+        """Add a prompt to the cache, and return the fp32 logits that follow its last token."""
+        if not len(tokens):
+            raise InputError("a prompt needs at least one token")
+        prefix = self.decoder.dense_prefix
+        for first in range(0, len(tokens), _TOKENS_AT_ONCE):
+            part = tokens[first : first + _TOKENS_AT_ONCE]
+            dense = len(part) if prefix == "prompt" else prefix - cache.tokens
+            logits = self.run(part, cache, self._turns(cache.tokens, len(part)), dense)
         return logits
+
+    def step(self, token: int, cache: KVCache) -> np.ndarray:
+        """Add one decoded token to the cache, and return the fp32 logits that follow it."""
+        prefix = self.decoder.dense_prefix
+        dense = (1 if prefix == "prompt" else prefix) - cache.tokens
+        return self.run([token], cache, self._turns(cache.tokens, 1), dense)
+
+    def run(
+        self, tokens: Sequence[int], cache: KVCache, turns: np.ndarray, dense: int
+    ) -> np.ndarray:
+        """`turns` is fp32 [tokens, ropes, 2, pairs]. The first `dense` tokens are not masked."""
+        if not 0 <= min(tokens) <= max(tokens) < self.decoder.vocabulary:
+            raise IndexError("a token is outside the model's vocabulary")
+        logits = np.empty(self.decoder.head.outputs, np.float32)
+        # A type, and not a flag, so that numba compiles the prompt's product only where it is used.
+        is_long = True if len(tokens) >= prompt.FEWEST_TOKENS and prompt.takes(self._like) else None
+        work = np.array(tokens, np.int64), turns, max(dense, 0), cache.places(len(tokens)), logits
+        run_tokens(thread_count(), self._like, *self._tables, *work, is_long)
+        cache.advance(len(tokens))
+        return logits
+
+    def _turns(self, position: int, count: int) -> np.ndarray:
+        """RoPE's cosines and sines."""
+        if position + count > self.decoder.context:
+            raise InputError(f"the model's context is {self.decoder.context:,} tokens")
+        places = np.arange(position, position + count, dtype=np.float32)
+        angles = places[:, None, None] * self._frequencies
+        return np.stack([np.cos(angles), np.sin(angles)], 2) * self._rope_scales[:, None, None]
+
+
+def _norm_fields(norm: Norm | None) -> tuple[Any, ...]:
+    if norm is None:
+        return 0, 0, 0.0, 0.0
+    return address_of(norm.gains), len(norm.gains), norm.epsilon, norm.offset
+
+
+def _block_fields(block: Block, starts: list[int]) -> tuple[Any, ...]:
+    router = block.mlp.router
+    routing = (address_of(router.weight), *router[1:]) if router else (0, 0, 0)
+    numbers = block.scaling, block.score_cap, block.residual_scale, *block.mlp.activation
+    return *starts, -1 if block.rope is None else block.rope, block.window or 0, *routing, *numbers

@@ -1,16 +1,18 @@
 """One token through a Llama-shaped model on a GPU: five launches a block, in one CUDA graph."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from sparsecal._engine.cache import Slots
+from sparsecal._engine.cache import KVCache
+from sparsecal._engine.decoder import Decoder, Norm, NotCoveredError, check_shapes
 from sparsecal._engine.gpu_kernels import TOKEN, Matrix, Scratch, attend, project
-from sparsecal._hf.describe import Decoder, Norm, NotCoveredError
-from sparsecal._hf.families import SILU
+
+_SILU = 1.0, 0.0
 
 
 def _matrices(*layers: Any) -> list[Matrix]:
@@ -21,16 +23,19 @@ def _plain(norm: Norm | None) -> tuple[Tensor, float] | None:
     return None if norm is None else (norm.gains, norm.epsilon)
 
 
-class GpuStep:
+class GpuEngine:
+    """It has only `run`, for one token. A prompt is best left to torch's own products."""
+
     def __init__(self, decoder: Decoder) -> None:
-        self._decoder, size = decoder, decoder.head_size
+        check_shapes(decoder)
+        self.decoder, size = decoder, decoder.head_size
         shapes = {(b.out.inputs, b.mlp.down[0].inputs, b.mlp.activation) for b in decoder.blocks}
         (q, inner, activation), *others = shapes
-        if others or activation != SILU:
+        if others or activation != _SILU:
             raise NotCoveredError("on a GPU, its blocks must be of one shape, and use SiLU")
         width, logits = decoder.head.inputs, decoder.head.outputs
         with torch.inference_mode(False):
-            self._scratch = Scratch(decoder.device, width, len(decoder.blocks))
+            self._scratch = Scratch(decoder.norm.gains.device, width, len(decoder.blocks))
             new = self._scratch.squares.new_zeros
             self._hidden, self._qkv = new(width), new(q + 2 * decoder.kv_heads * size)
             self._attended, self._turn = new(q // size, size), new(size)
@@ -38,49 +43,52 @@ class GpuStep:
         self._replay: Callable[[], None] | None = None
         self._lock = threading.Lock()  # all calls share the tensors above
 
-    def _launch(self, slots: Slots) -> None:
+    def _launch(self, cache: KVCache) -> None:
         """The step itself. It reads the token and the cache's place from `scratch.call`."""
-        decoder, scratch, hidden = self._decoder, self._scratch, self._hidden
+        decoder, scratch, hidden = self.decoder, self._scratch, self._hidden
         qkv, attended, gate_and_up = self._qkv, self._attended, self._gate_and_up
-        assert decoder.embedding is not None  # only packed weights have none
-        hidden.copy_(decoder.embedding.index_select(0, scratch.call[TOKEN.value, None])[0])
+        table = decoder.head.rows.T if decoder.embedding is None else decoder.embedding
+        values = cache.shelves[0].values
+        hidden.copy_(table.index_select(0, scratch.call[TOKEN.value, None])[0])
         scratch.squares.zero_()[0].copy_(hidden.square().sum())
 
         for index, block in enumerate(decoder.blocks):
             before_attention, on_q, on_k, _, before_mlp, _ = map(_plain, block.norms)
             turn, on_heads = None if block.rope is None else self._turn, (on_q, on_k)
             project(qkv, hidden, _matrices(*block.qkv), scratch, before_attention)
-            attend(attended, qkv, on_heads, turn, block.scaling, index, slots.values, scratch)
+            attend(attended, qkv, on_heads, turn, block.scaling, index, values, scratch)
             project(hidden, attended, _matrices(block.out), scratch, residual=True)
             project(gate_and_up, hidden, _matrices(*block.mlp.gate_up), scratch, before_mlp)
             down = _matrices(*block.mlp.down)
             project(hidden, gate_and_up, down, scratch, gated=True, residual=True)
         project(self._logits, hidden, _matrices(decoder.head), scratch, _plain(decoder.norm))
 
-    def __call__(self, token: int, turns: Tensor, slots: Slots, is_dense: bool) -> Tensor:
-        """The logits [1, 1, vocabulary] after one token. It is written to the next free slot."""
-        place = slots.filled, slots.keys.data_ptr(), slots.values.data_ptr(), slots.capacity
-        call = torch.tensor([token, is_dense, *place, *slots.firsts()], device="cpu")
+    def run(self, tokens: Sequence[int], cache: KVCache, turns: Tensor, dense: int) -> Tensor:
+        """As `Engine.run`, with the turns and the logits on the GPU."""
+        if not 0 <= tokens[0] < self.decoder.vocabulary:
+            raise IndexError("a token is outside the model's vocabulary")
+        call = torch.from_numpy(np.concatenate([[tokens[0], dense > 0], cache.places().ravel()]))
         with self._lock:
             self._scratch.call.copy_(call)
             self._turn.copy_(turns.flatten())
+            cache.advance()
             if not self._logits.is_cuda:  # under Triton's interpreter
-                self._launch(slots)
-                return self._logits.to(self._decoder.dtype, copy=True)[None, None]
+                self._launch(cache)
+                return self._logits.clone()
             with torch.cuda.device(self._logits.device):
-                self._replay = self._replay or self._capture(slots)
+                self._replay = self._replay or self._capture(cache)
                 self._replay()
-                logits = self._logits.to(self._decoder.dtype, copy=True)[None, None]
+                logits = self._logits.clone()
                 # The next call may come on another stream. `generate` would wait here anyway.
                 torch.cuda.current_stream().synchronize()
             return logits
 
-    def _capture(self, slots: Slots) -> Callable[[], None]:
+    def _capture(self, cache: KVCache) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
         with torch.inference_mode(False), torch.no_grad():
-            self._launch(slots)  # compiles and allocates, which a capture must not
+            self._launch(cache)  # compiles and allocates, which a capture must not
             with torch.cuda.graph(
                 graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"
             ):
-                self._launch(slots)
+                self._launch(cache)
         return graph.replay

@@ -19,8 +19,10 @@ _ROWS, _STEPS = 64, 4  # it loads this many rows at once, this many times
 _TOKENS, _SPLITS = 64, 8  # attention loads this many tokens at once, in this many programs a head
 
 # What changes from token to token lies in one int64 tensor, so that one CUDA graph serves all
-# tokens and all caches. These are its entries. The first slot that each block attends to follows.
-TOKEN, DENSE, SLOT, KEYS, VALUES, CAPACITY, FIRSTS = map(tl.constexpr, range(7))
+# tokens and all caches. These are its entries.
+TOKEN, DENSE, PLACES = map(tl.constexpr, range(3))
+# Each block has a row of `KVCache.places` from PLACES on.
+KEYS, VALUES, CAPACITY, SLOT, FIRST, PLACE_SIZE = map(tl.constexpr, range(6))
 
 
 class Matrix(NamedTuple):
@@ -37,7 +39,9 @@ class Scratch:
     """Memory that the launches of one step share."""
 
     def __init__(self, device: torch.device, width: int, blocks: int) -> None:
-        self.call = torch.zeros(FIRSTS.value + blocks, dtype=torch.long, device=device)
+        self.call = torch.zeros(
+            PLACES.value + PLACE_SIZE.value * blocks, dtype=torch.long, device=device
+        )
         # Each tile's sum of squares of the residual stream, which saves the next norm a launch.
         self.squares = self.call.new_zeros(_tiles(width), dtype=torch.float32)
         self._parts: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
@@ -219,9 +223,10 @@ def _attend(
     """Program (head, split) attends to every `SPLITS`-th run of cached tokens."""
     head, split, lane = tl.program_id(0), tl.program_id(1), tl.arange(0, LANES)
     kv_head, inside = head // (HEADS // KV_HEADS), lane < SIZE
-    # Triton loads 16 bytes at a time only where it knows them to be aligned, as `Slots` makes them.
+    # Triton loads 16 bytes at a time only where it knows them to be aligned, as a cache makes them.
+    call_at += PLACES + block * PLACE_SIZE
     slot, capacity = tl.load(call_at + SLOT), tl.multiple_of(tl.load(call_at + CAPACITY), 16)
-    before = (block * KV_HEADS + kv_head) * capacity
+    before = kv_head * capacity
     keys_at = tl.multiple_of(tl.load(call_at + KEYS).to(tl.pointer_type(DTYPE)), 16)
     values_at = tl.multiple_of(tl.load(call_at + VALUES).to(tl.pointer_type(DTYPE)), 16)
     keys_at, values_at = keys_at + before * SIZE, values_at + before * PADDED
@@ -236,7 +241,7 @@ def _attend(
     # A running softmax: the weights are exp(score - peak). Only split 0 counts the new token.
     peak, weight = tl.sum(q * k), (split == 0).to(tl.float32)
     mixed = v * weight
-    first = tl.load(call_at + FIRSTS + block)
+    first = tl.load(call_at + FIRST)
     start = (first // TOKENS + split) * TOKENS
     while start < slot:
         at = tl.multiple_of(start, TOKENS) + tl.arange(0, TOKENS)

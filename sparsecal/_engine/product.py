@@ -4,26 +4,27 @@ Decoding is bound by memory, so time follows the bytes read. With the weight sto
 each input owns one contiguous row, and the product is the sum of the kept rows, each times its
 input. Threads share out the kept rows, and their sums are added at the end.
 
-Kernels take the addresses of tensors, since making an array of one costs as much as a small
+Kernels take addresses, since making a numpy array of a tensor costs as much as a small
 product. An empty array called `like` tells them the dtype at those addresses.
 """
 
-from typing import Any, NamedTuple
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-import torch
 from numba import carray
 from numba.np.unsafe.ndarray import to_fixed_tuple
-from torch import Tensor
 
 from sparsecal._engine import passes
+from sparsecal._engine.decoder import Array, Matrix, address_of
 from sparsecal._engine.passes import PASS_ROWS
-from sparsecal._engine.rounding import allocate
 from sparsecal._engine.tiles import BF16, BYTES, GROUPS, TILE, bits_of, row_bytes
 from sparsecal._jit import simd
 from sparsecal._jit.compiling import helper, kernel
 from sparsecal._jit.simd import LANES
 from sparsecal._jit.team import SIZE, deal, lead, new_team
+from sparsecal._jit.threads import thread_count
 
 # The heart of the product: list the rows that the mask keeps, and add them up.
 # A large input's second row is one more row in that list.
@@ -187,7 +188,7 @@ MAX_TOKENS = 8
 _PART_ROWS = 64  # a thread with fewer inputs spends more on its sums than it saves
 _FINISH_SUMS = 16384  # fewer partial sums than this are added faster by one thread
 
-# One linear layer, as `Matrix.fields` lists it. An address of 0 stands for None.
+# One linear layer, as compiled code reads a `Matrix`. An address of 0 stands for None.
 MATRIX = np.dtype(
     [(name, np.int64) for name in ("rows", "scales", "bias", "learned_bias")]
     + [(name, np.int64) for name in ("row_count", "outputs", "bits")]
@@ -195,108 +196,25 @@ MATRIX = np.dtype(
 )
 
 
-class Matrix(NamedTuple):
-    """One linear layer. `sparse_product` explains all but the first field."""
-
-    inputs: int
-    rows: Tensor
-    scales: Tensor | None
-    bias: Tensor | None
-    learned_bias: Tensor | None
-    threshold: float
-    bound: float
-    second_threshold: float = 0.0
-    second_of_mean: float = 0.0
-
-    @property
-    def outputs(self) -> int:
-        return _outputs(self.rows, self.scales)
-
-    def fields(self) -> tuple[int | float, ...]:
-        _, rows, scales, bias, learned_bias, *limits = self
-        return (
-            rows.data_ptr(),
-            0 if scales is None else scales.data_ptr(),
-            0 if bias is None else bias.data_ptr(),
-            0 if learned_bias is None else learned_bias.data_ptr(),
-            rows.shape[0],
-            self.outputs,
-            0 if scales is None else bits_of(rows, scales.shape[0]),
-            *limits,
-        )
+def records_of(matrices: Sequence[Matrix]) -> np.ndarray:
+    return np.array(list(map(_fields, matrices)), MATRIX)
 
 
-def _outputs(rows: Tensor, scales: Tensor | None) -> int:
-    return rows.shape[1] if scales is None else scales.shape[0]
+def _fields(matrix: Matrix) -> tuple[int | float, ...]:
+    rows, outputs = matrix.rows, matrix.outputs
+    bits = 0 if matrix.scales is None else bits_of(rows, outputs)
+    return *map(address_of, matrix[1:5]), rows.shape[0], outputs, bits, *matrix[5:]
 
 
-def sparse_product(
-    x: Tensor,
-    dense: Tensor | None,
-    rows: Tensor,
-    scales: Tensor | None,
-    bias: Tensor | None,
-    learned_bias: Tensor | None,
-    threshold: float,
-    bound: float,
-    second_threshold: float = 0.0,
-    second_of_mean: float = 0.0,
-) -> Tensor:
-    """`mask(x).clamp(-bound, bound) @ rows + bias + learned_bias`, summed in fp32.
+def linear(out: Array, x: Array, matrix: Matrix, like: np.ndarray, dense: int = 0) -> None:
+    """Multiply 1 to `MAX_TOKENS` tokens x [..., inputs] by one matrix, and sum in fp32.
 
-    x is [..., inputs] with 1 to `MAX_TOKENS` tokens. A token that is True in `dense` [...] gets
-    neither the mask nor the learned bias. `rows` [inputs, outputs] has the dtype of x, unless it
-    and `scales` come from `pack`. `bias` has the dtype of x, `learned_bias` is fp32, and all are
-    contiguous. None of this is checked.
-
-    If there are second rows, an input reads its own from a magnitude of `second_threshold` on, or
-    from `second_of_mean` times its token's mean magnitude if that is given.
+    `out`, x, the bias and any rows of floats are of the dtype `like`. Bit t of `dense`
+    is set if token t is not masked. Nothing is checked.
     """
-    limits = threshold, bound, second_threshold, second_of_mean
-    matrix = Matrix(x.shape[-1], rows, scales, bias, learned_bias, *limits)
-    return product_with(x, dense, matrix.outputs, np.array([matrix.fields()], MATRIX))
-
-
-def product_with(x: Tensor, dense: Tensor | None, outputs: int, matrix: np.ndarray) -> Tensor:
-    """`sparse_product` with an array of one `MATRIX`, which a layer makes once for all calls."""
-    x = x.contiguous()
-    *batch, inputs = x.shape
-    out = x.new_empty(*batch, outputs)  # twice as fast as with a tuple
-    _product_at(
-        simd.FORMATS[x.dtype],
-        out.data_ptr(),
-        x.data_ptr(),
-        x.numel() // inputs,
-        inputs,
-        0 if dense is None else sum(flag << t for t, flag in enumerate(dense.flatten().tolist())),
-        torch.get_num_threads(),
-        matrix,
-    )
-    return out
-
-
-# For torch.compile. Eager code calls the function, since dispatch costs more than a small product.
-sparse_product_op = torch.library.custom_op(
-    "sparsecal::sparse_product",
-    sparse_product,
-    mutates_args=(),
-    device_types="cpu",
-    tags=(torch.Tag.needs_exact_strides,),
-)
-
-
-@sparse_product_op.register_fake
-def _empty_product(
-    x: Tensor, _: object, rows: Tensor, scales: Tensor | None, *__: object
-) -> Tensor:
-    return x.new_empty((*x.shape[:-1], _outputs(rows, scales)))
-
-
-def transposed(matrix: Tensor) -> Tensor:
-    """A contiguous copy of `matrix.mT`."""
-    if not matrix.is_cpu:
-        return matrix.mT.contiguous()
-    return allocate(matrix.mT.shape, matrix.dtype).copy_(matrix.mT)
+    sizes = math.prod(x.shape[:-1]), matrix.inputs
+    addresses = address_of(out), address_of(x)
+    _product_at(like, *addresses, *sizes, dense, thread_count(), records_of([matrix]))
 
 
 @helper(inline="always")

@@ -3,36 +3,41 @@
 It masks nothing, and skips nothing. panels.py says how it rounds.
 """
 
+import math
+from typing import Any
+
 import numpy as np
 from numba import carray
-from torch import Tensor
 
 from sparsecal._engine import panels
+from sparsecal._engine.decoder import Array, Matrix, address_of
 from sparsecal._engine.panels import DEPTH, LARGEST, PAIRS, TOKENS
-from sparsecal._engine.tiles import BF16, BYTES, GROUPS, TILE, bits_of, row_bytes
+from sparsecal._engine.product import records_of
+from sparsecal._engine.tiles import BF16, BYTES, GROUPS, TILE, row_bytes
 from sparsecal._jit import simd
 from sparsecal._jit.compiling import helper, kernel
-from sparsecal._jit.threads import parallel_for
+from sparsecal._jit.team import deal, lead, new_team
+from sparsecal._jit.threads import thread_count
 
 _COLUMNS = panels.COLUMNS.get(simd.REGISTER_LANES, 0)
-# The inputs that it takes. fp32 ones would lose digits that their model keeps.
-DTYPES = tuple(dtype for dtype in simd.FORMATS if dtype.itemsize == 2 and _COLUMNS)
+FEWEST_TOKENS = 4  # from this many unmasked tokens on, this product is the faster one
 # A thread keeps the sums of this many tokens and tiles, while it goes through all the inputs.
 _SPAN, _SLAB = 84 * TOKENS, 4
 _STRIDE = _SLAB * TILE + 16  # of those sums: at a power of two, rows would share cache lines
 
 
-def prompt_product(x: Tensor, rows: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-    """`x @ weights + bias`, for x [..., inputs] and a bias of one dtype of `DTYPES`.
+def takes(like: np.ndarray) -> bool:
+    """Whether it serves a model of this dtype. An fp32 one would lose digits that it keeps."""
+    return like.itemsize == 2 and _COLUMNS > 0
 
-    With twice as many rows as inputs, each input reads both of its rows. Nothing is checked.
+
+def prompt_linear(out: Array, x: Array, matrix: Matrix, like: np.ndarray) -> None:
+    """As `linear`, for packed rows and any number of tokens, but with no mask.
+
+    With twice as many rows as x has inputs, each input reads both of its rows.
     """
-    x, (inputs, outputs) = x.contiguous(), (x.shape[-1], len(scales))
-    out = x.new_empty(*x.shape[:-1], outputs)
-    addresses = (0 if each is None else each.data_ptr() for each in (out, x, rows, scales, bias))
-    sizes = x.numel() // inputs, inputs, outputs, len(rows), bits_of(rows, outputs)
-    _product_at(simd.FORMATS[x.dtype], *addresses, *sizes)
-    return out
+    sizes = math.prod(x.shape[:-1]), x.shape[-1]
+    _product_at(like, address_of(out), address_of(x), *sizes, thread_count(), records_of([matrix]))
 
 
 @helper(error_model="numpy", fastmath={"reassoc", "contract"})
@@ -177,28 +182,39 @@ def _multiply_tiles(
         begin += slab[1] - slab[0]
 
 
+@helper
+def multiply_prompt(
+    out: np.ndarray, x: np.ndarray, matrix: np.record, like: np.ndarray, team: np.ndarray
+) -> None:
+    """`out = x @ weights + bias`, for x [tokens, inputs] and a packed `MATRIX`."""
+    (tokens, inputs), outputs, bits = x.shape, matrix.outputs, matrix.bits
+    shape = -(-inputs // DEPTH), -(-tokens // TOKENS) * TOKENS
+    rounded, worths = np.empty((*shape, DEPTH), np.int16), np.empty(shape, np.float32)
+    deal(team, _round_tokens, shape[1], (rounded, worths, x))
+    rows = carray(simd.pointer(matrix.rows, BYTES), (matrix.row_count, row_bytes(outputs, bits)))
+    scales = carray(simd.pointer(matrix.scales, BF16), outputs)
+    bias = carray(simd.pointer(matrix.bias, like), outputs if matrix.bias else 0)
+    tasks = -(-shape[1] // _SPAN) * -(-outputs // TILE)
+    work = out, rounded.view(np.int32), worths, rows, scales, bias, inputs, bits
+    deal(team, _multiply_tiles, tasks, work)
+
+
+@helper
+def _multiply_once(_: int, __: int, arguments: tuple[Any, ...], team: np.ndarray) -> None:
+    out, x, matrices, like = arguments
+    multiply_prompt(out, x, matrices[0], like, team)
+
+
 @kernel
 def _product_at(
     like: np.ndarray,
     out_at: int,
     x_at: int,
-    rows_at: int,
-    scales_at: int,
-    bias_at: int,
     tokens: int,
     inputs: int,
-    outputs: int,
-    row_count: int,
-    bits: int,
+    threads: int,
+    matrices: np.ndarray,
 ) -> None:
-    shape = -(-inputs // DEPTH), -(-tokens // TOKENS) * TOKENS
-    rounded, worths = np.empty((*shape, DEPTH), np.int16), np.empty(shape, np.float32)
-    x = carray(simd.pointer(x_at, like), (tokens, inputs))
-    parallel_for(_round_tokens, shape[1], (rounded, worths, x))
-    out = carray(simd.pointer(out_at, like), (tokens, outputs))
-    rows = carray(simd.pointer(rows_at, BYTES), (row_count, row_bytes(outputs, bits)))
-    scales = carray(simd.pointer(scales_at, BF16), outputs)
-    bias = carray(simd.pointer(bias_at, like), outputs if bias_at else 0)
-    tasks = -(-shape[1] // _SPAN) * -(-outputs // TILE)
-    pairs = rounded.view(np.int32)
-    parallel_for(_multiply_tiles, tasks, (out, pairs, worths, rows, scales, bias, inputs, bits))
+    x, team = carray(simd.pointer(x_at, like), (tokens, inputs)), new_team(threads)
+    out = carray(simd.pointer(out_at, like), (tokens, matrices[0].outputs))
+    lead(team, _multiply_once, 1, ((out, x, matrices, like), team))

@@ -1,16 +1,16 @@
 """Rounding a weight matrix to levels, steps and scales. packing.py then stores them as tiles."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from numba import carray
-from torch import Tensor
 
-from sparsecal._engine.tiles import GROUPS, PLACES, TILE, TILE_BYTES, packed_shape, row_bytes
+from sparsecal._engine.decoder import Array, address_of
+from sparsecal._engine.tiles import GROUPS, PLACES, TILE, TILE_BYTES, row_bytes
 from sparsecal._jit import simd
 from sparsecal._jit.compiling import helper, kernel
-from sparsecal._jit.threads import parallel_for
+from sparsecal._jit.threads import parallel_for, thread_count
 from sparsecal._widths import Width
 
 CHUNK = 64  # inputs rounded at a time: a tile of them, in fp32, fits the L1 cache
@@ -22,26 +22,24 @@ class Rounded(NamedTuple):
     The first three axes of the levels and steps are [rows per input, tiles, chunks].
     """
 
-    levels: Tensor  # int8 [..., TILE, CHUNK]
-    steps: Tensor  # bf16 [..., GROUPS, CHUNK]
-    scales: Tensor  # bf16 [outputs]
+    levels: np.ndarray  # int8 [..., TILE, CHUNK]
+    steps: np.ndarray  # the bits of bf16 [..., GROUPS, CHUNK]
+    scales: np.ndarray  # the bits of bf16 [outputs]
 
 
-def round_weight(weight: Tensor, width: Width) -> Rounded:
-    """Round a CPU weight [outputs, inputs].
+def round_weight(weight: Array, like: np.ndarray, width: Width) -> Rounded:
+    """Round a contiguous weight [outputs, inputs], of the dtype that `like` stands for.
 
     An output's scale is the root mean square of its weights, so that outputs of any size can
     share a group. It is not finite if one of those weights is not.
     """
-    weight = (weight if weight.dtype in simd.FORMATS else weight.float()).detach().contiguous()
     outputs, inputs = weight.shape
     blocks = width.rows_per_input, -(-outputs // TILE), -(-inputs // CHUNK)
     levels = np.empty((*blocks, TILE, CHUNK), np.int8)
     steps, scales = np.zeros((*blocks, GROUPS, CHUNK), np.uint16), np.empty(outputs, np.uint16)
-    source = simd.FORMATS[weight.dtype], weight.data_ptr(), inputs
+    source = like, address_of(weight), inputs
     _round(levels, steps, scales, *source, width.bits, np.array(width.step_factors, np.float32))
-    floats = (torch.from_numpy(each).view(torch.bfloat16) for each in (steps, scales))
-    return Rounded(torch.from_numpy(levels), *floats)
+    return Rounded(levels, steps, scales)
 
 
 @helper(inline="always")
@@ -149,34 +147,20 @@ def _round(
 _SLAB = 8 * TILE  # outputs rounded at a time, for each thread: their levels take a byte each
 
 
-def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Memory for weights. numpy asks for huge pages, which save a page walk for each row read."""
-    size = int(np.prod(shape)) * dtype.itemsize
-    memory = np.empty(size + 64, np.uint8)
-    return torch.from_numpy(memory[-memory.ctypes.data % 64 :][:size]).view(dtype).view(shape)
+def allocate(shape: tuple[int, ...]) -> np.ndarray:
+    """Bytes for weights. numpy asks for huge pages, which save a page walk for each row read."""
+    memory = np.empty(math.prod(shape) + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][: math.prod(shape)].reshape(shape)
 
 
-def is_packed(rows: Tensor, scales: Tensor, inputs: int, outputs: int, width: Width) -> bool:
-    """Whether these are what a kernel, which checks nothing, takes them for."""
-    return (
-        (rows.dtype, rows.shape) == (torch.uint8, packed_shape(inputs, outputs, width))
-        and (scales.dtype, scales.shape) == (torch.int16, (outputs,))
-        and all(each.is_cpu and each.is_contiguous() for each in (rows, scales))
-    )
-
-
-def pack(weight: Tensor, width: Width) -> tuple[Tensor, Tensor]:
-    """A CPU weight [..., outputs, inputs] as packed rows, and each output's bf16 scale as int16."""
-    *experts, outputs, inputs = weight.shape
-    rows = allocate((*experts, *packed_shape(inputs, outputs, width)), torch.uint8)
-    scales, slab = [], _SLAB * torch.get_num_threads()
-    for matrix, own_rows in zip(weight, rows, strict=True) if experts else [(weight, rows)]:
-        for first in range(0, outputs, slab):
-            levels, steps, own_scales = round_weight(matrix[first : first + slab], width)
-            stored = levels.numpy(), steps.view(torch.uint16).numpy()
-            _write(own_rows.numpy(), first // TILE * TILE_BYTES[width.bits], *stored, width.bits)
-            scales.append(own_scales)
-    return rows, torch.cat(scales).view(torch.int16).view(*experts, outputs)
+def pack_into(rows: np.ndarray, weight: Array, like: np.ndarray, width: Width) -> np.ndarray:
+    """Round a weight as `round_weight` takes it into packed rows, and return their scales."""
+    scales, slab = [], _SLAB * thread_count()
+    for first in range(0, len(weight), slab):
+        levels, steps, own_scales = round_weight(weight[first : first + slab], like, width)
+        _write(rows, first // TILE * TILE_BYTES[width.bits], levels, steps, width.bits)
+        scales.append(own_scales)
+    return np.concatenate(scales)
 
 
 @helper

@@ -1,4 +1,4 @@
-"""One token through a decoder, in one call. Start reading at `_decode`.
+"""Tokens through a decoder, in one compiled call. Start reading at `_run`.
 
 Activations are fp32 throughout. Weights, norms and the cache are read where they lie, in the
 model's dtype, which the empty array `like` stands for. No argument is checked.
@@ -10,7 +10,9 @@ import numpy as np
 from numba import carray
 
 from sparsecal._engine.attention import attend, exp, exponentiate, scale_and_cap, total_of
-from sparsecal._engine.product import convert, project
+from sparsecal._engine.cache import CAPACITY, FIRST, KEYS, SLOT, VALUES
+from sparsecal._engine.product import MAX_TOKENS, convert, mask_inputs, project
+from sparsecal._engine.prompt import FEWEST_TOKENS, multiply_prompt
 from sparsecal._engine.tiles import BF16, BYTES, row_bytes, unpack_output
 from sparsecal._jit import simd
 from sparsecal._jit.compiling import helper, kernel
@@ -30,22 +32,24 @@ BEFORE_ATTENTION, ON_QUERIES, ON_KEYS, AFTER_ATTENTION, BEFORE_MLP, AFTER_MLP, N
 # `qkv`, `out`, `gate_up` and `down` say where each kind of a block's matrices begins, in that
 # order. There may be one or three of the first kind. An MLP has one or two of the third and one of
 # the last, and a mixture has one of each for every expert. `router` is an address, or 0 for an MLP.
-# `turn` numbers the block's RoPE, or is -1 for none. `_gate` explains `linear` and `cubic`.
+# `turn` numbers the block's RoPE, or is -1 for none. `window` is 0 for none.
+# `_gate` explains `linear` and `cubic`.
 BLOCK = _record(
-    "qkv out gate_up down turn router top_k renormalises",
+    "qkv out gate_up down turn window router top_k renormalises",
     "scaling score_cap residual_scale linear cubic",
 )
 # What comes before and after the blocks. `table` is the embedding's address, or 0 if it is tied to
-# the packed head.
-ENDS = _record("table token_stride stride", "embedding_scale logit_scale logit_cap")
+# the head.
+ENDS = _record("table kv_heads head_size", "embedding_scale logit_scale logit_cap")
 
 
 @helper
 def _embed(out: np.ndarray, token: int, ends: np.record, head: np.record, like: np.ndarray) -> None:
-    if ends.table:
-        table = carray(simd.pointer(ends.table, like), 0)
+    if ends.table or not head.bits:
+        table = carray(simd.pointer(ends.table or head.rows, like), 0)
+        start, stride = (token * len(out), 1) if ends.table else (token, head.outputs)
         for at in range(len(out)):
-            out[at] = simd.read(table, token * ends.token_stride + at * ends.stride)
+            out[at] = simd.read(table, start + at * stride)
     else:
         rows = carray(
             simd.pointer(head.rows, BYTES), (head.row_count, row_bytes(head.outputs, head.bits))
@@ -97,30 +101,69 @@ def _add(total: np.ndarray, more: np.ndarray, scale: float) -> None:
 
 
 @helper
-def _times(
-    x: np.ndarray, matrices: np.ndarray, like: np.ndarray, dense: int, team: np.ndarray
+def _times_prompt(
+    x: np.ndarray, matrix: np.record, like: np.ndarray, dense: int, team: np.ndarray
 ) -> np.ndarray:
-    """One token's products with some matrices, end to end."""
-    outputs = 0
+    """The prompt's product masks nothing, so its inputs are masked first, if any are to be."""
+    if dense < len(x) or matrix.bound < np.inf:
+        masked = np.empty((len(x), matrix.row_count), np.float32)
+        for token in range(len(x)):
+            own = slice(token, token + 1)
+            mask_inputs(masked[own], x[own], matrix, np.int64(token < dense))
+        x = masked
+    out = np.empty((len(x), matrix.outputs), np.float32)
+    multiply_prompt(out, x, matrix, like, team)
+    learned_bias = carray(simd.pointer(matrix.learned_bias, out), matrix.outputs)
+    for token in range(dense, len(x) if matrix.learned_bias else 0):
+        _add(out[token], learned_bias, 1.0)
+    return out
+
+
+@helper
+def _times(
+    x: np.ndarray,
+    matrices: np.ndarray,
+    like: np.ndarray,
+    dense: int,
+    team: np.ndarray,
+    is_long: bool | None,
+) -> np.ndarray:
+    """x [tokens, inputs] times some matrices, side by side. The first `dense` are not masked."""
+    outputs, are_packed = 0, True
     for index in range(len(matrices)):
         outputs += matrices[index].outputs
-    out = np.empty((1, outputs), np.float32)
-    project(out, x.reshape(1, len(x)), matrices, like, dense, team)
-    return out[0]
+        are_packed &= matrices[index].bits > 0
+    out = np.empty((len(x), outputs), np.float32)
+    if is_long is not None:  # noqa: SIM102 (numba leaves out only a branch that asks this alone)
+        if are_packed and len(x) >= FEWEST_TOKENS:
+            start = 0
+            for index in range(len(matrices)):
+                own = _times_prompt(x, matrices[index], like, dense, team)
+                for token in range(len(x)):
+                    convert(out[token, start : start + own.shape[1]], own[token])
+                start += own.shape[1]
+            return out
+    for first in range(0, len(x), MAX_TOKENS):
+        some = slice(first, first + MAX_TOKENS)
+        dense_bits = (1 << min(max(dense - first, 0), MAX_TOKENS)) - 1
+        project(out[some], x[some], matrices, like, dense_bits, team)
+    return out
 
 
 @helper(error_model="numpy", fastmath={"contract"})
 def _gate(both: np.ndarray, block: np.record) -> np.ndarray:
-    """`activation(gates) * ups`, in the place of the gates.
+    """`activation(gates) * ups`, for each token's gates and then its ups.
 
     SiLU and GELU's tanh form are both `x * sigmoid(linear * x + cubic * x**3)`.
     """
-    gates, ups = both[: len(both) // 2], both[len(both) // 2 :]
+    out = np.empty((len(both), both.shape[1] // 2), np.float32)
     linear, cubic = np.float32(block.linear), np.float32(block.cubic)
-    for at in range(len(gates)):
-        x = gates[at]
-        gates[at] = x / (np.float32(1) + exp(-x * (linear + cubic * x * x))) * ups[at]
-    return gates
+    for token in range(len(both)):
+        own, gates, ups = out[token], both[token], both[token, out.shape[1] :]
+        for at in range(len(own)):
+            x = gates[at]
+            own[at] = x / (np.float32(1) + exp(-x * (linear + cubic * x * x))) * ups[at]
+    return out
 
 
 @helper(fastmath={"reassoc", "contract"})
@@ -136,22 +179,25 @@ def _score_experts(
 
 @helper(error_model="numpy")
 def _route(
-    x: np.ndarray, block: np.record, like: np.ndarray, team: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The experts with the highest scores, and each one's share of the softmax."""
+    chosen: np.ndarray,
+    shares: np.ndarray,
+    x: np.ndarray,
+    block: np.record,
+    like: np.ndarray,
+    team: np.ndarray,
+) -> None:
+    """Choose a token's experts by the highest scores, and give each its share of the softmax."""
     scores = np.empty(block.down - block.gate_up, np.float32)
     router = carray(simd.pointer(block.router, like), 0)
     deal(team, _score_experts, len(scores), (scores, x, router))
     exponentiate(scores)
     total = total_of(scores)
-    chosen, shares = np.empty(block.top_k, np.int64), np.empty(block.top_k, np.float32)
     for rank in range(len(chosen)):
         best = 0
         for expert in range(len(scores)):
             best = expert if scores[expert] > scores[best] else best
         chosen[rank], shares[rank], scores[best] = best, scores[best], -1
     scale_and_cap(shares, 1.0 / (total_of(shares) if block.renormalises else total), 0.0)
-    return chosen, shares
 
 
 @helper
@@ -159,19 +205,30 @@ def _run_experts(
     begin: int,
     end: int,
     outputs: np.ndarray,
+    experts: np.ndarray,
     chosen: np.ndarray,
     x: np.ndarray,
     block: np.record,
     matrices: np.ndarray,
     like: np.ndarray,
     dense: int,
+    is_long: bool | None,
     team: np.ndarray,
 ) -> None:
-    for rank in range(begin, end):
-        own = matrices[chosen[rank] :]
-        both = _times(x, own[block.gate_up :][:1], like, dense, team)
-        y = _times(_gate(both, block), own[block.down :][:1], like, dense, team)
-        convert(outputs[rank], y)
+    """Some of the `experts`, each on all the tokens that have `chosen` [tokens, top k] it."""
+    top_k, places = chosen.shape[1], np.empty(len(x), np.int64)
+    for expert in experts[begin:end]:
+        own_x, count, own_dense = np.empty_like(x), 0, 0
+        for place in range(chosen.size):
+            if chosen[place // top_k, place % top_k] == expert:
+                convert(own_x[count], x[place // top_k])
+                places[count], count = place, count + 1
+                own_dense += place // top_k < dense
+        own, how = matrices[expert:], (like, own_dense, team, is_long)
+        both = _times(own_x[:count], own[block.gate_up :][:1], *how)
+        y = _times(_gate(both, block), own[block.down :][:1], *how)
+        for at in range(count):
+            convert(outputs[places[at]], y[at])
 
 
 @helper
@@ -182,32 +239,96 @@ def _mlp(
     like: np.ndarray,
     dense: int,
     team: np.ndarray,
+    is_long: bool | None,
 ) -> np.ndarray:
     if not block.router:
-        both = _times(x, matrices[block.gate_up : block.down], like, dense, team)
-        return _times(_gate(both, block), matrices[block.down :][:1], like, dense, team)
-    chosen, shares = _route(x, block, like, team)
-    outputs = np.empty((len(chosen), len(x)), np.float32)
-    work = outputs, chosen, x, block, matrices, like, dense
-    if len(chosen) % team[SIZE]:
-        _run_experts(np.int64(0), len(chosen), *work, team)
+        both = _times(x, matrices[block.gate_up : block.down], like, dense, team, is_long)
+        return _times(_gate(both, block), matrices[block.down :][:1], like, dense, team, is_long)
+    chosen = np.empty((len(x), block.top_k), np.int64)
+    shares = np.empty(chosen.shape, np.float32)
+    experts, is_used, used = np.empty(chosen.size, np.int64), np.zeros(len(matrices), np.bool_), 0
+    for token in range(len(x)):
+        _route(chosen[token], shares[token], x[token], block, like, team)
+        for expert in chosen[token]:
+            experts[used] = expert
+            used, is_used[expert] = used + (not is_used[expert]), True
+    outputs = np.empty((chosen.size, x.shape[1]), np.float32)
+    work = outputs, experts, chosen, x, block, matrices, like, dense, is_long
+    if used % team[SIZE] and len(x) == 1:
+        _run_experts(np.int64(0), used, *work, team)
     else:  # an expert is so small that threads do better with whole ones than with shares
-        deal(team, _run_experts, len(chosen), (*work, new_team(1)))
-    mixed = np.zeros(len(x), np.float32)
-    for rank in range(len(chosen)):
-        _add(mixed, outputs[rank], np.float64(shares[rank]))
+        deal(team, _run_experts, used, (*work, new_team(1)))
+    mixed = np.zeros_like(x)
+    for token in range(len(x)):
+        for rank in range(block.top_k):
+            _add(mixed[token], outputs[token * block.top_k + rank], np.float64(shares[token, rank]))
     return mixed
+
+
+@helper
+def _attend_tokens(
+    begin: int,
+    end: int,
+    parts: int,
+    out: np.ndarray,
+    qkv: np.ndarray,
+    block: np.record,
+    keys: np.ndarray,
+    values: np.ndarray,
+    place: np.ndarray,
+    team: np.ndarray,
+) -> None:
+    """Each part takes every few tokens, since a later one has more to attend to."""
+    (kv_heads, size, _), scaling = keys.shape, (block.scaling, block.score_cap)
+    shape = kv_heads, out.shape[1] // (kv_heads * size), size
+    for part in range(begin, end):
+        for token in range(part, len(out), parts):
+            last = place[SLOT] + token + 1
+            first = max(place[FIRST], last - block.window if block.window else 0)
+            queries = qkv[token, : out.shape[1]].reshape(shape)
+            attend(out[token].reshape(shape), queries, scaling, keys, values, first, last, team)
+
+
+@helper
+def _attention(
+    qkv: np.ndarray,
+    block: np.record,
+    norms: np.ndarray,
+    ends: np.record,
+    turns: np.ndarray,
+    place: np.ndarray,
+    like: np.ndarray,
+    team: np.ndarray,
+) -> np.ndarray:
+    """Put the tokens' keys and values in the block's `place` in the cache, and attend to it."""
+    kv_heads, size, capacity = ends.kv_heads, ends.head_size, place[CAPACITY]
+    padded_size = -(-size // simd.LANES) * simd.LANES
+    keys = carray(simd.pointer(place[KEYS], like), (kv_heads, size, capacity))
+    values = carray(simd.pointer(place[VALUES], like), (kv_heads, capacity, padded_size))
+    k_at, v_at = qkv.shape[1] - 2 * kv_heads * size, qkv.shape[1] - kv_heads * size
+    for token in range(len(qkv)):
+        own = qkv[token]
+        _normalise(own[:k_at], norms[ON_QUERIES], like)
+        _normalise(own[k_at:v_at], norms[ON_KEYS], like)
+        if block.turn >= 0:
+            _rotate(own[:v_at].reshape(v_at // size, size), turns[token, block.turn])
+        _remember(keys, values, own[k_at:v_at], own[v_at:], place[SLOT] + token)
+    out, parts = np.empty((len(qkv), k_at), np.float32), min(len(qkv), team[SIZE])
+    # The threads share out several tokens, or else the heads of a lone one.
+    inner = team if parts == 1 else new_team(1)
+    deal(team, _attend_tokens, parts, (parts, out, qkv, block, keys, values, place, inner))
+    return out
 
 
 @helper
 def _normalised(x: np.ndarray, norm: np.record, like: np.ndarray) -> np.ndarray:
     own = x.copy()
-    _normalise(own, norm, like)
+    _normalise(own.reshape(own.size), norm, like)
     return own
 
 
 @helper
-def _decode(
+def _run(
     _: int,
     __: int,
     like: np.ndarray,
@@ -215,61 +336,46 @@ def _decode(
     blocks: np.ndarray,
     matrices: np.ndarray,
     norms: np.ndarray,
-    token: int,
+    tokens: np.ndarray,
     turns: np.ndarray,
     dense: int,
-    keys_at: int,
-    values_at: int,
-    cache_shape: tuple[int, int, int, int],
-    firsts: np.ndarray,
-    slot: int,
-    logits_at: int,
+    places: np.ndarray,
+    logits: np.ndarray,
+    is_long: bool | None,
     team: np.ndarray,
 ) -> None:
-    """Write the logits that follow one token, and put its keys and values in the cache's `slot`.
+    """Add the tokens to the cache at its `places`, and write the logits that follow the last.
 
-    Block b attends to the slots from `firsts[b]` to `slot`. `dense` is 1 in the dense prefix.
-    `turns` has each RoPE's cosines and sines at this token. The head is the last matrix.
+    `turns` has each RoPE's cosines and sines at each token. The first `dense` tokens are not
+    masked. The head is the last matrix.
     """
-    kv_heads, size, capacity, padded_size = cache_shape
-    keys = carray(simd.pointer(keys_at, like), (len(blocks), kv_heads, size, capacity))
-    values = carray(simd.pointer(values_at, like), (len(blocks), kv_heads, capacity, padded_size))
-    ends, hidden = all_ends[0], np.empty(norms[-1].width, np.float32)
-    _embed(hidden, token, ends, matrices[-1], like)
+    ends, hidden = all_ends[0], np.empty((len(tokens), norms[-1].width), np.float32)
+    residual, how = hidden.reshape(hidden.size), (like, dense, team, is_long)
+    for at in range(len(tokens)):
+        _embed(hidden[at], tokens[at], ends, matrices[-1], like)
 
     for index in range(len(blocks)):
         block, own_norms = blocks[index], norms[index * NORMS :]
 
         x = _normalised(hidden, own_norms[BEFORE_ATTENTION], like)
-        qkv = _times(x, matrices[block.qkv : block.out], like, dense, team)
-        k_at, v_at = len(qkv) - 2 * kv_heads * size, len(qkv) - kv_heads * size
-        q, k, v = qkv[:k_at], qkv[k_at:v_at], qkv[v_at:]
-        _normalise(q, own_norms[ON_QUERIES], like)
-        _normalise(k, own_norms[ON_KEYS], like)
-        if block.turn >= 0:
-            _rotate(qkv[:v_at].reshape(v_at // size, size), turns[block.turn])
-        _remember(keys[index], values[index], k, v, slot)
-        queries = q.reshape(kv_heads, len(q) // len(k), size)
-        attended, scaling = np.empty(queries.shape, np.float32), (block.scaling, block.score_cap)
-        seen = keys[index], values[index], firsts[index], slot + 1
-        attend(attended, queries, scaling, *seen, team)
-        x = _times(attended.reshape(len(q)), matrices[block.out :][:1], like, dense, team)
-        _normalise(x, own_norms[AFTER_ATTENTION], like)
-        _add(hidden, x, block.residual_scale)
+        qkv = _times(x, matrices[block.qkv : block.out], *how)
+        x = _attention(qkv, block, own_norms, ends, turns, places[index], like, team)
+        y = _times(x, matrices[block.out :][:1], *how).reshape(hidden.size)
+        _normalise(y, own_norms[AFTER_ATTENTION], like)
+        _add(residual, y, block.residual_scale)
 
         x = _normalised(hidden, own_norms[BEFORE_MLP], like)
-        x = _mlp(x, block, matrices, like, dense, team)
-        _normalise(x, own_norms[AFTER_MLP], like)
-        _add(hidden, x, block.residual_scale)
+        y = _mlp(x, block, matrices, *how).reshape(hidden.size)
+        _normalise(y, own_norms[AFTER_MLP], like)
+        _add(residual, y, block.residual_scale)
 
-    _normalise(hidden, norms[-1], like)
-    logits = _times(hidden, matrices[-1:], like, dense, team)
+    last = _normalised(hidden[-1:], norms[-1], like)
+    convert(logits, _times(last, matrices[-1:], like, dense + 1 - len(tokens), team, is_long)[0])
     scale_and_cap(logits, ends.logit_scale, ends.logit_cap)
-    convert(carray(simd.pointer(logits_at, like), logits.shape), logits)
 
 
 @kernel
-def decode_token(threads: int, *arguments: Any) -> None:
-    """`_decode` with so many threads. It takes the arguments from `like` to `logits_at`."""
+def run_tokens(threads: int, *arguments: Any) -> None:
+    """`_run` with so many threads. It takes the arguments from `like` to `is_long`."""
     team = new_team(threads)
-    lead(team, _decode, 1, (*arguments, team))
+    lead(team, _run, 1, (*arguments, team))

@@ -13,10 +13,9 @@ every fourth output, so one vector of steps fits all the vectors of a tile.
 """
 
 import numpy as np
-import torch
 from llvmlite import ir
-from torch import Tensor
 
+from sparsecal._engine.decoder import Array
 from sparsecal._jit import simd
 from sparsecal._jit.compiling import helper, kernel
 from sparsecal._jit.threads import parallel_for
@@ -46,14 +45,14 @@ def first_output(bits: int, offset: int, half: int, field: int) -> int:
 
 
 # For `simd.pointer`: the types of packed rows, and of the outputs' scales.
-BYTES, BF16 = np.empty(0, np.uint8), simd.FORMATS[torch.bfloat16]
+BYTES, BF16 = np.empty(0, np.uint8), simd.FORMATS["bfloat16"]
 
 
 def tile_count(outputs: int) -> int:
     return -(-outputs // TILE)
 
 
-def bits_of(rows: Tensor, outputs: int) -> int:
+def bits_of(rows: Array, outputs: int) -> int:
     return 4 if rows.shape[1] == tile_count(outputs) * TILE_BYTES[4] else 8
 
 
@@ -64,27 +63,6 @@ def packed_shape(inputs: int, outputs: int, width: Width) -> tuple[int, int]:
 @helper(inline="always")
 def row_bytes(outputs: int, bits: int) -> int:
     return -(-outputs // TILE) * (TILE * bits // 8 + 2 * GROUPS)
-
-
-def unpack(rows: Tensor, scales: Tensor, first: int, last: int) -> Tensor:
-    """The fp32 weights [rows, last - first] of these outputs. `first` starts a tile."""
-    out = torch.empty(len(rows), tile_count(last - first) * TILE, dtype=torch.float32, device="cpu")
-    own_scales = scales.new_zeros(out.shape[1], dtype=torch.float32)
-    own_scales[: last - first] = scales[first:last].view(torch.bfloat16)
-    _unpack(
-        out.numpy(), rows.numpy(), own_scales.numpy(), first // TILE, bits_of(rows, len(scales))
-    )
-    return out[:, : last - first]
-
-
-# As an op, torch.compile can trace through a packed model.
-unpack_op = torch.library.custom_op("sparsecal::unpack", unpack, mutates_args=())
-
-
-@unpack_op.register_fake
-def _(rows: Tensor, scales: Tensor, first: int, last: int) -> Tensor:
-    width = tile_count(last - first) * TILE
-    return rows.new_empty((len(rows), width), dtype=torch.float32)[:, : last - first]
 
 
 @helper(inline="always")
@@ -166,7 +144,7 @@ def _unpack_rows(
 
 
 @kernel
-def _unpack(
+def unpack_tiles(
     out: np.ndarray, rows: np.ndarray, scales: np.ndarray, first_tile: int, bits: int
 ) -> None:
     parallel_for(_unpack_rows, len(out), (out, rows, scales, first_tile, bits))

@@ -1,8 +1,8 @@
-"""How transformers calls a model while it generates, and the caches that it passes."""
+"""How transformers calls a model while it generates, and calling one on a made-up input."""
 
 import copy
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
 from typing import Any
@@ -66,9 +66,6 @@ def cache_turned_on(model: Any) -> Iterator[None]:
             config.use_cache = False
 
 
-_PLAIN_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}
-
-
 def causal_output(model: Any = None) -> tuple[Any, str]:
     """The class of a causal model's output, and what this release calls the cache in it."""
     from transformers import modeling_outputs as outputs
@@ -76,54 +73,6 @@ def causal_output(model: Any = None) -> tuple[Any, str]:
     is_mixture = hasattr(model, "router_aux_loss_coef")
     kind = outputs.MoeCausalLMOutputWithPast if is_mixture else outputs.CausalLMOutputWithPast
     return kind, next(each.name for each in fields(kind) if each.name in CACHE_NAMES)
-
-
-def is_plain_dynamic(cache: Any) -> bool:
-    """Whether it only appends to its keys and values, or slides a window over them."""
-    return (
-        type(cache).__name__ == "DynamicCache"
-        and not cache.offloading
-        and {type(layer).__name__ for layer in cache.layers} <= _PLAIN_LAYERS
-        and not any(getattr(layer, "record_past", False) for layer in cache.layers)
-    )
-
-
-def kept_by(layer: Any) -> int | None:
-    """A sliding layer's window, which is one more than the tokens that it keeps."""
-    return layer.sliding_window if layer.is_sliding else None
-
-
-def tensors_in(layers: Sequence[Any]) -> list[Tensor]:
-    """Every layer's keys, and then every layer's values."""
-    return [layer.keys for layer in layers] + [layer.values for layer in layers]
-
-
-def fill_layers(layers: Sequence[Any], tensors: Sequence[Tensor], tokens: int) -> None:
-    """Give plain layers the `tensors_in` of a sequence that has had so many tokens."""
-    for layer, keys, values in zip(layers, tensors, tensors[len(layers) :], strict=False):
-        layer.keys, layer.values = keys, values
-        if layer.is_sliding:
-            layer.cumulative_length = tokens
-
-
-@contextmanager
-def substituting(cache: Any, keys: Tensor, values: Tensor) -> Iterator[list[Tensor]]:
-    """The cache takes `keys[layer]` and `values[layer]` in place of those that a model gives it.
-
-    The list gets the model's own, in the order of `tensors_in`.
-    """
-    given: list[Tensor] = []
-
-    def update(own_keys: Tensor, own_values: Tensor, layer: int, *more: Any, **named: Any) -> Any:
-        given.insert(len(given) // 2, own_keys)
-        given.append(own_values)
-        return type(cache).update(cache, keys[layer], values[layer], layer, *more, **named)
-
-    cache.update = update
-    try:
-        yield given
-    finally:
-        del cache.update
 
 
 def example_for(model: Any) -> dict[str, Tensor] | None:

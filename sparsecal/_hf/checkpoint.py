@@ -96,7 +96,7 @@ class Checkpoint:
         return max(size, len(self.tokenizer)) if self.is_adapter else size
 
     @property
-    def own_dtype(self) -> str:
+    def own_dtype(self) -> Any:
         """The dtype that it is stored in. Unlike "auto", a CPU that is slow at it keeps it too."""
         return next((name for name, dtype in DTYPES.items() if dtype == self._whole.dtype), "auto")
 

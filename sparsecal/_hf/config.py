@@ -11,7 +11,7 @@ from typing import Any
 from sparsecal._errors import InputError, warn
 from sparsecal._hf.auto import find_file
 from sparsecal._model.transformers import WEIGHTS_FILE_KEY
-from sparsecal._run.manifest import CODE_FILE, files_in, files_of_export, mark_folder
+from sparsecal._run.exports import CODE_FILE, VERSION, files_in, files_of_export, mark_folder
 
 # Where the options go if the model's own code, or another library, has the keys that they need.
 _SPARE_KEY = "sparsecal_options"
@@ -32,15 +32,8 @@ except ImportError as error:
 
 
 def options_in(config: Any) -> dict[str, Any]:
-    """What `set_options` stored. docs/shipping.md lists the keys."""
+    """What `set_options` stored. docs/formats.md lists the keys."""
     return getattr(config, _SPARE_KEY, None) or config.quantization_config
-
-
-def is_held(model: Any) -> bool:
-    """Whether a loaded model's thresholds come from training under `hold`."""
-    config = getattr(model, "config", None)
-    is_marked = hasattr(config, "_stock")  # a part of a model may have another config, or none
-    return is_marked and bool(options_in(config).get("is_held"))
 
 
 def update_config_file(folder: Path, **keys: Any) -> None:
@@ -69,6 +62,7 @@ def _marked_class(stock: type) -> type:
                 "a sparse model cannot be saved if it has code of its own, or weights that "
                 "another library has quantised"
             )
+        self.quantization_config["version"] = VERSION  # an older pickle's config states its own
         stock.save_pretrained(self, save_directory, *others, **options)  # type: ignore[attr-defined]
         _complete(Path(save_directory), self.name_or_path)
 

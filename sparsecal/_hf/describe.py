@@ -1,99 +1,32 @@
-"""Reads a model of transformers into the few facts that a fused step needs."""
+"""Reads a model of transformers into the engine's `Decoder`, which shares its weights."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sparsecal._engine.product import Matrix
+from sparsecal._engine.decoder import (
+    Block,
+    Decoder,
+    Matrix,
+    Mlp,
+    Norm,
+    NotCoveredError,
+    Router,
+)
 from sparsecal._hf import families
 from sparsecal._hf.families import Family, family_of, part
-from sparsecal._hf.layers import SparseForward, own_forward
-from sparsecal._hf.rounded import PackedEmbedding, PackedExperts, PackedLinear, SparseExperts
-from sparsecal._masking.mask import Mask
+from sparsecal._hf.layers import own_forward, weight_rows, weights_in
+from sparsecal._hf.products import FORMATS, is_plain_bias
+from sparsecal._hf.rounded import PackedEmbedding, PackedExperts, PackedLinear
+from sparsecal._masking.mask import Mask, no_mask
+from sparsecal._model.sites import Site
+from sparsecal._model.transformers import PRODUCTS, context_of
+from sparsecal._run.plan import DensePrefix
 
-Kernels = Mapping[nn.Module, SparseForward | SparseExperts]
 _STOCK = (nn.Linear, nn.Embedding, nn.ModuleList, nn.Dropout, Mask)
 _ROUNDED = (PackedLinear, PackedEmbedding, PackedExperts)
-
-
-class NotCoveredError(Exception):
-    """Says why a model cannot take the fused step."""
-
-
-class Norm(NamedTuple):
-    """An RMS norm, over each run of as many values as it has gains."""
-
-    gains: Tensor
-    epsilon: float
-    offset: float  # added to each gain
-
-
-class Router(NamedTuple):
-    weight: Tensor  # [experts, width]
-    top_k: int
-    renormalises: bool
-
-
-class Mlp(NamedTuple):
-    gate_up: list[Matrix]  # a gate and an up, or both in one; with a router, one for each expert
-    down: list[Matrix]
-    activation: tuple[float, float]
-    router: Router | None = None
-
-
-class Block(NamedTuple):
-    qkv: list[Matrix]  # three, or all in one
-    out: Matrix
-    mlp: Mlp
-    norms: tuple[Norm | None, ...]  # before attention, on q, on k, after it; before, after the MLP
-    scaling: float  # of the attention scores
-    score_cap: float  # 0 for none
-    residual_scale: float  # of what attention and the MLP add
-    rope: int | None  # which of the decoder's it applies
-    window: int | None  # how many tokens it attends to, its own included; None for all
-
-
-@dataclass(frozen=True, eq=False)
-class Decoder:
-    embedding: Tensor | None  # None if it is read from the packed head, which it was tied to
-    embedding_scale: float
-    vocabulary: int
-    rotary: Any  # transformers' module
-    ropes: list[tuple[str, ...]]  # for each RoPE, that module's last arguments
-    blocks: list[Block]
-    norm: Norm
-    head: Matrix
-    logit_scale: float
-    logit_cap: float  # 0 for none
-    kv_heads: int
-    head_size: int
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.norm.gains.dtype
-
-    @property
-    def device(self) -> torch.device:
-        return self.norm.gains.device
-
-    def turns(self, position: int, count: int = 1) -> Tensor:
-        """RoPE's cosines and sines from a position on: fp32 [positions, ropes, 2, pairs].
-
-        They come from the model's own module, so every kind of RoPE is followed. It gives one
-        position only, if its frequencies depend on the length.
-        """
-        if any(kind in str(self.rotary.rope_type) for kind in ("dynamic", "longrope")):
-            count = 1
-        places = torch.arange(position, position + count, device=self.device)[None]
-        like = places.new_empty(0, dtype=torch.float32)
-        found = [torch.cat(self.rotary.forward(like, places, *each)) for each in self.ropes]
-        table, pairs = torch.stack(found).permute(2, 0, 1, 3), found[0].shape[-1] // 2
-        if table.shape[:3] != (count, len(found), 2) or 2 * pairs > self.head_size:
-            raise NotCoveredError("its RoPE does not fit its heads")
-        return table[..., :pairs].float().contiguous()
 
 
 def step_modules(model: Any) -> dict[nn.Module, str]:
@@ -116,7 +49,7 @@ def check_family(model: Any) -> Family:
         if not (type(module) in (*_STOCK, *_ROUNDED) or families.is_part_of(model, module)):
             raise NotCoveredError(f"{name or 'the model'} is a {type(module).__name__}")
         forward = own_forward(module)
-        is_ours = getattr(forward, "__module__", "").startswith("sparsecal.")
+        is_ours = type(forward).__module__.startswith("sparsecal.") or module is model
         if not (forward is None or is_ours or families.has_hub_kernel(module)):
             raise NotCoveredError(f"{name or 'the model'} has a forward of its own")
     if attention := families.foreign_attention(model.config.get_text_config()):
@@ -132,45 +65,68 @@ def family_obstacle(model: Any) -> str | None:
     return None
 
 
-def read_decoder(model: Any, kernels: Kernels) -> Decoder:
-    """`kernels` has those modules of the model whose weights a kernel can read."""
-    family = check_family(model)
-    try:
-        decoder = _Reader(model, family, kernels).decoder()
-    except (AttributeError, LookupError) as error:
-        raise NotCoveredError(f"it is not built as its family is: {error}") from error
-    if not all(_is_in_shape(block, decoder) for block in decoder.blocks):
-        raise NotCoveredError("its layers differ in shape from what its sizes say")
-    return decoder
+class Reader:
+    """The weights in `decoder` are as they lie, which an engine needs to be contiguous."""
 
+    def __init__(self, model: Any, masks: Mapping[Site, Mask], dense_prefix: DensePrefix) -> None:
+        self._model, self._family = model, check_family(model)
+        self._masks = {(site.module, site.product): mask for site, mask in masks.items()}
+        self._names = step_modules(model)
+        self._ropes: dict[tuple[str, ...], int] = {}  # by the last arguments of RoPE's module
+        self.not_laid_out: list[str] = []  # the layers whose weights are not one row an input
+        try:
+            self._text = part(model, self._family.text_model)
+            self._config, self.like = self._text.config, self._text.norm.weight
+            self.decoder = self._decoder(dense_prefix)
+        except (AttributeError, LookupError, RuntimeError) as error:
+            raise NotCoveredError(f"it is not built as its family is: {error}") from error
 
-class _Reader:
-    def __init__(self, model: Any, family: Family, kernels: Kernels) -> None:
-        self._model, self._family, self._kernels = model, family, kernels
-        self._names, self._text = step_modules(model), part(model, family.text_model)
-        self._config, self._like = self._text.config, self._text.norm.weight
-        self._ropes: dict[tuple[str, ...], int] = {}
+    def turns(self, position: int, count: int = 1) -> Tensor:
+        """RoPE's cosines and sines from a position on: fp32 [positions, ropes, 2, pairs].
 
-    def decoder(self) -> Decoder:
-        family, text, head = self._family, self._text, self._model.lm_head
-        modules, table = text.layers[: self._config.num_hidden_layers], text.embed_tokens
+        They come from the model's own module, so every kind of RoPE is followed. It gives one
+        position only, if its frequencies depend on the length.
+        """
+        count = 1 if self._depends_on_length else count
+        places = torch.arange(position, position + count, device=self.like.device)[None]
+        like, rotary = places.new_empty(0, dtype=torch.float32), self._text.rotary_emb
+        found = [torch.cat(rotary.forward(like, places, *each)) for each in self._ropes]
+        table, pairs = torch.stack(found).permute(2, 0, 1, 3), found[0].shape[-1] // 2
+        if table.shape[:3] != (count, len(found), 2) or 2 * pairs > self.decoder.head_size:
+            raise NotCoveredError("its RoPE does not fit its heads")
+        return table[..., :pairs].float().contiguous()
+
+    @property
+    def _depends_on_length(self) -> bool:
+        return any(kind in str(self._text.rotary_emb.rope_type) for kind in ("dynamic", "longrope"))
+
+    def _decoder(self, dense_prefix: DensePrefix) -> Decoder:
+        family, text, config = self._family, self._text, self._config
+        modules, table = text.layers[: config.num_hidden_layers], text.embed_tokens
         if not modules or [m.self_attn.layer_idx for m in modules] != list(range(len(modules))):
             raise NotCoveredError("its blocks have been removed or reordered")
+        if self.like.dtype not in FORMATS:
+            raise NotCoveredError(f"the kernels do not read {self.like.dtype}")
         blocks = [self._block(module) for module in modules]
-        own_scale = torch.as_tensor(getattr(table, "embed_scale", 1)).to(self._like.dtype).item()
+        own_scale = torch.as_tensor(getattr(table, "embed_scale", 1)).to(self.like.dtype).item()
+        context = context_of(config)
+        if self._depends_on_length:  # past this, its frequencies change
+            stated = config.max_position_embeddings
+            context = config.rope_parameters.get("original_max_position_embeddings", stated)
         return Decoder(
+            str(self.like.dtype).removeprefix("torch."),
             self._embedding(table),
             own_scale * part(text, family.embedding_scale, 1.0),
-            table.num_embeddings,
-            text.rotary_emb,
-            list(self._ropes),
             blocks,
             self._norm(text.norm),
-            self._matrices(head)[0],
+            self._matrices(self._model.lm_head)[0],
             1 / part(text, family.logit_divisor, 1.0),
             part(text, family.logit_cap, 0.0),
-            self._config.num_key_value_heads,
+            config.num_key_value_heads,
             modules[0].self_attn.head_dim,
+            families.ropes_of(text.rotary_emb, self._ropes),
+            context,
+            dense_prefix,
         )
 
     def _block(self, module: Any) -> Block:
@@ -200,6 +156,8 @@ class _Reader:
             gate_up = self._matrices(*(part(module, path) for path in family.gate_up))
             activation = self._activation(part(module, family.activation))
             return Mlp(gate_up, self._matrices(mlp.down_proj), activation)
+        if (mlp.gate, None) in self._masks:
+            raise NotCoveredError("its routers are masked")
         matrices = self._matrices(mlp.experts)
         count, renormalises = len(matrices) // 2, bool(part(module, family.renormalises, True))
         router = Router(self._weight(mlp.gate), mlp.gate.top_k, renormalises)
@@ -210,65 +168,62 @@ class _Reader:
             raise NotCoveredError(f"{self._names[module]} is a {type(module).__name__}")
         return found
 
-    def _matrices(self, *modules: nn.Module) -> list[Matrix]:
+    def _matrices(self, *modules: Any) -> list[Matrix]:
+        """Fused experts give each expert's gate and up, and then each one's down."""
         found = []
         for module in modules:
-            own = (
-                self._kernels[module].matrices(self._like.dtype) if module in self._kernels else []
-            )
-            if not own or own[0].rows.device != self._like.device:
-                raise self._not_plain(module)
-            found += own
+            for product in PRODUCTS if hasattr(module, "has_gate") else [None]:
+                unmasked = self._unmasked(module, product)
+                mask = self._masks.get((module, product)) or no_mask(len(unmasked))
+                biases = [None] * len(unmasked) if mask.bias is None else mask.bias
+                limits = mask.for_kernels(self.like.dtype)
+                for own, bias, numbers in zip(unmasked, biases, limits, strict=True):
+                    found.append(Matrix(*own[:4], bias, *numbers))
         return found
+
+    def _unmasked(self, module: Any, product: str | None) -> list[Matrix]:
+        if isinstance(module, PackedLinear):
+            found = [module.matrix(module.in_features)]
+        elif isinstance(module, PackedExperts) and product:
+            inputs = module.features[product][0]
+            found = [module.matrix(product, at, inputs) for at in range(module.num_experts)]
+        elif not (weights := weights_in(module)) or weights[0].dtype != self.like.dtype:
+            raise self._not_plain(module)
+        elif product:
+            found = [Matrix(len(rows), rows) for rows in getattr(module, product).detach().mT]
+        else:
+            found = [Matrix(len(rows := weight_rows(module).detach()), rows, None, module.bias)]
+        first = found[0]
+        if first.rows.device != self.like.device or not is_plain_bias(
+            first.bias, self.like, first.outputs
+        ):
+            raise self._not_plain(module)
+        if not first.rows.is_contiguous():
+            self.not_laid_out.append(self._names[module])
+        return [
+            each._replace(bias=None if each.bias is None else each.bias.detach()) for each in found
+        ]
 
     def _norm(self, module: nn.Module) -> Norm:
         family = self._family
         return Norm(self._weight(module), part(module, family.epsilon), family.gain_offset)
 
     def _embedding(self, module: Any) -> Tensor | None:
-        if isinstance(module, PackedEmbedding) and module.heads == (self._model.lm_head,):
-            table, shape = None, (module.num_embeddings, module.embedding_dim)
-        else:
-            table = self._weight(module, any_layout=True)
-            shape = table.shape  # type: ignore[assignment]
-        width = self._model.lm_head.in_features
-        if shape != (module.num_embeddings, width) or getattr(module, "max_norm", None):
+        head = self._model.lm_head
+        if isinstance(module, PackedEmbedding) and module.heads == (head,):
+            return None
+        if getattr(module, "max_norm", None):
             raise self._not_plain(module)
-        return table
+        return None if module.weight is head._parameters.get("weight") else self._weight(module)
 
-    def _weight(self, module: nn.Module, any_layout: bool = False) -> Tensor:
-        weight, like = module._parameters.get("weight"), self._like
-        if type(weight) is not nn.Parameter or not (any_layout or weight.is_contiguous()):
+    def _weight(self, module: nn.Module) -> Tensor:
+        weight, like = module._parameters.get("weight"), self.like
+        if type(weight) is not nn.Parameter or not weight.is_contiguous():
             raise self._not_plain(module)
         if (weight.dtype, weight.device) != (like.dtype, like.device):
             raise self._not_plain(module)
-        return weight
+        return weight.detach()
 
     def _not_plain(self, module: nn.Module) -> NotCoveredError:
-        name, like = self._names[module], self._like
+        name, like = self._names[module], self.like
         return NotCoveredError(f"{name} has no plain {like.dtype} weight on {like.device}")
-
-
-def _is_in_shape(block: Block, decoder: Decoder) -> bool:
-    """A step trusts its sizes, so a pruned or resized model must not reach it."""
-    width, size, mlp = decoder.head.inputs, decoder.head_size, block.mlp
-    queries, keys, inner = block.out.inputs, decoder.kv_heads * size, mlp.down[0].inputs
-    norms = *block.norms, decoder.norm
-    runs = {width}, {size, queries}, {size, keys}, *[{width}] * 4
-    if router := mlp.router:
-        gate_up = [[2 * inner] * len(mlp.down)]
-        if router.weight.shape != (len(mlp.down), width) or not 0 < router.top_k <= len(mlp.down):
-            return False
-    else:
-        gate_up = [[inner, inner], [2 * inner]]
-    return (
-        queries % keys == 0
-        and {each.inputs for each in (*block.qkv, *mlp.gate_up)} == {width}
-        and {each.outputs for each in (block.out, *mlp.down)} == {width}
-        and [each.outputs for each in block.qkv] in ([queries, keys, keys], [queries + 2 * keys])
-        and [each.outputs for each in mlp.gate_up] in gate_up
-        and all(
-            norm is None or (norm.gains.dim() == 1 and len(norm.gains) in allowed)
-            for norm, allowed in zip(norms, runs, strict=True)
-        )
-    )

@@ -1,11 +1,13 @@
 """The families of models that the fused step knows, and where each keeps its parts."""
 
 import sys
+from collections.abc import Iterable
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
+from sparsecal._engine.decoder import Rope
 from sparsecal._errors import is_a
 
 # Before attention, after attention, before the MLP and after the MLP.
@@ -85,10 +87,10 @@ FAMILIES = {
 }
 
 # Each is `x * sigmoid(linear * x + cubic * x**3)`, with these two numbers.
-SILU, _GELU = (1.0, 0.0), (1.5957691216057308, 0.07135481627260025)
+_SILU, _GELU = (1.0, 0.0), (1.5957691216057308, 0.07135481627260025)
 _ACTIVATIONS = {
-    "torch.nn.modules.activation.SiLU": SILU,
-    "transformers.activations.SiLUActivation": SILU,
+    "torch.nn.modules.activation.SiLU": _SILU,
+    "transformers.activations.SiLUActivation": _SILU,
     "transformers.activations.GELUTanh": _GELU,
     "transformers.activations.NewGELUActivation": _GELU,
 }
@@ -136,6 +138,18 @@ def window_of(family: Family, config: Any, block: int) -> int | None:
     if family.windows == "by layer type":
         return config.sliding_window if config.layer_types[block] == "sliding_attention" else None
     return config.sliding_window if family.windows == "every block" else None
+
+
+def ropes_of(rotary: Any, kinds: Iterable[tuple[str, ...]]) -> list[Rope]:
+    """Each kind is empty, or a type of layer. A cast has rounded the model's own frequencies."""
+    fresh, prefixes = (
+        type(rotary)(rotary.config),
+        ("".join(f"{k}_" for k in each) for each in kinds),
+    )
+    return [
+        Rope(getattr(fresh, f"{own}inv_freq").tolist(), getattr(fresh, f"{own}attention_scaling"))
+        for own in prefixes
+    ]
 
 
 def attention_function(config: Any) -> Any:

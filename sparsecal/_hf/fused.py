@@ -1,4 +1,4 @@
-"""The fused path: stands in for a model's `forward`, and decodes a single token in one call.
+"""The adapter: it stands in for a model's `forward`, and gives a decoded token to the engine.
 
 transformers' `generate` goes on calling the model as ever, so sampling, logits processors,
 stopping criteria and streamers need nothing from here. Any call that a step does not cover goes to
@@ -9,6 +9,7 @@ times slower than usual. That is why so little of it is left on this path.
 """
 
 import threading
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,119 +17,117 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from sparsecal._engine.cache import Slots, cache_obstacle
+from sparsecal._engine.decoder import NotCoveredError, check_shapes
+from sparsecal._hf.caches import SharedCache, cache_obstacle
 from sparsecal._hf.calls import arguments_read, causal_output, prepares_as_usual
-from sparsecal._hf.describe import Decoder, Kernels, NotCoveredError, read_decoder, step_modules
-from sparsecal._hf.families import functions_of
-from sparsecal._hf.report import FUSED, NOT_YET, Decoding, report_of
-from sparsecal._hf.trial import Step, tried_step
-from sparsecal._hf.watch import Settings, Watch, held_tensors
-from sparsecal._model.tokens import Positions
+from sparsecal._hf.describe import Reader, step_modules
+from sparsecal._hf.trial import run_step, tried_engine
+from sparsecal._hf.watch import Watch, missed_hook
+from sparsecal._masking.masks import Masks
 from sparsecal._model.transformers import CACHE_NAMES, cache_in, is_decoding
 
 _NOISE = ("p", "attention_dropout", "jitter_noise")  # what makes a model in training mode random
-
-
-class Reading:
-    decoder: Decoder  # these two are there only while there is no obstacle
-    step: Step
-
-    def __init__(self, model: Any, kernels: Kernels) -> None:
-        modules = step_modules(model)
-        self.watch = Watch(model, held_tensors(model), modules)
-        self._settings = Settings(model, modules, functions_of)
-        self.has_noise = any(vars(module).get(name) for module in modules for name in _NOISE)
-        self.slots: WeakKeyDictionary[Any, Slots] = WeakKeyDictionary()  # of each living cache
-        self.obstacle: str | None = None
-        self._lock, self._is_tried = threading.Lock(), False
-        try:
-            self.decoder = read_decoder(model, kernels)
-        except NotCoveredError as error:
-            self.obstacle = str(error)
-
-    def is_outdated(self) -> bool:
-        return bool(self.watch.change()) or self._settings.have_changed()
-
-    def try_step(self, model: Any, positions: Positions, on_gpu: bool) -> str | None:
-        """Make and check the step, the first time. It returns any obstacle."""
-        with self._lock:
-            if not (self.obstacle or self._is_tried):
-                try:
-                    self.step = tried_step(model, self.decoder, positions, on_gpu)
-                except NotCoveredError as error:
-                    self.obstacle = str(error)
-                self._is_tried = True
-        return self.obstacle
-
-
+_TURNS_AHEAD = 64
 _UNDERSTOOD = {"input_ids", "attention_mask", "position_ids", *CACHE_NAMES}
 _UNDERSTOOD |= {"use_cache", "logits_to_keep", "return_dict"}
 _OTHER_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
 _NO_CACHE = "the cache is off (use_cache=False)"
 
 
+class Reading:
+    """One reading of a model, and its engine. They hold until the model changes."""
+
+    reader: Reader  # these two are there only while there is no obstacle
+    engine: Any
+
+    def __init__(self, model: Any, masks: Masks, on_gpu: bool) -> None:
+        modules = step_modules(model)
+        self.has_noise = any(vars(module).get(name) for module in modules for name in _NOISE)
+        self.caches: WeakKeyDictionary[Any, SharedCache] = WeakKeyDictionary()
+        self.obstacle: str | None = None
+        try:
+            self.reader = reader = Reader(model, masks.by_site, masks.dense_prefix)
+            check_shapes(reader.decoder)
+            if reader.not_laid_out or not (on_gpu or reader.like.is_cpu):
+                raise NotCoveredError("its weights are not where the kernels read them")
+            if not (obstacle := missed_hook(modules)):
+                self.engine = tried_engine(model, reader, masks.tokens, on_gpu)
+            self.obstacle = obstacle
+        except NotCoveredError as error:
+            self.obstacle = str(error)
+        self.watch = Watch(model, modules, masks.by_site.values())
+
+
 class FusedForward:
-    def __init__(self, model: Any, kernels: Kernels, positions: Positions, on_gpu: bool) -> None:
-        self._model, self._kernels, self._positions = model, kernels, positions
-        self._on_gpu, self._device_type = on_gpu, model.device.type
+    def __init__(
+        self, model: Any, masks: Masks, prepare: Callable[[], bool], note: Callable[..., None]
+    ) -> None:
+        """`prepare` lays the weights out, and says if they are a GPU's. `note` gets obstacles."""
+        self._model, self._masks, self._prepare, self.note = model, masks, prepare, note
         self.__wrapped__ = type(model).forward.__get__(model)  # `generate` reads its signature
-        # A step needs no scope, so this opens the model's own in place of a hook, when it must.
-        self._owner = positions.owners.pop(model)
-        self._reading = Reading(model, kernels)
+        self._reading: Reading | None = None
+        self._lock, self._next = threading.Lock(), threading.local()
         self._output, self._cache_name = causal_output(model)
         self.unsupported = arguments_read(model) - _UNDERSTOOD
-        self.expected: tuple[Any, Slots | None] = None, None  # see `NextInputs`
-        self.report = report_of(model)
-        self.report.last = Decoding("layer by layer", self._reading.obstacle or NOT_YET)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return self._layer_by_layer(args, kwargs)
+            return self.__wrapped__(*args, **kwargs)
         ids, cache = args[0] if args else kwargs.get("input_ids"), cache_in(kwargs)
-        (expected_ids, slots), self.expected = self.expected, (None, None)
-        is_next = slots is not None and ids is expected_ids
-        if not is_next:
-            if not is_decoding(args, kwargs):
-                return self._layer_by_layer(args, kwargs)
-            if self._reading.is_outdated():
-                self._reading = Reading(self._model, self._kernels)
-        reading = self._reading
-        obstacle = (
-            reading.obstacle or self._call_obstacle(ids, args, kwargs) or reading.watch.hook()
-        )
-        if not (obstacle or is_next):
-            obstacle, slots = self._open(reading, cache)
-        if obstacle or slots is None:
-            self.report.note(Decoding("layer by layer", str(obstacle)))
-            return self._layer_by_layer(args, kwargs)
+        expected = vars(self._next).pop("step", None)
+        is_next = expected is not None and ids is expected[0]
+        if not (is_next or is_decoding(args, kwargs)):
+            return self._layer_by_layer(args, kwargs, has_scope=expected is None)
+        obstacle, shared = self._call_obstacle(ids, args, kwargs), None
+        if not obstacle:
+            reading = expected[1] if is_next else self._current_reading()
+            obstacle, shared = (None, expected[2]) if is_next else self._open(reading, cache)
+        self.note(obstacle)
+        if shared is None:
+            return self._layer_by_layer(args, kwargs, has_scope=expected is None)
 
+        assert ids is not None
         # Its `__init__` alone would take a twentieth of a small model's step.
         output = self._output.__new__(self._output)
-        output["logits"] = self._decode(reading, ids, slots, is_next, kwargs)
-        output[self._cache_name], self.report.last = cache, FUSED
-        slots.advance(cache.layers)
+        output["logits"] = self._decode(reading, int(ids), shared, is_next, kwargs)
+        output[self._cache_name] = cache
+        shared.show_in(cache.layers)
         return output
 
     def _decode(
-        self, reading: Reading, ids: Any, slots: Slots, is_next: bool, kwargs: dict[str, Any]
+        self, reading: Reading, token: int, shared: SharedCache, is_next: bool, kwargs: Any
     ) -> Tensor:
-        token, seen, given = ids.item(), slots.tokens, kwargs.get("position_ids")
-        if not 0 <= token < reading.decoder.vocabulary:
-            raise IndexError(f"token {token} is outside the model's vocabulary")
+        seen, given = shared.own.tokens, kwargs.get("position_ids")
         position = seen if given is None else int(given)
+        if not is_next or position not in shared.turns:  # within `generate`, a run of them is kept
+            table = reading.reader.turns(position, _TURNS_AHEAD if is_next else 1)
+            shared.turns = dict(enumerate(table.split(1), position))
         # Positions that restart, as in packed sequences, count only where there is no mask.
         tokens_before = min(seen, position) if kwargs.get("attention_mask") is None else seen
-        turns = slots.turns_at(position, is_next)
-        return reading.step(token, turns, slots, tokens_before < self._positions.first_dense)
-
-    def _layer_by_layer(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._positions.enter(self._owner, args, kwargs)
-        output = None
+        dense = self._masks.tokens.first_dense - tokens_before
         try:
-            output = self.__wrapped__(*args, **kwargs)
-        finally:
-            self._positions.leave(self._owner, output)
-        return output
+            logits = run_step(reading.engine, token, shared, shared.turns[position], dense)
+        except BaseException:  # after Ctrl-C it may hold a token that the user's cache lacks
+            reading.caches.clear()
+            raise
+        return logits.to(reading.reader.like.dtype)[None, None]
+
+    def _layer_by_layer(self, args: Any, kwargs: dict[str, Any], has_scope: bool) -> Any:
+        """The model's hook opens no scope for what was to be a step."""
+        if not has_scope:
+            self._masks.tokens.enter(self._model, args, kwargs)  # its other hook closes it
+        return self.__wrapped__(*args, **kwargs)
+
+    def _current_reading(self) -> Reading:
+        with self._lock:
+            if self._reading is None or self._reading.watch.has_changed():
+                self._reading = None  # frees the weights that it holds
+                on_gpu = self._prepare()
+                self._reading = Reading(self._model, self._masks, on_gpu)
+            return self._reading
+
+    def forget_weights(self) -> None:
+        self._reading = None
 
     def _call_obstacle(self, ids: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         """Why a step cannot answer this call, or None."""
@@ -143,9 +142,9 @@ class FusedForward:
                 return f"the call gives {name}"
         if kwargs.get("return_dict") is False or type(kwargs.get("logits_to_keep") or 0) is not int:
             return "the call asks for another form of output"
-        if torch.is_grad_enabled() or (self._reading.has_noise and self._model.training):
+        if torch.is_grad_enabled():
             return "gradients or dropout are on"
-        if torch.is_autocast_enabled(self._device_type) or torch.jit.is_tracing():
+        if torch.is_autocast_enabled(ids.device.type) or torch.jit.is_tracing():
             return "autocast or tracing is on"
         mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
         if mask is not None and not (type(mask) is Tensor and mask.dim() == 2 and mask.all()):
@@ -154,27 +153,33 @@ class FusedForward:
             return "the call gives several positions"
         return None
 
-    def _open(self, reading: Reading, cache: Any) -> tuple[str | None, Slots | None]:
-        """An obstacle in the model or the cache, or else the cache's slots."""
+    def _open(self, reading: Reading, cache: Any) -> tuple[str | None, SharedCache | None]:
+        """An obstacle in the model or the cache, or else the engine's side of that cache."""
         config = self._model.config
         if not config.return_dict or any(getattr(config, name, False) for name in _OTHER_OUTPUTS):
             return "the model's config asks for another form of output", None
-        if slots := self.slots_of(cache):
-            return None, slots
-        obstacle = cache_obstacle(cache, reading.decoder)
-        if obstacle := obstacle or reading.try_step(self._model, self._positions, self._on_gpu):
+        if reading.obstacle or (reading.has_noise and self._model.training):
+            return reading.obstacle or "gradients or dropout are on", None
+        if (found := self.sharing(cache)) is not None:
+            return None, found[1]
+        if obstacle := cache_obstacle(cache, reading.reader.decoder):
             return obstacle, None
-        slots = reading.slots[cache] = Slots(cache.layers, reading.decoder)
-        return None, slots
+        shared = reading.caches[cache] = SharedCache(cache.layers, reading.reader.decoder)
+        return None, shared
 
-    def slots_of(self, cache: Any) -> Slots | None:
-        """The slots that hold this whole cache, if there are any and one of them is free."""
-        slots = self._reading.slots.get(cache) if hasattr(cache, "layers") else None
-        return slots if slots is not None and slots.serves(cache.layers) else None
+    def sharing(self, cache: Any) -> tuple[Reading, SharedCache] | None:
+        """The reading whose engine holds this whole cache, if there is one."""
+        reading = self._reading
+        shared = reading.caches.get(cache) if reading and hasattr(cache, "layers") else None
+        return (reading, shared) if reading and shared and shared.serves(cache.layers) else None
+
+    def expect(self, ids: Any, sharing: tuple[Reading, SharedCache]) -> None:
+        """This thread's next call, if it is of these ids, follows a step of the same `generate`."""
+        self._next.step = ids, *sharing
 
     @property
     def is_next_token(self) -> bool:
-        return self.expected[1] is not None
+        return "step" in vars(self._next)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model has no kernels."""
@@ -196,9 +201,9 @@ class NextInputs:
         forward, cache = self._forward, cache_in(kwargs)
         is_prompt = "is_first_iteration" in kwargs
         is_next = not is_prompt and len(args) == 1 and kwargs.get("next_sequence_length") == 1
-        slots = forward.slots_of(cache) if is_next else None
+        sharing = forward.sharing(cache) if is_next else None
         is_short = self._is_usual and forward.unsupported.isdisjoint(kwargs)
-        if slots and is_short and args[0].device == slots.keys.device:
+        if sharing and is_short and args[0].device == sharing[1].device:
             del kwargs["next_sequence_length"]
             if (positions := kwargs.get("position_ids")) is not None:
                 kwargs["position_ids"] = positions[..., -1:]
@@ -208,15 +213,14 @@ class NextInputs:
             ids = inputs.get("input_ids")
             if not kwargs.get("is_first_iteration") and ids is not None and ids.shape[-1] > 1:
                 self._note_several_tokens(kwargs.get("use_cache") is False, cache_in(inputs))
-        if slots and cache_in(inputs) is cache:
-            forward.expected = inputs.get("input_ids"), slots
+        if sharing and cache_in(inputs) is cache:
+            forward.expect(inputs.get("input_ids"), sharing)
         return inputs
 
     def _note_several_tokens(self, is_cache_off: bool, cache: Any) -> None:
         if is_cache_off or cache is not None:  # or else the model fills its cache anew, once
             drafts = "it checks several drafted tokens in each call"
-            reason = _NO_CACHE if is_cache_off else drafts
-            self._forward.report.note(Decoding("layer by layer", reason))
+            self._forward.note(_NO_CACHE if is_cache_off else drafts)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return partial, (type(self._model).prepare_inputs_for_generation, self._model)

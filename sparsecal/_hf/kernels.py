@@ -1,142 +1,202 @@
-"""Turns the kernels on for a model, and off again."""
+"""Turns the kernels on for a masked model, and tells which path it decodes by."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections import Counter, defaultdict
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from sparsecal._errors import InputError
-from sparsecal._hf.describe import Kernels, check_family, family_obstacle
+from sparsecal._errors import InputError, warn
+from sparsecal._hf import layers
+from sparsecal._hf.describe import check_family, family_obstacle
 from sparsecal._hf.families import family_of
-from sparsecal._hf.layers import (
-    SparseForward,
-    can_take_experts,
-    choose_sites,
-    contiguous_state,
-    input_major,
-    own_forward,
-)
-from sparsecal._hf.report import FUSED, NOT_YET, WITHOUT_KERNELS, Decoding, report_of
-from sparsecal._hf.rounded import SparseExperts, row_names
-from sparsecal._masking.mask import Mask, no_mask
-from sparsecal._masking.masks import applied_to, holds_masks
-from sparsecal._model.sites import Site, find_sites
-from sparsecal._model.tokens import Positions
-from sparsecal._model.transformers import is_decoding
-from sparsecal._model.visitor import Hook
+from sparsecal._hf.products import FORMATS
+from sparsecal._hf.rounded import row_names
+from sparsecal._masking.masks import Masks, masks_in
+from sparsecal._model.sites import find_sites
+from sparsecal._model.transformers import is_conv1d
 from sparsecal._model.wrappers import unwrap
 from sparsecal._run.plan import Plan
 from sparsecal._widths import Weights
 
 
-@contextmanager
-def _standing_in(module: nn.Module, method: str, stand_in: Callable[..., Any]) -> Iterator[None]:
-    own = vars(module)
-    earlier, own[method] = own.get(method), stand_in
-    try:
-        yield
-    finally:
-        own.pop(method, None)
-        if earlier is not None:
-            own[method] = earlier
+@dataclass(frozen=True)
+class Decoding:
+    path: Literal["fused step", "layer by layer", "dense"]
+    reason: str
 
 
-def _wants_gpu_step(model: Any) -> bool:
-    """Layer by layer, a GPU is faster with no kernels, so only a fused step is of use there."""
-    is_covered = not family_obstacle(model) and check_family(model).on_gpu
-    return is_covered and all(weight.is_cuda for weight in model.parameters())
+_FUSED = Decoding("fused step", "its family has one, and it decodes one sequence")
+_NOT_YET = "no token has been decoded yet"
 
 
-@contextmanager
-def accelerate(
-    model: nn.Module, masks: Mapping[Site, Mask], positions: Positions
-) -> Iterator[Collection[Site]]:
-    """Put kernels behind the sites that they can serve, and yield those whose masks they apply."""
-    inner, every_site = unwrap(model), find_sites(model)
-    report, on_gpu = report_of(inner), _wants_gpu_step(inner)
-    with ExitStack() as undo:  # unwinds at once if memory runs out part of the way
-        undo.callback(setattr, report, "last", None)
-        rows = (getattr(module, name) for module in inner.modules() for name in row_names(module))
-        if away := next((each.device for each in rows if not each.is_cpu), None):
-            reason = f"rounded weights gain no speed on {away}, since their kernels need the CPU"
-            report.note(Decoding("dense", reason))
-            yield ()
+class Kernels:
+    """It follows the calls that `masks` hears of, and lays the weights out for each kind of call.
+
+    Every layer gives the right result in either layout, so nothing here can make a model wrong.
+    """
+
+    def __init__(self, masks: Masks) -> None:
+        self._masks, self._model = masks, unwrap(masks.model)
+        self.last: Decoding | None = None  # of the last token
+        self._warned_of = {_FUSED}
+        self._undo = ExitStack()
+        self._gradient_hooks: dict[torch.Tensor, RemovableHandle] = {}
+        self._has_trained = False
+        self._modules: object = None  # those that the layers were chosen from
+        self._obstacle: str | None = "they have not been turned on"
+        self._step: Any = None
+        if layers.contiguous_state not in self._model._state_dict_hooks.values():
+            self._undo.enter_context(
+                self._model.register_state_dict_post_hook(layers.contiguous_state)
+            )
+        if family_of(self._model) and layers.own_forward(self._model) is None:
+            from sparsecal._hf.fused import FusedForward, NextInputs  # late: imports transformers
+
+            self._step = FusedForward(self._model, masks, self._prepare_step, self._note_step)
+            self._stand_in(self._model, "forward", self._step)
+            earlier = vars(self._model).get(name := "prepare_inputs_for_generation")
+            if earlier is None or type(earlier) is partial:  # a copy has the class's own, as one
+                self._stand_in(self._model, name, NextInputs(self._model, self._step))
+        masks.follower = self
+
+    def on_call(self, is_decoding: bool) -> None:
+        # Scripts that score often leave gradients on. That alone must not move the weights, which
+        # another thread may be decoding with.
+        may_train = torch.is_grad_enabled() and (self._model.training or self._has_trained)
+        if may_train and any(weight.requires_grad for weight in self._model.parameters()):
+            self.on_train()
+        elif self._obstacle or not is_decoding:
+            self.turn_on()
+        if is_decoding and self._obstacle:
+            self._note(Decoding("dense", self._obstacle))
+        elif is_decoding and self._step is None:
+            reason = family_obstacle(self._model) if self.last is None else self.last.reason
+            self._note(Decoding("layer by layer", reason or "the model has a forward of its own"))
+
+    def on_train(self) -> None:
+        """A fused optimizer pairs a weight with its moments by their places in memory."""
+        self._has_trained = True
+        if self._obstacle != (reason := "the model is in training mode, or gradients are on"):
+            while self._gradient_hooks:
+                self._gradient_hooks.popitem()[1].remove()
+            if self._step:
+                self._step.forget_weights()
+            layers.restore_layouts(self._model)
+            self._obstacle = reason
+
+    def turn_on(self) -> None:
+        was_off, self._obstacle = self._obstacle, "they have not been turned on"
+        model, on_gpu = self._model, self._wants_gpu_step()
+        if self._modules is not self._masks.modules:
+            self._layers, self._modules = _layers_of(model), self._masks.modules
+            was_off = "it has changed"
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        if (was_off and layers.is_sharded(model)) or any(w.grad is not None for w in trained):
+            self._obstacle = "the weights are sharded, or hold gradients"
             return
-        sites = choose_sites(model, every_site, masks, on_gpu)
-        experts = [site for site in every_site if site.product and can_take_experts(site.module)]
-        undo.enter_context(inner.register_state_dict_post_hook(contiguous_state))
-        for module in dict.fromkeys(s.module for s in (*sites, *experts) if not s.width):
-            undo.enter_context(input_major(module))
-        kernels = _kernels_for(sites, experts, masks, positions)
-        for module, forward in kernels.items():
-            undo.enter_context(_standing_in(module, "forward", forward))
-        masked = {site.module for site, mask in masks.items() if any(mask.limits.chosen)}
-        if family_of(inner) and own_forward(inner) is None and kernels:
-            undo.enter_context(_fused(inner, kernels, positions, on_gpu))
-        elif not masked.isdisjoint(kernels):
-            undo.enter_context(_without_step(inner))
-        if masked.isdisjoint(kernels):
-            report.note(Decoding("dense", _why_no_kernel(inner, every_site)))
-        yield set(sites)
+        served = {module for module in self._layers if _is_on_device(module, on_gpu)}
+        for module in served:
+            if not row_names(module):
+                layers.lay_out_for_kernels(module)
+                if "forward" not in vars(module):
+                    self._stand_in(module, "forward", layers.forward_for(module))
+        for weight in trained:
+            if not (weight in self._gradient_hooks or weight.is_inference()):
+                hook = weight.register_post_accumulate_grad_hook(lambda _: self._masks.on_train())
+                self._gradient_hooks[weight] = hook
+        masked = (site.module for site, mask in self._masks.by_site.items() if any(mask.chosen))
+        self._obstacle = _why_no_kernel(model) if served.isdisjoint(masked) else None
+        if self._obstacle:
+            self._note(Decoding("dense", self._obstacle))
+
+    def remove(self) -> None:
+        self._masks.follower = None
+        self.on_train()
+        self._undo.close()
+
+    def _wants_gpu_step(self) -> bool:
+        """Layer by layer, a GPU is faster with no kernels, so only a fused step is of use there."""
+        is_there = all(weight.is_cuda for weight in self._model.parameters())
+        return is_there and not family_obstacle(self._model) and check_family(self._model).on_gpu
+
+    def _prepare_step(self) -> bool:
+        self._masks.catch_up(self._masks.model, is_decoding=False)
+        return self._wants_gpu_step()
+
+    def _stand_in(self, module: nn.Module, method: str, stand_in: Any) -> None:
+        """One that someone has wrapped since is left in place."""
+        own = vars(module)
+        own[method] = stand_in
+
+        def undo() -> None:
+            if own.get(method) is stand_in:
+                del own[method]
+
+        self._undo.callback(undo)
+
+    def _note_step(self, obstacle: str | None) -> None:
+        if not self._obstacle:
+            self._note(Decoding("layer by layer", obstacle) if obstacle else _FUSED)
+
+    def _note(self, decoding: Decoding) -> None:
+        self.last = decoding
+        if decoding not in self._warned_of:
+            self._warned_of.add(decoding)
+            if decoding.path == "dense":
+                warn(f"nothing gets faster: {decoding.reason}")
+            else:
+                warn(f"decoding layer by layer, slower than the fused step: {decoding.reason}")
 
 
-def _kernels_for(
-    sites: list[Site], experts: list[Site], masks: Mapping[Site, Mask], positions: Positions
-) -> Kernels:
-    unmasked = no_mask()
-    layers = {s.module: SparseForward(s, masks.get(s, unmasked), positions) for s in sites}
-    given = {(site.module, site.product): mask for site, mask in masks.items()}
-    banks: dict[nn.Module, dict[str, Mask]] = {}
-    for site in experts:
-        mask = given.get((site.module, site.product)) or no_mask(len(site.layers))
-        banks.setdefault(site.module, {})[str(site.product)] = mask
-    return {**layers, **{module: SparseExperts(module, own) for module, own in banks.items()}}
+def _layers_of(model: nn.Module) -> list[nn.Module]:
+    """The layers and experts that kernels can serve: masked or not, since they are fast anyway."""
+    able = {site.module for site in find_sites(model) if not site.obstacle}
+    holders: dict[torch.Tensor, list[nn.Module]] = defaultdict(list)
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer):
+            able -= set(module.modules())  # its fused path calls no layer, unless one has a hook
+        for weight in module.parameters(recurse=False):
+            holders[weight].append(module)
+    addresses = Counter(weight.data_ptr() for weight in holders if type(weight) is nn.Parameter)
+
+    def suits_all_holders(weight: torch.Tensor) -> bool:
+        others = [each for each in holders[weight] if not isinstance(each, nn.Embedding)]
+        is_alike = able.issuperset(others) and len(set(map(is_conv1d, others))) == 1
+        # Two parameters on the same memory would come apart.
+        return is_alike and addresses[weight.data_ptr()] == 1
+
+    return [each for each in able if all(map(suits_all_holders, layers.weights_in(each)))]
 
 
-def _why_no_kernel(model: Any, sites: list[Site]) -> str:
-    if not any(site.device.type == "cuda" for site in sites):
+def _is_on_device(module: nn.Module, on_gpu: bool) -> bool:
+    if names := row_names(module):
+        return all(getattr(module, name).is_cpu for name in names)
+    weights = layers.weights_in(module)
+    return bool(weights) and all(
+        each.dtype in FORMATS
+        and each.numel() > 0
+        and (each.is_contiguous() or each.mT.is_contiguous())
+        and (each.is_cuda if on_gpu else each.is_cpu)
+        for each in weights
+    )
+
+
+def _why_no_kernel(model: Any) -> str:
+    rows = (getattr(module, name) for module in model.modules() for name in row_names(module))
+    if away := next((each.device for each in rows if not each.is_cpu), None):
+        return f"rounded weights gain no speed on {away}, since their kernels need the CPU"
+    if not any(weight.is_cuda for weight in model.parameters()):
         return "no masked layer suits the kernels, which take plain layers of floats on a CPU"
     if obstacle := family_obstacle(model):
         return f"a GPU gains only by the fused step, and {obstacle}"
     if not check_family(model).on_gpu:
         return f"the fused step of {type(model).__name__} needs the CPU"
     return "the GPU's fused step needs plain weights, all on one GPU"
-
-
-@contextmanager
-def _fused(model: Any, kernels: Kernels, positions: Positions, on_gpu: bool) -> Iterator[None]:
-    from sparsecal._hf.fused import (
-        FusedForward,  # late: it imports transformers
-        NextInputs,
-    )
-
-    forward = FusedForward(model, kernels, positions, on_gpu)
-    with (
-        _standing_in(model, "forward", forward),
-        _standing_in(model, "prepare_inputs_for_generation", NextInputs(model, forward)),
-    ):
-        yield
-
-
-def _without_step(model: nn.Module) -> RemovableHandle:
-    """Say why, once the model decodes a token."""
-    report, decoding = report_of(model), Decoding("layer by layer", str(family_obstacle(model)))
-    report.last = decoding
-
-    def note(_: nn.Module, args: Any, kwargs: Any) -> None:
-        if not torch.compiler.is_compiling() and is_decoding(args, kwargs):
-            report.note(decoding)
-
-    return model.register_forward_pre_hook(Hook(note), with_kwargs=True)
-
-
-def fused_obstacle(model: nn.Module) -> str | None:
-    """Why the last token of a model with kernels missed the fused step. None if it did not."""
-    last = report_of(unwrap(model)).last
-    return "the kernels are off" if last is None else None if last is FUSED else last.reason
 
 
 def decoding(model: nn.Module) -> Decoding:
@@ -155,14 +215,13 @@ def decoding(model: nn.Module) -> Decoding:
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"expected a torch.nn.Module, not {type(model).__name__}")
-    inner = unwrap(model)
-    if not (holds_masks(inner) or applied_to(model)):
+    if (mask := next(masks_in(model), None)) is None:
         return Decoding("dense", "the model has no masks")
-    if last := report_of(inner).last:
-        return last
-    if holds_masks(inner):  # a loaded model has no kernels before its first call
-        return Decoding("layer by layer", family_obstacle(inner) or NOT_YET)
-    return WITHOUT_KERNELS
+    # A copy of a loaded model gets its owner and its kernels at its first call.
+    if mask.owner and mask.owner.follower is None:
+        return Decoding("dense", "the masks were applied without kernels=True")
+    last = mask.owner and mask.owner.follower.last
+    return last or Decoding("layer by layer", family_obstacle(unwrap(model)) or _NOT_YET)
 
 
 def forecast(model: Any, plan: Plan, weights: Weights | None) -> str:

@@ -1,8 +1,8 @@
-"""Putting a plan into a transformers model as its own state, and taking it out again."""
+"""A loaded model: transformers' own class, with its masks as its own state."""
 
 import threading
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import takewhile
@@ -10,34 +10,126 @@ from operator import eq
 from typing import Any
 
 import torch
-from torch import nn
-from torch.utils.hooks import RemovableHandle
+from torch import Tensor, nn
 
 from sparsecal._errors import InputError, warn
 from sparsecal._hf.calls import turn_cache_on
-from sparsecal._hf.config import is_held, options_in, remove_options, set_options
-from sparsecal._hf.kernels import accelerate
-from sparsecal._hf.layers import is_sharded, restore_layouts
-from sparsecal._hf.report import WITHOUT_KERNELS, Decoding, report_of
+from sparsecal._hf.config import options_in, remove_options, set_options
+from sparsecal._hf.kernels import Kernels
 from sparsecal._hf.rounded import PackedEmbedding, row_names
 from sparsecal._hf.rounding import packed_weights, rounded_copy
-from sparsecal._hf.watch import Watch, held_tensors
+from sparsecal._masking.exact import Exact
 from sparsecal._masking.mask import Mask, build_masks, rules_of
-from sparsecal._masking.masks import AdapterMasks
-from sparsecal._model import experts
+from sparsecal._masking.masks import Masks
 from sparsecal._model.hooks import forget_compiled_graphs
-from sparsecal._model.scopes import first_dense
 from sparsecal._model.sites import Site, find_sites
-from sparsecal._model.tokens import Positions, in_backward
-from sparsecal._model.transformers import is_decoding, is_transformers_model
+from sparsecal._model.tokens import Tokens
+from sparsecal._model.transformers import is_transformers_model
+from sparsecal._model.visitor import visitor_of
 from sparsecal._model.wrappers import join, plain_modules
-from sparsecal._run.manifest import METHOD, VERSION
-from sparsecal._run.plan import DensePrefix, Plan
+from sparsecal._run.exports import METHOD, VERSION
+from sparsecal._run.plan import Plan
 
-# Makes a loader that does not know sparsecal fail, where it would give a dense or random model.
-# Tensors that are missing or unknown only get a warning from transformers, and some converters read
-# nothing of a config but its sizes. A tensor of the wrong shape stops them. So in a loaded model's
-# state, and in every file that is written from it, one small weight has an extra last axis.
+_PLAN_OPTIONS = ("dense_prefix", "clip", "include", "exclude", "simulate")
+
+
+def slot_of(site: Site) -> str:
+    """The name of a site's mask in its module. Fused experts have two."""
+    return "inner_mask" if site.product == "down_proj" else "input_mask"
+
+
+def own_masks(model: nn.Module) -> dict[Site, Mask]:
+    found = ((site, site.module._modules.get(slot_of(site))) for site in find_sites(model))
+    return {site: mask for site, mask in found if isinstance(mask, Mask)}
+
+
+class OwnMasks(Masks):
+    """Unlike other hooks, these are copied and pickled with the model.
+
+    What is stored of them leads to no layer, so copying a part of the model does not copy the rest.
+    A copy finds its masks again at its first call.
+    """
+
+    __module__ = "sparsecal.hf"  # the name that pickle stores
+    follower: Any
+
+    def __init__(self, model: nn.Module, plan: Plan, kernels: bool) -> None:
+        super().__init__(model, own_masks(model), plan.dense_prefix)
+        # Fused experts take no hooks, so in a copy the block around them must find their masks.
+        experts = {site.module for site in self.by_site if site.product}
+        for module in model.modules():
+            if module not in self.tokens.owners and not experts.isdisjoint(module.children()):
+                self._hook_entry(module)
+        if kernels:
+            Kernels(self)
+
+    def _as_hook(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        return method
+
+    def follow(self, entry: nn.Module) -> None:
+        is_known = self.model is not None and entry in self.modules
+        if not is_known or list(self.model.modules()) != self.modules:
+            model = self.model if is_known else entry
+            self._link(Tokens(model, self.dense_prefix), own_masks(model))
+        if not is_known:
+            Kernels(self)
+
+    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if self.model is not None:
+            super().leave(module, args, output)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        # Unpickling a handle keeps torch from giving its number to another hook.
+        return self.dense_prefix, self.handles
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.dense_prefix, self.handles = state
+        self._lock, self._links, self._on_step = threading.RLock(), [], None
+
+
+def complete_state(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Loading a state dict that has no thresholds replaces the weights and keeps the thresholds."""
+    masks: dict[str, Tensor] = {}
+    exact: dict[str, Tensor] = {}
+    for name, module in model.named_modules(prefix=prefix.removesuffix(".")):
+        if isinstance(module, Exact):
+            own = {join(name, k): v.view(torch.uint8) for k, v in module.exact_tensors().items()}
+            exact |= own
+            masks |= own if isinstance(module, Mask) else {}
+    given = [state[key] for key in exact if key in state]
+    if any(each.is_floating_point() and each.frac().any() for each in given):
+        warn("arithmetic on this state has spoilt its thresholds, so the model keeps its own")
+        state.update(exact)
+    elif masks.keys().isdisjoint(state):
+        state.update(masks)
+    if masks_of(model) and (key := prefix + (guard := options_in(model.config)["guard"])) in state:
+        weight = dict(model.named_parameters()).get(guard)
+        # A file's has one more value, or in version 2 of the format one more axis.
+        if weight is not None and state[key].shape in ((weight.numel() + 1,), (*weight.shape, 1)):
+            state[key] = state[key].flatten()[: weight.numel()].view(weight.shape)
+
+
+def save_guarded(
+    model: Any,
+    folder: Any,
+    is_main_process: bool = True,
+    state_dict: Any = None,
+    *more: Any,
+    **options: Any,
+) -> Any:
+    """`save_pretrained`, with one small weight, the guard, one value too long.
+
+    A loader that does not know sparsecal would give a dense or random model: tensors that are
+    missing or unknown only get a warning, and some converters read nothing of a config but its
+    sizes. A tensor of a shape that nothing broadcasts to stops them.
+    """
+    state = dict(model.state_dict() if state_dict is None else state_dict)
+    if (guard := options_in(model.config)["guard"]) in state:
+        state[guard] = nn.functional.pad(state[guard].flatten(), (0, 1))
+    return type(model).save_pretrained(model, folder, is_main_process, state, *more, **options)
+
+
+complete_state.__module__ = save_guarded.__module__ = "sparsecal.hf"  # the name that pickle stores
 
 
 def choose_guard(model: Any, masked: list[str]) -> str:
@@ -62,242 +154,34 @@ def _shared_depth(one: str, other: str) -> int:
     return sum(takewhile(bool, map(eq, one.split("."), other.split("."))))
 
 
-def put_guard(model: nn.Module, name: str) -> list[RemovableHandle]:
-    path, _, key = name.rpartition(".")
-    module = dict(plain_modules(model))[path]
-    return [
-        module.register_state_dict_post_hook(partial(widen_state, key)),
-        module.register_load_state_dict_pre_hook(partial(narrow_state, key)),
-    ]
-
-
-def widen_state(key: str, module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    # PEFT's copy of a module has this hook already, when it is given another.
-    if state[prefix + key].dim() == getattr(module, key).dim():
-        state[prefix + key] = state[prefix + key].unsqueeze(-1)
-
-
-def narrow_state(key: str, module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    if prefix + key in state and state[prefix + key].dim() > getattr(module, key).dim():
-        state[prefix + key] = state[prefix + key].squeeze(-1)
-
-
-widen_state.__module__ = narrow_state.__module__ = "sparsecal.hf"  # the name that pickle stores
-
-
-# What a loaded model derives from its state: where its tokens stand, and its kernels.
-# None of it is saved or copied. It is made as a call begins, and again when the model has changed.
-
-
-def slot_of(site: Site) -> str:
-    """The name of a site's mask in its module. Fused experts have two."""
-    return "inner_mask" if site.product == "down_proj" else "input_mask"
-
-
-def own_masks(model: nn.Module) -> dict[Site, Mask]:
-    found = ((site, site.module._modules.get(slot_of(site))) for site in find_sites(model))
-    return {site: mask for site, mask in found if isinstance(mask, Mask)}
-
-
-def complete_state(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A state that has no masks, as a dense model's, changes only the weights."""
-    own = {
-        key: bits
-        for name, mask in model.named_modules(prefix=prefix.removesuffix("."))
-        if isinstance(mask, Mask)
-        for key, bits in mask.named_buffers(name)
-    }
-    given = [state[key] for key in own if key in state]
-    is_spoilt = any(each.is_floating_point() and each.frac().any() for each in given)
-    if is_spoilt:
-        warn("arithmetic on this state has spoilt its thresholds, so the model keeps its own")
-    if is_spoilt or not given:
-        state.update(own)
-
-
-complete_state.__module__ = "sparsecal.hf"  # the name that pickle stores
-
-
-class Runtime:
-    """Its hooks are on every module through which a call may enter the model.
-
-    Its stored state leads to no layer, so copying a part of the model does not copy the rest.
-    """
-
-    __module__ = "sparsecal.hf"  # the name that pickle stores
-
-    def __init__(self, dense_prefix: DensePrefix, handles: list[RemovableHandle]) -> None:
-        self.dense_prefix, self.handles = dense_prefix, handles
-        self._prefix, self._wants_kernels = dense_prefix, True  # `sparsify` may change these
-        self._lock, self._bindings, self._kernels = threading.RLock(), ExitStack(), ExitStack()
-        self._model: Any = None
-        self._watch: Watch | None = None  # it also watches the weights, while kernels are on
-        self._has_kernels = self._has_usual_layout = False
-
-    def __getstate__(self) -> tuple[Any, ...]:
-        # Unpickling a handle keeps torch from giving its number to another hook.
-        return self.dense_prefix, self.handles
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        Runtime.__init__(self, *state)
-
-    def hook_into(self, model: nn.Module) -> None:
-        self._bind(model)
-        for module in filter(is_transformers_model, model.modules()):
-            # No handle is kept for this hook. A handle refers to its module, so copying any part
-            # that has this runtime's hooks would copy the whole model.
-            hooks = module._load_state_dict_pre_hooks.values()
-            if complete_state not in (getattr(each, "hook", None) for each in hooks):
-                module.register_load_state_dict_pre_hook(complete_state)
-        holders = {site.module for site in self._masks if site.product}
-        for module in model.modules():
-            if module in self._owners or not holders.isdisjoint(module.children()):
-                is_first = module in self._owners and self._owners[module].reads_values
-                self.handles += [
-                    module.register_forward_pre_hook(
-                        self.enter, with_kwargs=True, prepend=is_first
-                    ),
-                    module.register_forward_hook(self.leave, always_call=True),
-                ]
-
-    def unhook(self) -> None:
-        self._unbind()
-        while self.handles:
-            self.handles.pop().remove()
-
-    def configure(self, model: nn.Module, dense_prefix: DensePrefix, kernels: bool) -> None:
-        self._prefix, self._wants_kernels = dense_prefix, kernels
-        self._bind(model)
-
-    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if not torch.compiler.is_compiling():
-            if getattr(module.forward, "is_next_token", False):
-                return  # `generate` goes on with the fused step, which needs no scope
-            is_inner = self._model not in (None, module) and self._positions.is_open
-            if not (is_inner or in_backward()):
-                self._follow(module, is_decoding(args, kwargs))
-        elif self._model is None:
-            torch.compiler.disable(self._bind)(module)
-        if self._model is not None and module in self._owners:
-            self._positions.enter(self._owners[module], args, kwargs)
-
-    def leave(self, module: nn.Module, _: Any, output: Any) -> None:
-        if self._model is not None and module in self._owners:
-            self._positions.leave(self._owners[module], output)
-
-    # So a fused step may bypass them.
-    enter.only_opens_scopes = leave.only_opens_scopes = True  # type: ignore[attr-defined]
-
-    def _follow(self, entry: nn.Module, is_decoding: bool) -> None:
-        with self._lock:
-            if self._watch is None or not self._watch.covers(entry):
-                self._bind(entry)
-            elif is_decoding and self._has_kernels and not hasattr(entry.forward, "is_next_token"):
-                pass  # with no fused step, each layer looks for changes itself
-            elif self._watch.change() or self._limits != self._current_limits():
-                self._bind(self._model)
-            obstacle = None
-            if self._model.training or self._needs_gradients():
-                obstacle = "the model is in training mode, or gradients are on"
-                self._drop_kernels()
-            elif self._wants_kernels and not self._has_kernels:
-                obstacle = self._start_kernels()
-            if not self._wants_kernels:
-                report_of(self._model).last = WITHOUT_KERNELS
-            elif obstacle and is_decoding:
-                report_of(self._model).note(Decoding("dense", obstacle))
-
-    def _bind(self, model: nn.Module) -> None:
-        self._unbind()
-        report_of(model).last = None
-        self._masks, self._positions = own_masks(model), Positions(model, self._prefix)
-        self._owners = dict(self._positions.owners)
-        for site, mask in self._masks.items():
-            mask.rows_of, mask.on_train = partial(self._positions.rows, site), self._drop_kernels
-            if site.product:
-                self._bindings.callback(experts.attach(site, mask, self._positions).remove)
-        if is_held(model):
-            self._bindings.enter_context(AdapterMasks(self._masks, self._positions)).attach(model)
-        self._model, self._watch, self._limits = model, Watch(model, []), self._current_limits()
-
-    def _unbind(self) -> None:
-        self._stop_kernels()
-        self._bindings.close()
-
-    def _current_limits(self) -> list[Any]:
-        """The fused step holds copies of these."""
-        return [mask.limits for mask in self._masks.values()] if self._has_kernels else []
-
-    def _trained(self) -> Iterator[nn.Parameter]:
-        return (each for each in self._model.parameters() if each.requires_grad)
-
-    def _needs_gradients(self) -> bool:
-        return torch.is_grad_enabled() and next(self._trained(), None) is not None
-
-    def _start_kernels(self) -> str | None:
-        """Or say why not."""
-        # Kernels store weights input-major. A fused optimizer pairs a weight with its moments by
-        # their places in memory, and FSDP gathers into the memory that it knows.
-        if is_sharded(self._model) or any(each.grad is not None for each in self._trained()):
-            return "the weights are sharded, or hold gradients"
-        self._has_usual_layout = False
-        taken = self._kernels.enter_context(accelerate(self._model, self._masks, self._positions))
-        for site, mask in self._masks.items():
-            mask.is_in_kernel = site in taken
-            self._kernels.callback(setattr, mask, "is_in_kernel", False)
-        for weight in self._trained():  # for a pass that began before the kernels came on
-            if not (weight.is_contiguous() or weight.is_inference()):
-                hook = weight.register_post_accumulate_grad_hook(lambda _: self._drop_kernels())
-                self._kernels.enter_context(hook)
-        self._has_kernels, self._watch = True, Watch(self._model, held_tensors(self._model))
-        self._limits = self._current_limits()
-        return None
-
-    def _stop_kernels(self) -> None:
-        if self._has_kernels:
-            self._kernels.close()
-            self._positions.owners.update(self._owners)  # the fused step has taken the model's
-            self._has_kernels, self._watch, self._limits = False, Watch(self._model, []), []
-
-    def _drop_kernels(self) -> None:
-        with self._lock:
-            self._stop_kernels()
-            if not self._has_usual_layout:  # a copy has the layout that its original had
-                restore_layouts(self._model)
-                self._has_usual_layout = True
-
-
-_PLAN_OPTIONS = ("dense_prefix", "clip", "include", "exclude", "simulate")
-
-
-def runtime_of(model: nn.Module) -> Runtime | None:
+def masks_of(model: nn.Module) -> OwnMasks | None:
     """None unless this is a loaded model itself."""
     return vars(model).get("_sparsecal")
 
 
-def make_sparse(model: Any, plan: Plan) -> Runtime:
+def make_sparse(model: Any, plan: Plan, kernels: bool = True) -> None:
     turn_cache_on(model)
-    return put_masks(model, build_masks(find_sites(model), plan), plan)
+    put_masks(model, build_masks(find_sites(model), plan), plan, kernels)
 
 
-def put_masks(model: Any, masks: Mapping[Site, Mask], plan: Plan) -> Runtime:
+def put_masks(model: Any, masks: Mapping[Site, Mask], plan: Plan, kernels: bool = True) -> None:
     """Replace any masks of the model with these. Only the options of the plan are read."""
     # The guard stays where it is: by now there may be adapters, which will not last.
-    guard = options_in(model.config)["guard"] if runtime_of(model) else None
+    guard = options_in(model.config)["guard"] if masks_of(model) else None
     make_dense(model)
     for site, mask in masks.items():
         site.module.add_module(slot_of(site), mask.to(site.device).train(site.module.training))
-        if not site.product:
-            mask.hook_into(site.module)
     options = _describe(model, masks) | {name: getattr(plan, name) for name in _PLAN_OPTIONS}
-    options["is_held"] = plan.is_held
-    options["guard"] = guard or choose_guard(model, options["masks"])
-    set_options(model.config, options)
-    guards = put_guard(model, options["guard"])
-    model._sparsecal = Runtime(plan.dense_prefix, guards)
-    model._sparsecal.hook_into(model)
+    set_options(model.config, options | {"guard": guard or choose_guard(model, options["masks"])})
+    for module in filter(is_transformers_model, model.modules()):
+        # No handle is kept for this hook. A handle refers to its module, so copying any part that
+        # has the masks' hooks would copy the whole model.
+        hooks = module._load_state_dict_pre_hooks.values()
+        if complete_state not in (getattr(each, "hook", None) for each in hooks):
+            module.register_load_state_dict_pre_hook(complete_state)
+    model.save_pretrained = partial(save_guarded, model)
+    model._sparsecal = OwnMasks(model, plan, kernels)
     forget_compiled_graphs()
-    return model._sparsecal
 
 
 def _describe(model: Any, masks: Mapping[Site, Mask]) -> dict[str, Any]:
@@ -318,13 +202,20 @@ def _describe(model: Any, masks: Mapping[Site, Mask]) -> dict[str, Any]:
 
 def make_dense(model: Any) -> None:
     """Take a loaded model's masks out. Any other model is left as it is."""
-    if runtime := runtime_of(model):
-        runtime.unhook()
-        for site, mask in own_masks(model).items():
-            mask.unhook()
-            delattr(site.module, slot_of(site))
-        remove_options(model.config)
-        del model._sparsecal
+    if (masks := masks_of(model)) is None:
+        return
+    if masks.follower:
+        masks.follower.remove()
+    masks.remove()
+    for site, mask in own_masks(model).items():
+        # PEFT's copy of a layer has hooks that no handle knows of.
+        for hooks in (site.module._forward_pre_hooks, site.module._forward_hooks):
+            for key in [key for key, hook in hooks.items() if visitor_of(hook) is mask]:
+                del hooks[key]
+        delattr(site.module, slot_of(site))
+    remove_options(model.config)
+    vars(model).pop("save_pretrained", None)
+    del model._sparsecal
 
 
 @contextmanager
@@ -332,7 +223,7 @@ def replacing_masks(
     model: nn.Module, masks: Mapping[Site, Mask], plan: Plan, kernels: bool, hold: bool
 ) -> Iterator[Collection[Site]]:
     """`sparsify` for the loaded models in `model`. It yields the sites that are theirs."""
-    loaded = [module for module in model.modules() if runtime_of(module)]
+    loaded = [module for module in model.modules() if masks_of(module)]
     if not loaded:
         raise InputError("this is a part of a loaded model: give sparsify the whole model")
     with ExitStack() as undo:
@@ -340,19 +231,15 @@ def replacing_masks(
         for each in loaded:
             inside = set(each.modules())
             own = {site: mask for site, mask in masks.items() if site.module in inside}
-            if not any(any(mask.limits.chosen) for mask in own.values()):
+            if not any(any(mask.chosen) for mask in own.values()):
                 raise InputError("the plan masks no layer of the loaded model")
             taken.update(own)
             earlier = own_masks(each), plan_in(each)
-            runtime = put_masks(each, own, plan)
-            if hold:
-                undo.callback(runtime.configure, each, plan.dense_prefix, kernels=True)
-                undo.callback(options_in(each.config).update, is_held=True)
+            put_masks(each, own, plan, kernels)
+            if hold:  # the held masks stay
+                undo.callback(Kernels, vars(each)["_sparsecal"])
             else:
                 undo.callback(put_masks, each, *earlier)
-            runtime.configure(
-                each, first_dense(plan.dense_prefix) if hold else plan.dense_prefix, kernels
-            )
         yield taken
 
 
@@ -365,7 +252,7 @@ def dense_copy(model: Any) -> Any:
 
 def taken_apart(model: nn.Module) -> tuple[Any, Plan]:
     """A loaded model as a copy with no masks, and their plan."""
-    if not runtime_of(model):
+    if not masks_of(model):
         raise InputError("this is a part of a loaded model, or holds one: give that model itself")
     return dense_copy(model), plan_in(model)
 
@@ -375,5 +262,4 @@ def plan_in(model: Any, options: Mapping[str, Any] | None = None) -> Plan:
     options = options or options_in(model.config)
     dense_prefix, clip, include, exclude, simulate = (options[name] for name in _PLAN_OPTIONS)
     rules = rules_of(own_masks(model))
-    globs, is_held = (tuple(include), tuple(exclude)), bool(options.get("is_held"))
-    return Plan(rules, dense_prefix, clip, *globs, simulate, is_held=is_held)
+    return Plan(rules, dense_prefix, clip, tuple(include), tuple(exclude), simulate)

@@ -1,12 +1,20 @@
-"""transformers' quantizer interface, which is the one way into the loading of its own classes."""
+"""Teaches transformers to load an exported folder. Importing this module is what registers it.
+
+transformers builds its own model class, and its quantizer interface is the one way into that.
+Before the weights load, the model gets the modules that they go into. Afterwards `make_sparse`
+finishes it, as it does a model that is loaded from a run.
+"""
 
 import json
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
+import transformers
+from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.quantizers import HfQuantizer
@@ -14,18 +22,19 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from sparsecal._data.formats import one_line
-from sparsecal._engine.rounding import allocate
+from sparsecal._engine.folder import header_of
 from sparsecal._errors import InputError, name_some
 from sparsecal._hf.auto import file_beside, find_file
 from sparsecal._hf.loaded import make_sparse, plan_in, slot_of
 from sparsecal._hf.placement import DTYPES
+from sparsecal._hf.products import allocate
 from sparsecal._hf.rounded import PackedEmbedding, PackedLinear, row_names
 from sparsecal._hf.rounding import release, replace_layer, state_size
+from sparsecal._masking.exact import Exact
 from sparsecal._masking.mask import Mask
 from sparsecal._model.sites import find_sites
 from sparsecal._model.transformers import WEIGHTS_FILE_KEY, forget_lost_ties
-from sparsecal._run.files import PathLike, as_path
-from sparsecal._run.manifest import (
+from sparsecal._run.exports import (
     MANIFEST,
     METHOD,
     check_folder_version,
@@ -33,6 +42,7 @@ from sparsecal._run.manifest import (
     checksum,
     read_manifest,
 )
+from sparsecal._run.files import PathLike, as_path
 from sparsecal._run.plan import Plan
 
 
@@ -42,61 +52,6 @@ class StoredOptions(QuantizationConfigMixin):
     def __init__(self, **options: Any) -> None:
         vars(self).update(options)
 
-
-class Loader(HfQuantizer):
-    """Prepares a model before its weights load, and finishes it afterwards.
-
-    It then leaves the model. transformers refuses to cast or train one that has a quantizer, and
-    would ignore the `state_dict` that Trainer gives to `save_pretrained`.
-    """
-
-    requires_calibration = True  # so it only loads, and never quantises
-
-    @classmethod
-    def register(cls, method: str) -> None:
-        register_quantization_config(method)(StoredOptions)
-        register_quantizer(method)(cls)
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return vars(self.quantization_config)
-
-    def prepare(self, model: Any, files: list[Path]) -> None:
-        """The model is on the meta device, and `files` hold its weights."""
-        raise NotImplementedError
-
-    def finish(self, model: Any) -> None:
-        raise NotImplementedError
-
-    def update_attn_implementation(self, config: Any) -> Any:
-        """The first call that gets the config. It drops the keys that keep other loaders out."""
-        for key in ("auto_map", "model_type", WEIGHTS_FILE_KEY):
-            vars(config).pop(key, None)
-        return config
-
-    update_tp_plan = update_attn_implementation  # the hook that transformers 5.17 calls instead
-
-    def _process_model_before_weight_loading(
-        self, model: Any, checkpoint_files: list[str] | None = None, **_: Any
-    ) -> None:
-        self.prepare(model, [Path(file) for file in checkpoint_files or ()])
-
-    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
-        self.remove_quantization_config(model)
-        self.finish(model)
-        return model
-
-    def is_serializable(self, *_: Any, **__: Any) -> bool:
-        return False
-
-    @property
-    def is_trainable(self) -> bool:
-        return False
-
-
-# Teaches transformers to load an exported folder. Importing this module is what registers it.
-# transformers builds its own model class. Before the weights load, the model gets the modules that
-# they go into. Afterwards `make_sparse` finishes it, as it does a model that is loaded from a run.
 
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
 
@@ -131,14 +86,41 @@ class SparsecalConfig(PreTrainedConfig):
         return type(AutoConfig.for_model(plain["model_type"])).from_dict(plain, **kwargs)
 
 
-class Quantizer(Loader):
+class Quantizer(HfQuantizer):
+    """Prepares a model before its weights load, and finishes it afterwards.
+
+    It then leaves the model. transformers refuses to cast or train one that has a quantizer, and
+    would ignore the `state_dict` that Trainer gives to `save_pretrained`.
+    """
+
+    requires_calibration = True  # so it only loads, and never quantises
+    is_trainable = False
     _plan: Plan | None = None  # of version 1, which holds no masks among its tensors
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return vars(self.quantization_config)
+
+    def is_serializable(self, *_: Any, **__: Any) -> bool:
+        return False
+
+    def update_attn_implementation(self, config: Any) -> Any:
+        """The first call that gets the config. It drops the keys that keep other loaders out."""
+        for key in ("auto_map", "model_type", WEIGHTS_FILE_KEY):
+            vars(config).pop(key, None)
+        return config
+
+    update_tp_plan = update_attn_implementation  # the hook that transformers 5.17 calls instead
 
     def update_device_map(self, device_map: Any) -> Any:
         return {"": "cpu"} if self.options["weights"] and device_map == "auto" else device_map
 
-    def prepare(self, model: Any, files: list[Path]) -> None:
+    def _process_model_before_weight_loading(
+        self, model: Any, checkpoint_files: list[str] | None = None, **_: Any
+    ) -> None:
+        """The model is on the meta device."""
         options, name = self.options, model.name_or_path
+        files = [Path(file) for file in checkpoint_files or ()]
         check_version(options.get("version"), name)
         if options["version"] == 1:
             manifest = read_manifest(file_beside(files[0], MANIFEST, name))
@@ -147,11 +129,16 @@ class Quantizer(Loader):
         sealed = options.get("checksums")  # only an export has them, and reading every file is slow
         if sealed is not None and sealed != {file.name: checksum(file) for file in files}:
             raise InputError(f"{name} is damaged: its weights are not those exported")
-        if is_whole := model.config.architectures == [type(model).__name__]:
-            options |= _without_removed_blocks(options, model)
-        fits = _stored_masks(files) == len(options["masks"])
-        if not is_whole:
-            options |= _for_text_model(options, model)
+        shapes = {
+            tensor: tuple(each["shape"]) for f in files for tensor, each in header_of(f)[0].items()
+        }
+        is_whole = model.config.architectures == [type(model).__name__]
+        listed, own = options["masks"], _for_class(options, model)
+        stored_masks = sum(tensor.endswith("_mask.thresholds") for tensor in shapes)
+        # A model that was made shallower and saved still lists the layers that it had.
+        fits = stored_masks == len(own["masks"] if is_whole else listed)
+        fits &= bool(own["masks"] or self._plan)
+        options |= own
         try:
             self._add_modules(model)
             fits &= not is_whole or options.get("values") in (None, state_size(model))
@@ -162,10 +149,22 @@ class Quantizer(Loader):
                 f"{name} does not fit this {type(model).__name__}: its config.json has been "
                 "changed, or it was saved from another model than the one that was loaded"
             )
+        if options["guard"]:
+            guard = model.get_parameter(options["guard"])
+            self._guard_shape, padded = guard.shape, (guard.numel() + 1,)
+            if options["version"] == 2:
+                guard.data = guard.data.unsqueeze(-1)
+            elif padded in shapes.values():  # the class's own `save_pretrained` writes no guard
+                guard.data = guard.new_empty(padded)
         forget_lost_ties(model)
 
     def _add_modules(self, model: Any) -> None:
         options = self.options
+        for name, head in options["tied"].items():
+            # A base model has no head, but its embedding reads the head's rows.
+            if head not in dict(model.named_modules()):
+                vocabulary, width = model.get_submodule(name).weight.shape
+                model.add_module(head, nn.Linear(width, vocabulary, bias=False, device="meta"))
         for name, weights in options["packed"].items():
             old, new = model.get_submodule(name), replace_layer(model, name, weights)
             if isinstance(new, PackedLinear):
@@ -181,75 +180,83 @@ class Quantizer(Loader):
             site = sites[model.get_submodule(name), slot]
             shape = len(site.layers), site.layers[0].out_features
             bias = np.zeros(shape, np.float32) if path in options["biased"] else None
-            site.module.add_module(slot, Mask([(None, None, None)] * shape[0], bias).to("meta"))
-        if options["guard"]:
-            guard = model.get_parameter(options["guard"])
-            guard.data = guard.data.unsqueeze(-1)
+            site.module.add_module(slot, Mask([(None, None, None)] * shape[0], bias))
+        for module in model.modules():
+            if isinstance(module, Exact):
+                module.show_as_buffers()
+                for key, bits in module.to("meta").named_buffers(recurse=False):
+                    if options["version"] < 3 and key.endswith("scales"):
+                        module._buffers[key] = bits.view(torch.int16)
 
-    def finish(self, model: Any) -> None:
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        self.remove_quantization_config(model)
         if self.options["guard"]:
-            guard = model.get_parameter(self.options["guard"])
-            guard.data = guard.data.squeeze(-1)
+            _bring_into_memory(model.get_submodule(self.options["guard"].rpartition(".")[0]))
+            guard, shape = model.get_parameter(self.options["guard"]), self._guard_shape
+            guard.data = guard.data.flatten()[: shape.numel()].view(shape)
         for module in model.modules():
             if isinstance(module, PackedLinear | PackedEmbedding):
                 del module.weight
+            if isinstance(module, Exact):
+                _bring_into_memory(module)
+                module.take_from_buffers()
             for name in row_names(module):
                 if (mapped := getattr(module, name)).is_cpu:  # into huge pages
                     setattr(module, name, allocate(mapped.shape, torch.uint8).copy_(mapped))
                     release(mapped)
         make_sparse(model, self._plan or plan_in(model, self.options))
+        return model
 
 
-def _stored_masks(files: list[Path]) -> int:
-    count = 0
-    for path in files:
-        with safe_open(path, "pt") as file:
-            count += sum(key.endswith("_mask.thresholds") for key in file.keys())  # noqa: SIM118
-    return count
+def _bring_into_memory(module: nn.Module) -> None:
+    """End the offloading of a module, whose tensors accelerate would read anew at each call."""
+    if not getattr(getattr(module, "_hf_hook", None), "offload", False):
+        return
+    from accelerate.hooks import remove_hook_from_module
+    from accelerate.utils import align_module_device
+
+    with align_module_device(module):
+        parameters, buffers = dict(module._parameters), dict(module._buffers)
+    remove_hook_from_module(module)
+    module._parameters.update(parameters)
+    module._buffers.update(buffers)
 
 
-def _without_removed_blocks(options: dict[str, Any], model: nn.Module) -> dict[str, Any]:
-    """A model that was made shallower and saved still lists the layers that it had."""
+def _for_class(options: dict[str, Any], model: Any) -> dict[str, Any]:
+    """The stored names as this class has them, without the modules that it lacks.
+
+    It may be the base model of the one that was saved, or the language model of a multimodal one.
+    """
     names = {name for name, _ in model.named_modules()}
+    layers = [path.rpartition(".")[0] for path in options["masks"]] + list(options["packed"])
+
+    def renamed(name: str, inner: str, outer: str) -> str:
+        return name.replace(inner, "", 1).removeprefix(outer)
+
+    ways = product(("", "language_model."), ("", f"{model.base_model_prefix}."))
+    way = max(ways, key=lambda way: sum(renamed(name, *way) in names for name in layers))
+    own = partial(renamed, inner=way[0], outer=way[1])
+    tied = {own(name): own(head) for name, head in options["tied"].items() if own(name) in names}
+    names.update(tied.values())
+    guard = options["guard"] and own(options["guard"])
     return {
-        "masks": [path for path in options["masks"] if path.rpartition(".")[0] in names],
-        "packed": {name: each for name, each in options["packed"].items() if name in names},
-    }
-
-
-def _for_text_model(options: dict[str, Any], model: nn.Module) -> dict[str, Any]:
-    """The names in a multimodal model, for the class that loads only its language model."""
-    names = [*options["masks"], *options["packed"]]
-    if any("language_model" in name for name, _ in model.named_modules()) or not any(
-        "language_model." in name for name in names
-    ):
-        return {}
-
-    def own(name: str) -> str:
-        return name.replace("language_model.", "", 1)
-
-    def is_text(name: str) -> bool:
-        return "language_model." in name or name.startswith("lm_head")
-
-    return {
-        "masks": [own(name) for name in options["masks"] if is_text(name)],
-        "biased": [own(name) for name in options["biased"]],
-        "packed": {own(name): each for name, each in options["packed"].items() if is_text(name)},
-        "tied": {own(name): own(head) for name, head in options["tied"].items()},
-        "guard": options["guard"] and own(options["guard"]),
+        "masks": [own(path) for path in options["masks"] if own(path).rpartition(".")[0] in names],
+        "biased": list(map(own, options["biased"])),
+        "packed": {
+            own(name): each for name, each in options["packed"].items() if own(name) in names
+        },
+        "tied": tied,
+        "guard": guard if guard and guard.rpartition(".")[0] in names else None,
     }
 
 
 AutoConfig.register(METHOD, SparsecalConfig)
-Quantizer.register(METHOD)
+register_quantization_config(METHOD)(StoredOptions)
+register_quantizer(METHOD)(Quantizer)
 
 
 def open_export(source: PathLike, dtype: str = "auto", kind: Any = None) -> Any:
     """On the CPU. `kind` is another class to load it with."""
-    import transformers  # late, since it is slow to import
-
-    pass
-
     source = as_path(source) if str(source).startswith("~") else source  # else maybe a Hub id
     check_folder_version(source)
     try:

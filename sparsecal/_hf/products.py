@@ -1,14 +1,33 @@
-"""Products with any number of tokens. For torch's own, weights become floats a few at a time."""
+"""The engine's kernels on torch's tensors, and torch's own products where those do not apply."""
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
-from sparsecal._engine import prompt
-from sparsecal._engine.product import MAX_TOKENS, sparse_product
-from sparsecal._engine.tiles import GROUPS, PLACES, TILE, TILE_BYTES, bits_of, unpack_op
+from sparsecal._engine import product, prompt, rounding
+from sparsecal._engine.decoder import Matrix
+from sparsecal._engine.product import MAX_TOKENS
+from sparsecal._engine.tiles import (
+    GROUPS,
+    PLACES,
+    TILE,
+    TILE_BYTES,
+    bits_of,
+    packed_shape,
+    tile_count,
+    unpack_tiles,
+)
+from sparsecal._hf.placement import is_emulated
 from sparsecal._jit import simd
+from sparsecal._jit.threads import share_threads_with
+from sparsecal._masking.mask import Handed
+from sparsecal._widths import Width
 
-PROMPT_TOKENS = 4  # from this many unmasked tokens on, the prompt's kernel is the faster one
+share_threads_with(torch)
+
+FORMATS = {getattr(torch, name): like for name, like in simd.FORMATS.items()}
+_EMULATED = {dtype for dtype in (torch.bfloat16, torch.float16) if is_emulated(dtype)}
+_NO_MASK = 0.0, torch.inf, 0.0, 0.0
 _WEIGHTS_AT_ONCE = 1 << 21  # bounds the fp32 copy
 _AMX_TOKENS = 64  # from this many on, the matrix unit's gain should outweigh unpacking for it
 _HAS_AMX = bool(torch.cpu.get_capabilities().get("amx_bf16"))
@@ -18,25 +37,112 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-def packed_product(
-    x: Tensor, rows: Tensor, scales: Tensor, bias: Tensor | None, is_whole: bool
-) -> Tensor:
-    """`unpacked_product` by the fastest way. `is_whole` says that a kernel can read the layer."""
-    suits_kernels = (
-        is_whole
-        and not (torch.compiler.is_compiling() or needs_gradient(x, bias))
-        and type(x) is Tensor
-        and x.is_cpu
-        and x.dtype in simd.FORMATS
-        and x.numel() > 0
+def is_plain_bias(bias: Tensor | None, x: Tensor, outputs: int) -> bool:
+    """Whether a kernel, which checks nothing, can read this bias for inputs like x."""
+    wanted = x.dtype, x.device, (outputs,), (1,)
+    return bias is None or (bias.dtype, bias.device, bias.shape, bias.stride()) == wanted
+
+
+def is_packed(rows: Tensor, scales: Tensor, inputs: int, outputs: int, width: Width) -> bool:
+    """Whether these are what a kernel takes them for."""
+    return (
+        (rows.dtype, rows.shape) == (torch.uint8, packed_shape(inputs, outputs, width))
+        and (scales.dtype, scales.shape) == (torch.int16, (outputs,))
+        and rows.is_contiguous()
+        and scales.is_contiguous()
     )
-    if suits_kernels:
-        tokens = x.shape[:-1].numel()
-        if tokens >= PROMPT_TOKENS and x.dtype in prompt.DTYPES and not suits_matrix_unit(x):
-            return prompt.prompt_product(x, rows, scales, bias)
-        if tokens <= MAX_TOKENS:
-            return sparse_product(x, None, rows, scales, bias, None, 0.0, torch.inf)
-    return unpacked_product(x, rows, scales, bias)
+
+
+def multiply(x: Tensor, matrix: Matrix, handed: Handed | None = None) -> Tensor:
+    """x times a matrix, by the fastest way. `handed` has the mask, and the matrix none."""
+    _, rows, scales, bias, *_ = matrix
+    if handed and handed.rows.dense is not None and handed.rows.dense.shape != x.shape[:-1]:
+        handed = None  # a wrapper has reshaped what the mask's hook had masked
+    suits_kernels = _suits_kernels(x, matrix)
+    tokens = x.numel() // matrix.inputs if suits_kernels else 0
+    takes_prompt = suits_kernels and scales is not None and prompt.takes(FORMATS[x.dtype])
+    takes_prompt = takes_prompt and tokens >= prompt.FEWEST_TOKENS and not suits_matrix_unit(x)
+    is_decoded = handed is not None and handed.rows.dense is None
+    if 0 < tokens <= MAX_TOKENS and (is_decoded or not takes_prompt):
+        limits = handed.mask.for_kernels(x.dtype)[0] if handed else _NO_MASK
+        own = Matrix(matrix.inputs, rows, scales, bias, None, *limits)
+        if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+            return sparse_product(x, own, handed.rows.dense if handed else None)
+        if scales is None and (handed is None or handed.is_applied):
+            return _sparse_product_op(x, rows, bias)
+    if handed:
+        x = x if handed.is_applied else handed.mask.before(x, handed.rows)
+        if (second := handed.mask.arguments(x, handed.rows).get("second_input")) is not None:
+            x = torch.cat([x, second], -1)
+    if scales is None:
+        return dense_product(x, rows, bias)
+    if takes_prompt and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+        return prompt_product(x, matrix)
+    return unpacked_product(x, rows.to(x.device), scales.to(x.device), bias)
+
+
+def _suits_kernels(x: Tensor, matrix: Matrix) -> bool:
+    """Whether the kernels, which check nothing, give what torch would."""
+    inputs, rows, scales, bias, *_ = matrix
+    return (
+        type(x) is Tensor
+        and x.is_cpu
+        and rows.is_cpu
+        and not x.is_nested
+        and x.dtype in FORMATS
+        and (scales is not None or rows.dtype == x.dtype)
+        and x.numel() > 0
+        and x.shape[-1:] == (inputs,)
+        and rows.is_contiguous()
+        and is_plain_bias(bias, x, matrix.outputs)
+        and not needs_gradient(x, rows, bias)
+        and not (scales is None and torch.is_autocast_enabled("cpu"))
+    )
+
+
+def sparse_product(x: Tensor, matrix: Matrix, dense: Tensor | None = None) -> Tensor:
+    """For 1 to `MAX_TOKENS` tokens, of which those that are True in `dense` are not masked."""
+    x = x.contiguous()
+    out = x.new_empty(*x.shape[:-1], matrix.outputs)  # twice as fast as with a tuple
+    flags = () if dense is None else dense.flatten().tolist()
+    product.linear(out, x, matrix, FORMATS[x.dtype], sum(on << t for t, on in enumerate(flags)))
+    return out
+
+
+def prompt_product(x: Tensor, matrix: Matrix) -> Tensor:
+    x = x.contiguous()
+    out = x.new_empty(*x.shape[:-1], matrix.outputs)
+    prompt.prompt_linear(out, x, matrix, FORMATS[x.dtype])
+    return out
+
+
+# For torch.compile. Eager code calls the function, since dispatch costs more than a small product.
+@torch.library.custom_op(
+    "sparsecal::sparse_product",
+    mutates_args=(),
+    device_types="cpu",
+    tags=(torch.Tag.needs_exact_strides,),
+)
+def _sparse_product_op(x: Tensor, rows: Tensor, bias: Tensor | None) -> Tensor:
+    return sparse_product(x, Matrix(len(rows), rows, None, bias))
+
+
+@_sparse_product_op.register_fake
+def _(x: Tensor, rows: Tensor, bias: Tensor | None) -> Tensor:
+    return x.new_empty((*x.shape[:-1], rows.shape[1]))
+
+
+def dense_product(x: Tensor, rows: Tensor, bias: Tensor | None) -> Tensor:
+    """Where torch emulates 16-bit floats, its own is some 70 times slower on contiguous rows."""
+    weight = rows.T
+    autocast = torch.is_autocast_enabled("cpu")
+    dtype = torch.get_autocast_dtype("cpu") if autocast else weight.dtype
+    if not x.is_cpu or dtype not in _EMULATED:
+        return linear(x, weight, bias)
+    is_plain = x.dtype == dtype and not x.is_nested and x.shape[-1] == weight.shape[1]
+    if autocast or not is_plain or needs_gradient(x, weight, bias):
+        return linear(x, weight.contiguous(), bias)
+    return widened_product(x, rows, bias)
 
 
 def suits_matrix_unit(x: Tensor) -> bool:
@@ -52,8 +158,8 @@ def unpacked_product(x: Tensor, rows: Tensor, scales: Tensor, bias: Tensor | Non
     y = x.new_empty((*x.shape[:-1], outputs))
     for first in range(0, outputs, step):
         last = min(first + step, outputs)
-        if rows.is_cpu:
-            weights = unpack_op(rows, scales, first, last)
+        if rows.is_cpu and rows.is_contiguous():
+            weights = unpack(rows, scales, first, last)
         else:
             weights = weights_of(rows, scales, torch.arange(first, last, device=rows.device))
         if len(rows) > inputs:
@@ -92,3 +198,37 @@ def weights_of(rows: Tensor, scales: Tensor, outputs: Tensor) -> Tensor:
     stored = rows[:, tile_at + 2 * word + shift // 8] >> (shift % 8).byte() & (1 << bits) - 1
     steps = rows.view(torch.bfloat16)[:, (tile_at + TILE * bits // 8) // 2 + outputs % GROUPS]
     return (stored.float() - (1 << bits - 1)) * steps * scale
+
+
+# As an op, torch.compile can trace through a packed model.
+@torch.library.custom_op("sparsecal::unpack", mutates_args=())
+def unpack(rows: Tensor, scales: Tensor, first: int, last: int) -> Tensor:
+    """`weights_of` these outputs, much faster, on the CPU. `first` starts a tile."""
+    out = torch.empty(len(rows), tile_count(last - first) * TILE, dtype=torch.float32, device="cpu")
+    own_scales = scales.new_zeros(out.shape[1], dtype=torch.float32)
+    own_scales[: last - first] = scales[first:last].view(torch.bfloat16)
+    bits = bits_of(rows, len(scales))
+    unpack_tiles(out.numpy(), rows.numpy(), own_scales.numpy(), first // TILE, bits)
+    return out[:, : last - first]
+
+
+@unpack.register_fake
+def _(rows: Tensor, scales: Tensor, first: int, last: int) -> Tensor:
+    width = tile_count(last - first) * TILE
+    return rows.new_empty((len(rows), width), dtype=torch.float32)[:, : last - first]
+
+
+def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    size = (*shape[:-1], shape[-1] * dtype.itemsize)
+    return torch.from_numpy(rounding.allocate(size)).view(dtype)
+
+
+def pack(weight: Tensor, width: Width) -> tuple[Tensor, Tensor]:
+    """A CPU weight [..., outputs, inputs] as packed rows, and each output's bf16 scale as int16."""
+    *experts, outputs, inputs = weight.shape
+    weight = (weight if weight.dtype in FORMATS else weight.float()).detach()
+    rows, scales = allocate((*experts, *packed_shape(inputs, outputs, width)), torch.uint8), []
+    for matrix, own in zip(weight, rows, strict=True) if experts else [(weight, rows)]:
+        bits = rounding.pack_into(own.numpy(), matrix.contiguous(), FORMATS[weight.dtype], width)
+        scales.append(torch.from_numpy(bits).view(torch.int16))
+    return rows, torch.cat(scales).view(*experts, outputs)

@@ -7,16 +7,18 @@ import mmap
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sparsecal._engine import rounding as packing
+from sparsecal._engine.tiles import packed_shape
 from sparsecal._errors import InputError, name_some, warn
 from sparsecal._hf.calls import example_for, keeping_weights
 from sparsecal._hf.families import family_of, has_scaled_rows
-from sparsecal._hf.layers import is_plain_experts, is_plain_linear, weight_rows
+from sparsecal._hf.layers import is_plain_experts, is_plain_linear, own_forward, weight_rows
+from sparsecal._hf.products import pack
 from sparsecal._hf.rounded import PackedEmbedding, PackedExperts, PackedLinear, row_names
 from sparsecal._model.batches import evaluating
 from sparsecal._model.sites import find_sites, rounded_to
@@ -51,7 +53,7 @@ def size_of(model: nn.Module, weights: Weights | None = None) -> int:
     )
     widths = {model.get_submodule(name): WIDTHS[own] for name, own in chosen.items()}
     rounded = (
-        math.prod(packing.packed_shape(each.in_features, each.out_features, widths[site.module]))
+        math.prod(packed_shape(each.in_features, each.out_features, widths[site.module]))
         for site in find_sites(model)
         if site.module in widths
         for each in site.layers
@@ -69,7 +71,7 @@ def _packable(model: nn.Module, weights: Weights, read: set[Tensor]) -> dict[str
         if role in ("router", "adapter"):
             continue  # they are small, and much depends on them
         is_plain = is_plain_linear(module) and not site.obstacle and module.weight not in read
-        if is_plain or is_plain_experts(module):
+        if (is_plain or is_plain_experts(module)) and own_forward(module) is None:
             chosen[names[module]] = WIDTHS[weights].head if role == "head" else weights
         else:
             left.add(names[module])
@@ -119,7 +121,7 @@ def pack_model(
         old: Any = model.get_submodule(name)
         packed = dict(_packed_buffers(old, name, own))
         new = replace_layer(model, name, own)
-        new._buffers.update(packed)
+        vars(new).update(packed)
         for embedding in embeddings:
             if embedding.weight is old._parameters.get("weight"):
                 _replace(model, embedding, PackedEmbedding(new, embedding))
@@ -134,7 +136,7 @@ def _packed_buffers(module: Any, name: str, weights: Weights) -> Iterator[tuple[
     else:
         own = {("rows", "scales"): weight_rows(module).T}
     for names, weight in own.items():
-        rows, scales = packing.pack(weight.cpu(), WIDTHS[weights])
+        rows, scales = pack(weight.cpu(), WIDTHS[weights])
         if not scales.view(torch.bfloat16).isfinite().all():
             raise InputError(f"{name} cannot be rounded to {weights}: a weight is NaN or infinite")
         yield from zip(names, (rows.to(weight.device), scales.to(weight.device)), strict=True)
@@ -144,7 +146,8 @@ def rounded_copy(model: Any, weights: Weights | None) -> Any:
     """A copy of the model with these weights. It shares every tensor that is not rounded."""
     if (own := packed_weights(model)) and weights not in (None, own):
         raise InputError(f"the model's weights are {own} already: start from the checkpoint's")
-    tensors = (*model.parameters(), *model.buffers())
+    rounded = (m.exact_tensors().values() for m in model.modules() if row_names(m))
+    tensors = chain(model.parameters(), model.buffers(), *rounded)
     twin = copy.deepcopy(model, {id(tensor): tensor for tensor in tensors})
     if weights and not own:
         pack_model(twin, weights)

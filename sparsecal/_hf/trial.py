@@ -11,76 +11,83 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from sparsecal._engine.cache import Slots
-from sparsecal._engine.engine import CpuStep
-from sparsecal._hf.calls import bare_forward, causal_output, substituting
-from sparsecal._hf.describe import Decoder, NotCoveredError
-from sparsecal._model.tokens import Positions
-
-# (a token, RoPE's turns there, the cache's slots, whether it is in the dense prefix) -> logits
-Step = Callable[[int, Tensor, Slots, bool], Tensor]
+from sparsecal._engine.decoder import Decoder, NotCoveredError
+from sparsecal._engine.engine import Engine
+from sparsecal._hf.caches import SharedCache, substituting
+from sparsecal._hf.calls import bare_forward, causal_output
+from sparsecal._hf.describe import Reader
+from sparsecal._model.tokens import Tokens
 
 _CPU_PROMPT = 4  # tokens: one product takes them all, and reads the weights once
 _GPU_PROMPT = 70  # more than attention loads at once
 _ATTEMPTS = 3  # rounding may send a token to another expert, but a fault shows at every token
 # The step keeps its activations in fp32, where the model rounds them at every operation. This much
 # error is allowed in the first block, and it may grow as the root of the depth.
-_TOLERANCES = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+_TOLERANCES = {"float32": 1e-3, "float16": 5e-3, "bfloat16": 3e-2}
 _PRODUCT_TOLERANCE = 1e-3
 
 
-def tried_step(model: Any, decoder: Decoder, positions: Positions, on_gpu: bool) -> Step:
-    """The step for this model, or a NotCoveredError that says why it cannot be used."""
+def run_step(engine: Any, token: int, cache: SharedCache, turns: Tensor, dense: int) -> Tensor:
+    """The fp32 logits after one token, from either kind of engine."""
+    if isinstance(engine, Engine):
+        return torch.from_numpy(engine.run([token], cache.own, turns.numpy(), dense))
+    return engine.run([token], cache.own, turns, dense)
+
+
+def tried_engine(model: Any, reader: Reader, tokens: Tokens, on_gpu: bool) -> Any:
+    """The engine for this model, or a NotCoveredError that says why it cannot be used."""
+    device = reader.like.device
     try:
         if not on_gpu:
-            return _checked(CpuStep(decoder), model, decoder, positions, _CPU_PROMPT)[0]
-        with torch.cuda.device(decoder.device.index if decoder.device.type == "cuda" else -1):
-            return _tried_on_gpu(model, decoder, positions)
+            _check(engine := Engine(reader.decoder), model, reader, tokens, _CPU_PROMPT)
+            return engine
+        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+            return _tried_on_gpu(model, reader, tokens)
     except Exception as error:  # Triton, CUDA and a patched model have many kinds
         reason = " ".join(str(error).split())[-300:]
         raise NotCoveredError(f"the step failed its trial: {reason}") from error
 
 
-def _tried_on_gpu(model: Any, decoder: Decoder, positions: Positions) -> Step:
-    from sparsecal._engine.gpu import GpuStep  # late, since Triton may be missing
+def _tried_on_gpu(model: Any, reader: Reader, tokens: Tokens) -> Any:
+    from sparsecal._engine.gpu import GpuEngine  # late, since Triton may be missing
 
-    _check_mask(decoder)
-    step, cache = _checked(GpuStep(decoder), model, decoder, positions, _GPU_PROMPT)
-    slots = Slots(cache.layers, decoder)
-    turns = decoder.turns(slots.tokens)[0]
-    ids = torch.zeros(1, 1, dtype=torch.long, device=decoder.device)
-    ours = _seconds(lambda: step(0, turns, slots, False))
-    if ours > (theirs := _seconds(lambda: _own_logits(model, positions, ids, cache))):
+    _check_mask(reader.decoder)
+    cache = _check(engine := GpuEngine(reader.decoder), model, reader, tokens, _GPU_PROMPT)
+    shared = SharedCache(cache.layers, reader.decoder)
+    turns = reader.turns(shared.own.tokens)
+    ids = torch.zeros(1, 1, dtype=torch.long, device=reader.like.device)
+    ours = _seconds(lambda: run_step(engine, 0, shared, turns, dense=0))
+    if ours > (theirs := _seconds(lambda: _own_logits(model, tokens, ids, cache))):
         raise TimeoutError(f"it takes {ours / theirs:.1f} times as long as the dense model")
-    return step
+    return engine
 
 
-def _own_logits(model: Any, positions: Positions, ids: Tensor, cache: Any) -> Tensor:
+def _own_logits(model: Any, tokens: Tokens, ids: Tensor, cache: Any) -> Tensor:
     arguments = {"use_cache": True, "logits_to_keep": 1, causal_output()[1]: cache}
-    with positions.all_dense():
-        return bare_forward(model, input_ids=ids, **arguments).logits
+    with tokens.all_dense():
+        return bare_forward(model, input_ids=ids, **arguments).logits[0, 0]
 
 
-def _checked(
-    step: Step, model: Any, decoder: Decoder, positions: Positions, prompt: int
-) -> tuple[Step, Any]:
-    """The step, if it decodes a token after a short prompt as the model does, and their cache."""
+def _check(engine: Any, model: Any, reader: Reader, tokens: Tokens, prompt: int) -> Any:
+    """Raise unless it decodes a token after a short prompt as the model does. Return its cache."""
+    decoder, cache = reader.decoder, DynamicCache()
     # From the middle of the vocabulary, since its ends hold special and untrained tokens.
-    ids = (torch.arange(prompt + _ATTEMPTS, device=decoder.device) * 7 + 1000) % decoder.vocabulary
-    cache = DynamicCache()
-    _own_logits(model, positions, ids[None, :prompt], cache)
+    ids = torch.arange(prompt + _ATTEMPTS, device=reader.like.device) * 7 + 1000
+    ids %= decoder.vocabulary
+    _own_logits(model, tokens, ids[None, :prompt], cache)
     for at in range(prompt, len(ids)):
-        slots = Slots(cache.layers, decoder)
-        logits = step(int(ids[at]), decoder.turns(at)[0], slots, True)
-        keys = slots.keys[:, None, :, None, :, at]  # [blocks, 1, kv heads, 1, head size]
-        values = slots.values[:, None, :, at, None, : decoder.head_size]
+        shared = SharedCache(cache.layers, decoder)
+        logits = run_step(engine, int(ids[at]), shared, reader.turns(at), dense=1)
+        (shelf,) = shared.own.shelves
+        keys = shelf.keys[:, None, :, None, :, at]  # [blocks, 1, kv heads, 1, head size]
+        values = shelf.values[:, None, :, at, None, : decoder.head_size]
         # The model attends to the step's key, and its own is only compared. Qwen2.5's keys are in
         # the hundreds, where the last bit of a bf16 number can move a whole head's attention.
         with substituting(cache, keys, values) as own:
-            own_logits = _own_logits(model, positions, ids[None, at : at + 1], cache)
+            own_logits = _own_logits(model, tokens, ids[None, at : at + 1], cache)
         pairs = zip((*keys, *values, logits), (*own, own_logits), strict=True)
         if not (fault := _first_fault([_error(*pair) for pair in pairs], decoder)):
-            return step, cache
+            return cache
     raise ArithmeticError(fault)
 
 
@@ -119,6 +126,6 @@ def _seconds(step: Callable[[], Tensor]) -> float:
     times = []
     for _ in range(3):
         start = time.perf_counter()
-        step()[0, 0, 0].item()  # waits for the device
+        step()[0].item()  # waits for the device
         times.append(time.perf_counter() - start)
     return min(times)

@@ -36,8 +36,11 @@ from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 
 # Kernels call helpers across files, but numba's cache looks only at a kernel's own file.
+_FILES = ("_jit/*.py", "_engine/*.py", "_calibration/tally.py")
 _SOURCES = hashlib.sha256(
-    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    b"".join(
+        p.read_bytes() for each in _FILES for p in sorted(Path(__file__).parents[1].glob(each))
+    )
 ).digest()
 
 

@@ -8,7 +8,6 @@ import platform
 from typing import Any
 
 import numpy as np
-import torch
 from llvmlite import ir
 from numba.core import cgutils, config, types
 from numba.core.codegen import get_host_cpu_features
@@ -19,9 +18,9 @@ from sparsecal._jit.vectors import Vectors
 LANES = 32  # a cache line of 16-bit weights; LLVM cuts it into the registers that the CPU has
 
 # An empty array for each dtype that kernels read, which selects the compiled variant.
-FORMATS: dict[torch.dtype, np.ndarray] = {
-    torch.float32: np.empty(0, np.float32),
-    torch.bfloat16: np.empty(0, np.uint16),
+FORMATS: dict[str, np.ndarray] = {
+    "float32": np.empty(0, np.float32),
+    "bfloat16": np.empty(0, np.uint16),
 }
 _features = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 # How many fp32 values one of this CPU's vector registers holds.
@@ -30,7 +29,7 @@ REGISTER_LANES = 16 if "+avx512bw" in _features else 8 if "+avx2" in _features e
 HAS_VNNI = ("+avx512vnni" if REGISTER_LANES == 16 else "+avxvnni") in _features.split(",")
 # Without F16C, an x86 build would call conversion routines that numba does not link.
 if "+f16c" in _features or platform.machine().lower() in ("arm64", "aarch64"):
-    FORMATS[torch.float16] = np.empty(0, np.int16)
+    FORMATS["float16"] = np.empty(0, np.int16)
 
 _I16, _I32, _F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
 _VECTOR = ir.VectorType(_F32, LANES)

@@ -1,4 +1,4 @@
-"""Keeps torch's threads together for a whole token, and deals short tasks out to them.
+"""Keeps the threads together for a whole token, and deals short tasks out to them.
 
     team = new_team(threads)
     lead(team, _step, 1, (team, x))            # `_step(0, 1, team, x)` runs on this thread, and

@@ -1,4 +1,4 @@
-"""Runs numba kernels on torch's own thread pool.
+"""Runs numba kernels on several threads: on torch's own pool, in a program that has torch.
 
     @helper
     def _double_span(begin, end, x, out):
@@ -10,7 +10,7 @@
         parallel_for(_double_span, len(x), (x, out))
 
 `parallel_for(task, count, arguments)` can be called from compiled code only. It cuts
-`range(count)` into at most `torch.get_num_threads()` spans and returns once
+`range(count)` into at most one span for each thread, and returns once
 `task(begin, end, *arguments)` has run for each. A count of 1 stays on the calling thread. For
 scratch space per thread, let `count` be the number of parts and index the scratch by part.
 A task must not raise: its error becomes a bare RuntimeError.
@@ -23,13 +23,16 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-import torch
+import psutil
 from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
+
+from sparsecal._machine import cpu_quota
 
 _INDEX = ir.IntType(64)
 # `ParallelFunc` and `torch_parallel_for` of torch's stable C interface, torch/csrc/stable/c/shim.h
@@ -39,21 +42,46 @@ _LAUNCH = ir.FunctionType(
 )
 
 
-def torch_library(platform: str) -> ctypes.CDLL:
-    """A library in which torch's C interface can be looked up."""
-    # Given a bare name, Windows answers with the DLL that torch has loaded, wherever pip or conda
-    # put it. Elsewhere, a search from the extension module covers the libraries that it links to.
-    return ctypes.CDLL("torch_cpu.dll" if platform == "win32" else torch._C.__file__)
+_CSpan = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+_CORES = cpu_quota() or psutil.cpu_count(logical=False) or 1
+_own_pool = ThreadPoolExecutor(thread_name_prefix="sparsecal-kernel", max_workers=4 * _CORES)
 
 
-_library = torch_library(sys.platform)
+@ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 3, _CSpan, ctypes.c_void_p)
+def _launch_without_torch(begin: int, end: int, grain: int, span: Any, frame: int) -> int:
+    """Python only starts the spans, which run without the GIL. The first stays on this thread."""
+    parts = max(1, min((end - begin) // max(grain, 1), _CORES))
+    edges = [begin + (end - begin) * part // parts for part in range(parts + 1)]
+    others = [_own_pool.submit(span, *edges[at : at + 2], frame) for at in range(1, parts)]
+    span(edges[0], edges[1], frame)
+    for other in others:
+        other.result()
+    return 0
+
+
+_launcher = ctypes.cast(_launch_without_torch, ctypes.c_void_p)
 _forked = ctypes.c_bool(False)
+_torch: Any = None
 
 # Kernels refer to both by name, not by address, and so can be cached on disk.
-binding.add_symbol(
-    "sparsecal_launch", ctypes.cast(_library.torch_parallel_for, ctypes.c_void_p).value
-)
+binding.add_symbol("sparsecal_launcher", ctypes.addressof(_launcher))
 binding.add_symbol("sparsecal_forked", ctypes.addressof(_forked))
+
+
+def share_threads_with(torch: Any) -> None:
+    """Run all kernels on torch's pool from now on."""
+    global _torch
+    # Given a bare name, Windows answers with the DLL that torch has loaded, wherever pip or conda
+    # put it. Elsewhere, a search from the extension module covers the libraries that it links to.
+    library = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
+    _torch, _launcher.value = torch, ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value
+
+
+def thread_count() -> int:
+    """As many as torch is told to use, or else the cores, but no more than a CPU quota allows."""
+    threads = _torch.get_num_threads() if _torch else _CORES
+    return min(threads, cpu_quota() or threads)
+
 
 if sys.platform != "win32":
     # A child inherits the pool but not its threads, and would wait for them forever.
@@ -126,11 +154,13 @@ def parallel_for(typing: Any, task: Any, count: Any, arguments: Any) -> Any:
 
     def generate(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> Any:
         (_, stop, given), module = values, builder.module
-        start = cgutils.get_or_insert_function(module, _LAUNCH, "sparsecal_launch")
-        forked = module.globals.get("sparsecal_forked") or ir.GlobalVariable(
-            module, cgutils.int8_t, "sparsecal_forked"
-        )
-        # torch keeps to the calling thread when the grain covers the whole range.
+
+        def variable(name: str, kind: ir.Type) -> ir.Value:
+            return module.globals.get(name) or ir.GlobalVariable(module, kind, name)
+
+        start = builder.load(variable("sparsecal_launcher", _LAUNCH.as_pointer()))
+        forked = variable("sparsecal_forked", cgutils.int8_t)
+        # A launcher keeps to the calling thread when the grain covers the whole range.
         grain = builder.select(cgutils.is_true(builder, builder.load(forked)), stop, _INDEX(1))
         with launch(context, builder, given) as (span, frame):
             _raise_if(context, builder, builder.call(start, [_INDEX(0), stop, grain, span, frame]))

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -16,12 +15,12 @@ from torch.utils.hooks import RemovableHandle
 
 from sparsecal._errors import InputError, name_some, warn
 from sparsecal._masking.mask import Mask
-from sparsecal._masking.masks import AdapterMasks
 from sparsecal._masking.steering import Course, Steering
-from sparsecal._masking.sums import ZeroCounter
-from sparsecal._masking.trainers import Optimizers, Ranks, listen, stop_listening
+from sparsecal._masking.trainers import Optimizers, Ranks
+from sparsecal._masking.zeros import ZeroCounter
+from sparsecal._model.hooks import Hooks
 from sparsecal._model.sites import Site
-from sparsecal._model.tokens import Positions, Rows, in_backward
+from sparsecal._model.tokens import Rows, Tokens, in_backward
 from sparsecal._model.visitor import Hook
 from sparsecal._model.wrappers import unwrap
 from sparsecal._run.plan import Plan
@@ -46,17 +45,17 @@ class TrainingCalls:
     def attach(self, entries: Iterable[nn.Module]) -> list[RemovableHandle]:
         handles = []
         for number, module in enumerate(entries):
-            begin, end = Hook(partial(self._begin, number)), Hook(partial(self._end, number))
+            begin, end = Hook(self._begin, number), Hook(self._end, number)
             handles.append(module.register_forward_pre_hook(begin))
             handles.append(module.register_forward_hook(end, always_call=True))
         return handles
 
-    def is_counting(self) -> bool:
-        if in_backward():
-            return False
-        if getattr(self._local, "outermost", None) is None:
-            return self._is_training()
-        return self._local.is_training  # reentrant checkpointing turns gradients off inside
+    def counted(self, x: Tensor, _: Rows) -> Tensor | None:
+        """A layer's input, if this is a training pass."""
+        is_open = getattr(self._local, "outermost", None) is not None
+        # Reentrant checkpointing turns gradients off inside a pass.
+        is_training = self._local.is_training if is_open else self._is_training()
+        return x if is_training and not in_backward() else None
 
     def _is_training(self) -> bool:
         return self._model.training and torch.is_grad_enabled()
@@ -90,33 +89,18 @@ def _check_targets(plan: Plan) -> None:
         )
 
 
-class _TrainingZeros(ZeroCounter):
-    def __init__(self, site: Site, calls: TrainingCalls) -> None:
-        super().__init__(site)
-        self._calls = calls
-
-    def before(self, x: Tensor, rows: Rows) -> Tensor:
-        return super().before(x, rows) if self._calls.is_counting() else x
-
-
 class Hold:
     """Counts the zeros of training passes, and moves the masks' thresholds at each optimizer step.
 
-    `counters` are for a Tap. The other hooks are in place inside a `with` block.
+    Its hooks are in place inside a `with` block.
     """
 
-    def __init__(
-        self, model: nn.Module, masks: Mapping[Site, Mask], plan: Plan, positions: Positions
-    ) -> None:
+    def __init__(self, model: nn.Module, masks: Mapping[Site, Mask], plan: Plan) -> None:
         _check_targets(plan)
         if any(site.has_second_rows for site in masks):
             raise InputError("hold cannot move second thresholds: train first, and then round")
-        self._model, self._masks, self._plan, self._positions = (
-            unwrap(model),
-            masks,
-            plan,
-            positions,
-        )
+        self._model, self._masks, self._plan = unwrap(model), masks, plan
+        self._tokens = Tokens(model, plan.dense_prefix)
         self._layers = [layer for site in masks for layer in site.layers]
 
         by_name = {rule.layer.name: rule for rule in plan.rules}
@@ -131,12 +115,10 @@ class Hold:
         self._shown = thresholds  # those that the masks were last given
 
         self._calls = TrainingCalls(self._model, self._on_pass, self._replay)
-        self.counters = {site: _TrainingZeros(site, self._calls) for site in masks}
+        self.counters = {site: ZeroCounter(site, self._calls.counted) for site in masks}
         self._ranks = Ranks(model)
         self._optimizers = Optimizers(model, by_name, targets)
         self._undo = ExitStack()
-        self._adapters = AdapterMasks(masks, positions)
-        self._kinds_seen: set[bool] = set()  # True for a training pass, False for any other
         self._shared_passes = 0  # training passes that every rank has made
         self._probe: float | None = None  # see `_is_accumulating`
         self._is_on = self._has_stepped = self._is_inside_step = False
@@ -144,15 +126,14 @@ class Hold:
         self._has_other_weights = self._has_their_thresholds = False
 
     def __enter__(self) -> Self:
-        listen(self)
-        self._undo.callback(stop_listening, self)
+        self._undo.enter_context(self._optimizers.listening(self))
+        self._undo.enter_context(Hooks(self._tokens, self.counters))
         on_load = self._model.register_load_state_dict_pre_hook(Hook(self._on_load))
-        for handle in (on_load, *self._calls.attach(self._positions.owners)):
+        for handle in (on_load, *self._calls.attach(self._tokens.owners)):
             self._undo.enter_context(handle)
         for mask in self._masks.values():
             mask.is_training = True
             self._undo.callback(setattr, mask, "is_training", False)
-        self._undo.enter_context(self._adapters).attach(self._model)
         self._is_on = True
         return self
 
@@ -165,6 +146,7 @@ class Hold:
         self._undo.close()
 
     def plan(self) -> Plan:
+        self._optimizers.find()
         self._catch_up()
         if not (self._course.elements.any() or self._has_their_thresholds):
             return self._plan
@@ -173,7 +155,7 @@ class Hold:
         now = dict(zip(names, self._course.thresholds.tolist(), strict=True))
         rules = tuple(replace(rule, threshold=now[rule.layer.name]) for rule in self._plan.rules)
         # The run and its fingerprint describe weights that training has left behind.
-        return replace(self._plan, rules=rules, fingerprint=None, run=None, is_held=True)
+        return replace(self._plan, rules=rules, fingerprint=None, run=None)
 
     def achieved_sparsity(self) -> float | None:
         self._catch_up()
@@ -185,9 +167,11 @@ class Hold:
         return float(np.average(shares, weights=weights)) if weights.any() else None
 
     def _on_load(self, _: nn.Module, state: Mapping[str, Any], *__: Any) -> None:
+        self._optimizers.find()  # their state is usually loaded next
         self._has_other_weights = True
-        own = {id(mask.thresholds) for mask in self._masks.values()}  # they fill a state with none
-        given = (id(value) for key, value in state.items() if key.endswith("_mask.thresholds"))
+        # A state that has no thresholds has been filled with the masks' own.
+        own = {mask.thresholds.data_ptr() for mask in self._masks.values()}
+        given = (each.data_ptr() for key, each in state.items() if key.endswith("_mask.thresholds"))
         self._has_their_thresholds |= not own.issuperset(given)
 
     def _warn_if_stale(self) -> None:
@@ -202,9 +186,8 @@ class Hold:
         is_shared = is_training and self._ranks.note_pass()
         if torch.compiler.is_compiling():
             return
-        if is_training not in self._kinds_seen:
-            self._kinds_seen.add(is_training)
-            self._adapters.attach(self._model)  # they may have been added after `sparsify`
+        if is_training:
+            self._optimizers.find(is_last=True)
         self._catch_up()
         self._show(self._course.thresholds)
         if is_shared and not (self._has_stepped or self._is_accumulating()):
@@ -221,14 +204,14 @@ class Hold:
         return self._probe is not None and self._probe == before
 
     def on_state_loaded(self, optimizer: Optimizer) -> None:
-        if self._optimizers.includes(optimizer) and (course := self._optimizers.loaded(optimizer)):
+        if course := self._optimizers.loaded(optimizer):
             self._take(course)
             self._has_their_thresholds = True
 
     def on_step(self, optimizer: Optimizer) -> None:
         if in_backward() or not self._optimizers.includes(optimizer):
             return
-        self.on_state_loaded(optimizer)  # it may have been loaded before `sparsify`
+        self.on_state_loaded(optimizer)  # it may have been made after the first pass
         self._warn_if_stale()
         self._move()
         self._optimizers.save(optimizer, self._course)
@@ -241,7 +224,7 @@ class Hold:
         zeros, elements = self._ranks.summed(self._counts()).cpu().numpy()
         if elements.any():
             for counter in self.counters.values():
-                counter.totals = torch.zeros_like(counter.totals)
+                counter.reset()
             self._take(self._ranks.agreed(self._steering.moved(self._course, zeros, elements)))
             self._has_other_weights = self._has_their_thresholds = False
         self._is_inside_step = False
@@ -249,7 +232,7 @@ class Hold:
     def _counts(self) -> Tensor:
         """[2, layers]: the zeros and the elements since the last move."""
         device = next(iter(self._masks)).device
-        return torch.cat([each.totals[:, 1:].to(device) for each in self.counters.values()], 1)
+        return torch.cat([each.totals.to(device) for each in self.counters.values()], 1)
 
     def _catch_up(self) -> None:
         """Take thresholds that came from elsewhere: a checkpoint, or the other ranks."""

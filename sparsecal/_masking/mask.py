@@ -1,18 +1,19 @@
 """The mask at one site: zero the small inputs, or those that a rule chooses."""
 
 import math
+import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from sparsecal._errors import InputError
+from sparsecal._masking.exact import Exact
 from sparsecal._model.sites import Site
 from sparsecal._model.tokens import Rows
-from sparsecal._model.visitor import Order, Visitor, input_of, visit
+from sparsecal._model.visitor import Order, Visitor, visitor_of
 from sparsecal._run.plan import Plan, Rule, mean_sparsity
 from sparsecal._widths import HEAD_MULTIPLE, SECOND_MULTIPLE
 
@@ -38,8 +39,8 @@ def neighbours(value: float, dtype: torch.dtype) -> tuple[float, float]:
 class Limits:
     """There is a threshold and a bound for each layer of a site. NaN stands for no threshold.
 
-    The numbers are those of the first layer. A table is [3, layers]: thresholds, bounds, and the
-    thresholds of second rows, which are `second_multiple` times the first.
+    A layer's `numbers` are its threshold, its bound, and the threshold of its second rows, which is
+    `second_multiple` times the first. A `table` holds the same, as a tensor [3, layers].
     """
 
     def __init__(
@@ -51,10 +52,10 @@ class Limits:
         bounds = [math.inf if math.isnan(each) else each for each in bounds]
         exact = thresholds, bounds, [second_multiple * each for each in thresholds]
         self.masks = any(thresholds)
-        self.threshold, self.bound, self.second, self.table = {}, {}, {}, {}
+        self.numbers, self.table = {}, {}
         for dtype in _DTYPES:
             rows = [[neighbours(each, dtype)[1] for each in row] for row in exact]
-            self.threshold[dtype], self.bound[dtype], self.second[dtype] = (row[0] for row in rows)
+            self.numbers[dtype] = list(zip(*rows, strict=True))
             with torch.inference_mode(False):
                 self.table[dtype] = torch.tensor(rows, dtype=dtype, device="cpu")
 
@@ -62,8 +63,8 @@ class Limits:
 # What decides whether an input reads its second row: a multiple of the layer's threshold, or in
 # an unmasked head a multiple of the token's mean magnitude.
 SecondRows = Literal["threshold", "mean"] | None
-_DERIVED = {"is_training", "is_in_kernel", "rows_of", "on_train", "second_of_mean"}
-_DERIVED |= {"_limits", "_read_at", "_exported_bias"}
+_DERIVED = {"is_training", "rows_of", "owner", "_limits", "_read_at"}
+_handed = threading.local()
 
 
 def _zeroed(x: Tensor, threshold: float | Tensor, dense: Tensor | None) -> Tensor:
@@ -96,38 +97,41 @@ class _StraightThrough(torch.autograd.Function):
         return gradient, None, None
 
 
-def _bytes_of(bits: Tensor) -> bytes:
-    return bits.to("cpu", torch.uint8).numpy().tobytes()
+class Handed(NamedTuple):
+    """What a mask's hook leaves for a layer of sparsecal's own, whose forward runs next."""
+
+    layer: nn.Module
+    mask: "Mask"
+    rows: Rows
+    is_applied: bool  # or else the layer applies it, which a kernel does faster than torch
 
 
-def _stamp(bits: Tensor) -> Any:
-    """Something that changes when the tensor's values do. A GPU is not waited for."""
-    if bits.is_cpu or (bits.is_inference() and not bits.is_meta):
-        return bits.tolist()
-    return id(bits), bits.is_meta or bits._version
+def take_handed(layer: nn.Module) -> Handed | None:
+    if (found := getattr(_handed, "last", None)) is None or found.layer is not layer:
+        return None
+    _handed.last = None
+    return found
 
 
-class Mask(nn.Module, Visitor):
-    """A `Tap` applies it to a user's own model. In a loaded model, it is a child of its layer.
+class Mask(Exact, Visitor):
+    """The thresholds of one site. In a loaded model, it is a child of its layer.
 
-    Its buffers hold floats as their bytes, which even a cast of a whole state to bf16 keeps. There
-    is a float for each layer of the site, or NaN for none: an expert with no threshold is dense.
+    There is a number for each layer of the site, or NaN for none: such an expert stays dense.
     """
 
     __module__ = "sparsecal.hf"  # the name that pickle stores
     order = Order.MASK
 
-    # Each is uint8. The comments give what its bytes stand for.
-    thresholds: Tensor  # float64 [layers]
-    bounds: Tensor  # float64 [layers]: the max values, which apply only if it clips
-    sparsities: Tensor  # float64 [layers]: what each threshold gave in calibration
-    learned_bias: Tensor | None  # float32 [layers, outputs]
+    thresholds: Tensor  # [layers]
+    bounds: Tensor  # [layers]: the max values, which apply only if it clips
+    sparsities: Tensor  # [layers]: what each threshold gave in calibration
+    learned_bias: Tensor | None  # [layers, outputs]
+    STAYS_ON_CPU = "thresholds", "bounds", "sparsities"
+    EXACT: ClassVar = dict.fromkeys(STAYS_ON_CPU, torch.float64) | {"learned_bias": torch.float32}
 
     # These are set while a model runs, and are left out of a copy.
-    is_training = False  # the thresholds move, and gradients pass straight through
-    is_in_kernel = False  # a kernel does its work
-    rows_of: Callable[[Tensor], Rows] | None = None  # for its own hooks
-    on_train: Callable[[], None] | None = None
+    is_training = False  # gradients pass straight through, and the thresholds may move
+    owner: Any = None  # the `Masks` that has attached it
 
     def __init__(
         self,
@@ -139,36 +143,28 @@ class Mask(nn.Module, Visitor):
         """`values` has the threshold, the max value and the sparsity of each layer."""
         super().__init__()
         self.clips, self.second_rows, self.changes_output = clips, second_rows, bias is not None
-        self._handles: list[RemovableHandle] = []
-        columns = np.array(values, np.float64).T
         with torch.inference_mode(False):
-            for name, column in zip(("thresholds", "bounds", "sparsities"), columns, strict=True):
-                self.register_buffer(name, torch.from_numpy(column.copy().view(np.uint8)))
-            bits = None if bias is None else torch.from_numpy(bias.view(np.uint8))
-            self.register_buffer("learned_bias", bits)
+            columns = (torch.from_numpy(each.copy()) for each in np.array(values, np.float64).T)
+            self.thresholds, self.bounds, self.sparsities = columns
+            self.learned_bias = None if bias is None else torch.from_numpy(bias)
         self._read()
 
     def values(self, name: str) -> list[float]:
-        bits = self.get_buffer(name)
-        if bits.is_meta:
-            return [math.nan] * (len(bits) // 8)
-        return np.frombuffer(_bytes_of(bits), np.float64).tolist()
+        return self.exact(name).tolist()
 
     def set_thresholds(self, values: np.ndarray) -> None:
         with torch.inference_mode(self.thresholds.is_inference()):
-            self.thresholds.copy_(torch.from_numpy(values.copy().view(np.uint8)))
+            self.thresholds.copy_(torch.from_numpy(values.copy()))
         self._read()
 
     @property
     def bias(self) -> Tensor | None:
-        if torch.compiler.is_exporting():  # ONNX cannot view bits as floats
-            return self._exported_bias
-        return None if self.learned_bias is None else self.learned_bias.view(torch.float32)
+        return self.exact("learned_bias")
 
     @property
     def limits(self) -> Limits:
-        """It follows the buffers, however they are written. A new object shows a change."""
-        if not torch.compiler.is_compiling() and self._read_at != self._stamps():
+        """It follows the tensors, however they are written. A new object shows a change."""
+        if not torch.compiler.is_compiling() and self._read_at != self._stamp():
             self._read()
         return self._limits
 
@@ -177,18 +173,17 @@ class Mask(nn.Module, Visitor):
         """For each layer of the site, whether it has a threshold."""
         return self.limits.chosen
 
-    def _stamps(self) -> list[Any]:
-        buffers: Any = self._buffers
-        return [_stamp(buffers["thresholds"]), self.clips and _stamp(buffers["bounds"])]
+    def _stamp(self) -> bytes:
+        own = self.thresholds.numpy().tobytes()
+        return own + self.bounds.numpy().tobytes() if self.clips else own
 
     def _read(self) -> None:
         thresholds = self.values("thresholds")
         bounds = self.values("bounds") if self.clips else [math.inf] * len(thresholds)
         second = SECOND_MULTIPLE if self.second_rows == "threshold" else 0.0
         of_mean = HEAD_MULTIPLE * self.values("sparsities")[0] if self.second_rows == "mean" else 0
-        limits = Limits(thresholds, bounds, second)
-        self._limits, self.second_of_mean = limits, float(of_mean)
-        self._read_at, self._exported_bias = self._stamps(), self.bias
+        self._limits, self.second_of_mean = Limits(thresholds, bounds, second), float(of_mean)
+        self._read_at = self._stamp()
 
     def before(self, x: Tensor, rows: Rows) -> Tensor:
         if x.is_nested:
@@ -202,7 +197,7 @@ class Mask(nn.Module, Visitor):
             table = limits.table[x.dtype][:2].to(x.device, non_blocking=True)
             threshold, bound = table[:, :1] if rows.expert is None else table[:, rows.expert, None]
         else:
-            threshold, bound = limits.threshold[x.dtype], limits.bound[x.dtype]
+            threshold, bound, _ = limits.numbers[x.dtype][0]
         if self.is_training:
             x = _StraightThrough.apply(x, threshold, rows.dense)
         elif limits.masks and not rows.is_prompt:
@@ -216,65 +211,44 @@ class Mask(nn.Module, Visitor):
         if self.second_rows == "mean":
             small = size < self.second_of_mean * size.mean(-1, keepdim=True, dtype=torch.float32)
         elif rows.expert is None:
-            small = size < self.limits.second[x.dtype]
+            small = size < self.limits.numbers[x.dtype][0][2]
         else:
             small = size < self.limits.table[x.dtype][2].to(x.device)[rows.expert, None]
         small = small if rows.dense is None else small & ~rows.dense[..., None]
         return {"second_input": x.masked_fill(small, 0)}
 
-    def dropped(self, x: Tensor, rows: Rows) -> Tensor:
-        """What the mask takes away, as a constant."""
-        return x.detach() - self.before(x.detach(), rows)
+    def for_kernels(self, dtype: torch.dtype) -> list[list[float]]:
+        """For each layer, the last four fields of the engine's `Matrix`."""
+        return [[*each, self.second_of_mean] for each in self.limits.numbers[dtype]]
 
     def after(self, y: Tensor, rows: Rows) -> Tensor:
         assert self.bias is not None
         return add_bias(y, self.bias, rows)
 
-    def hook_into(self, layer: nn.Module) -> None:
-        """Mask the layer's input from now on. Unlike a Tap's, these hooks are copied with it."""
-        self._handles = [layer.register_forward_pre_hook(self.before_layer, with_kwargs=True)]
-        if self.changes_output:
-            after = layer.register_forward_hook(self.after_layer, with_kwargs=True, prepend=True)
-            self._handles.append(after)
-
-    def unhook(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
-
-    def before_layer(self, _: nn.Module, args: Any, kwargs: Any) -> Any:
-        if self.is_in_kernel:
-            return None
-        return visit(self, self._rows(input_of(args, kwargs)), args, kwargs)
-
-    def after_layer(self, _: nn.Module, args: Any, kwargs: Any, y: Tensor) -> Tensor:
-        return y if self.is_in_kernel else self.after(y, self._rows(input_of(args, kwargs)))
-
-    def _rows(self, x: Tensor) -> Rows:
-        return Rows() if self.rows_of is None else self.rows_of(x)
+    def at_layer(self, layer: nn.Module, x: Tensor, rows: Rows) -> Tensor:
+        """A layer of sparsecal's own applies the mask, unless a hook or a wrapper comes between."""
+        is_left = (
+            not (torch.compiler.is_compiling() or layer._forward_hooks)
+            and hasattr(forward := layer.forward, "takes_mask")
+            and not hasattr(forward, "__wrapped__")
+            and visitor_of(next(reversed(layer._forward_pre_hooks.values()))) is self
+        )
+        if is_left or self.second_rows:
+            _handed.last = Handed(layer, self, rows, is_applied=not is_left)
+        return x if is_left else self.before(x, rows)
 
     def train(self, mode: bool = True) -> Self:
-        if mode and self.on_train:
-            self.on_train()
+        if mode and self.owner:
+            self.owner.on_train()
         return super().train(mode)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Take only the device, since `Module.type` would cast even integers."""
-        super()._apply(lambda bits: bits.to(fn(bits).device), recurse)._read()
-        return self
-
-    def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
-        # The state may have been cast. Some loaders pass the whole model's, and not only this part.
-        for key in state.keys() & {prefix + name for name in self._buffers}:
-            state[key] = state[key].to(torch.uint8, copy=True)
-        super()._load_from_state_dict(state, prefix, *others)
+    def take_from_buffers(self) -> None:
+        super().take_from_buffers()
+        vars(self).update({name: getattr(self, name).cpu() for name in self.STAYS_ON_CPU})
         self._read()
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key not in _DERIVED}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._read()
 
     def extra_repr(self) -> str:
         first, *others = self.values("thresholds")
@@ -323,7 +297,7 @@ def rules_of(masks: Mapping[Site, Mask]) -> tuple[Rule, ...]:
         for at, (layer, threshold, *others) in enumerate(zip(site.layers, *columns, strict=True)):
             if not math.isnan(threshold):
                 bound, sparsity = (None if math.isnan(each) else each for each in others)
-                bias = None if mask.learned_bias is None else _bytes_of(mask.learned_bias[at])
+                bias = None if mask.bias is None else mask.bias[at].cpu().numpy().tobytes()
                 rules.append(Rule(layer, threshold, bound, sparsity, bias))
     return tuple(rules)
 
@@ -336,6 +310,8 @@ class RuleMask(Visitor):
     """The rule sees no padding and no dense token, so not even a mean over tokens counts them."""
 
     order = Order.MASK
+
+    owner: Any = None
 
     def __init__(self, site: Site, rule: KeepRule, chosen: list[bool]) -> None:
         self._site, self._rule, self.chosen = site, rule, chosen

@@ -1,45 +1,103 @@
-"""Which models have masks on, so that nothing mistakes one of them for dense."""
+"""Attaches masks to a model. `sparsify`, scoring, calibrating and loaded models all do it so."""
 
-from collections.abc import Mapping
-from functools import partial
-from typing import Any, Protocol, Self
-from weakref import WeakKeyDictionary, ref
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
 
+import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from sparsecal._errors import InputError
-from sparsecal._masking.mask import Mask
-from sparsecal._model.sites import Site, find_sites
-from sparsecal._model.tokens import Positions
-from sparsecal._model.visitor import Hook, Visitor
-from sparsecal._model.wrappers import adapter_entries, unwrap
+from sparsecal._masking.mask import Mask, RuleMask
+from sparsecal._model.experts import visitors_at
+from sparsecal._model.hooks import Hooks
+from sparsecal._model.sites import Site
+from sparsecal._model.tokens import Tokens, in_backward
+from sparsecal._model.transformers import is_decoding
+from sparsecal._model.visitor import Hook, Visitor, visitor_of
+from sparsecal._model.wrappers import adapter_entries
+from sparsecal._run.plan import DensePrefix
 
 
-class Applied(Protocol):
-    def remove(self) -> None: ...
+class Follower(Protocol):
+    """Kernels, which must hear what the model is about to do."""
+
+    def on_call(self, is_decoding: bool) -> None: ...
+
+    def on_train(self) -> None: ...
 
 
-# Weak keys and values, so that this table keeps neither a model nor its masks alive.
-_APPLIED: WeakKeyDictionary[nn.Module, "ref[Applied]"] = WeakKeyDictionary()
+class Masks(Hooks):
+    """Hooks that mask, and that follow the model when it gets adapters or other modules."""
+
+    model: Any = None
+    follower: Follower | None = None
+    holder: Any = None  # the `sparsify` that they belong to, which the model so keeps alive
+
+    def __init__(
+        self, model: nn.Module, by_site: Mapping[Site, Visitor], dense_prefix: DensePrefix
+    ) -> None:
+        self.dense_prefix, self._lock = dense_prefix, threading.RLock()
+        super().__init__(Tokens(model, dense_prefix), by_site)
+
+    def _link(self, tokens: Tokens, visitors: Mapping[Site, Any]) -> None:
+        super()._link(tokens, visitors)
+        model = next(iter(tokens.owners))
+        for mask in visitors.values():
+            vars(mask)["owner"] = self
+        # A LoRA adapter gets its layer's masked input, which is all that it gets once it is merged.
+        by_layer = {site.module: mask for site, mask in visitors.items() if not site.product}
+        for layer, entry in adapter_entries(model):
+            if layer in by_layer:
+                hook = Hook(_mask_adapter, by_layer[layer])
+                self._links.append(entry.register_forward_pre_hook(hook))
+        self.by_site, self.modules, self.model = visitors, list(model.modules()), model
+
+    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if not torch.compiler.is_compiling():
+            if getattr(module.forward, "is_next_token", False):
+                return  # `generate` goes on with the fused step, which needs no scope
+            is_inner = self.model not in (None, module) and self.tokens.is_open
+            if not (is_inner or in_backward()):
+                self.catch_up(module, is_decoding(args, kwargs))
+        elif self.model is None:
+            torch.compiler.disable(self.follow)(module)
+        super().enter(module, args, kwargs)
+
+    def catch_up(self, entry: nn.Module, is_decoding: bool) -> None:
+        """A call is coming in at `entry`."""
+        with self._lock:
+            if self.model is None or not (is_decoding and entry in self.tokens.owners):
+                self.follow(entry)
+            if self.follower:
+                self.follower.on_call(is_decoding)
+
+    def follow(self, entry: nn.Module) -> None:
+        """Catch up with any change to the model's modules."""
+        if list(self.model.modules()) != self.modules:
+            self._link(self.tokens, self.by_site)
+
+    def on_train(self) -> None:
+        if self.follower:
+            with self._lock:
+                self.follower.on_train()
+
+    def remove(self) -> None:
+        if self.model is not None:
+            self.tokens.removed = True
+        super().remove()
 
 
-def remember(model: nn.Module, masks: Applied) -> None:
-    """Its layers are marked too, so that a part of the model is known to be masked."""
-    for module in (unwrap(model), *(site.module for site in find_sites(model))):
-        _APPLIED[module] = ref(masks)
+def _mask_adapter(mask: Visitor, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return mask.before(args[0], mask.rows(args[0])), *args[1:]
 
 
-def forget(masks: Applied) -> None:
-    for module, found in list(_APPLIED.items()):
-        if found() is masks:
-            del _APPLIED[module]
-
-
-def applied_to(model: nn.Module) -> Applied | None:
-    """The `sparsify` that is on this model, on a part of it, or on a model that holds it."""
-    found = (_APPLIED[module]() for module in model.modules() if module in _APPLIED)
-    return next(filter(None, found), None)
+def masks_in(model: nn.Module) -> Iterator[Mask | RuleMask]:
+    """Those that act on any of its layers, whichever model they were attached to."""
+    for module in model.modules():
+        hooked = map(visitor_of, module._forward_pre_hooks.values())
+        found = (module, *hooked, *visitors_at(module))
+        yield from (each for each in found if isinstance(each, Mask | RuleMask))
 
 
 def holds_masks(model: nn.Module) -> bool:
@@ -48,33 +106,6 @@ def holds_masks(model: nn.Module) -> bool:
 
 
 def require_dense(model: nn.Module, action: str) -> None:
-    if isinstance(model, nn.Module) and (holds_masks(model) or applied_to(model)):
+    if isinstance(model, nn.Module) and next(masks_in(model), None) is not None:
         cure = "load its checkpoint" if holds_masks(model) else "remove the masks of sparsify first"
         raise InputError(f"{action} starts from the dense model: {cure}")
-
-
-class AdapterMasks:
-    """Its hooks last until the end of a `with` block."""
-
-    def __init__(self, masks: Mapping[Site, Visitor], positions: Positions) -> None:
-        self._masks, self._positions = masks, positions
-        self._handles: dict[nn.Module, RemovableHandle] = {}
-
-    def attach(self, model: nn.Module) -> None:
-        """To any of the model's adapters that have no hook yet."""
-        sites = {site.module: site for site in self._masks if not site.product}
-        for layer, entry in adapter_entries(model):
-            if layer in sites and entry not in self._handles:
-                hook = Hook(partial(self._mask, sites[layer]))
-                self._handles[entry] = entry.register_forward_pre_hook(hook)
-
-    def _mask(self, site: Site, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        x, *others = args
-        return self._masks[site].before(x, self._positions.rows(site, x)), *others
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        while self._handles:
-            self._handles.popitem()[1].remove()

@@ -1,8 +1,7 @@
 """From whatever a user passes as `result` to the one Plan that the back ends read."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,15 +9,13 @@ from torch import nn
 
 from sparsecal._errors import InputError, warn
 from sparsecal._masking.mask import KeepRule, Mask, RuleMask, build_masks, rule_masks
-from sparsecal._masking.masks import AdapterMasks
+from sparsecal._masking.masks import Masks
 from sparsecal._model.fingerprint import has_other_weights
-from sparsecal._model.hooks import Tap
 from sparsecal._model.scopes import decodes_tokens
 from sparsecal._model.sites import Site
-from sparsecal._model.tokens import Positions
+from sparsecal._run.exports import is_export
 from sparsecal._run.files import PathLike
 from sparsecal._run.layers import Layer, Patterns, as_patterns
-from sparsecal._run.manifest import is_export
 from sparsecal._run.plan import (
     DEFAULT_DENSE_PREFIX,
     NO_RULE,
@@ -97,13 +94,8 @@ class Masking(NamedTuple):
     def simulate(self) -> str | None:
         return self.plan.simulate if self.plan else None
 
-    @contextmanager
-    def applied(self, model: nn.Module, positions: Positions) -> Iterator[None]:
-        is_held = self.plan is not None and self.plan.is_held
-        with Tap(positions, self.masks), AdapterMasks(self.masks, positions) as adapters:
-            if is_held:
-                adapters.attach(model)
-            yield
+    def applied(self, model: nn.Module) -> Masks:
+        return Masks(model, self.masks, self.dense_prefix)
 
 
 def resolve_masking(

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from sparsecal._calibration.count_device import countable
 from sparsecal._errors import InputError
 from sparsecal._masking.mask import KeepRule
 from sparsecal._masking.masks import require_dense
@@ -18,6 +16,7 @@ from sparsecal._masking.resolve import (
     resolve_plan,
 )
 from sparsecal._masking.sums import ScoreSums
+from sparsecal._masking.zeros import ZeroCounter
 from sparsecal._model.batches import (
     Batch,
     check_batches,
@@ -27,19 +26,15 @@ from sparsecal._model.batches import (
     to_device,
     unpacked,
 )
-from sparsecal._model.hooks import Tap, check_precision, rounding
+from sparsecal._model.hooks import Hooks, check_precision, rounding
 from sparsecal._model.outputs import Scored, is_over_classes, main_output, scored_tokens
 from sparsecal._model.scopes import as_if_decoded
-from sparsecal._model.sites import Site, find_sites, rounded_to
-from sparsecal._model.tokens import Positions, Rows, row_groups
-from sparsecal._model.visitor import Order, Visitor
+from sparsecal._model.sites import find_sites, rounded_to
+from sparsecal._model.tokens import Tokens
 from sparsecal._model.wrappers import unwrap
 from sparsecal._run.plan import PROMPT, make_plan, options_of
 from sparsecal._run.run import Run
 from sparsecal._run.scores import Evaluation
-
-if TYPE_CHECKING:
-    pass
 
 Metric = Callable[[Any, Any], float | Tensor | Mapping[str, float | Tensor]]
 
@@ -63,7 +58,7 @@ def score(
     require_dense(model, "scoring")
     reference = model if reference is None else _checked(reference, model)
     sites, prefix = find_sites(model), maskings[0].dense_prefix
-    positions, counting = Positions(model, prefix), Positions(model, prefix)
+    counting = Tokens(model, prefix)
     all_sums = [ScoreSums(masking.masks, sites) for masking in maskings]
     problem: str | None = "there are no batches to evaluate on"
     with evaluating(model), evaluating(reference):
@@ -79,8 +74,8 @@ def score(
             problem, counting.only = None, scored.kept if scored.by_labels else None
             for masking, sums in zip(maskings, all_sums, strict=True):
                 with (
-                    masking.applied(model, positions),
-                    Tap(counting, sums.counters),
+                    masking.applied(model),
+                    Hooks(counting, sums.counters),
                     rounding(model, sites, simulate),
                     as_if_decoded(decoded),
                 ):
@@ -150,23 +145,6 @@ def score_runs(
     return score(model, maskings, batches, metric=metric, simulate=first.simulate, **sides)
 
 
-class _KeptCounter(Visitor):
-    order = Order.MEASURE
-
-    def __init__(self, site: Site) -> None:
-        # A row for each layer of the site, after row 0, which takes padding and the dense prefix.
-        self.tokens = torch.zeros(len(site.layers) + 1, dtype=torch.int32)
-        self.kept = self.tokens.new_zeros(len(self.tokens), site.layers[0].in_features)
-
-    def before(self, x: Tensor, rows: Rows) -> Tensor:
-        is_kept, group = (countable(x) != 0).int(), row_groups(rows)
-        ones = is_kept.new_ones(len(is_kept))
-        slot = ones if group is None else group + 1
-        self.kept = self.kept.to(x.device).index_add_(0, slot, is_kept)
-        self.tokens = self.tokens.to(x.device).index_add_(0, slot, ones)
-        return x
-
-
 def firing_rates(
     model: nn.Module, result: PlanSource | KeepRule, batches: Iterable[Batch]
 ) -> dict[str, Tensor]:
@@ -190,11 +168,11 @@ def firing_rates(
     sites = find_sites(model)
     masking = resolve_masking(result, sites)
     masks, prefix = masking.masks, masking.dense_prefix
-    counters = {site: _KeptCounter(site) for site in masks}
+    counters = {site: ZeroCounter(site, per_input=True) for site in masks}
     with (
         evaluating(model),
-        masking.applied(model, Positions(model, prefix)),
-        Tap(Positions(model, prefix), counters),
+        masking.applied(model),
+        Hooks(Tokens(model, prefix), counters),
         rounding(model, sites, masking.simulate),
     ):
         for batch in unpacked(batches):
@@ -202,10 +180,12 @@ def firing_rates(
             with as_if_decoded(decoded):
                 forward(model, batch)
     rates = {
-        layer.name: (counter.kept[row] / counter.tokens[row]).cpu()
+        layer.name: shares
         for site, counter in counters.items()
-        for row, layer in enumerate(site.layers, 1)
-        if masks[site].chosen[row - 1] and counter.tokens[row]
+        for at, (layer, shares) in enumerate(
+            zip(site.layers, counter.kept_shares.cpu(), strict=True)
+        )
+        if masks[site].chosen[at] and not shares.isnan().any()
     }
     if not rates:
         raise InputError("the batches hold no token outside padding and the dense prefix")

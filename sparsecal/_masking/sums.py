@@ -8,35 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsecal._calibration.count_device import countable
 from sparsecal._errors import InputError, warn
 from sparsecal._masking.mask import Mask, RuleMask
+from sparsecal._masking.zeros import ZeroCounter
 from sparsecal._model.outputs import divergences
 from sparsecal._model.scopes import IGNORED_LABEL
 from sparsecal._model.sites import Site
-from sparsecal._model.tokens import Rows, row_groups
-from sparsecal._model.visitor import Order, Visitor
+from sparsecal._model.tokens import Rows
+from sparsecal._model.visitor import Visitor
 from sparsecal._run.layers import mean_shares
 from sparsecal._run.scores import Evaluation
-
-
-class ZeroCounter(Visitor):
-    """`totals` is [2, 1 + layers]: zeros, then elements. Column 0 takes padding and dense rows."""
-
-    order = Order.MEASURE
-
-    def __init__(self, site: Site) -> None:
-        with torch.inference_mode(False):
-            self.totals = torch.zeros(2, len(site.layers) + 1, dtype=torch.long, device=site.device)
-
-    def before(self, x: Tensor, rows: Rows) -> Tensor:
-        flat, group = countable(x), row_groups(rows)
-        kept = flat.bool().view(torch.uint8).sum(1, dtype=torch.int32).long()  # NaN is not zero
-        slot, width = torch.ones_like(kept) if group is None else group + 1, flat.shape[1]
-        counts = torch.stack([width - kept, torch.full_like(kept, width)])
-        self.totals = self.totals.to(x.device).index_add(1, slot, counts)
-        return x
-
 
 _TOKENS_AT_ONCE = 128  # bounds the [tokens, vocabulary] temporaries
 
@@ -46,20 +27,20 @@ class _ReadCounter(ZeroCounter):
 
     def __init__(self, site: Site, mask: Visitor) -> None:
         super().__init__(site)
-        self._site, self._mask = site, mask
-        self._seconds = ZeroCounter(site) if site.has_second_rows else None
+        second = ZeroCounter(site, lambda x, rows: mask.arguments(x, rows).get("second_input", x))
+        self._seconds = second if site.has_second_rows else None
 
     def before(self, x: Tensor, rows: Rows) -> Tensor:
         if self._seconds:
-            self._seconds.before(self._mask.arguments(x, rows).get("second_input", x), rows)
+            self._seconds.before(x, rows)
         return super().before(x, rows)
 
     def bits_read(self) -> list[float]:
         """For each weight, in each layer of the site. NaN for another library's quantised ones."""
-        zeros, elements = self.totals[:, 1:].cpu().double()
+        zeros, elements = self.totals.cpu().double()
         rows = 1 - zeros / elements
         if self._seconds:
-            rows += 1 - self._seconds.totals[0, 1:].cpu() / elements
+            rows += 1 - self._seconds.totals[0].cpu() / elements
         if width := self._site.width:
             return (rows * width.row_bits).tolist()
         weight = getattr(self._site.module, self._site.product or "weight", None)
@@ -156,7 +137,7 @@ class ScoreSums:
         sums = self.sums
         found, chosen_layers = {}, set()
         for site, counter in self.counters.items():
-            mask, totals = self.masks[site], counter.totals.T[1:].tolist()
+            mask, totals = self.masks[site], counter.totals.T.tolist()
             cuts = mask.limits.thresholds if isinstance(mask, Mask) else [math.inf] * len(totals)
             for layer, chosen, cut, (zeros, elements) in zip(
                 site.layers, mask.chosen, cuts, totals, strict=True

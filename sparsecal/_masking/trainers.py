@@ -1,13 +1,14 @@
 """What `hold` must know of the training around it: its ranks, optimizers and checkpoints."""
 
 import base64
+import gc
 import hashlib
-from collections.abc import Iterable
-from contextlib import ExitStack
-from functools import wraps
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import count
 from typing import Any, Protocol
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakMethod, WeakSet, WeakValueDictionary, finalize
 
 import numpy as np
 import torch
@@ -22,6 +23,10 @@ from sparsecal._masking.steering import Course
 
 _FSDP = ("torch.distributed.fsdp.FSDPModule", "torch.distributed.fsdp.FullyShardedDataParallel")
 _NUMBERS = count()
+
+
+def _is_sharded(model: nn.Module) -> bool:
+    return any(is_a(module, name) for module in model.modules() for name in _FSDP)
 
 
 class Ranks:
@@ -50,7 +55,7 @@ class Ranks:
     def summed(self, counts: Tensor) -> Tensor:
         """The counts of all ranks. A collective."""
         if self._is_sharded is None:
-            self._is_sharded = any(is_a(m, name) for m in self._model.modules() for name in _FSDP)
+            self._is_sharded = _is_sharded(self._model)
         if self._is_sharded:
             dist.all_reduce(counts)
         elif self._ddp is not None and self._went_through_ddp and not self._may_be_uneven():
@@ -96,20 +101,58 @@ _SAME_TARGET = 0.02  # a restarted script may calibrate again, and differ by thi
 _SEEN: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
 
+class Listener(Protocol):
+    def on_step(self, optimizer: Optimizer) -> None: ...
+
+    def on_state_loaded(self, optimizer: Optimizer) -> None: ...
+
+
+def _tell(method: "WeakMethod[Any]", optimizer: Optimizer, *_: Any) -> None:
+    if (call := method()) is not None:
+        call(optimizer)
+
+
 class Optimizers:
     """The optimizers that train one model."""
 
     def __init__(self, model: nn.Module, names: Iterable[str], targets: np.ndarray) -> None:
         self._model, self._targets = model, targets
         self._layers = hashlib.sha256("\n".join(names).encode()).hexdigest()[:16]
-        self._trains_model: WeakKeyDictionary[Optimizer, bool] = WeakKeyDictionary()
+        self._found: WeakSet[Optimizer] = WeakSet()
+        self._on_load: Callable[..., None] | None = None  # until the search has ended
+
+    @contextmanager
+    def listening(self, listener: Listener) -> Iterator[None]:
+        """The listener is held weakly: masks that are never removed must not keep a model alive."""
+        self._on_load = partial(_tell, WeakMethod(listener.on_state_loaded))
+        handle = register_optimizer_step_post_hook(partial(_tell, WeakMethod(listener.on_step)))
+        with ExitStack() as self._hooks:
+            self._hooks.callback(finalize(listener, handle.remove))
+            yield
+        self._on_load = None
+
+    def find(self, is_last: bool = False) -> None:
+        """Take any state that they have loaded, and hear of later ones.
+
+        Nothing leads from a model to its optimizers, and Trainer makes its own, so they are looked
+        for among Python's objects. That ends with the first training pass.
+        """
+        if (on_load := self._on_load) is None:
+            return
+        self._on_load = None if is_last else on_load
+        for each in gc.get_objects():
+            # A wrapper, such as accelerate's, has no hooks of its own.
+            is_plain = issubclass(type(each), Optimizer) and "param_groups" in vars(each)
+            # During a pass, FSDP's modules hold other weights than their optimizer does.
+            if is_plain and (self.includes(each) or _is_sharded(self._model)):
+                self._hooks.enter_context(each.register_load_state_dict_post_hook(on_load))
+                on_load(each)
 
     def includes(self, optimizer: Optimizer) -> bool:
-        if optimizer not in self._trains_model:
-            own = set(self._model.parameters())
-            weights = (weight for group in optimizer.param_groups for weight in group["params"])
-            self._trains_model[optimizer] = not own.isdisjoint(weights)
-        return self._trains_model[optimizer]
+        weights = (weight for group in optimizer.param_groups for weight in group["params"])
+        if optimizer not in self._found and not set(self._model.parameters()).isdisjoint(weights):
+            self._found.add(optimizer)
+        return optimizer in self._found
 
     def save(self, optimizer: Optimizer, course: Course) -> None:
         values = torch.from_numpy(np.stack([self._targets, *course]))
@@ -126,50 +169,3 @@ class Optimizers:
         is_ours = stored["layers"] == self._layers
         is_ours = is_ours and np.abs(targets - self._targets).mean() < _SAME_TARGET
         return Course(*course) if is_ours else None
-
-
-# Tells listeners of every optimizer's step, and of every state that is loaded into one.
-# Nothing leads from a model to its optimizers, so all of them are heard, for as long as anyone
-# listens. Listeners are held weakly: masks that are never removed must not keep a model alive.
-
-
-class Listener(Protocol):
-    def on_step(self, optimizer: Optimizer) -> None: ...
-
-    def on_state_loaded(self, optimizer: Optimizer) -> None: ...
-
-
-_LISTENERS: WeakKeyDictionary[Listener, None] = WeakKeyDictionary()  # in one order on every rank
-_HOOKS = ExitStack()
-
-
-def _tell_of_step(optimizer: Optimizer, *_: Any) -> None:
-    for listener in list(_LISTENERS):
-        listener.on_step(optimizer)
-
-
-def _hook_all_optimizers() -> None:
-    _HOOKS.enter_context(register_optimizer_step_post_hook(_tell_of_step))
-    load = Optimizer.load_state_dict
-
-    @wraps(load)
-    def load_and_tell(self: Optimizer, state_dict: dict[str, Any]) -> None:
-        load(self, state_dict)
-        for listener in list(_LISTENERS):
-            listener.on_state_loaded(self)
-
-    # torch's own hooks for loading are those of one optimizer, and Trainer makes its own later.
-    Optimizer.load_state_dict = load_and_tell  # type: ignore[method-assign]
-    _HOOKS.callback(setattr, Optimizer, "load_state_dict", load)
-
-
-def listen(listener: Listener) -> None:
-    _HOOKS.close()
-    _hook_all_optimizers()
-    _LISTENERS[listener] = None
-
-
-def stop_listening(listener: Listener) -> None:
-    _LISTENERS.pop(listener, None)
-    if not _LISTENERS:
-        _HOOKS.close()

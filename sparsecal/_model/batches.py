@@ -17,7 +17,7 @@ from sparsecal._errors import InputError, is_a
 from sparsecal._machine import free_memory
 from sparsecal._model.scopes import IGNORED_LABEL, real_in_packed
 from sparsecal._model.sites import device_of
-from sparsecal._model.tokens import Positions
+from sparsecal._model.tokens import Tokens
 from sparsecal._model.transformers import cache_in, is_transformers_model
 from sparsecal._model.wrappers import unwrap
 
@@ -117,13 +117,13 @@ def frozen(model: nn.Module) -> Iterator[None]:
 
 def length_of(model: nn.Module, batch: Batch) -> int | None:
     """How many tokens each sequence of the output has, padding included, if the batch tells."""
-    tokens = Positions(model).tokens(*_arguments(model, batch))
+    tokens = Tokens(model).tokens(*_arguments(model, batch))
     return None if tokens is None else tokens.shape[1]
 
 
 def real_tokens(model: nn.Module, batch: Batch, output: Tensor) -> Tensor | None:
     """[batch, tokens] for an output with those axes: False at padding. None if there is none."""
-    real = Positions(model).real_tokens(*_arguments(model, batch))
+    real = Tokens(model).real_tokens(*_arguments(model, batch))
     fits = real is not None and output.dim() >= 3 and real.shape == output.shape[:2]
     return real.to(output.device) if real is not None and fits else None
 
@@ -140,8 +140,8 @@ def replay_of(model: nn.Module, batch: Batch) -> Replay:
 
     A sequence whose labels leave nothing out has no prompt of its own, so its first half is one.
     """
-    positions, arguments = Positions(model), _arguments(model, batch)
-    tokens, real = positions.tokens(*arguments), positions.real_tokens(*arguments)
+    context, arguments = Tokens(model), _arguments(model, batch)
+    tokens, real = context.tokens(*arguments), context.real_tokens(*arguments)
     if tokens is None:
         raise InputError("a batch needs token ids or embeddings, to tell its prompt from the rest")
     real = tokens.new_ones(tokens.shape[:2], dtype=torch.bool) if real is None else real

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sparsecal._model.sites import Site
-from sparsecal._model.tokens import Positions, Rows
+from sparsecal._model.tokens import Rows
 from sparsecal._model.transformers import multiply, register_forward, through_experts
 from sparsecal._model.visitor import Visitor
 
@@ -16,7 +16,6 @@ from sparsecal._model.visitor import Visitor
 class Handle(NamedTuple):
     site: Site
     visitor: Visitor
-    positions: Positions
     stand_in: "StandIn"
 
     def remove(self) -> None:
@@ -32,8 +31,8 @@ class StandIn:
         self.handles: list[Handle] = []
         setattr(module, attribute, self)
 
-    def attach(self, site: Site, visitor: Visitor, positions: Positions) -> Handle:
-        handle = Handle(site, visitor, positions, self)
+    def attach(self, site: Site, visitor: Visitor) -> Handle:
+        handle = Handle(site, visitor, self)
         self.handles = sorted([*self.handles, handle], key=lambda each: each.visitor.order)
         return handle
 
@@ -82,15 +81,15 @@ class _Redirect(StandIn):
         return next, (iter([self.original]),)  # a copy of the model gets the plain config
 
 
-def attach(site: Site, visitor: Visitor, positions: Positions) -> Handle:
+def attach(site: Site, visitor: Visitor) -> Handle:
     present = (each for each in vars(site.module).values() if isinstance(each, StandIn))
     stand_in = next(present, None) or (StackedForward if site.stacked else _Redirect)(site.module)
-    return stand_in.attach(site, visitor, positions)
+    return stand_in.attach(site, visitor)
 
 
 def visitors_at(module: Any) -> list[Visitor]:
-    config = module.config
-    return [handle.visitor for handle in config.handles] if isinstance(config, StandIn) else []
+    places = (vars(module).get(name) for name in ("config", "forward", "_old_forward"))
+    return [h.visitor for each in places if isinstance(each, StandIn) for h in each.handles]
 
 
 def _forward(
@@ -122,7 +121,7 @@ def run_experts(
     ends = torch.searchsorted(expert, experts, right=True, out_int32=True)
 
     def rows_of(handle: Handle) -> Rows:
-        rows = handle.positions.rows(handle.site, hidden_states)
+        rows = handle.visitor.rows(hidden_states)
         real, dense = (None if each is None else each[token] for each in (rows.real, rows.dense))
         return Rows(real, dense, expert, rows.unmatched, rows.is_prompt)
 
@@ -169,7 +168,7 @@ def _multiply(weight: Tensor, x: Tensor) -> Tensor:
 
 def _rows(tokens: Tensor, routed: Tensor, handle: Handle) -> Rows:
     """`tokens` is [tokens, width], and `routed` is [experts, tokens]."""
-    rows = handle.positions.rows(handle.site, tokens)
+    rows = handle.visitor.rows(tokens)
     real = routed if rows.real is None else routed & rows.real
     dense = ~routed if rows.dense is None else ~routed | rows.dense  # so that it gets no bias
     expert = torch.arange(len(routed), device=routed.device).repeat_interleave(len(tokens))

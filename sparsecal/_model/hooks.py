@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Self, get_args
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +14,8 @@ from sparsecal._errors import InputError, is_a
 from sparsecal._model import experts
 from sparsecal._model.experts import Handle
 from sparsecal._model.sites import Site, refuse_tensor_parallel
-from sparsecal._model.tokens import Positions, Rows
-from sparsecal._model.visitor import Hook, Order, Visitor, input_of, visit
+from sparsecal._model.tokens import Rows, Tokens
+from sparsecal._model.visitor import Hook, Order, Visitor, visitor_of
 
 
 def _is_sharded(weight: Tensor | None) -> bool:
@@ -28,76 +28,84 @@ def forget_compiled_graphs() -> None:
         torch.compiler.reset()
 
 
-class Tap:
-    """The hooks of one observer or one set of masks."""
+class Hooks:
+    """The hooks of some visitors, until `remove` or the end of a `with` block."""
 
     def __init__(
         self,
-        positions: Positions,
+        tokens: Tokens,
         visitors: Mapping[Site, Visitor],
         on_step: Callable[[], None] | None = None,
     ) -> None:
-        self.owner: object = None
-        self._positions, self._on_step = positions, on_step
-        self._handles: list[RemovableHandle | Handle] = []
-        for module, owner in positions.owners.items():
-            enter, leave = Hook(partial(self._enter, owner)), Hook(partial(self._leave, owner))
-            self._handles += [
-                module.register_forward_pre_hook(
-                    enter, with_kwargs=True, prepend=owner.reads_values
-                ),
-                module.register_forward_hook(leave, always_call=True),
-            ]
-        self.add(visitors)
-
-    def add(self, visitors: Mapping[Site, Visitor]) -> None:
+        """`on_step` is called when a call of the model has come to its end."""
+        self._on_step = on_step
+        self.handles: list[RemovableHandle] = []
+        self._links: list[RemovableHandle | Handle] = []
+        self._link(tokens, visitors)
+        for module, owner in tokens.owners.items():
+            self._hook_entry(module, is_first=owner.reads_values)
         for site, visitor in visitors.items():
+            if not site.product:
+                self._hook_layer(site.module, visitor)
+
+    def _link(self, tokens: Tokens, visitors: Mapping[Site, Visitor]) -> None:
+        """Tell the visitors where to ask about their rows. Fused experts take no hooks."""
+        self._unlink()
+        self.tokens = tokens
+        for site, visitor in visitors.items():
+            visitor.rows_of = partial(_rows_at, tokens, site)
             if site.product:
-                self._handles.append(experts.attach(site, visitor, self._positions))
-            else:
-                self._attach(site, visitor)
+                self._links.append(experts.attach(site, visitor))
 
-    def _attach(self, site: Site, visitor: Visitor) -> None:
-        module = site.module
-        before = Hook(partial(self._before, site, visitor), visitor.order)
-        self._handles.append(module.register_forward_pre_hook(before, with_kwargs=True))
-        for key, hook in list(module._forward_pre_hooks.items()):
-            own = getattr(hook, "__self__", hook)  # a loaded model's hook is a method of its mask
-            if isinstance(own, Hook | Visitor) and own.order > visitor.order:
-                module._forward_pre_hooks.move_to_end(key)  # type: ignore[attr-defined]
+    def _unlink(self) -> None:
+        while self._links:
+            self._links.pop().remove()
+
+    def _as_hook(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        return Hook(method)
+
+    def _hook_entry(self, module: nn.Module, is_first: bool = False) -> None:
+        enter, leave = self._as_hook(self.enter), self._as_hook(self.leave)
+        self.handles += [
+            module.register_forward_pre_hook(enter, with_kwargs=True, prepend=is_first),
+            module.register_forward_hook(leave, always_call=True),
+        ]
+
+    def _hook_layer(self, layer: nn.Module, visitor: Visitor) -> None:
+        before, after = self._as_hook(visitor.before_layer), self._as_hook(visitor.after_layer)
+        self.handles.append(layer.register_forward_pre_hook(before, with_kwargs=True))
+        for key, hook in list(layer._forward_pre_hooks.items()):
+            if (other := visitor_of(hook)) is not None and other.order > visitor.order:
+                layer._forward_pre_hooks.move_to_end(key)  # type: ignore[attr-defined]
         if visitor.changes_output:
-            after = Hook(partial(self._after, site, visitor))
-            self._handles.append(
-                module.register_forward_hook(after, with_kwargs=True, prepend=True)
-            )
+            self.handles.append(layer.register_forward_hook(after, with_kwargs=True, prepend=True))
 
-    def _enter(self, owner: Any, _: nn.Module, args: Any, kwargs: Any) -> None:
-        self._positions.enter(owner, args, kwargs)
+    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self.tokens.enter(module, args, kwargs)
 
-    def _leave(self, owner: Any, _: nn.Module, args: Any, output: Any) -> None:
-        outermost = self._positions.leave(owner, output)
-        if outermost and output is not None and self._on_step:  # None: the call raised
+    def leave(self, module: nn.Module, _: Any, output: Any) -> None:
+        is_outermost = self.tokens.leave(module, output)
+        if is_outermost and output is not None and self._on_step:  # None: the call raised
             self._on_step()
 
-    def _before(self, site: Site, visitor: Visitor, module: Any, args: Any, kwargs: Any) -> Any:
-        # FSDP2 has gathered its weight by now; tensor parallelism never does.
-        weight = module._parameters.get("weight")
-        if type(weight) is not nn.Parameter and _is_sharded(weight):
-            refuse_tensor_parallel(site.layers[0].name)
-        return visit(visitor, self._positions.rows(site, input_of(args, kwargs)), args, kwargs)
-
-    def _after(self, site: Site, visitor: Visitor, _: Any, args: Any, kwargs: Any, y: Any) -> Any:
-        return visitor.after(y, self._positions.rows(site, input_of(args, kwargs)))
-
     def remove(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+        self._unlink()
+        while self.handles:
+            self.handles.pop().remove()
 
-    def __enter__(self) -> None:
-        pass
+    def __enter__(self) -> Self:
+        return self
 
     def __exit__(self, *_: object) -> None:
         self.remove()
+
+
+def _rows_at(tokens: Tokens, site: Site, x: Tensor) -> Rows:
+    # FSDP2 has gathered its weight by now; tensor parallelism never does.
+    weight = site.module._parameters.get("weight")
+    if type(weight) is not nn.Parameter and _is_sharded(weight):
+        refuse_tensor_parallel(site.layers[0].name)
+    return tokens.rows(site, x)
 
 
 Precision = Literal["fp16", "bf16", "bf16-truncate"]
@@ -136,5 +144,5 @@ def rounding(model: nn.Module, sites: Iterable[Site], precision: str | None) -> 
     with ExitStack() as stack:
         if precision is not None:
             visitors = {site: Rounding(precision) for site in sites if not site.obstacle}
-            stack.enter_context(Tap(Positions(model), visitors))
+            stack.enter_context(Hooks(Tokens(model), visitors))
         yield

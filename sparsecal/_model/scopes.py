@@ -1,6 +1,7 @@
 """Reads one call's arguments: which tokens are padding, which open a sequence, which are prompt."""
 
 import threading
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeGuard
@@ -119,6 +120,7 @@ def real_in_prepared(
     return own > -1 if own.is_floating_point() else own > 0
 
 
+_OWN_CACHES = (*OTHER_STATES, "state", "input_pos", "start_pos")  # of models with their own kind
 _replay = threading.local()
 
 
@@ -137,11 +139,31 @@ def as_if_decoded(decoded: Tensor | None) -> Iterator[None]:
         _replay.decoded = earlier
 
 
-def decoded_among(tokens: Tensor) -> Tensor:
-    """[batch, tokens]: True at the decoded ones of a call's tokens [batch, tokens, ...]."""
+def _asks_for_a_prompt(arguments: Arguments) -> bool:
+    """Whether a call comes from generation, or asks for a cache or for the last logits alone."""
+    keep, cache = arguments.get("logits_to_keep"), first(arguments, *CACHE_NAMES, *_OWN_CACHES)
+    if arguments.get("use_cache") or cache is not None or (isinstance(keep, int) and keep == 1):
+        return True
+    # With its cache off, `generate` calls some models exactly as a script that scores them does.
+    frames = () if torch.compiler.is_compiling() else traceback.walk_stack(None)
+    return any(frame.f_code.co_qualname == "GenerationMixin.generate" for frame, _ in frames)
+
+
+def decoded_among(tokens: Tensor, arguments: Arguments, is_prompt: bool) -> Tensor:
+    """[batch, tokens]: True at those of a call's tokens [batch, tokens, ...] that count as decoded.
+
+    In a call that may be a prompt, they are the tokens that come alone. Any other call scores or
+    trains the model as it would decode, so all its tokens count.
+    """
     shape, replayed = tokens.shape[:2], getattr(_replay, "decoded", None)
     if replayed is None:
-        return tokens.new_full(shape, shape[1] == 1, dtype=torch.bool)
+        ends = arguments.get("cu_seq_lens_q")
+        if not (is_prompt and isinstance(ends, Tensor) and shape[0] == 1):
+            return tokens.new_full(shape, shape[1] == 1 or not is_prompt, dtype=torch.bool)
+        # Continuous batching puts its requests end to end in one row.
+        places = torch.arange(shape[1], device=ends.device, dtype=ends.dtype)
+        request = torch.searchsorted(ends[1:].contiguous(), places, right=True)
+        return (ends.diff()[request.clamp(max=len(ends) - 2)] == 1)[None].to(tokens.device)
     if replayed.shape[0] != shape[0] or replayed.shape[1] > shape[1]:
         raise InputError(
             f"the model turns {tuple(replayed.shape)} tokens into {tuple(shape)}, so its prompt "
@@ -175,6 +197,7 @@ class Scope(NamedTuple):
     routed: list[Tensor] | None = None  # what a block of experts deals out; see routing.py
     lost: bool = False  # there is padding, but these rows could not be traced to their tokens
     may_decode: bool = False  # its tokens come left to right, so some may be decoded ones
+    is_prompt: bool | None = None  # whether the user's call may be one. None until that matters
 
 
 NO_SCOPE = Scope()
@@ -278,9 +301,15 @@ class Owner:
         if real is not None and tokens is not None and real.shape[0] == 1:
             real = real.expand(tokens.shape[0], -1)
         may_decode = tokens is not None and self.may_decode
+        # The outermost model of transformers decides, since it may make a cache for one inside it.
+        is_prompt = outer.is_prompt if outer is not None else None
         if self.dense_prefix and tokens is not None and may_decode:
             dense = self._prefix(arguments, tokens, mask, real, past)
-            dense = dense | ~decoded_among(tokens) if self.keeps_prompt else dense
+            if self.keeps_prompt:
+                if is_prompt is None:
+                    is_training = self.module.training and torch.is_grad_enabled()
+                    is_prompt = not is_training and _asks_for_a_prompt(arguments)
+                dense = dense | ~decoded_among(tokens, arguments, is_prompt)
         elif outer is not None and not self.is_model:
             dense, may_decode = outer.dense, outer.may_decode
 
@@ -295,6 +324,7 @@ class Owner:
             with_cached=with_cached(tokens, mask, past) if is_cached else None,  # type: ignore[arg-type]
             serves_inner_models=not self.seq2seq and (real is not None or dense is not None),
             may_decode=may_decode,
+            is_prompt=is_prompt if self.causal else None,
         )
         return self._with_memory(scope, arguments)
 

@@ -66,7 +66,8 @@ def rounded_to(sites: Iterable[Site]) -> Weights | None:
 
 def device_of(module: nn.Module) -> torch.device:
     """Where the first weight is; the CPU if it is offloaded or there is none."""
-    weight = next(chain(module.parameters(), module.buffers()), None)
+    held = filter(torch.is_tensor, vars(module).values())  # as rounded weights are
+    weight = next(chain(module.parameters(), module.buffers(), held), None)
     return torch.device("cpu") if weight is None or weight.is_meta else weight.device
 
 

@@ -74,8 +74,8 @@ def _fit(per_token: Tensor | None, x: Tensor, sequence_first: bool) -> Tensor | 
     return per_token.T if shape == per_token.T.shape else None
 
 
-class Positions:
-    """Follows the model's calls through `enter` and `leave`, and answers `rows`."""
+class Tokens:
+    """The context of a call's tokens: it follows `enter` and `leave`, and answers `rows`."""
 
     def __init__(self, model: nn.Module, dense_prefix: DensePrefix = 0) -> None:
         self.first_dense, self._keeps_prompt = first_dense(dense_prefix), dense_prefix == PROMPT
@@ -129,7 +129,16 @@ class Positions:
                 return stack[:depth]
         return stack
 
-    def enter(self, owner: Owner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _owner_of(self, module: nn.Module) -> Owner | None:
+        if module in self.owners or not getattr(module, "_is_replica", False):
+            return self.owners.get(module)
+        # DataParallel's copy of a module shares the original's table of hooks.
+        hooks = module._forward_pre_hooks
+        return next((o for m, o in self.owners.items() if m._forward_pre_hooks is hooks), None)
+
+    def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if (owner := self._owner_of(module)) is None:
+            return
         stack = self._outside(owner)
         arguments = owner.bind(args, kwargs)
         if in_backward():
@@ -144,9 +153,9 @@ class Positions:
             owner.replay = scope
         self._local.stack = (*stack, (owner, scope))
 
-    def leave(self, owner: Owner, output: Any) -> bool:
+    def leave(self, module: nn.Module, output: Any) -> bool:
         """Close the scope, and say whether it was the outermost."""
-        if in_backward() or len(self._stack) == 0:
+        if in_backward() or len(self._stack) == 0 or (owner := self._owner_of(module)) is None:
             return False
         scope = self._stack[-1][1]
         self._local.stack = stack = self._outside(owner)

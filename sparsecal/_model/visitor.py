@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from enum import IntEnum
+from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from sparsecal._model.tokens import Rows
 
@@ -21,44 +22,46 @@ class Order(IntEnum):
 class Visitor:
     order = Order.OBSERVE
     changes_output = False
+    rows_of: Callable[[Tensor], Rows] | None = None  # `Hooks` sets it
 
     def before(self, x: Tensor, rows: Rows) -> Tensor:
         """The input that the product gets instead of x."""
         return x
 
     def arguments(self, x: Tensor, rows: Rows) -> dict[str, Tensor]:
-        """Further keyword arguments for the layer, given what `before` returned."""
+        """Further keyword arguments for the product, given what `before` returned."""
         return {}
 
     def after(self, y: Tensor, rows: Rows) -> Tensor:
         """The output that the model gets instead of y. Called only if `changes_output`."""
         return y
 
+    def rows(self, x: Tensor) -> Rows:
+        return Rows() if self.rows_of is None else self.rows_of(x)
+
+    def before_layer(self, layer: nn.Module, args: Any, kwargs: Any) -> Any:
+        """`before`, as a forward pre-hook."""
+        x = input_of(args, kwargs)
+        if (seen := self.at_layer(layer, x, self.rows(x))) is x:
+            return None
+        if args:
+            return (seen, *args[1:]), kwargs
+        return args, {key: seen if value is x else value for key, value in kwargs.items()}
+
+    def at_layer(self, layer: nn.Module, x: Tensor, rows: Rows) -> Tensor:
+        return self.before(x, rows)
+
+    def after_layer(self, _: nn.Module, args: Any, kwargs: Any, y: Tensor) -> Tensor:
+        """`after`, as a forward hook."""
+        return self.after(y, self.rows(input_of(args, kwargs)))
+
 
 def input_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     return args[0] if args else next(v for v in kwargs.values() if isinstance(v, Tensor))
 
 
-def visit(visitor: Visitor, rows: Rows, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A layer's arguments after the visitor, as a forward pre-hook returns them."""
-    x = input_of(args, kwargs)
-    seen = visitor.before(x, rows)
-    more = visitor.arguments(seen, rows)
-    if seen is x and not more:
-        return None
-    if args:
-        return (seen, *args[1:]), kwargs | more
-    return args, {key: seen if value is x else value for key, value in kwargs.items()} | more
-
-
-class Hook:
+class Hook(partial[Any]):
     """A hook that does not survive `deepcopy` or `torch.save`, so a copy is on its own."""
-
-    def __init__(self, call: Callable[..., Any], order: int = 0) -> None:
-        self.call, self.order = call, order
-
-    def __call__(self, *args: Any) -> Any:
-        return self.call(*args)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return make_inert, ()
@@ -70,6 +73,11 @@ def inert(*_: Any) -> None:
 
 def make_inert() -> Callable[..., None]:
     return inert
+
+
+def visitor_of(hook: Any) -> Visitor | None:
+    owner = getattr(hook.func if isinstance(hook, Hook) else hook, "__self__", None)
+    return owner if isinstance(owner, Visitor) else None
 
 
 inert.__module__ = make_inert.__module__ = "sparsecal.hf"  # the name that pickle stores

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from sparsecal._report import series as axes
+from sparsecal._report import series
 from sparsecal._report.tables import cell
 from sparsecal._run.scores import Budget
 
@@ -87,9 +87,11 @@ def endings(answers: Sequence[Sequence[Any]], limit: int) -> str:
 
 
 def plot(frame: pd.DataFrame, max_kl: float, *, ax: "Axes") -> None:
-    axes.prepared(ax).axhline(max_kl, color=axes.GREY, linewidth=1, linestyle="--", label="budget")
+    series.prepared(ax).axhline(
+        max_kl, color=series.GREY, linewidth=1, linestyle="--", label="budget"
+    )
     for (width, own), style in zip(
-        frame.groupby("weights", sort=False), axes.styles(), strict=False
+        frame.groupby("weights", sort=False), series.styles(), strict=False
     ):
         speeds = own["tokens_per_second"]
         ax.errorbar(speeds, own["kl"], own["kl_stderr"], linewidth=1, label=width, **style)
@@ -97,9 +99,9 @@ def plot(frame: pd.DataFrame, max_kl: float, *, ax: "Axes") -> None:
             place, label = (row.tokens_per_second, row.kl), f"{row.sparsity:.2f}"
             ax.annotate(label, place, (7, -14), textcoords="offset points", size="small")
     chosen = frame[frame["chosen"]]
-    ring: dict[str, Any] = {"s": 220, "facecolors": "none", "edgecolors": axes.BLACK}
+    ring: dict[str, Any] = {"s": 220, "facecolors": "none", "edgecolors": series.BLACK}
     ax.scatter(chosen["tokens_per_second"], chosen["kl"], label="chosen", **ring)
     ax.margins(0.15)
     ax.set(xlabel="tokens a second", ylabel="KL to the original", xlim=(0, None))
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small")
-    axes.title(ax, "Loss against speed")
+    series.title(ax, "Loss against speed")

@@ -9,7 +9,7 @@ from sparsecal._run.run import Run
 from sparsecal._run.summary import concerns
 
 _TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("sparsecal._display"),
+    loader=jinja2.PackageLoader("sparsecal._report"),
     autoescape=True,
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,

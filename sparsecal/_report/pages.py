@@ -13,8 +13,7 @@ from matplotlib.figure import Figure
 
 from sparsecal import __version__, plots
 from sparsecal._errors import InputError
-from sparsecal._report import candidates
-from sparsecal._report import series as axes
+from sparsecal._report import candidates, series
 from sparsecal._report.html import fill, render
 from sparsecal._report.tables import LAYER_COLUMNS, Comparison, layer_frame
 from sparsecal._run.result import Result
@@ -68,7 +67,7 @@ def _plots(run: Run) -> Iterator[tuple[str, Plot]]:
 def _svg(plot: Plot) -> bytes:
     with matplotlib.style.context(_STYLE, after_reset=True), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        figure, file = Figure(axes.SIZE, layout="constrained"), io.BytesIO()
+        figure, file = Figure(series.SIZE, layout="constrained"), io.BytesIO()
         plot(ax=figure.subplots())
         figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
     return file.getvalue()

@@ -84,11 +84,8 @@ def write_json(path: Path, value: object) -> None:
     write_bytes(path, encode_json(value))
 
 
-def write_values(
-    folder: Path, thresholds: Mapping[str, float], max_values: Mapping[str, float]
-) -> None:
-    write_json(folder / THRESHOLDS, thresholds)
-    write_json(folder / MAX_VALUES, max_values)
+def value_files(thresholds: Mapping[str, float], maxima: Mapping[str, float]) -> dict[str, bytes]:
+    return {THRESHOLDS: encode_json(thresholds), MAX_VALUES: encode_json(maxima)}
 
 
 def rank_folder(folder: Path, rank: int) -> Path:

@@ -91,8 +91,6 @@ class Plan:
     fingerprint: str | None = None  # of the weights that the thresholds fit
     # The run behind it, for sweeps, plots and a model card. It is neither stored nor compared.
     run: Run | None = field(default=None, compare=False)
-    # Training under `hold` gave LoRA adapters the masked input, so they go on getting it.
-    is_held: bool = False
 
     def __post_init__(self) -> None:
         check_dense_prefix(self.dense_prefix)
@@ -128,7 +126,6 @@ class Plan:
             "exclude": list(self.exclude),
             "simulate": self.simulate,
             "fingerprint": self.fingerprint,
-            "is_held": self.is_held,
             "layers": [_rule_to_dict(rule) for rule in self.rules],
         }
 
@@ -154,7 +151,6 @@ class Plan:
                 tuple(stored["exclude"]),
                 stored["simulate"],
                 stored["fingerprint"],
-                is_held=bool(stored.get("is_held")),
             )
         except InputError:
             raise

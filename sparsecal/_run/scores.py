@@ -22,7 +22,7 @@ _UNREADABLE = (OSError, ValueError, LookupError, TypeError, OverflowError, Recur
 class Evaluation:
     """A masked model against the dense one, as `evaluate` returns it.
 
-    A figure that does not apply to the model is None. docs/quality.md explains each.
+    A figure that does not apply to the model is None. docs/api.md explains each.
 
     Example:
         >>> scores = sparsecal.evaluate(model, result, batches)

@@ -1,4 +1,4 @@
-"""calibration.safetensors, to and from bytes. docs/files.md describes the format."""
+"""calibration.safetensors, to and from bytes. docs/formats.md describes the format."""
 
 import json
 import math

@@ -11,9 +11,9 @@ from statistics import fmean
 
 from sparsecal._errors import InputError, name_some, warn
 from sparsecal._run import files, mnn, state_file
+from sparsecal._run.exports import is_export
 from sparsecal._run.files import History, PathLike
 from sparsecal._run.fingerprint import same_weights
-from sparsecal._run.manifest import is_export
 from sparsecal._run.record import Recipe, Record
 from sparsecal._run.run import Run
 

@@ -1,9 +1,13 @@
-"""The one writer of a run's folder."""
+"""The one writer of a run's folder.
+
+With several ranks, each writes its share of the counts into `rank-N/`, and the last one to finish
+adds them up. They agree through the files alone, since at exit there is no process group.
+"""
 
 import math
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -12,25 +16,29 @@ import psutil
 
 from sparsecal._errors import InputError, warn
 from sparsecal._run import files, state_file
-from sparsecal._run.files import History
 from sparsecal._run.lock import WriterLock, taking_turns
 from sparsecal._run.run import Run
 from sparsecal._run.scores import read_scores, remove_stale_scores, write_scores
 from sparsecal._run.store import load_run, read_state
 
+_PEER_SECONDS = 5.0  # a rank that has counts writes them well within this
+_TRIES = 3
 
-class Claim:
-    """The right to write a folder. A run that is there stays whole until `write_state`."""
+
+class Writer:
+    """A run that is in the folder stays whole until this one's state is first written."""
 
     def __init__(self, root: files.PathLike, overwrite: bool, rank: int = 0, ranks: int = 1):
         self.root = files.as_path(root).absolute()  # the run's folder
-        self.folder = self.root  # where this process writes
-        self.overwrite = overwrite
+        self.folder = self.root if ranks == 1 else files.rank_folder(self.root, rank)  # our part
+        self.overwrite, self._rank, self.ranks = overwrite, rank, ranks
         self.owns_files = False  # whether the files in `folder` are this run's
+        self.state_written_at = -math.inf
         self._lock = WriterLock(self.root, rank, ranks)
         self._own_states: set[int] = set()  # a hash of each state that this run has written
+        self._written: dict[str, tuple[int, int]] = {}  # name: size, and time of the last change
 
-    def acquire(self, resume: bool = False) -> Self:
+    def open(self, resume: bool = False) -> Self:
         """Lock the folder. An InputError if it has another writer, or a run that must stay."""
         files.check_free(self.root, overwrite=True)
         try:
@@ -45,18 +53,38 @@ class Claim:
         else:
             files.remove_temporaries(self.folder)
         if not (resume or self.overwrite) and self.would_replace_a_run():
-            self.release()
+            self.close()
             raise files.taken_error(self.root)
         return self
 
-    def release(self) -> None:
+    def close(self) -> None:
         self._lock.release()
 
-    def __enter__(self) -> Self:
-        return self
+    def write(self, latest: Run, state: Run | None) -> None:
+        """For a run that is still counting: the values and history, and before them any `state`."""
 
-    def __exit__(self, *_: object) -> None:
-        self.release()
+        def write() -> None:
+            if state is not None:
+                self._write_state(state_file.encode(state))
+            for name, values in files.value_files(latest.thresholds, latest.max_values).items():
+                self._replace(name, values)
+            if not self._is_intact(files.HISTORY):
+                self._replace(files.HISTORY, latest.history.read())
+            elif lines := latest.history.read(start=(size := self._written[files.HISTORY][0])):
+                with (self.folder / files.HISTORY).open("ab") as file:
+                    file.write(lines)
+                self._remember(files.HISTORY, size + len(lines))
+
+        self._while_locked(write)
+
+    def write_whole(self, run: Run, with_state: bool = True) -> None:
+        """Write a finished run, in place of any shares that its ranks have saved."""
+
+        def write() -> None:
+            self._write_root(run, with_state)
+            files.remove_ranks(self.root)
+
+        self._while_locked(write)
 
     def adopt(self) -> None:
         """Treat the files that are there as this run's own, to resume it."""
@@ -65,22 +93,54 @@ class Claim:
             self._own_states.add(hash((self.folder / files.STATE).read_bytes()))
 
     def would_replace_a_run(self) -> bool:
-        return not self.owns_files and files.holds_run(self.root)
+        """Whether the folder holds anything but the shares that this job's other ranks wrote."""
+        if self.owns_files:
+            return False
+        if files.holds_files(self.root) or files.holds_files(self.folder):
+            return True
+        # All ranks had started before any of them wrote, so an older share is another job's.
+        started = psutil.Process().create_time() if self.ranks > 1 else math.inf
+        with suppress(FileNotFoundError):  # another rank is just removing them
+            return any(
+                rank >= self.ranks or (share / files.STATE).stat().st_mtime < started
+                for rank, share in files.rank_folders(self.root).items()
+            )
+        return False
 
-    def is_locked(self) -> bool:
-        return self._lock.is_held()
+    def is_damaged(self) -> bool:
+        """Whether a file that was written has since been deleted, moved or changed."""
+        written = list(self._written)
+        return bool(written) and not (self._lock.is_held() and all(map(self._is_intact, written)))
 
-    def renew(self) -> None:
-        """Lock again if the folder was deleted or moved, unless another run has taken its place."""
-        if self._lock.is_held():
-            return
-        self._lock.acquire()
-        if self.owns_files and any(map(self._holds_other_state, {self.root, self.folder})):
-            self._lock.release()
-            raise FileExistsError("another run has appeared there")
+    def wait_for_other_ranks(self) -> None:
+        """For a rank with no counts: wait for one that has some to remove the old run."""
+        deadline = time.monotonic() + _PEER_SECONDS
+        while self.would_replace_a_run() and time.monotonic() < deadline:
+            time.sleep(0.05)
 
-    def write_state(self, state: bytes) -> None:
-        """Write the state file. The first write replaces the run that was in the folder."""
+    def pool_if_last(self) -> None:
+        """Once every rank's share is finished, write their sum into the run's folder."""
+        try:
+            with taking_turns(self.root):
+                shares = files.rank_folders(self.root).values()
+                is_whole = len(shares) == self.ranks
+                if is_whole and all(read_state(share).settings.finished for share in shares):
+                    self._write_root(load_run(self.root))
+        except (OSError, InputError) as error:
+            warn(f"cannot pool the ranks' counts in {self.root}: {error}")
+
+    def _write_root(self, run: Run, with_state: bool = True) -> None:
+        if with_state and self.ranks == 1:
+            self._write_state(state_file.encode(run))
+        elif with_state:
+            files.write_bytes(self.root / files.STATE, state_file.encode(run), durable=True)
+        derived = files.value_files(run.thresholds, run.max_values)
+        for name, data in (derived | {files.HISTORY: run.history.read()}).items():
+            files.write_bytes(self.root / name, data)
+        remove_stale_scores(run, self.root)
+
+    def _write_state(self, state: bytes) -> None:
+        """The first write replaces the run that was in the folder, for all ranks."""
         path = self.folder / files.STATE
         if self.owns_files:
             files.write_bytes(path, state, durable=True)
@@ -91,16 +151,34 @@ class Claim:
                     raise FileExistsError("another run has appeared there")
                 files.write_bytes(path, state, durable=True, outdates=files.DERIVED_FILES)
                 if replaces:
-                    self._remove_old_run()
-        self.owns_files = True
+                    files.remove_ranks(self.root, keep=self._rank if self.ranks > 1 else None)
+                if replaces and self.ranks > 1:
+                    files.remove_files(self.root, *files.FILES)
+        self.owns_files, self.state_written_at = True, time.monotonic()
         self._own_states.add(hash(state))
+        self._remember(files.STATE, len(state))
 
-    def write_final_state(self, state: bytes) -> None:
-        """Write the state of the whole run, over all its ranks, into `root`."""
-        self.write_state(state)
+    def _while_locked(self, write: Callable[[], None]) -> None:
+        """Call `write`, and again if the folder is deleted or moved in the middle of it."""
+        for tries_left in reversed(range(_TRIES)):
+            try:
+                self._renew_lock()
+                write()
+            except FileNotFoundError:
+                if not tries_left:
+                    raise
+            else:
+                if self._lock.is_held():
+                    return
 
-    def _remove_old_run(self) -> None:
-        files.remove_ranks(self.root)
+    def _renew_lock(self) -> None:
+        """Lock again if the folder was deleted or moved, unless another run has taken its place."""
+        if self._lock.is_held():
+            return
+        self._lock.acquire()
+        if self.owns_files and any(map(self._holds_other_state, {self.root, self.folder})):
+            self._lock.release()
+            raise FileExistsError("another run has appeared there")
 
     def _holds_other_state(self, folder: Path) -> bool:
         try:
@@ -110,158 +188,25 @@ class Claim:
             return False  # a missing or damaged file may be replaced
         return hash(state) not in self._own_states
 
-
-# A folder that several ranks write: each saves its share of the counts in `rank-N/`.
-# The ranks agree through the files alone, since at exit there is no process group.
-
-_PEER_SECONDS = 5.0  # a rank that has counts writes them well within this
-
-
-class ShareClaim(Claim):
-    """One rank's claim. The first rank to write removes the old run for all of them."""
-
-    def __init__(self, root: files.PathLike, overwrite: bool, rank: int, ranks: int) -> None:
-        super().__init__(root, overwrite, rank, ranks)
-        self.folder, self._rank, self._ranks = files.rank_folder(self.root, rank), rank, ranks
-
-    def would_replace_a_run(self) -> bool:
-        """Whether the folder holds anything but the shares that this job's other ranks wrote."""
-        if self.owns_files:
-            return False
-        if files.holds_files(self.root) or files.holds_files(self.folder):
-            return True
-        # All ranks had started before any of them wrote, so an older share is another job's.
-        started = psutil.Process().create_time()
-        with suppress(FileNotFoundError):  # another rank is just removing them
-            return any(
-                rank >= self._ranks or (share / files.STATE).stat().st_mtime < started
-                for rank, share in files.rank_folders(self.root).items()
-            )
-        return False
-
-    def wait_for_other_ranks(self) -> None:
-        """For a rank with no counts: wait for one that has some to remove the old run."""
-        deadline = time.monotonic() + _PEER_SECONDS
-        while self.would_replace_a_run() and time.monotonic() < deadline:
-            time.sleep(0.05)
-
-    def write_final_state(self, state: bytes) -> None:
-        files.write_bytes(self.root / files.STATE, state, durable=True)
-
-    def pool_if_last(self) -> None:
-        """Once every rank's share is finished, write their sum into the run's folder."""
-        try:
-            with taking_turns(self.root):
-                shares = files.rank_folders(self.root).values()
-                if len(shares) == self._ranks and all(
-                    read_state(share).settings.finished for share in shares
-                ):
-                    pooled = load_run(self.root)
-                    self.write_final_state(state_file.encode(pooled))
-                    write_derived_files(pooled, self.root)
-        except (OSError, InputError) as error:
-            warn(f"cannot pool the ranks' counts in {self.root}: {error}")
-
-    def _remove_old_run(self) -> None:
-        files.remove_ranks(self.root, keep=self._rank)
-        files.remove_files(self.root, *files.FILES)
-
-
-def new_claim(folder: files.PathLike, overwrite: bool, rank: int, ranks: int) -> Claim:
-    return Claim(folder, overwrite) if ranks == 1 else ShareClaim(folder, overwrite, rank, ranks)
-
-
-_TRIES = 3
-
-
-def write_derived_files(run: Run, folder: Path) -> None:
-    """Make every other file in the folder agree with its state, which is this run's."""
-    files.write_values(folder, run.thresholds, run.max_values)
-    files.write_bytes(folder / files.HISTORY, run.history.read())
-    remove_stale_scores(run, folder)
-
-
-def write_final(run: Run, claim: Claim, with_state: bool = True) -> None:
-    """Write a whole run, in place of any shares that its ranks have saved."""
-
-    def write() -> None:
-        if with_state:
-            claim.write_final_state(state_file.encode(run))
-        write_derived_files(run, claim.root)
-        files.remove_ranks(claim.root)
-
-    _while_claimed(claim, write)
-
-
-def _while_claimed(claim: Claim, write: Callable[[], None]) -> None:
-    """Call `write`, and again if the folder is deleted or moved in the middle of it."""
-    for tries_left in reversed(range(_TRIES)):
-        try:
-            claim.renew()
-            write()
-        except FileNotFoundError:
-            if not tries_left:
-                raise
-        else:
-            if claim.is_locked():
-                return
-
-
-class Writer:
-    """The repeated writes of a run that is still counting."""
-
-    def __init__(self, claim: Claim) -> None:
-        self.claim = claim
-        self.state_is_stale = False  # counts have come since the state was written
-        self.state_written_at = -math.inf
-        self._written: dict[str, tuple[int, int]] = {}  # name: size, and time of the last change
-
-    def is_damaged(self) -> bool:
-        """Whether a file that was written has since been deleted, moved or changed."""
-        written = list(self._written)
-        return bool(written) and not (self.claim.is_locked() and all(map(self._is_intact, written)))
-
-    def write(self, latest: Run, state: Run | None) -> None:
-        """Write the values and the history of `latest`, and before them any `state`."""
-
-        def write() -> None:
-            if state is not None:
-                self.claim.write_state(encoded := state_file.encode(state))
-                self._remember(files.STATE, len(encoded))
-                self.state_is_stale, self.state_written_at = False, time.monotonic()
-            self._replace(files.THRESHOLDS, files.encode_json(latest.thresholds))
-            self._replace(files.MAX_VALUES, files.encode_json(latest.max_values))
-            self._extend_history(latest.history)
-
-        _while_claimed(self.claim, write)
-
-    def _extend_history(self, history: History) -> None:
-        if not self._is_intact(files.HISTORY):
-            self._replace(files.HISTORY, history.read())
-        elif lines := history.read(start=(size := self._written[files.HISTORY][0])):
-            with (self.claim.folder / files.HISTORY).open("ab") as file:
-                file.write(lines)
-            self._remember(files.HISTORY, size + len(lines))
-
     def _replace(self, name: str, data: bytes) -> None:
-        files.write_bytes(self.claim.folder / name, data)
+        files.write_bytes(self.folder / name, data)
         self._remember(name, len(data))
 
     def _remember(self, name: str, size: int) -> None:
-        self._written[name] = size, (self.claim.folder / name).stat().st_mtime_ns
+        self._written[name] = size, (self.folder / name).stat().st_mtime_ns
 
     def _is_intact(self, name: str) -> bool:
         with suppress(OSError):
-            found = (self.claim.folder / name).stat()
+            found = (self.folder / name).stat()
             return (found.st_size, found.st_mtime_ns) == self._written.get(name)
         return False
 
 
 def save_run(run: Run, folder: Path, overwrite: bool) -> None:
     """Write a whole folder: the state, the history and any stored scores."""
-    with Claim(folder, overwrite).acquire() as claim:
+    with closing(Writer(folder, overwrite).open()) as writer:
         scores = {name: read_scores(run, name) for name in (files.EVALUATION, files.SWEEP)}
-        write_final(run, claim)
+        writer.write_whole(run)
         for name, stored in scores.items():
             if stored is not None:
                 write_scores(replace(run, folder=folder), name, stored)

@@ -10,13 +10,12 @@ from sparsecal._errors import InputError
 from sparsecal._hf.auto import find_file
 from sparsecal._hf.kernels import forecast
 from sparsecal._hf.loaded import make_dense, make_sparse, plan_in
-from sparsecal._hf.loading import SparsecalConfig, open_export
 from sparsecal._hf.placement import DTYPES, Placement
 from sparsecal._hf.rounding import pack_model, packed_weights, release, size_of
 from sparsecal._masking.resolve import resolve_plan
 from sparsecal._model.sites import find_sites
+from sparsecal._run.exports import CODE_FILE, is_export
 from sparsecal._run.files import PathLike
-from sparsecal._run.manifest import CODE_FILE, is_export
 from sparsecal._run.plan import Plan
 from sparsecal._run.record import Record, Settings
 from sparsecal._run.result import Result, run_of
@@ -95,6 +94,8 @@ def _default_device(is_rounded: bool) -> str:
 
 
 def load_export(source: PathLike, weights: Weights | None, dtype: str, device: str | None) -> Any:
+    from sparsecal._hf.loading import open_export  # late, as it imports transformers
+
     model = open_export(source, dtype)
     if (own := packed_weights(model)) and weights not in (None, own):
         raise InputError(f"{source} holds {own} weights, which cannot become {weights}")
@@ -105,6 +106,8 @@ def load_export(source: PathLike, weights: Weights | None, dtype: str, device: s
 
 def as_run(model: Any) -> Run:
     """`model` has just been loaded from a folder."""
+    from sparsecal._hf.loading import SparsecalConfig
+
     stored = SparsecalConfig.from_pretrained(model.name_or_path).quantization_config
     plan, weights = plan_in(model), packed_weights(model)
     records = {

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sparsecal._errors import InputError, parse_size
+from sparsecal._run.exports import check_destination
 from sparsecal._run.files import PathLike, as_path, holds_run
-from sparsecal._run.manifest import check_destination
 from sparsecal._run.scores import Budget, budget_of
 from sparsecal._widths import WIDTHS
 

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from sparsecal._hf.families import family_of
-from sparsecal._masking.mask import Mask, build_masks
-from sparsecal._masking.sums import ZeroCounter
+from sparsecal._masking.mask import build_masks
+from sparsecal._masking.zeros import ZeroCounter
 from sparsecal._model.batches import Progress, evaluating
-from sparsecal._model.hooks import Tap
+from sparsecal._model.hooks import Hooks
 from sparsecal._model.scopes import as_if_decoded, first_dense
-from sparsecal._model.sites import Site, find_sites
-from sparsecal._model.tokens import Positions, Rows
+from sparsecal._model.sites import find_sites
+from sparsecal._model.tokens import Tokens
 from sparsecal._model.transformers import context_of
 from sparsecal._run.plan import Plan
 
@@ -144,18 +144,6 @@ class Stopwatch:
         return (self.tokens - 1) / (self._times[-1] - self._times[1]) if self.tokens > 1 else None
 
 
-class _MaskedZeros(ZeroCounter):
-    """Masks for itself, since a kernel's mask comes after every hook."""
-
-    def __init__(self, site: Site, mask: Mask) -> None:
-        super().__init__(site)
-        self.mask = mask
-
-    def before(self, x: Tensor, rows: Rows) -> Tensor:
-        super().before(self.mask.before(x, rows), rows)
-        return x
-
-
 @torch.no_grad()
 def decoded_sparsity(model: nn.Module, plan: Plan, ids: Tensor, prompt_length: int) -> float | None:
     """Model-wide sparsity over the decoding steps that gave `ids` [1, tokens].
@@ -163,16 +151,15 @@ def decoded_sparsity(model: nn.Module, plan: Plan, ids: Tensor, prompt_length: i
     The model has these masks on. One more pass replays the steps, since counting would slow them.
     """
     masks = build_masks(find_sites(model), plan)
-    counters = {
-        site: _MaskedZeros(site, mask) for site, mask in masks.items() if any(mask.limits.chosen)
-    }
+    # Each masks for itself, since a kernel's mask comes after every hook.
+    counters = {site: ZeroCounter(site, m.before) for site, m in masks.items() if any(m.chosen)}
     decoded = torch.arange(ids.shape[1] - 1, device=ids.device)[None] >= prompt_length
-    counting = Positions(model, max(prompt_length, first_dense(plan.dense_prefix)))
-    with Tap(counting, counters), as_if_decoded(decoded):
+    counting = Tokens(model, max(prompt_length, first_dense(plan.dense_prefix)))
+    with Hooks(counting, counters), as_if_decoded(decoded):
         model(ids[:, :-1], use_cache=False)
     skipped = total = 0
     for site, counter in counters.items():
-        zeros, elements = counter.totals[:, 1:].sum(1).tolist()
+        zeros, elements = counter.totals.sum(1).tolist()
         skipped += zeros * site.layers[0].out_features
         total += elements * site.layers[0].out_features
     return skipped / total if total else None

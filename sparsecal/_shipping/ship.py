@@ -23,8 +23,8 @@ from sparsecal._masking.masks import require_dense
 from sparsecal._model.batches import Batch, Progress, silent
 from sparsecal._model.transformers import is_causal
 from sparsecal._report import candidates as table
+from sparsecal._run.exports import check_destination
 from sparsecal._run.files import STATE, PathLike, write_bytes
-from sparsecal._run.manifest import check_destination
 from sparsecal._run.record import Recipe, Settings
 from sparsecal._run.run import Run
 from sparsecal._run.store import load_run
@@ -37,7 +37,6 @@ from sparsecal._shipping.candidates import (
     prompt_of,
     widening,
 )
-from sparsecal._shipping.export import exportable, write_export
 from sparsecal._shipping.order import (
     DEFAULT_MAX_KL,
     DEFAULT_TOKENS,
@@ -47,6 +46,7 @@ from sparsecal._shipping.order import (
     order_of,
 )
 from sparsecal._shipping.race import ANSWER_TOKENS, side_by_side, speeds_of, text_of
+from sparsecal._shipping.write import exportable, write_export
 from sparsecal._sparsify import sparsify
 from sparsecal._tuning.calibrate import calibrate_run
 from sparsecal._widths import WIDTHS, Weights

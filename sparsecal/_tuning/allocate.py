@@ -98,8 +98,8 @@ def _by_kl(job: Job, batch: Batch) -> Callable[[Any], Tensor]:
 
 def _by_loss(job: Job, batch: Batch, loss: Loss) -> Callable[[Any], Tensor]:
     """The change of the loss, example by example. Over a whole batch, changes cancel."""
-    check = GradientCheck(torch.zeros((), requires_grad=True))
-    visitors = {site: check for site in job.sites if not site.obstacle}
+    anchor = torch.zeros((), requires_grad=True)
+    visitors = {site: GradientCheck(anchor) for site in job.sites if not site.obstacle}
     with job.visiting(visitors), frozen(job.model):
         value = loss_of(job, output := forward(job.model, batch), batch, loss, seed=0)
         dense = {

@@ -31,7 +31,7 @@ from sparsecal._run.record import Allocation, Settings
 from sparsecal._run.result import Result
 from sparsecal._run.run import Run
 from sparsecal._run.summary import warn_of_concerns
-from sparsecal._run.writer import new_claim
+from sparsecal._run.writer import Writer
 from sparsecal._tuning.allocate import allocate_or_not
 from sparsecal._tuning.correct import distances, learn_biases
 from sparsecal._tuning.passes import (
@@ -146,14 +146,14 @@ def calibrate_run(
         )
     job = Job(model, batches, sites, skipped, settings.simulate, progress, rank, ranks)
     check_method(job, settings, loss)
-    claim = None if output is None else new_claim(output, overwrite, rank, ranks)
+    writer = None if output is None else Writer(output, overwrite, rank, ranks)
 
     # Until the last stage is done, the files hold plain counts of the dense model, and say so.
     plain = replace(settings, exact=False, refine=False, allocate="uniform", correct=False)
-    with DrivenStream(job.new_recorder(), plain, claim, strict) as stream:
-        if claim is not None:
-            make_way(claim)
-            claim.acquire(resume)
+    with DrivenStream(job.new_recorder(), plain, writer, strict) as stream:
+        if writer is not None:
+            make_way(writer)
+            writer.open(resume)
         run = finished = stream.resume() if resume else None
         if run is None:
             with evaluating(model):

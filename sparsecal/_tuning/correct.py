@@ -38,10 +38,10 @@ class _Learning(Visitor):
     changes_output = True
 
     def __init__(self, mask: Mask, bias: Tensor) -> None:
-        self.mask, self.bias = mask, bias
+        self.mask, self.bias, mask.is_training = mask, bias, True
 
     def before(self, x: Tensor, rows: Rows) -> Tensor:
-        return x - self.mask.dropped(x, rows)
+        return self.mask.before(x, rows)
 
     def after(self, y: Tensor, rows: Rows) -> Tensor:
         return add_bias(y, self.bias, rows)

@@ -17,11 +17,12 @@ from sparsecal._calibration.recorder import Recorder, Snapshot
 from sparsecal._calibration.stream import Stream
 from sparsecal._errors import InputError, name_some, warn
 from sparsecal._masking.mask import Mask, build_masks
+from sparsecal._masking.masks import Masks
 from sparsecal._masking.resolve import resolve_plan
 from sparsecal._model.batches import Batch, Progress, forward
-from sparsecal._model.hooks import Tap, rounding
+from sparsecal._model.hooks import Hooks, rounding
 from sparsecal._model.sites import Site
-from sparsecal._model.tokens import Positions, Rows, row_groups
+from sparsecal._model.tokens import Rows, Tokens, row_groups
 from sparsecal._model.visitor import Visitor
 from sparsecal._run import files
 from sparsecal._run.files import History
@@ -30,7 +31,7 @@ from sparsecal._run.plan import DEFAULT_DENSE_PREFIX
 from sparsecal._run.record import Settings
 from sparsecal._run.run import Run
 from sparsecal._run.store import differences, read_state
-from sparsecal._run.writer import Claim, write_final
+from sparsecal._run.writer import Writer
 
 
 class DrivenStream(Stream):
@@ -40,9 +41,9 @@ class DrivenStream(Stream):
     """
 
     def __init__(
-        self, recorder: Recorder, settings: Settings, claim: Claim | None, strict: bool
+        self, recorder: Recorder, settings: Settings, writer: Writer | None, strict: bool
     ) -> None:
-        super().__init__(recorder, settings, claim)
+        super().__init__(recorder, settings, writer)
         self._strict = strict
 
     def __enter__(self) -> Self:
@@ -53,28 +54,28 @@ class DrivenStream(Stream):
 
     def resume(self) -> Run | None:
         """Load the saved counts into the recorder, or return the run if it is finished."""
-        claim = self.claim
-        assert claim is not None
-        folders = (claim.root, claim.folder, *files.rank_folders(claim.root).values())
+        writer = self.writer
+        assert writer is not None
+        folders = (writer.root, writer.folder, *files.rank_folders(writer.root).values())
         source = next((each for each in folders if (each / files.STATE).exists()), None)
         if source is None:  # it was killed before it had saved anything
-            if claim.would_replace_a_run():
-                raise InputError(f"cannot resume {claim.root}: it has no {files.STATE}")
+            if writer.would_replace_a_run():
+                raise InputError(f"cannot resume {writer.root}: it has no {files.STATE}")
             return None
         stored = read_state(source)
         if found := _differences(stored, self.as_run(self.recorder.committed())):
-            raise InputError(f"cannot resume {claim.root}: the runs differ in {'; '.join(found)}")
-        claim.adopt()
-        if stored.settings.finished and source == claim.root:
+            raise InputError(f"cannot resume {writer.root}: the runs differ in {'; '.join(found)}")
+        writer.adopt()
+        if stored.settings.finished and source == writer.root:
             return Run(stored.records, stored.settings, _history_up_to(stored), stored.folder)
-        if source == claim.folder and stored.settings.steps:
+        if source == writer.folder and stored.settings.steps:
             self.recorder.restore(stored.records, stored.settings.steps)
             self.history = _history_up_to(stored)
         return None
 
     def update_if_due_within(self, seconds: float) -> None:
         """Make the next update now, if it would fall inside a batch that takes this long."""
-        if self.claim is not None and self._ticker.due_in() < seconds < self._ticker.seconds:
+        if self.writer is not None and self._ticker.due_in() < seconds < self._ticker.seconds:
             self._ticker.postpone()
             self.update()
 
@@ -96,10 +97,10 @@ class DrivenStream(Stream):
         """Write the finished run in place of the first pass's counts, and free the folder."""
         with self._lock:
             try:
-                if self.claim is not None and any(record.seen for record in run.records):
-                    write_final(run, self.claim, with_state)
+                if self.writer is not None and any(record.seen for record in run.records):
+                    self.writer.write_whole(run, with_state)
             except OSError as error:
-                failure = files.write_error(self.claim.root if self.claim else None, error)
+                failure = files.write_error(self.writer.root if self.writer else None, error)
                 if self._strict:
                     raise failure from error
                 warn(f"{failure}; the result is only in memory")
@@ -192,8 +193,8 @@ class Job:
         """Attach the visitors, and any rounding. Behind masks, they skip the dense prefix."""
         prefix = 0 if masks is None else self.dense_prefix
         with (
-            Tap(Positions(self.model, prefix), visitors),
-            Tap(Positions(self.model, prefix), masks) if masks else nullcontext(),
+            Hooks(Tokens(self.model, prefix), visitors),
+            Masks(self.model, masks, prefix) if masks else nullcontext(),
             rounding(self.model, self.sites, self.simulate),
         ):
             yield

@@ -55,14 +55,14 @@ class _Probe(Visitor):
     order = Order.MASK
 
     def __init__(self, mask: Mask, anchor: Tensor, masks: bool) -> None:
-        self.mask, self.anchor, self.masks = mask, anchor, masks
+        self.mask, self.anchor, self.masks, mask.is_training = mask, anchor, masks, True
         self.batch = 0  # its number
         self.sequences: list[_Sums] = []
 
     def before(self, x: Tensor, rows: Rows) -> Tensor:
         # Adding the anchor, a zero that requires grad, gives q, k and v separate gradients.
-        dropped = self.mask.dropped(x, rows)
-        own = (x - dropped if self.masks else x) + self.anchor
+        masked = self.mask.before(x, rows)
+        own, dropped = (masked if self.masks else x) + self.anchor, (x - masked).detach()
         if own.requires_grad:
             own.register_hook(lambda gradient: self._add(dropped.float(), rows, gradient.float()))
         return own

@@ -196,11 +196,11 @@ def test_of_two_that_are_as_fast_it_takes_the_one_that_loses_less():
 
 
 def test_a_calibration_that_was_interrupted_goes_on(source, tmp_path, monkeypatch):
-    def press(*_):
+    def press(*_, **__):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("sparsecal._calibration.calibrate.measure_sensitivities", press)
+        patch.setattr("sparsecal._tuning.allocate.measure_sensitivities", press)
         sparsecal.ship(source, data(), tmp_path / "out", weights="int8")
     frame = sparsecal.ship(source, data(), tmp_path / "out", weights="int8")
     assert sparsecal.load(frame.attrs["run"]).to_frame()["sensitivity"].notna().any()

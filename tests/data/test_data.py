@@ -18,7 +18,7 @@ import torch
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from sparsecal._data import CALIBRATION_TEXT, SCORING_TEXT, Source, formats, sample_windows
+from sparsecal._data import CALIBRATION_TEXT, SCORING_TEXT, Source, draw_windows, formats
 from sparsecal._errors import InputError, SparsecalWarning
 
 PROSE = CALIBRATION_TEXT.read_text(encoding="utf-8")
@@ -65,9 +65,8 @@ def write(path, content):
 
 def sample(tokenizer, *paths, count=10**6, length=32, sampling="first", seed=0, **options):
     source = Source(paths, **options)
-    return sample_windows(
-        source, tokenizer, count=count, length=length, sampling=sampling, seed=seed
-    )
+    drawing = {"count": count, "length": length, "sampling": sampling, "seed": seed}
+    return draw_windows(source, tokenizer, **drawing).ids
 
 
 def table(header=("id", "text"), delimiter=",", records=RECORDS):
@@ -106,7 +105,7 @@ def test_even_windows_follow_linspace(tokenizer, count):
     assert np.array_equal(windows, rows[picks])
 
 
-class Positions:
+class Tokens:
     """Reads "17 18 19" as [17, 18, 19], so that a window shows where it came from."""
 
     seen = 0
@@ -126,14 +125,14 @@ def test_random_windows_are_whole_apart_and_as_many_as_fit(tmp_path, seed):
     length, count = rng.choice([1, 5, 64, 300]), rng.choice([1, 4, 20, 200])
     total = rng.randint(length, rng.choice([1_000, 30_000]))
     path = numbers(tmp_path, total, gap=rng.choice([" ", "\n", " " * 30]))
-    windows = sample(Positions(), path, count=count, length=length, sampling="random", seed=seed)
+    windows = sample(Tokens(), path, count=count, length=length, sampling="random", seed=seed)
     assert windows.shape == (min(count, total // length), length)
     assert (np.diff(windows) == 1).all()
     assert len(np.unique(windows)) == windows.size
 
 
 def test_random_windows_are_seeded_spread_and_cheap(tmp_path):
-    path, counter = numbers(tmp_path, 10**6), Positions()
+    path, counter = numbers(tmp_path, 10**6), Tokens()
     first, again, other = (
         sample(counter, path, count=100, sampling="random", seed=seed) for seed in (1, 1, 2)
     )
@@ -380,7 +379,7 @@ def test_a_file_is_never_held_whole(tmp_path, name):
     path = write(tmp_path / name, content[name])
     tracemalloc.start()
     try:
-        sample(Positions(), path, count=4, sampling="random")
+        sample(Tokens(), path, count=4, sampling="random")
         assert tracemalloc.get_traced_memory()[1] < 2_000_000
     finally:
         tracemalloc.stop()

@@ -18,6 +18,7 @@ from decoding import (
     all_masked_by_hand,
     assert_nearly_all_close,
     build,
+    fused_obstacle,
     own_thresholds,
     step_by_step,
 )
@@ -26,7 +27,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import sparsecal
-from sparsecal._hf.kernels import fused_obstacle
 from sparsecal._hf.rounding import rounded_copy
 
 SDPA = transformers.AttentionInterface()["sdpa"]
@@ -162,10 +162,8 @@ def test_the_returned_cache_is_an_ordinary_one(pair):
 def test_a_returned_cache_holds_no_weight_and_is_only_read_by_a_copy():
     model, ids = build(), tokens(1, size=1, length=8)[0]
     with sparsecal.sparsify(model, own_thresholds(model), kernels=True):
-        cache, rows = (
-            step_by_step(model, ids, fused=True)[1],
-            weakref.ref(square(model).forward.rows),
-        )
+        cache = step_by_step(model, ids, fused=True)[1]
+        rows = weakref.ref(square(model).weight.untyped_storage())
     gc.collect()
     assert rows() is None
     before = [(type(layer), dict(vars(layer))) for layer in cache.layers]
@@ -225,8 +223,12 @@ def test_a_cache_of_another_form_never_reaches_the_kernel(pair, change):
     ],
 )
 def test_a_model_of_other_sizes_than_it_seems_never_reaches_the_kernel(change, reason):
-    change(model := build())
+    model, ids = build(), tokens(1, size=1, length=4)[0]
+    cache = step_by_step(model, ids)[1]
+    change(model)
     with sparsecal.sparsify(model, {"model.layers.0.mlp.up_proj": 0.1}, kernels=True):
+        with suppress(RuntimeError):  # torch refuses most of these too
+            model(ids[:, :1], **{CACHE_NAME: cache})
         assert reason in fused_obstacle(model)
 
 
@@ -310,7 +312,7 @@ CHANGES = {
     "attention function": lambda m: m.set_attn_implementation("sharper"),
 }
 FOLLOWED = {"new bias", "new data", "in place", "window", "kind of block", "epsilon", "scaling"}
-FOLLOWED |= {"frequencies", "depth"}
+FOLLOWED |= {"frequencies", "depth", "new weight", "transposed in place", "transposed data"}
 transformers.AttentionInterface.register(
     "sharper", lambda module, q, *rest, **options: SDPA(module, 3 * q, *rest, **options)
 )

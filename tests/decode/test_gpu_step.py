@@ -19,8 +19,7 @@ from decoding import (
 from support import masked_by_hand, tokens, with_biases
 
 import sparsecal
-from sparsecal._hf import kernels as accelerate
-from sparsecal._hf import trial
+from sparsecal._hf import kernels, trial
 
 triton = pytest.importorskip("triton")
 
@@ -32,9 +31,8 @@ runs = pytest.mark.skipif(DEVICE == "cpu" and not INTERPRETED, reason="runs in t
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
     if DEVICE == "cpu":
-        choose_sites = accelerate.choose_sites
-        monkeypatch.setattr(accelerate, "_wants_gpu_step", lambda _: True)
-        monkeypatch.setattr(accelerate, "choose_sites", lambda *given: choose_sites(*given[:3]))
+        monkeypatch.setattr(kernels.Kernels, "_wants_gpu_step", lambda _: True)
+        monkeypatch.setattr(kernels, "_is_on_device", lambda *_: True)
     monkeypatch.setattr(trial, "_seconds", lambda _: 1)
     with torch.no_grad():
         yield
@@ -101,15 +99,15 @@ def test_frequencies_that_change_in_place_past_the_original_context():
 
 FAULTS = {
     "off those of the model": lambda patch: patch.setattr(
-        "sparsecal._decode.gpu_step.attend", lambda *_: None
+        "sparsecal._engine.gpu.attend", lambda *_: None
     ),
     "masked product is wrong": lambda patch: patch.setattr(
-        "sparsecal._kernels.cuda.step.project", lambda out, *_: out.fill_(1)
+        "sparsecal._engine.gpu_kernels.project", lambda out, *_: out.fill_(1)
     ),
     "2.0 times as long": lambda patch: patch.setattr(
         trial, "_seconds", lambda _, times=[1, 2]: times.pop()
     ),
-    "halted": lambda patch: patch.setitem(sys.modules, "sparsecal._decode.gpu_step", None),
+    "halted": lambda patch: patch.setitem(sys.modules, "sparsecal._engine.gpu", None),
 }
 
 
@@ -135,8 +133,8 @@ def test_every_launch_compiles_for_a_gpu(monkeypatch):
     from triton.backends.compiler import GPUTarget
     from triton.runtime import JITFunction, driver
 
-    from sparsecal._engine.cache import Slots
-    from sparsecal._engine.gpu import GpuStep
+    from sparsecal._engine.gpu import GpuEngine
+    from sparsecal._hf.caches import SharedCache
 
     class NoDevice:
         get_current_device = get_current_stream = staticmethod(lambda *_: 0)
@@ -151,10 +149,12 @@ def test_every_launch_compiles_for_a_gpu(monkeypatch):
     model = build("qwen", attention_bias=True, num_hidden_layers=1, **sizes).bfloat16()
     plan = with_biases(sparsecal.calibrate(model, tokens(1)).plan())
     with sparsecal.sparsify(model, plan, kernels=True):
-        decoder = model.forward._reading.decoder
-        cache = step_by_step(model, tokens(1, 1, 3)[0])[1]
-        GpuStep(decoder)(3, decoder.turns(3)[0], Slots(cache.layers, decoder), False)
-    assert len(compiled) == 6
+        layers = step_by_step(model, tokens(1, 1, 4)[0])[1].layers
+        reader = model.forward._reading.reader
+        cache = SharedCache(layers, reader.decoder).own
+        compiled.clear()  # of the trial's launches
+        GpuEngine(reader.decoder).run([3], cache, reader.turns(4), dense=0)
+    assert [each.name for each in compiled] == ["_project", "_attend", *["_project"] * 4]
     products = [each.asm["ptx"] for each in compiled if each.name == "_project"]
     assert all("evict_first" in ptx and ".v4.b32" in ptx for ptx in products)  # 16 bytes a load
     (attention,) = (each.asm["ptx"] for each in compiled if each.name == "_attend")

@@ -19,10 +19,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import sparsecal
-from sparsecal._engine.product import product_with
-from sparsecal._hf import layers
-from sparsecal._hf import layers as layout
-from sparsecal._hf import products as long_product
+from sparsecal._hf import layers, products
 from sparsecal._hf.rounding import rounded_copy
 from sparsecal._model.sites import find_sites
 
@@ -34,13 +31,13 @@ pytestmark = pytest.mark.usefixtures("no_gradients")
 @pytest.fixture
 def calls(monkeypatch):
     """The shape of the input of each product that the CPU kernel did."""
-    seen = []
+    seen, real = [], products.sparse_product
 
     def watched(x, *arguments):
         seen.append(x.shape)
-        return product_with(x, *arguments)
+        return real(x, *arguments)
 
-    monkeypatch.setattr(layers, "product_with", watched)
+    monkeypatch.setattr(products, "sparse_product", watched)
     return seen
 
 
@@ -112,7 +109,7 @@ def test_a_learned_bias_is_added_outside_the_dense_prefix(length):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("count", [0, 1, 8, 9])
 def test_up_to_eight_tokens_take_the_kernel(dtype, count, calls, monkeypatch):
-    monkeypatch.setattr(long_product, "_WEIGHTS_AT_ONCE", 1000)
+    monkeypatch.setattr(products, "_WEIGHTS_AT_ONCE", 1000)
     layer, x = nn.Linear(40, 64, dtype=dtype), torch.randn(count, 40, dtype=dtype)
     x[:, 0] = 0.501 - 1e-3  # on the nearest bf16 to the threshold, and below the threshold
     masked = x.double() * (x.double().abs() >= 0.501)
@@ -165,7 +162,8 @@ def test_one_copy_while_on_and_the_same_model_after(family, mode):
     with mode(), sparsecal.sparsify(model, thresholds, kernels=True):
         assert_close(model.state_dict(), state, rtol=0, atol=0)
         assert model.lm_head.weight is model.get_input_embeddings().weight
-        assert model.lm_head.forward.rows.data_ptr() == model.lm_head.weight.data_ptr()
+        model(tokens(1)[0])
+        assert model.lm_head.weight.T.is_contiguous()
     assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert traits() == before
 
@@ -331,22 +329,23 @@ def test_a_bias_that_the_kernel_would_misread_takes_the_dense_product(bias, call
         ("scales", torch.Tensor.int),
     ],
 )
-def test_packed_weights_of_another_form_are_not_whole(name, change):
+def test_packed_weights_of_another_form_never_reach_a_kernel(name, change):
     layer = rounded_copy(network(), "int4")[0]
-    assert layer.is_whole()
+    layer(x := torch.randn(1, layer.in_features))
     setattr(layer, name, change(getattr(layer, name)))
-    assert not layer.is_whole()
+    with pytest.raises(RuntimeError):
+        layer(x)
 
 
 def test_a_failure_part_of_the_way_is_undone(monkeypatch):
-    model, real = network(), layout.transposed
+    model, real = network(), layers._flip
 
     def scarce(matrix):
         if len(matrix) == 40:
             raise MemoryError
         return real(matrix)
 
-    monkeypatch.setattr(layout, "transposed", scarce)
+    monkeypatch.setattr(layers, "_flip", scarce)
     with pytest.raises(MemoryError):
         sparsecal.sparsify(model, LIMITS, kernels=True)
     assert model[0].weight.is_contiguous()

@@ -99,21 +99,21 @@ def test_a_checkpoint_with_the_cache_off_or_stop_strings(tmp_path, cli, said):
         ("gpt2", lambda _: None, {}, "layer by layer", "GPT2LMHeadModel is of no family"),
         ("llama", lambda _: None, {"num_beams": 2}, "layer by layer", "beams"),
         ("llama", lambda _: None, {"use_cache": False}, "layer by layer", "use_cache=False"),
-        ("llama", lambda model: model.train(), {}, "dense", "training mode"),
+        ("llama", lambda model: model.train(), {}, "layer by layer", "dropout"),
         (
             "llama",  # as accelerate leaves it after training in bf16
-            lambda m: setattr(m, "forward", torch.autocast("cpu", enabled=False)(m.forward)),
+            lambda m: setattr(m, "forward", torch.autocast("cpu")(m.forward)),
             {},
             "layer by layer",
-            "the model has a forward of its own",
+            "autocast",
         ),
     ],
 )
 def test_a_loaded_model_that_misses_the_step_says_why_once(
     family, change, options, path, reason, tmp_path, said
 ):
-    model = sparsecal.load_model(exported(tiny(family), tmp_path), device="cpu")
-    change(model)
+    folder = exported(tiny(family, attention_dropout=0.1), tmp_path)
+    change(model := sparsecal.load_model(folder, device="cpu"))
     model(IDS)
     assert not said()
     assert [path_of(model, **options) for _ in range(2)] == [path] * 2

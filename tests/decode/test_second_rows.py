@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import sparsecal
 from sparsecal._engine import prompt
-from sparsecal._hf import products as long_product
+from sparsecal._hf import products
 from sparsecal._hf.products import weights_of
 from sparsecal._hf.rounded import PackedLinear
 from sparsecal._hf.rounding import rounded_copy
@@ -98,14 +98,16 @@ def test_plain_weights_read_the_bits_of_their_dtype(family, dtype):
 @pytest.mark.parametrize("has_amx", [False, True])
 @pytest.mark.parametrize("count", [1, 4, 9, 70])
 def test_a_16_bit_prompt_takes_the_fastest_product(weights, has_amx, count, monkeypatch):
-    taken, real = [], prompt.prompt_product
-    monkeypatch.setattr(long_product, "_HAS_AMX", has_amx)
-    monkeypatch.setattr(prompt, "prompt_product", lambda *given: taken.append(1) or real(*given))
+    taken, real = [], products.prompt_product
+    monkeypatch.setattr(products, "_HAS_AMX", has_amx)
+    monkeypatch.setattr(products, "prompt_product", lambda *given: taken.append(1) or real(*given))
     layer = rounded_copy(torch.nn.Sequential(torch.nn.Linear(300, 200)).bfloat16(), weights)[0]
     x = torch.randn(count, 300).bfloat16()
     expected = x.float() @ rows_of(layer).sum(0) + layer.bias
     assert (layer(x) - expected).norm() < 4e-3 * expected.norm()
-    assert bool(taken) == (bool(prompt.DTYPES) and count > 1 and not (has_amx and count == 70))
+    assert bool(taken) == (
+        prompt.takes(products.FORMATS[x.dtype]) and count > 1 and not (has_amx and count == 70)
+    )
 
 
 @each_width

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from sparsecal._masking.mask import neighbours
-from sparsecal._masking.sums import ZeroCounter
+from sparsecal._masking.zeros import ZeroCounter
 from sparsecal._model.sites import find_sites
 from sparsecal._model.tokens import Rows
 
@@ -28,4 +28,4 @@ def test_a_threshold_lies_between_two_neighbours_of_the_dtype(dtype, value):
 def test_nan_is_no_zero():
     counter = ZeroCounter(find_sites(nn.Linear(4, 1))[0])
     counter.before(torch.tensor([[0, -0.0, math.nan, 1e-40]]), Rows())
-    assert counter.totals[:, 1].tolist() == [2, 4]
+    assert counter.totals[:, 0].tolist() == [2, 4]

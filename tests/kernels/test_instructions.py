@@ -9,8 +9,7 @@ import torch
 from llvmlite import binding, ir
 
 from sparsecal._engine import panels, passes
-from sparsecal._engine import rounding as packing
-from sparsecal._hf.products import weights_of
+from sparsecal._hf.products import pack, weights_of
 from sparsecal._jit import simd, vectors
 from sparsecal._jit.vectors import F32, I16, I32, I64
 from sparsecal._widths import WIDTHS
@@ -62,7 +61,7 @@ def lanes(request, monkeypatch):
 
 
 def unscaled(inputs, outputs, width):
-    rows, _ = packing.pack(torch.randn(outputs, inputs), width)
+    rows, _ = pack(torch.randn(outputs, inputs), width)
     ones = torch.ones(outputs).bfloat16().view(torch.int16)
     return rows, weights_of(rows, ones, torch.arange(outputs))
 

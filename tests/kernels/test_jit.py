@@ -39,10 +39,11 @@ print(outer(), len(outer.stats.cache_hits))
 @pytest.fixture
 def folder(tmp_path):
     """A folder of kernels in which one calls another across files."""
-    shutil.copy(jit.__file__, tmp_path)
-    (tmp_path / "callee.py").write_text("from jit import helper\n@helper\ndef inner(): return 1\n")
-    (tmp_path / "caller.py").write_text(CALLER)
-    return tmp_path
+    (folder := tmp_path / "_jit").mkdir()
+    shutil.copy(jit.__file__, folder / "jit.py")
+    (folder / "callee.py").write_text("from jit import helper\n@helper\ndef inner(): return 1\n")
+    (folder / "caller.py").write_text(CALLER)
+    return folder
 
 
 def run(folder, **variables):
@@ -84,8 +85,11 @@ def test_it_compiles_where_no_cache_can_be_written(folder):
 
 
 def test_windows_is_asked_for_the_dll_by_name_since_conda_keeps_it_elsewhere(monkeypatch):
-    monkeypatch.setattr(ctypes, "CDLL", Path)
-    assert threads.torch_library("win32") == Path("torch_cpu.dll")
+    asked, library = [], ctypes.CDLL(torch._C.__file__)
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: asked.append(name) or library)
+    monkeypatch.setattr(sys, "platform", "win32")
+    threads.share_threads_with(torch)
+    assert asked == ["torch_cpu.dll"]
 
 
 def test_python_may_not_call_a_kernel_that_returns_an_array():

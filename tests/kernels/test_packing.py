@@ -8,19 +8,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sparsecal._engine import prompt
-from sparsecal._engine import rounding as packing
-from sparsecal._engine import tiles as unpacking
-from sparsecal._engine.product import sparse_product
+from sparsecal._engine.decoder import Matrix
 from sparsecal._engine.rounding import round_weight
-from sparsecal._hf.products import weights_of
+from sparsecal._hf.products import FORMATS, pack, prompt_product, sparse_product, unpack, weights_of
 from sparsecal._widths import WIDTHS
 
+DTYPES = [dtype for dtype, like in FORMATS.items() if prompt.takes(like)]
 every_width = pytest.mark.parametrize("width", WIDTHS.values(), ids=WIDTHS)
-on_x86 = pytest.mark.skipif(not prompt.DTYPES, reason="the prompt's kernel needs AVX2")
+on_x86 = pytest.mark.skipif(not DTYPES, reason="the prompt's kernel needs AVX2")
 
 
 def as_documented(rows, scales, bits):
-    """The weights [inputs, outputs], read the way that docs/shipping.md describes."""
+    """The weights [inputs, outputs], read the way that docs/formats.md describes."""
     stored = rows.view(len(rows), -1, 16 * bits + 8)
     steps = stored[..., -8:].contiguous().view(torch.bfloat16).double()
     output = torch.arange(128)
@@ -35,7 +34,7 @@ def as_documented(rows, scales, bits):
 
 def summed(weight, width):
     """The weight as it is after rounding, with each input's rows added up."""
-    rows = as_documented(*packing.pack(weight, width), width.bits)
+    rows = as_documented(*pack(weight, width), width.bits)
     return rows.view(-1, *weight.T.shape).sum(0).T
 
 
@@ -43,13 +42,17 @@ def summed(weight, width):
 @settings(max_examples=15)
 @given(outputs=st.integers(1, 1300), inputs=st.integers(1, 150))
 def test_packing_stores_what_rounding_chose_and_every_reader_finds_it(width, outputs, inputs):
-    levels, steps, scales = round_weight(weight := torch.randn(outputs, inputs), width)
+    weight = torch.randn(outputs, inputs)
+    levels, steps, scales = map(
+        torch.from_numpy, round_weight(weight, FORMATS[weight.dtype], width)
+    )
+    steps, scales = steps.view(torch.bfloat16), scales.view(torch.bfloat16)
     chosen = (levels * steps.float().repeat(1, 1, 1, 32, 1)).permute(0, 2, 4, 1, 3)
     chosen = (chosen.flatten(3).flatten(1, 2)[:, :inputs, :outputs] * scales).flatten(0, 1)
-    packed = packing.pack(weight, width)
+    packed = pack(weight, width)
     assert torch.equal(as_documented(*packed, width.bits).float(), chosen)
     assert torch.equal(weights_of(*packed, torch.arange(outputs)), chosen)
-    assert torch.equal(unpacking.unpack(*packed, 0, outputs), chosen)
+    assert torch.equal(unpack(*packed, 0, outputs), chosen)
 
 
 @every_width
@@ -61,9 +64,9 @@ def test_packing_stores_what_rounding_chose_and_every_reader_finds_it(width, out
     second=st.sampled_from([(0.0, 0.0), (1.2, 0.0), (9.0, 0.0), (0.0, 1.3)]),
 )
 def test_the_product_follows_the_rule(width, outputs, inputs, tokens, second):
-    packed, x = packing.pack(torch.randn(outputs, inputs), width), torch.randn(tokens, inputs)
+    packed, x = pack(torch.randn(outputs, inputs), width), torch.randn(tokens, inputs)
     dense = torch.rand(tokens, 1) < 0.3
-    got = sparse_product(x, dense[:, 0], *packed, None, None, 0.5, 1.5, *second)
+    got = sparse_product(x, Matrix(inputs, *packed, None, None, 0.5, 1.5, *second), dense[:, 0])
     first = (x * (dense | (x.abs() >= 0.5))).clamp(-1.5, 1.5)
     is_large = first.abs() >= second[0] + second[1] * first.abs().mean(1, keepdim=True)
     both = torch.cat([first, first * (dense | is_large)][: width.rows_per_input], 1)
@@ -75,14 +78,14 @@ def test_the_product_follows_the_rule(width, outputs, inputs, tokens, second):
 
 @on_x86
 @every_width
-@pytest.mark.parametrize("dtype", prompt.DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     ("tokens", "inputs", "outputs"), [(1, 1, 9), (7, 255, 128), (13, 513, 700), (520, 40, 130)]
 )
 def test_the_prompts_product_is_the_dense_one(width, dtype, tokens, inputs, outputs):
     weight, bias = torch.randn(outputs, inputs), torch.randn(outputs, dtype=dtype)
     x = (torch.randn(tokens, inputs) * torch.logspace(-2, 2, tokens)[:, None]).to(dtype)
-    got = prompt.prompt_product(x, *packing.pack(weight, width), bias)
+    got = prompt_product(x, Matrix(inputs, *pack(weight, width), bias))
     expected = x.double() @ summed(weight, width).T + bias
     rounding = (expected.to(dtype) - expected).norm(dim=1)
     assert ((got - expected).norm(dim=1) <= 1e-3 * expected.norm(dim=1) + rounding).all()
@@ -91,25 +94,25 @@ def test_the_prompts_product_is_the_dense_one(width, dtype, tokens, inputs, outp
 @every_width
 @pytest.mark.parametrize("size", [1e-12, 1 - 2**-24, 1e25])
 def test_the_largest_levels_and_factors_do_not_overflow(width, size):
-    rows, scales = packing.pack(torch.ones(128, 256), width)
+    rows, scales = pack(torch.ones(128, 256), width)
     rows[:, -8:] = torch.ones(4).bfloat16().view(torch.uint8)
     for byte in (0, 0xFF):
         rows[:, :-8], x = byte, torch.tensor([[size] * 256, [-size] * 256])
         weights = as_documented(rows, scales, width.bits).view(-1, 256, 128).sum(0)
-        got = sparse_product(x, None, rows, scales, None, None, 0.0, math.inf)
+        got = sparse_product(x, Matrix(256, rows, scales))
         torch.testing.assert_close(got.double(), x.double() @ weights, rtol=1e-4, atol=0)
-        if prompt.DTYPES:
-            got = prompt.prompt_product(x := x.bfloat16(), rows, scales, None)
+        if DTYPES:
+            got = prompt_product(x := x.bfloat16(), Matrix(256, rows, scales))
             torch.testing.assert_close(got.double(), x.double() @ weights, rtol=2**-8, atol=0)
 
 
 @every_width
 @pytest.mark.parametrize("special", [math.nan, math.inf])
 def test_an_input_that_is_not_finite_spoils_its_own_token_only(width, special):
-    packed, x = packing.pack(torch.randn(200, 90), width), torch.randn(3, 90)
+    packed, x = pack(torch.randn(200, 90), width), torch.randn(3, 90)
     x[1, 7], x[2] = special, 0
-    products = [sparse_product(x, None, *packed, None, None, 0.5, math.inf)]
-    products += [prompt.prompt_product(x.to(dtype), *packed, None) for dtype in prompt.DTYPES]
+    products = [sparse_product(x, Matrix(90, *packed, threshold=0.5))]
+    products += [prompt_product(x.to(dtype), Matrix(90, *packed)) for dtype in DTYPES]
     for y in products:
         assert y[0].isfinite().all() and not y[1].isfinite().any() and not y[2].any()
 
@@ -137,7 +140,7 @@ def test_outputs_of_any_size_are_rounded_better_than_by_q4_0(dtype):
 
 def test_the_first_rows_of_two_are_those_of_int4():
     weight = torch.randn(200, 90)
-    one, two = (packing.pack(weight, WIDTHS[name])[0] for name in ("int4", "int4+4"))
+    one, two = (pack(weight, WIDTHS[name])[0] for name in ("int4", "int4+4"))
     assert torch.equal(two[:90], one)
 
 
@@ -145,7 +148,7 @@ def test_the_first_rows_of_two_are_those_of_int4():
 def test_zeros_stay_zero_and_what_is_not_finite_shows_in_its_scale(width):
     weight = torch.randn(40, 70)
     weight[3], weight[:, 5], weight[7, 1], weight[8, 2] = 0, 0, math.nan, math.inf
-    finite = packing.pack(weight, width)[1].view(torch.bfloat16).isfinite()
+    finite = pack(weight, width)[1].view(torch.bfloat16).isfinite()
     assert (~finite).nonzero().flatten().tolist() == [7, 8]
     rounded = summed(weight, width)[finite]
     assert not rounded[weight[finite] == 0].any() and rounded.isfinite().all()
@@ -153,16 +156,18 @@ def test_zeros_stay_zero_and_what_is_not_finite_shows_in_its_scale(width):
 
 @every_width
 def test_a_row_that_no_input_needs_is_not_read_and_nor_are_its_steps(width):
-    (rows, scales), x = packing.pack(torch.randn(200, 90), width), torch.randn(1, 90)
+    (rows, scales), x = pack(torch.randn(200, 90), width), torch.randn(1, 90)
     unused = torch.cat([x.T.abs() < 0.5, x.T.abs() < 1.5][: width.rows_per_input])
     poisoned = rows.masked_fill(unused, 0xFF)  # as a step, that is NaN
     limits = 0.5, math.inf, 1.5
-    products = (sparse_product(x, None, r, scales, None, None, *limits) for r in (rows, poisoned))
+    products = (
+        sparse_product(x, Matrix(90, r, scales, None, None, *limits)) for r in (rows, poisoned)
+    )
     assert torch.equal(*products)
 
 
 def test_an_id_outside_the_vocabulary_is_refused():
-    packed = packing.pack(torch.randn(5, 4), WIDTHS["int8"])
+    packed = pack(torch.randn(5, 4), WIDTHS["int8"])
     for wrong in (-1, 5):
         with pytest.raises((IndexError, RuntimeError), match=r"out of (range|DATA bounds)"):
             weights_of(*packed, torch.tensor([wrong]))

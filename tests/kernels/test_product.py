@@ -7,14 +7,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sparsecal._engine.product import MAX_TOKENS, sparse_product, sparse_product_op, transposed
-from sparsecal._jit.simd import FORMATS
+from sparsecal._engine.decoder import Matrix
+from sparsecal._engine.product import MAX_TOKENS
+from sparsecal._hf.products import FORMATS, allocate, sparse_product
 
 every_dtype = pytest.mark.parametrize("dtype", FORMATS, ids=str)
 
 
 def run(x, rows, bias=None, correction=None, dense=None, threshold=0.5, bound=math.inf):
-    return sparse_product(x, dense, rows, None, bias, correction, threshold, bound)
+    return sparse_product(
+        x, Matrix(len(rows), rows, None, bias, correction, threshold, bound), dense
+    )
 
 
 def check(x, rows, bias=None, correction=None, dense=None, threshold=0.5, bound=math.inf):
@@ -108,16 +111,14 @@ def test_sums_are_rounded_as_torch_rounds(dtype):
 def test_the_op_traces_into_one_graph():
     x, rows = torch.randn(2, 30), torch.randn(30, 40)
     compiled = torch.compile(
-        lambda x: sparse_product_op(x, None, rows, None, None, None, 0.5, math.inf) + 1,
+        lambda x: torch.ops.sparsecal.sparse_product(x, rows, None) + 1,
         fullgraph=True,
         backend="aot_eager",
     )
-    torch.testing.assert_close(compiled(x), x.where(x.abs() >= 0.5, 0) @ rows + 1)
+    torch.testing.assert_close(compiled(x), x @ rows + 1)
 
 
 @every_dtype
-def test_transposed_is_contiguous_and_aligned(dtype):
-    matrix = torch.randn(7, 13, dtype=dtype)
-    rows = transposed(matrix)
-    assert rows.equal(matrix.T)
-    assert (rows.stride(), rows.data_ptr() % 64) == ((7, 1), 0)
+def test_rows_are_allocated_on_cache_lines(dtype):
+    rows = allocate((13, 7), dtype)
+    assert (rows.dtype, rows.stride(), rows.data_ptr() % 64) == (dtype, (7, 1), 0)

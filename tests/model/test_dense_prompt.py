@@ -47,7 +47,7 @@ def test_generating_and_replaying_agree_and_the_first_token_is_the_dense_models(
             if is_seq2seq
             else {"input_ids": ids}
         )
-        unmasked = model(**batch).logits[0, -9:]
+        unmasked = model(**batch, use_cache=True).logits[0, -9:]
         with as_if_decoded(torch.arange(ids.shape[1])[None] >= ids.shape[1] - 8):
             replayed = model(**batch).logits[0, -9:]
     assert_close(out.logits[0], dense[0])

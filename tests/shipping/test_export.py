@@ -18,9 +18,9 @@ from torch.testing import assert_close
 
 import sparsecal
 from sparsecal import InputError
+from sparsecal._hf import loading
 from sparsecal._hf.rounding import packed_weights, rounded_copy
-from sparsecal._shipping import export as trial
-from sparsecal._shipping import export as write
+from sparsecal._shipping import write
 
 IDS = tokens(1, size=1, length=12)[0]
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "export_v1"
@@ -79,7 +79,8 @@ def test_save_pretrained_writes_the_same_kind_of_folder(exported, tmp_path, weig
     first = sparsecal.load_model(folder := exported(weights), device="cpu")
     first.save_pretrained(again := tmp_path / "again")
     assert {path.name for path in folder.iterdir()} - {path.name for path in again.iterdir()} == {
-        "README.md"
+        "README.md",
+        "engine.json",
     }
     second = sparsecal.load_model(again, device="cpu")
     assert torch.equal(first(IDS).logits, second(IDS).logits)
@@ -309,7 +310,10 @@ def test_the_next_export_removes_what_a_killed_one_left(model, plan, tmp_path):
     for _ in ("a new folder", "over an old one"):
         if not (child := os.fork()):
             write.card = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
-            sparsecal.export_hf(model, plan, tmp_path / "out", overwrite=True)
+            try:
+                sparsecal.export_hf(model, plan, tmp_path / "out", overwrite=True)
+            finally:
+                os._exit(1)  # or the child would go on to run the other tests
         os.waitpid(child, 0)
         assert list(tmp_path.rglob(".sparsecal*/*.safetensors"))
         sparsecal.export_hf(model, plan, tmp_path / "out", overwrite=True)
@@ -323,11 +327,11 @@ def test_an_export_that_is_still_running_is_left_alone(model, plan, tmp_path):
 
 
 def test_a_folder_that_loads_as_another_model_is_not_handed_on(model, plan, tmp_path, monkeypatch):
-    def scrambled(*given, real=trial.open_export, **options):
+    def scrambled(*given, real=loading.open_export, **options):
         (loaded := real(*given, **options)).model.norm.weight.neg_()
         return loaded
 
-    monkeypatch.setattr(trial, "open_export", scrambled)
+    monkeypatch.setattr(loading, "open_export", scrambled)
     with pytest.raises(InputError, match="other outputs"):
         sparsecal.export_hf(model, plan, tmp_path / "out")
     assert not list(tmp_path.iterdir())

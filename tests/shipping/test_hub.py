@@ -84,7 +84,7 @@ models = [load("me/private", revision=each, token="made-up") for each in ("old",
 models.append(load("me/open", revision="old"))
 models.append(load("me/open", quantization_config=None))
 import sparsecal
-from sparsecal._loaded.state import plan_in
+from sparsecal._hf.loaded import plan_in
 models.append(sparsecal.load_model("me/open"))
 print(json.dumps([plan_in(each).thresholds() for each in models]))
 """

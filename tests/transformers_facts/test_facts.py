@@ -1,4 +1,4 @@
-"""What sparsecal/_transformers/ assumes. If one fails, a release of transformers has changed it."""
+"""What sparsecal assumes of transformers. If one fails, a new release has changed it."""
 
 import inspect
 import re
@@ -13,10 +13,9 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 import sparsecal
 from sparsecal._hf import auto, families
-from sparsecal._hf import calls as caches
-from sparsecal._hf.calls import example_for
+from sparsecal._hf.caches import cache_obstacle
+from sparsecal._hf.calls import causal_output, example_for
 from sparsecal._hf.describe import step_modules
-from sparsecal._hf.loading import Loader
 from sparsecal._model import transformers as experts
 from sparsecal._model import transformers as models
 
@@ -29,7 +28,8 @@ def test_no_other_folder_names_a_module_inside_transformers():
     root = Path(sparsecal.__file__).parent
     pattern = re.compile(r"""(from |import |["'])transformers\.[a-z]""")
     naming = {path for path in root.rglob("*.py") if pattern.search(path.read_text("utf-8"))}
-    assert {path.parent.name for path in naming} == {"_transformers"}
+    outside = {path.name for path in naming if path.parent.name != "_hf"}
+    assert outside <= {"transformers.py"}  # the little that measuring needs
 
 
 def test_models_and_conv1d_are_where_they_were():
@@ -82,27 +82,26 @@ def test_a_family_is_made_of_the_parts_that_the_fused_step_knows(family):
 
 @pytest.mark.parametrize("window", [None, 4])
 def test_a_dynamic_cache_is_its_tensors_and_a_count(window):
-    model, (kind, name) = tiny("mistral", sliding_window=window), caches.causal_output()
+    model, (kind, name) = tiny("mistral", sliding_window=window), causal_output()
     output, filled = model(IDS[:, :8]), model(IDS[:, :2])[name]
     cache = output[name]
-    assert type(output) is kind and caches.is_plain_dynamic(cache) and not caches.is_static(cache)
-    assert caches.length_of(cache) == 8 and caches.kept_by(cache.layers[0]) == window
+    assert type(output) is kind and cache_obstacle(cache) is None
     assert cache.layers[0].keys.shape[2] == (window - 1 if window else 8)
-    caches.fill_layers(filled.layers, caches.tensors_in(cache.layers), 8)
+    for own, other in zip(filled.layers, cache.layers, strict=True):
+        own.keys, own.values, own.cumulative_length = other.keys, other.values, 8
     assert torch.equal(*(model(IDS[:, 8:], **{name: each}).logits for each in (cache, filled)))
 
 
 def test_other_caches():
-    static = transformers.StaticCache(tiny("llama").config, 16)
-    assert caches.is_static(static) and not caches.is_plain_dynamic(static)
-    assert caches.length_of(caches.cache_in(tiny("mamba")(IDS, use_cache=True))) > 0
+    assert "StaticCache" in cache_obstacle(transformers.StaticCache(tiny("llama").config, 16))
+    assert models.length_of(models.cache_in(tiny("mamba")(IDS, use_cache=True))) > 0
 
 
 def test_generate_says_how_many_tokens_are_new_and_passes_a_cache_from_the_start():
     model, seen = tiny("llama"), []
     model.register_forward_pre_hook(lambda _, __, given: seen.append(given), with_kwargs=True)
     model.generate(IDS, max_new_tokens=1)
-    assert caches.cache_in(seen[0]) is not None
+    assert models.cache_in(seen[0]) is not None
     assert (
         "next_sequence_length" in inspect.signature(model.prepare_inputs_for_generation).parameters
     )
@@ -131,25 +130,6 @@ def test_llama_4_stacks_its_experts():
     with torch.device("meta"):
         model = transformers.Llama4ForCausalLM(transformers.Llama4TextConfig(num_hidden_layers=1))
     assert any(map(experts.is_stacked, model.modules()))
-
-
-def test_a_quantizer_is_called_around_the_weights_and_leaves(tmp_path):
-    seen = []
-
-    class Probe(Loader):
-        def prepare(self, model, files):
-            seen.append((model.device.type, [file.name for file in files], self.options["number"]))
-
-        def finish(self, model):
-            seen.append(model.device.type)
-
-    Probe.register("probe")
-    tiny("llama", quantization_config={"quant_method": "probe", "number": 7}).save_pretrained(
-        tmp_path
-    )
-    model = transformers.LlamaForCausalLM.from_pretrained(tmp_path).half()
-    assert seen == [("meta", ["model.safetensors"], 7), "cpu"]
-    assert not (hasattr(model, "hf_quantizer") or hasattr(model.config, "quantization_config"))
 
 
 def test_a_false_name_for_the_weights_is_printed(tmp_path):

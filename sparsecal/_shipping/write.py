@@ -2,18 +2,22 @@
 
 import re
 import shutil
+from bisect import bisect_right
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from sparsecal._engine.decoder import NotCoveredError, check_shapes
+from sparsecal._engine.folder import Stored, header_of, write_description
 from sparsecal._errors import InputError, is_a, warn
 from sparsecal._hf.auto import opens_as_causal
 from sparsecal._hf.calls import example_for, keeping_weights, undo_rescaling
 from sparsecal._hf.config import add_companions, options_in, update_config_file
-from sparsecal._hf.loaded import dense_copy, make_sparse, plan_in, runtime_of
-from sparsecal._hf.loading import open_export
+from sparsecal._hf.describe import Reader
+from sparsecal._hf.loaded import dense_copy, make_sparse, own_masks, plan_in
 from sparsecal._hf.rounding import rounded_copy, state_size
 from sparsecal._masking.resolve import PlanSource, resolve_plan
 from sparsecal._model.batches import evaluating, forward
@@ -22,8 +26,8 @@ from sparsecal._model.outputs import main_output
 from sparsecal._model.sites import find_sites, rounded_to
 from sparsecal._model.transformers import is_transformers_model
 from sparsecal._model.wrappers import unwrap
+from sparsecal._run.exports import MANIFEST, check_destination, checksum
 from sparsecal._run.files import PathLike, as_path
-from sparsecal._run.manifest import MANIFEST, check_destination, checksum
 from sparsecal._shipping.card import card, hub_id
 from sparsecal._shipping.staging import staged
 from sparsecal._widths import Weights, check_weights
@@ -89,8 +93,11 @@ def write_export(
         add_companions(original.name_or_path, staging)
         if not any([*staging.glob("tokenizer*"), *staging.glob("*processor_config.json")]):
             warn("no tokenizer was found for the model, so the folder has none: pass tokenizer=")
-        type(saved).save_pretrained(saved, staging, max_shard_size=max_shard_size)
+        # Under the modules' own names, by which the engine finds its arrays.
+        saved.save_pretrained(staging, max_shard_size=max_shard_size, save_original_format=False)
         _seal(staging, saved, original)
+        with suppress(NotCoveredError):  # the card says why
+            _describe_for_engine(staging, saved)
         (staging / "README.md").write_text(card(original, saved, plan) + evidence, "utf-8")
         try_folder(staging, saved)
 
@@ -109,6 +116,21 @@ def _seal(folder: Path, model: Any, original: Any) -> None:
     update_config_file(folder, quantization_config=options)
     for path in files:  # written for their owner's eyes only
         shutil.copymode(folder / MANIFEST, path)
+
+
+def _describe_for_engine(folder: Path, model: Any) -> None:
+    in_files = {name for path in folder.glob("*.safetensors") for name in header_of(path)[0]}
+    state = [(t.data_ptr(), name, t) for name, t in model.state_dict().items() if name in in_files]
+    state.sort(key=lambda each: each[0])
+
+    def locate(array: Any) -> Stored:
+        start, name, _ = state[bisect_right(state, array.data_ptr(), key=lambda each: each[0]) - 1]
+        strides = [stride * array.itemsize for stride in array.stride()]
+        return Stored(name, array.data_ptr() - start, array.itemsize, list(array.shape), strides)
+
+    decoder = Reader(model, own_masks(model), plan_in(model).dense_prefix).decoder
+    check_shapes(decoder)
+    write_description(folder, decoder, locate)
 
 
 def exportable(model: nn.Module) -> Any:
@@ -132,9 +154,7 @@ _TOLERANCE = 0.25
 
 
 def _output(model: Any) -> torch.Tensor:
-    runtime = runtime_of(model)
-    assert runtime is not None
-    runtime.configure(model, runtime.dense_prefix, kernels=False)  # they would copy the weights
+    make_sparse(model, plan_in(model), kernels=False)  # they would copy the weights
     example = example_for(model)
     if example is None:
         raise NotImplementedError(f"no {model.main_input_name} can be made up")
@@ -145,6 +165,8 @@ def _output(model: Any) -> torch.Tensor:
 def try_folder(folder: Path, model: Any) -> None:
     """`model` is the sparse model that was saved there."""
     from transformers import AutoModelForCausalLM
+
+    from sparsecal._hf.loading import open_export
 
     name = type(model).__name__
     try:

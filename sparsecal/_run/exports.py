@@ -1,4 +1,4 @@
-"""sparsecal.json: what marks a folder as an exported model. docs/shipping.md has the format."""
+"""sparsecal.json: what marks a folder as an exported model. docs/formats.md has the format."""
 
 import json
 import zlib
@@ -15,17 +15,13 @@ METHOD = "sparsecal"  # the `quant_method` in an exported config
 MANIFEST = "sparsecal.json"
 CODE_FILE = "configuration_sparsecal.py"
 STAGING = ".sparsecal-unfinished-"  # how the folder of an export that is being written begins
-VERSION = 2
+VERSION = 3
 _VERSION_1_FILES = [
     *("README.md", "generation_config.json", "chat_template.jinja", "merges.txt"),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt"),
     *("special_tokens_map.json", "added_tokens.json"),
 ]
 _MAX_BYTES = 1 << 30  # the plan of 30,000 layers with learned biases takes half of this
-
-
-class Origin:
-    """Only pickles of release 3060e90 hold one."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,104 @@
+"""The engine by itself, made from an exported folder's files."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from decoding import (
+    FAMILIES,
+    all_masked_by_hand,
+    assert_nearly_all_close,
+    build,
+    own_thresholds,
+    step_by_step,
+)
+from support import tokens
+
+import sparsecal
+from sparsecal._engine.decoder import NotCoveredError
+from sparsecal._engine.folder import open_engine
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:no tokenizer"),
+    pytest.mark.usefixtures("no_gradients"),
+]
+IDS = tokens(1, 1, 120)[0]
+
+
+def decoded(engine, prompt, ids=IDS):
+    cache, ids = engine.new_cache(), ids[0].tolist()
+    logits = [engine.prefill(ids[:prompt], cache), *(engine.step(t, cache) for t in ids[prompt:])]
+    return torch.from_numpy(np.stack(logits))
+
+
+def exported(folder, weights, dtype=torch.bfloat16, **options):
+    model = build(tie_word_embeddings=True).to(dtype)
+    plan = sparsecal.calibrate(model, tokens(), sparsity=0.3).plan(dense_prefix="prompt")
+    return sparsecal.export_hf(model, plan, folder, weights, **options)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_prompt_and_steps_give_the_logits_of_masks_made_by_hand(name, tmp_path):
+    family, changes = FAMILIES[name]
+    model = build(family, **changes)
+    thresholds = own_thresholds(model)
+    engine = open_engine(sparsecal.export_hf(model, thresholds, tmp_path))
+    with all_masked_by_hand(model, thresholds):
+        expected = model(IDS).logits[0]
+    assert_nearly_all_close(decoded(engine, prompt=50), expected[49:])
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4", "int4+4"])
+def test_rounded_weights_in_shards_give_the_logits_of_the_loaded_model(weights, tmp_path):
+    folder = exported(tmp_path, weights, torch.float32, max_shard_size="20KB")
+    expected = step_by_step(sparsecal.load_model(folder), IDS, prompt=50)[0]
+    assert_nearly_all_close(decoded(open_engine(folder), prompt=50), expected)
+
+
+@pytest.mark.parametrize("length", [1, 7, 50, 600])
+def test_a_prompt_of_any_length_gives_the_logits_of_the_loaded_model(length, tmp_path):
+    folder, ids = exported(tmp_path, "int4+4"), tokens(1, 1, length)[0]
+    expected = sparsecal.load_model(folder, dtype="fp32")(ids, logits_to_keep=1).logits[0]
+    assert (decoded(open_engine(folder), length, ids) - expected).norm() < 0.05 * expected.norm()
+
+
+def test_it_needs_neither_torch_nor_transformers_and_maps_its_weights(tmp_path):
+    program = """
+import json, pathlib, sys
+import numpy as np
+from sparsecal._engine.folder import open_engine
+
+engine = open_engine(pathlib.Path(sys.argv[1]))
+engine.prefill([3, 4, 5], cache := engine.new_cache())
+logits, rows = engine.step(6, cache), engine.decoder.blocks[1].out.rows
+while isinstance(rows, np.ndarray):
+    rows = rows.base
+heavy = sorted({"torch", "transformers"} & set(sys.modules))
+print(json.dumps([heavy, type(rows).__name__, logits.tolist()]))
+"""
+    command = [sys.executable, "-c", program, folder := exported(tmp_path, "int4+4")]
+    heavy, owner, logits = json.loads(subprocess.check_output(command))
+    assert (heavy, owner) == ([], "mmap")
+    assert logits == decoded(open_engine(folder), 3, torch.tensor([[3, 4, 5, 6]]))[1].tolist()
+
+
+def test_what_it_cannot_do_is_refused(tmp_path):
+    engine = open_engine(folder := exported(tmp_path, "int8"))
+    with pytest.raises(IndexError, match="vocabulary"):
+        engine.step(97, engine.new_cache())
+    with pytest.raises(sparsecal.InputError, match="context is 1,024"):
+        engine.prefill([3] * 1025, engine.new_cache())
+    with pytest.warns(sparsecal.SparsecalWarning, match="card"):
+        sparsecal.load_model(folder).save_pretrained(folder)
+    with pytest.raises(NotCoveredError, match="saved again"):
+        open_engine(folder)
+
+
+def test_a_file_that_is_cut_short_is_refused(tmp_path):
+    weights = exported(tmp_path, "int8") / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-2000])
+    with pytest.raises(sparsecal.InputError, match="damaged"):
+        open_engine(tmp_path)
