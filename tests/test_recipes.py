@@ -1,4 +1,4 @@
-"""Runs the code of docs/recipes.md, with tiny models in place of those that it names."""
+"""Runs the whole examples in the docs, with tiny models in place of those that they name."""
 
 import json
 import re
@@ -14,9 +14,15 @@ from chats import chat_checkpoint, chat_tokenizer
 import sparsecal
 
 ROOT = Path(__file__).parents[1]
-SHIP, TUNE, SPEECH = re.findall(
-    r"```\w+\n(.*?)```", (ROOT / "docs" / "recipes.md").read_text("utf-8"), re.DOTALL
-)
+
+
+def example(page, word):
+    blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
+    return next(block for block in blocks if word in block)
+
+
+SHIP, TUNE = example("ship.md", "sparsecal ship"), example("training.md", "LoraConfig")
+SPEECH = example("calibrate.md", "Whisper")
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -24,7 +30,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 def test_ship_a_chat_model_and_then_fine_tune_it(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "calibration_data" / "chats", tmp_path / "work"))
-    monkeypatch.setattr("sparsecal._choosing.race._ROUNDS", 1)
+    monkeypatch.setattr("sparsecal._shipping.race._ROUNDS", 1)
     model = str(chat_checkpoint(tmp_path / "model"))
     for line in SHIP.splitlines():
         status, out, err = cli(*(model if w == CHAT_MODEL else w for w in shlex.split(line)[1:]))
