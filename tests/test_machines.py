@@ -1,5 +1,8 @@
 """Homes, containers, and devices that have no float64."""
 
+import subprocess
+import sys
+
 import psutil
 import pytest
 import torch
@@ -120,3 +123,12 @@ def test_every_call_works_on_a_device_without_float64(family):
         with sparsecal.sparsify(model.train(), result, hold=True), sparsecal.Calibrator(model):
             model(batches[0], labels=batches[0]).loss.backward()
             torch.optim.SGD(model.parameters(), 0.1).step()
+
+
+def test_a_calibrator_imports_few_files_and_none_that_apply_masks_or_decode():
+    program = "import sys; from sparsecal import Calibrator; modules = list(sys.modules.values());"
+    program += "print(*(module.__name__ for module in modules))"
+    names = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    own = {name for name in names if name.startswith("sparsecal")}
+    assert len(own) <= 45
+    assert not own & {f"sparsecal.{part}" for part in ("_masking", "_tuning", "_engine", "_hf")}

@@ -21,10 +21,12 @@ from torch import nn
 
 import sparsecal
 from sparsecal._cli import app
+from sparsecal._engine.folder import open_engine
 
 RELEASE = Path(__file__).parent / "fixtures" / "release_5457fc9"
 SECOND_RELEASE = RELEASE.with_name("release_3060e90")
 THIRD_RELEASE = RELEASE.with_name("release_97df950")
+VERSION_3 = RELEASE.with_name("version_3")
 SURFACES = {
     folder.name: json.loads((folder / "surface.json").read_text())
     for folder in (RELEASE, THIRD_RELEASE)
@@ -197,3 +199,23 @@ def test_a_trainer_resumes_to_the_thresholds_of_the_unbroken_training(tmp_path):
     stored = json.loads((folder / "after_four_steps.json").read_text())
     assert masks.plan().thresholds() == pytest.approx(stored["held"], rel=1e-3)
     assert callback.result().thresholds() == pytest.approx(stored["calibrated"], rel=5e-3)
+
+
+def test_a_run_and_a_calibrator_state_of_version_3_open():
+    stored = json.loads((VERSION_3 / "run" / "thresholds.json").read_text())
+    assert sparsecal.load(VERSION_3 / "run").thresholds() == stored
+    with sparsecal.Calibrator(tiny("llama", num_hidden_layers=1), 0.15, recent=2) as calibrator:
+        calibrator.load_state_dict(torch.load(VERSION_3 / "calibrator_state.pt"))
+    assert calibrator.result().thresholds() == stored
+
+
+@pytest.mark.parametrize("name", ["plain", "int4+4"])
+def test_an_export_of_version_3_loads_in_transformers_and_in_the_engine(name):
+    stored = load_file(VERSION_3 / "expected.safetensors")
+    with torch.no_grad():
+        loaded = sparsecal.load_model(VERSION_3 / name, device="cpu")
+        torch.testing.assert_close(step_by_step(loaded, stored["ids"])[0], stored[name], **CLOSE)
+    engine, ids = open_engine(VERSION_3 / name), stored["ids"][0].tolist()
+    engine.prefill(ids[:3], cache := engine.new_cache())
+    logits = torch.stack([torch.from_numpy(engine.step(token, cache)) for token in ids[3:]])
+    torch.testing.assert_close(logits, stored[name][1:], **CLOSE)

@@ -15,8 +15,7 @@ from numba import carray
 from torch import Tensor
 
 from sparsecal._calibration.tally import BLOCK, LAYOUTS, LOWEST, PEAK, is_occupied, occupied_spans
-from sparsecal._jit.compiling import helper, kernel
-from sparsecal._jit.simd import pointer
+from sparsecal._jit.compiling import helper, kernel, pointer
 from sparsecal._jit.threads import parallel_for, share_threads_with
 
 share_threads_with(torch)

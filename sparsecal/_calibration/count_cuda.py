@@ -1,4 +1,4 @@
-"""The count on an NVIDIA GPU: one launch of count.cu."""
+"""The count on an NVIDIA GPU: one launch of count_cuda.cu."""
 
 import ctypes
 from collections.abc import Callable
@@ -27,7 +27,7 @@ _TWO_BLOCKS_VALUES = 1 << 23  # from here on, a second block on each processor p
 
 
 def macros(dtype: torch.dtype) -> dict[str, int]:
-    """What count.cu needs to be defined."""
+    """What count_cuda.cu needs to be defined."""
     layout = LAYOUTS[dtype]
     return {"BITS": 8 * dtype.itemsize, "SHIFT": layout.shift, "INFINITY_BITS": layout.infinity}
 

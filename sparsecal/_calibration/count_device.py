@@ -1,7 +1,7 @@
 """Chooses how to count on a device, and has the way that needs only torch's own operations.
 
 Every count is a function `(x, group, table)`. It adds the magnitudes of x [..., width] to a table
-(see table.py). Row r of x goes to row `group[r]` of the table, or nowhere if that is -1; with no
+(see tally.py). Row r of x goes to row `group[r]` of the table, or nowhere if that is -1; with no
 `group`, all go to row 0.
 """
 
@@ -12,7 +12,6 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from sparsecal._calibration.count_cuda import CudaCount
 from sparsecal._calibration.tally import LAYOUTS, new_table
 from sparsecal._errors import InputError, warn
 
@@ -76,6 +75,8 @@ def choose_count(device: torch.device, dtype: torch.dtype) -> Count | None:
     if device.type == "mps":
         return None
     if device.type == "cuda" and torch.version.hip is None:
+        from sparsecal._calibration.count_cuda import CudaCount
+
         try:
             return checked(CudaCount(device.index, dtype), device, dtype)
         except Exception as error:

@@ -61,7 +61,7 @@ class Ledger:
     steps: int  # up to the last commit
     pending: Tally  # since the last commit
     interval: Tally  # since the last line of history
-    # The last few passes. Each block holds `seen` as it was before it, which takes no addition.
+    # The last few passes. Each block is a snapshot of `seen` from when that block began.
     latest: Window | None = None
     recent: Window | None = None  # each block holds its own counts
 

@@ -156,7 +156,7 @@ class Recorder:
             self.turn_to(self.steps)
 
     def turn_to(self, step: int) -> None:
-        """Count into this step's half and blocks from here on."""
+        """Commit first, if this step belongs to the other half of the data or to a new block."""
         if self._ledger.destination_of(step) != self._ledger.destination_of(self._step):
             self.commit()
         self._step = step

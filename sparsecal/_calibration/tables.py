@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from sparsecal._calibration.count_cpu import CpuCount
-from sparsecal._calibration.count_cuda import ignore_captures
 from sparsecal._calibration.count_device import Count, count_torch
 from sparsecal._calibration.tally import Tally, new_table, read_tables
 from sparsecal._errors import InputError
@@ -180,6 +179,8 @@ class DeviceTables:
             if self._is_in_a_graph:
                 return
             if self._device.type == "cuda":
+                from sparsecal._calibration.count_cuda import ignore_captures
+
                 ignore_captures()
         if self._is_any_capturing():  # the copy would become a part of the graph
             return

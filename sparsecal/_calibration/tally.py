@@ -1,4 +1,4 @@
-"""The table that every kernel counts into.
+"""The table that every kernel counts into, and the `Tally` that it is emptied into.
 
 A table is int64 [groups, bins + 2]: a row for each layer that shares the input, which is one
 row except for routed experts. Drop a value's sign bit and shift the rest right by `shift`, and
@@ -22,8 +22,7 @@ import torch
 from numba import carray
 from torch import Tensor
 
-from sparsecal._jit.compiling import helper, kernel
-from sparsecal._jit.simd import pointer
+from sparsecal._jit.compiling import helper, kernel, pointer
 from sparsecal._run.histogram import EMPTY, FP32_SHIFT, Histogram
 
 
@@ -65,7 +64,7 @@ def new_table(groups: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 # leaves it half done. A list is three arrays: layer i has `keys[ends[i - 1] : ends[i]]`, ascending,
 # and the same span of `counts`.
 
-PEAK, LOWEST = -2, -1  # the last two slots of a table's row, described in ../table.py
+PEAK, LOWEST = -2, -1  # the last two slots of a table's row, described at the top of this file
 BLOCK = 128  # most of a table is empty, and an empty block is skipped with a few vector loads
 
 
@@ -169,7 +168,10 @@ def merge(
 
 @dataclass(frozen=True, eq=False)
 class Tally:
-    """Layer i has the span of `keys` and `counts` from `ends[i - 1]` to `ends[i]`."""
+    """The occupied bins of every layer, in flat arrays.
+
+    Layer i has the span of `keys` and `counts` from `ends[i - 1]` to `ends[i]`.
+    """
 
     ends: np.ndarray  # int64 [layers]
     keys: np.ndarray  # uint32, as in a Histogram

@@ -22,7 +22,7 @@ class Shelf:
     """The keys and values of all the blocks that keep the same number of tokens."""
 
     blocks: list[int]
-    window: int | None  # it needs one token fewer than this. None keeps them all
+    window: int | None  # a sliding window, which needs `window - 1` earlier tokens; or None
     keys: Array  # [blocks, kv heads, head size, capacity]
     values: Array  # [blocks, kv heads, capacity, head size rounded up to whole vectors]
     filled: int = 0  # slots

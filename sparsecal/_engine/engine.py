@@ -19,12 +19,7 @@ _TOKENS_AT_ONCE = 252  # of a prompt: whole panels, whose activations stay near 
 
 
 class Engine:
-    """It never changes, so any number of threads may use it, each with a cache of its own.
-
-    cache = engine.new_cache()
-    logits = engine.prefill(prompt, cache)
-    logits = engine.step(int(logits.argmax()), cache)
-    """
+    """Runs a `Decoder`. It never changes, so threads may share it, each with its own cache."""
 
     def __init__(self, decoder: Decoder) -> None:
         check_shapes(decoder)
@@ -56,11 +51,12 @@ class Engine:
         """Add a prompt to the cache, and return the fp32 logits that follow its last token."""
         if not len(tokens):
             raise InputError("a prompt needs at least one token")
-        prefix = self.decoder.dense_prefix
+        self._check(tokens)  # all of it first, so that a refusal leaves the cache as it was
+        prefix, turns = self.decoder.dense_prefix, self._turns(cache.tokens, len(tokens))
         for first in range(0, len(tokens), _TOKENS_AT_ONCE):
-            part = tokens[first : first + _TOKENS_AT_ONCE]
-            dense = len(part) if prefix == "prompt" else prefix - cache.tokens
-            logits = self.run(part, cache, self._turns(cache.tokens, len(part)), dense)
+            part = slice(first, first + _TOKENS_AT_ONCE)
+            dense = _TOKENS_AT_ONCE if prefix == "prompt" else prefix - cache.tokens
+            logits = self.run(tokens[part], cache, turns[part], dense)
         return logits
 
     def step(self, token: int, cache: KVCache) -> np.ndarray:
@@ -72,9 +68,12 @@ class Engine:
     def run(
         self, tokens: Sequence[int], cache: KVCache, turns: np.ndarray, dense: int
     ) -> np.ndarray:
-        """`turns` is fp32 [tokens, ropes, 2, pairs]. The first `dense` tokens are not masked."""
-        if not 0 <= min(tokens) <= max(tokens) < self.decoder.vocabulary:
-            raise IndexError("a token is outside the model's vocabulary")
+        """Add tokens to the cache, and return the logits that follow the last one.
+
+        `turns` has RoPE's cosines and sines, as fp32 [tokens, ropes, 2, pairs]. The first `dense`
+        tokens are not masked.
+        """
+        self._check(tokens)
         logits = np.empty(self.decoder.head.outputs, np.float32)
         # A type, and not a flag, so that numba compiles the prompt's product only where it is used.
         is_long = True if len(tokens) >= prompt.FEWEST_TOKENS and prompt.takes(self._like) else None
@@ -82,6 +81,10 @@ class Engine:
         run_tokens(thread_count(), self._like, *self._tables, *work, is_long)
         cache.advance(len(tokens))
         return logits
+
+    def _check(self, tokens: Sequence[int]) -> None:
+        if not 0 <= min(tokens) <= max(tokens) < self.decoder.vocabulary:
+            raise IndexError("a token is outside the model's vocabulary")
 
     def _turns(self, position: int, count: int) -> np.ndarray:
         """RoPE's cosines and sines."""

@@ -56,8 +56,9 @@ def write_description(folder: Path, decoder: Decoder, locate: Callable[[Array], 
     (folder / DESCRIPTION).write_text(json.dumps(stored, allow_nan=False) + "\n", "utf-8")
 
 
-def open_engine(folder: Path) -> Engine:
-    """Rounded weights stay in their files, mapped. Others are copied, to lie one row an input."""
+def open_engine(folder: str | Path) -> Engine:
+    """Rounded weights are memory-mapped. Float weights are copied, as [inputs, outputs]."""
+    folder = Path(folder)
     if not (folder / DESCRIPTION).is_file():
         raise NotCoveredError(f"{folder} has no {DESCRIPTION}")
     try:

@@ -1,4 +1,4 @@
-"""Rounding a weight matrix to levels, steps and scales. packing.py then stores them as tiles."""
+"""Rounding a weight matrix to levels, steps and scales, and storing those as tiles."""
 
 import math
 from typing import NamedTuple

@@ -347,7 +347,7 @@ def _run(
     """Add the tokens to the cache at its `places`, and write the logits that follow the last.
 
     `turns` has each RoPE's cosines and sines at each token. The first `dense` tokens are not
-    masked. The head is the last matrix.
+    masked. The head is the last matrix. The first two arguments, which `lead` passes, are unused.
     """
     ends, hidden = all_ends[0], np.empty((len(tokens), norms[-1].width), np.float32)
     residual, how = hidden.reshape(hidden.size), (like, dense, team, is_long)

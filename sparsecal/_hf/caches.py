@@ -15,6 +15,7 @@ from torch import Tensor
 
 from sparsecal._engine.cache import KVCache
 from sparsecal._engine.decoder import Decoder
+from sparsecal._engine.engine import Engine
 
 _PLAIN_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}
 
@@ -32,6 +33,12 @@ class SharedCache:
         self.own.take(layers[0].get_seq_length(), keys, values)
         self.turns: dict[int, Any] = {}  # RoPE's, for the next positions
         self._shown = _tensors_in(layers)
+
+    def step(self, engine: Any, token: int, turns: Tensor, dense: int) -> Tensor:
+        """Let either kind of engine add one token, and return the fp32 logits that follow it."""
+        if isinstance(engine, Engine):
+            return torch.from_numpy(engine.run([token], self.own, turns.numpy(), dense))
+        return engine.run([token], self.own, turns, dense)
 
     def serves(self, layers: list[Any]) -> bool:
         """Whether the layers still hold what they were last given."""

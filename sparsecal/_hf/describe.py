@@ -66,14 +66,14 @@ def family_obstacle(model: Any) -> str | None:
 
 
 class Reader:
-    """The weights in `decoder` are as they lie, which an engine needs to be contiguous."""
+    """Describes a model as a `Decoder`, and copies no weight."""
 
     def __init__(self, model: Any, masks: Mapping[Site, Mask], dense_prefix: DensePrefix) -> None:
         self._model, self._family = model, check_family(model)
         self._masks = {(site.module, site.product): mask for site, mask in masks.items()}
         self._names = step_modules(model)
         self._ropes: dict[tuple[str, ...], int] = {}  # by the last arguments of RoPE's module
-        self.not_laid_out: list[str] = []  # the layers whose weights are not one row an input
+        self.not_laid_out: list[str] = []  # layers whose weights an engine cannot read as they lie
         try:
             self._text = part(model, self._family.text_model)
             self._config, self.like = self._text.config, self._text.norm.weight

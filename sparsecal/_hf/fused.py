@@ -21,7 +21,7 @@ from sparsecal._engine.decoder import NotCoveredError, check_shapes
 from sparsecal._hf.caches import SharedCache, cache_obstacle
 from sparsecal._hf.calls import arguments_read, causal_output, prepares_as_usual
 from sparsecal._hf.describe import Reader, step_modules
-from sparsecal._hf.trial import run_step, tried_engine
+from sparsecal._hf.trial import tried_engine
 from sparsecal._hf.watch import Watch, missed_hook
 from sparsecal._masking.masks import Masks
 from sparsecal._model.transformers import CACHE_NAMES, cache_in, is_decoding
@@ -106,14 +106,14 @@ class FusedForward:
         tokens_before = min(seen, position) if kwargs.get("attention_mask") is None else seen
         dense = self._masks.tokens.first_dense - tokens_before
         try:
-            logits = run_step(reading.engine, token, shared, shared.turns[position], dense)
+            logits = shared.step(reading.engine, token, shared.turns[position], dense)
         except BaseException:  # after Ctrl-C it may hold a token that the user's cache lacks
             reading.caches.clear()
             raise
         return logits.to(reading.reader.like.dtype)[None, None]
 
     def _layer_by_layer(self, args: Any, kwargs: dict[str, Any], has_scope: bool) -> Any:
-        """The model's hook opens no scope for what was to be a step."""
+        """The model's own forward. `Masks.enter` opens no scope if it expects a fused step."""
         if not has_scope:
             self._masks.tokens.enter(self._model, args, kwargs)  # its other hook closes it
         return self.__wrapped__(*args, **kwargs)

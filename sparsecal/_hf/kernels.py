@@ -35,7 +35,7 @@ _NOT_YET = "no token has been decoded yet"
 
 
 class Kernels:
-    """It follows the calls that `masks` hears of, and lays the weights out for each kind of call.
+    """Switches weights between the kernels' layout and torch's, as the model decodes or trains.
 
     Every layer gives the right result in either layout, so nothing here can make a model wrong.
     """

@@ -27,13 +27,6 @@ _TOLERANCES = {"float32": 1e-3, "float16": 5e-3, "bfloat16": 3e-2}
 _PRODUCT_TOLERANCE = 1e-3
 
 
-def run_step(engine: Any, token: int, cache: SharedCache, turns: Tensor, dense: int) -> Tensor:
-    """The fp32 logits after one token, from either kind of engine."""
-    if isinstance(engine, Engine):
-        return torch.from_numpy(engine.run([token], cache.own, turns.numpy(), dense))
-    return engine.run([token], cache.own, turns, dense)
-
-
 def tried_engine(model: Any, reader: Reader, tokens: Tokens, on_gpu: bool) -> Any:
     """The engine for this model, or a NotCoveredError that says why it cannot be used."""
     device = reader.like.device
@@ -56,7 +49,7 @@ def _tried_on_gpu(model: Any, reader: Reader, tokens: Tokens) -> Any:
     shared = SharedCache(cache.layers, reader.decoder)
     turns = reader.turns(shared.own.tokens)
     ids = torch.zeros(1, 1, dtype=torch.long, device=reader.like.device)
-    ours = _seconds(lambda: run_step(engine, 0, shared, turns, dense=0))
+    ours = _seconds(lambda: shared.step(engine, 0, turns, dense=0))
     if ours > (theirs := _seconds(lambda: _own_logits(model, tokens, ids, cache))):
         raise TimeoutError(f"it takes {ours / theirs:.1f} times as long as the dense model")
     return engine
@@ -77,7 +70,7 @@ def _check(engine: Any, model: Any, reader: Reader, tokens: Tokens, prompt: int)
     _own_logits(model, tokens, ids[None, :prompt], cache)
     for at in range(prompt, len(ids)):
         shared = SharedCache(cache.layers, decoder)
-        logits = run_step(engine, int(ids[at]), shared, reader.turns(at), dense=1)
+        logits = shared.step(engine, int(ids[at]), reader.turns(at), dense=1)
         (shelf,) = shared.own.shelves
         keys = shelf.keys[:, None, :, None, :, at]  # [blocks, 1, kv heads, 1, head size]
         values = shelf.values[:, None, :, at, None, : decoder.head_size]

@@ -34,6 +34,7 @@ from numba.core import types
 from numba.core.caching import FunctionCache
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
+from numba.extending import intrinsic
 
 # Kernels call helpers across files, but numba's cache looks only at a kernel's own file.
 _FILES = ("_jit/*.py", "_engine/*.py", "_calibration/tally.py")
@@ -167,3 +168,13 @@ def helper(function: Callable[..., Any] | None = None, /, **options: Any) -> Any
     if function is None:
         return partial(helper, **options)
     return _jit(pipeline_class=_HelperCompiler, **options)(function)
+
+
+@intrinsic
+def pointer(_: Any, address: Any, like: Any) -> Any:
+    """An integer address as a pointer to the elements of `like`, for `numba.carray`."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(like.dtype)(types.int64, like), generate

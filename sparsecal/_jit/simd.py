@@ -13,6 +13,7 @@ from numba.core import cgutils, config, types
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, register_model
 
+from sparsecal._jit.compiling import pointer as pointer
 from sparsecal._jit.vectors import Vectors
 
 LANES = 32  # a cache line of 16-bit weights; LLVM cuts it into the registers that the CPU has
@@ -79,16 +80,6 @@ def _narrow(builder: ir.IRBuilder, value: ir.Value, dtype: Any) -> ir.Value:
     if dtype == types.int16:
         return builder.bitcast(builder.fptrunc(value, ir.HalfType()), _I16)
     return value
-
-
-@intrinsic
-def pointer(_: Any, address: Any, like: Any) -> Any:
-    """An integer address as a pointer to the elements of `like`, for `numba.carray`."""
-
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
-        return builder.inttoptr(values[0], context.get_value_type(signature.return_type))
-
-    return types.CPointer(like.dtype)(types.int64, like), generate
 
 
 @intrinsic

@@ -194,7 +194,7 @@ class Scope(NamedTuple):
     sequence_first: bool = False
     with_cached: Tensor | None = None  # [batch, cached + tokens]: `real`, from the sequence's start
     serves_inner_models: bool = False  # a model inside it gets the same tokens, so reuses it
-    routed: list[Tensor] | None = None  # what a block of experts deals out; see routing.py
+    routed: list[Tensor] | None = None  # what a block of experts deals out; see tokens.py
     lost: bool = False  # there is padding, but these rows could not be traced to their tokens
     may_decode: bool = False  # its tokens come left to right, so some may be decoded ones
     is_prompt: bool | None = None  # whether the user's call may be one. None until that matters

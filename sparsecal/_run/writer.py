@@ -61,7 +61,7 @@ class Writer:
         self._lock.release()
 
     def write(self, latest: Run, state: Run | None) -> None:
-        """For a run that is still counting: the values and history, and before them any `state`."""
+        """Write `state` if it is given, and then the thresholds, max values and history."""
 
         def write() -> None:
             if state is not None:

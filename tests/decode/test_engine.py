@@ -67,11 +67,11 @@ def test_a_prompt_of_any_length_gives_the_logits_of_the_loaded_model(length, tmp
 
 def test_it_needs_neither_torch_nor_transformers_and_maps_its_weights(tmp_path):
     program = """
-import json, pathlib, sys
+import json, sys
 import numpy as np
 from sparsecal._engine.folder import open_engine
 
-engine = open_engine(pathlib.Path(sys.argv[1]))
+engine = open_engine(sys.argv[1])
 engine.prefill([3, 4, 5], cache := engine.new_cache())
 logits, rows = engine.step(6, cache), engine.decoder.blocks[1].out.rows
 while isinstance(rows, np.ndarray):
@@ -88,9 +88,10 @@ print(json.dumps([heavy, type(rows).__name__, logits.tolist()]))
 def test_what_it_cannot_do_is_refused(tmp_path):
     engine = open_engine(folder := exported(tmp_path, "int8"))
     with pytest.raises(IndexError, match="vocabulary"):
-        engine.step(97, engine.new_cache())
+        engine.prefill([3] * 600 + [97], cache := engine.new_cache())
     with pytest.raises(sparsecal.InputError, match="context is 1,024"):
-        engine.prefill([3] * 1025, engine.new_cache())
+        engine.prefill([3] * 1025, cache)
+    assert cache.tokens == 0
     with pytest.warns(sparsecal.SparsecalWarning, match="card"):
         sparsecal.load_model(folder).save_pretrained(folder)
     with pytest.raises(NotCoveredError, match="saved again"):

@@ -19,7 +19,7 @@ from sparsecal._run.histogram import EMPTY, rank_of
 
 
 def emulated_count(dtype):
-    """count.cu on three small blocks, with a narrow window so that many values miss it."""
+    """count_cuda.cu on three small blocks, with a narrow window so that many values miss it."""
     launch = emulated(cuda_count.SOURCE, "count", **cuda_count.macros(dtype))
     one = int(torch.ones((), dtype=dtype).view(LAYOUTS[dtype].integer)) >> LAYOUTS[dtype].shift
 

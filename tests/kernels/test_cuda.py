@@ -115,7 +115,7 @@ def test_a_kernel_that_passes_its_check_is_used_and_draws_no_random_number(choos
     def right(*arguments):
         counting.count_torch(*arguments)
 
-    monkeypatch.setattr(counting, "CudaCount", lambda *_: right)
+    monkeypatch.setattr("sparsecal._calibration.count_cuda.CudaCount", lambda *_: right)
     state = torch.get_rng_state()
     assert choose("cuda") == (right, [])
     assert torch.equal(torch.get_rng_state(), state)
@@ -135,7 +135,7 @@ def test_a_wrong_kernel_is_replaced_with_one_warning(choose, monkeypatch, spoil)
     def wrong(x, group, table):
         counting.count_torch(*spoil(x, group), table)
 
-    monkeypatch.setattr(counting, "CudaCount", lambda *_: wrong)
+    monkeypatch.setattr("sparsecal._calibration.count_cuda.CudaCount", lambda *_: wrong)
     count, (warning,) = choose("cuda")
     assert count is counting.count_torch and "wrong" in warning
 
