@@ -64,11 +64,11 @@ def _about_allocation(run: Run) -> Iterator[Concern]:
 
 def drift_in_words(run: Run) -> str:
     settings = run.settings
-    cure = "a smaller recent=" if settings.recent else "recent=N, for those of the last N passes"
+    cure = "a smaller recent=" if settings.recent else "recent=N, which keeps the last N passes"
     return (
-        f"the activations have drifted: on the last passes, the thresholds give a sparsity of "
-        f"{settings.drifted_to:.3f} for their {run.achieved_sparsity:.3f}, and miss it in many "
-        f"layers. For thresholds that follow training, give {cure}"
+        "the activations have drifted, so many layers now miss their sparsity: on the last passes "
+        f"the model's is {settings.drifted_to:.3f}, and not {run.achieved_sparsity:.3f}. For "
+        f"thresholds that follow training, give {cure}"
     )
 
 

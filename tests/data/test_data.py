@@ -18,8 +18,8 @@ import torch
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
+from sparsecal import InputError, SparsecalWarning
 from sparsecal._data import CALIBRATION_TEXT, SCORING_TEXT, Source, draw_windows, formats
-from sparsecal._errors import InputError, SparsecalWarning
 
 PROSE = CALIBRATION_TEXT.read_text(encoding="utf-8")
 RECORDS = [paragraph.strip() for paragraph in PROSE.split("\n\n") if paragraph.strip()]

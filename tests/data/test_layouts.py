@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 from chats import chat_tokenizer, draw, rows, turn, write_jsonl
 
+from sparsecal import InputError, SparsecalWarning
 from sparsecal._data import Source, draw_windows, formats
-from sparsecal._errors import InputError, SparsecalWarning
 
 Q, A, S = "When is high tide?\nIn Hull.", "At noon.", "Be brief."
 ASKED, SAID, SYSTEM = turn("user", Q), turn("assistant", A), turn("system", S)
