@@ -197,13 +197,26 @@ MATRIX = np.dtype(
 
 
 def records_of(matrices: Sequence[Matrix]) -> np.ndarray:
-    return np.array(list(map(_fields, matrices)), MATRIX)
+    return np.array(list(map(fields_of, matrices)), MATRIX)
 
 
-def _fields(matrix: Matrix) -> tuple[int | float, ...]:
-    rows, outputs = matrix.rows, matrix.outputs
-    bits = 0 if matrix.scales is None else bits_of(rows, outputs)
-    return *map(address_of, matrix[1:5]), rows.shape[0], outputs, bits, *matrix[5:]
+def fields_of(matrix: Matrix) -> tuple[int | float, ...]:
+    _, rows, scales, bias, learned_bias, *limits = matrix
+    outputs = matrix.outputs
+    bits = 0 if scales is None else bits_of(rows, outputs)
+    addresses = address_of(rows), address_of(scales), address_of(bias), address_of(learned_bias)
+    return *addresses, rows.shape[0], outputs, bits, *limits
+
+
+@helper
+def as_records(fields: tuple[Any, ...]) -> np.ndarray:
+    """`records_of` one matrix. Python passes plain numbers to a kernel far faster than a record."""
+    records = np.empty(1, MATRIX)
+    own = records[0]
+    own.rows, own.scales, own.bias, own.learned_bias = fields[:4]
+    own.row_count, own.outputs, own.bits = fields[4:7]
+    own.threshold, own.bound, own.second_threshold, own.second_of_mean = fields[7:]
+    return records
 
 
 def linear(out: Array, x: Array, matrix: Matrix, like: np.ndarray, dense: int = 0) -> None:
@@ -214,7 +227,7 @@ def linear(out: Array, x: Array, matrix: Matrix, like: np.ndarray, dense: int = 
     """
     sizes = math.prod(x.shape[:-1]), matrix.inputs
     addresses = address_of(out), address_of(x)
-    _product_at(like, *addresses, *sizes, dense, thread_count(), records_of([matrix]))
+    _product_at(like, *addresses, *sizes, dense, thread_count(), *fields_of(matrix))
 
 
 @helper(inline="always")
@@ -342,8 +355,9 @@ def _product_at(
     inputs: int,
     dense: int,
     threads: int,
-    matrices: np.ndarray,
+    *fields: Any,
 ) -> None:
+    matrices = as_records(fields)
     x = np.empty((tokens, inputs), np.float32)
     out = np.empty((tokens, matrices[0].outputs), np.float32)
     convert(x, carray(simd.pointer(x_at, like), x.shape))

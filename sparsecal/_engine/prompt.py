@@ -12,7 +12,7 @@ from numba import carray
 from sparsecal._engine import panels
 from sparsecal._engine.decoder import Array, Matrix, address_of
 from sparsecal._engine.panels import DEPTH, LARGEST, PAIRS, TOKENS
-from sparsecal._engine.product import records_of
+from sparsecal._engine.product import as_records, fields_of
 from sparsecal._engine.tiles import BF16, BYTES, GROUPS, TILE, row_bytes
 from sparsecal._jit import simd
 from sparsecal._jit.compiling import helper, kernel
@@ -37,7 +37,7 @@ def prompt_linear(out: Array, x: Array, matrix: Matrix, like: np.ndarray) -> Non
     With twice as many rows as x has inputs, each input reads both of its rows.
     """
     sizes = math.prod(x.shape[:-1]), x.shape[-1]
-    _product_at(like, address_of(out), address_of(x), *sizes, thread_count(), records_of([matrix]))
+    _product_at(like, address_of(out), address_of(x), *sizes, thread_count(), *fields_of(matrix))
 
 
 @helper(error_model="numpy", fastmath={"reassoc", "contract"})
@@ -213,8 +213,9 @@ def _product_at(
     tokens: int,
     inputs: int,
     threads: int,
-    matrices: np.ndarray,
+    *fields: Any,
 ) -> None:
+    matrices = as_records(fields)
     x, team = carray(simd.pointer(x_at, like), (tokens, inputs)), new_team(threads)
     out = carray(simd.pointer(out_at, like), (tokens, matrices[0].outputs))
     lead(team, _multiply_once, 1, ((out, x, matrices, like), team))

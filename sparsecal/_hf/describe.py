@@ -176,7 +176,7 @@ class Reader:
                 unmasked = self._unmasked(module, product)
                 mask = self._masks.get((module, product)) or no_mask(len(unmasked))
                 biases = [None] * len(unmasked) if mask.bias is None else mask.bias
-                limits = mask.for_kernels(self.like.dtype)
+                limits = mask.limits.numbers[self.like.dtype]
                 for own, bias, numbers in zip(unmasked, biases, limits, strict=True):
                     found.append(Matrix(*own[:4], bias, *numbers))
         return found

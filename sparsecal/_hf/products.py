@@ -27,7 +27,6 @@ share_threads_with(torch)
 
 FORMATS = {getattr(torch, name): like for name, like in simd.FORMATS.items()}
 _EMULATED = {dtype for dtype in (torch.bfloat16, torch.float16) if is_emulated(dtype)}
-_NO_MASK = 0.0, torch.inf, 0.0, 0.0
 _WEIGHTS_AT_ONCE = 1 << 21  # bounds the fp32 copy
 _AMX_TOKENS = 64  # from this many on, the matrix unit's gain should outweigh unpacking for it
 _HAS_AMX = bool(torch.cpu.get_capabilities().get("amx_bf16"))
@@ -55,19 +54,17 @@ def is_packed(rows: Tensor, scales: Tensor, inputs: int, outputs: int, width: Wi
 
 def multiply(x: Tensor, matrix: Matrix, handed: Handed | None = None) -> Tensor:
     """x times a matrix, by the fastest way. `handed` has the mask, and the matrix none."""
-    _, rows, scales, bias, *_ = matrix
-    if handed and handed.rows.dense is not None and handed.rows.dense.shape != x.shape[:-1]:
-        handed = None  # a wrapper has reshaped what the mask's hook had masked
-    suits_kernels = _suits_kernels(x, matrix)
-    tokens = x.numel() // matrix.inputs if suits_kernels else 0
-    takes_prompt = suits_kernels and scales is not None and prompt.takes(FORMATS[x.dtype])
-    takes_prompt = takes_prompt and tokens >= prompt.FEWEST_TOKENS and not suits_matrix_unit(x)
-    is_decoded = handed is not None and handed.rows.dense is None
-    if 0 < tokens <= MAX_TOKENS and (is_decoded or not takes_prompt):
-        limits = handed.mask.for_kernels(x.dtype)[0] if handed else _NO_MASK
-        own = Matrix(matrix.inputs, rows, scales, bias, None, *limits)
-        if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
-            return sparse_product(x, own, handed.rows.dense if handed else None)
+    inputs, rows, scales, bias = matrix[:4]
+    dense = handed.rows.dense if handed else None
+    if dense is not None and dense.shape != x.shape[:-1]:
+        handed = dense = None  # a wrapper has reshaped what the mask's hook had masked
+    tokens = x.numel() // inputs if _suits_kernels(x, matrix) else 0
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    is_decoded = handed is not None and dense is None
+    if 0 < tokens <= MAX_TOKENS and (is_decoded or not _suits_prompt_kernel(x, matrix, tokens)):
+        if not is_traced:
+            limits = handed.mask.limits.numbers[x.dtype][0] if handed else ()
+            return sparse_product(x, Matrix(inputs, rows, scales, bias, None, *limits), dense)
         if scales is None and (handed is None or handed.is_applied):
             return _sparse_product_op(x, rows, bias)
     if handed:
@@ -76,14 +73,19 @@ def multiply(x: Tensor, matrix: Matrix, handed: Handed | None = None) -> Tensor:
             x = torch.cat([x, second], -1)
     if scales is None:
         return dense_product(x, rows, bias)
-    if takes_prompt and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+    if not is_traced and _suits_prompt_kernel(x, matrix, tokens):
         return prompt_product(x, matrix)
     return unpacked_product(x, rows.to(x.device), scales.to(x.device), bias)
 
 
+def _suits_prompt_kernel(x: Tensor, matrix: Matrix, tokens: int) -> bool:
+    is_long = tokens >= prompt.FEWEST_TOKENS and matrix.scales is not None
+    return is_long and prompt.takes(FORMATS[x.dtype]) and not suits_matrix_unit(x)
+
+
 def _suits_kernels(x: Tensor, matrix: Matrix) -> bool:
     """Whether the kernels, which check nothing, give what torch would."""
-    inputs, rows, scales, bias, *_ = matrix
+    inputs, rows, scales, bias = matrix[:4]
     return (
         type(x) is Tensor
         and x.is_cpu
@@ -94,7 +96,7 @@ def _suits_kernels(x: Tensor, matrix: Matrix) -> bool:
         and x.numel() > 0
         and x.shape[-1:] == (inputs,)
         and rows.is_contiguous()
-        and is_plain_bias(bias, x, matrix.outputs)
+        and (bias is None or is_plain_bias(bias, x, matrix.outputs))
         and not needs_gradient(x, rows, bias)
         and not (scales is None and torch.is_autocast_enabled("cpu"))
     )
@@ -104,8 +106,8 @@ def sparse_product(x: Tensor, matrix: Matrix, dense: Tensor | None = None) -> Te
     """For 1 to `MAX_TOKENS` tokens, of which those that are True in `dense` are not masked."""
     x = x.contiguous()
     out = x.new_empty(*x.shape[:-1], matrix.outputs)  # twice as fast as with a tuple
-    flags = () if dense is None else dense.flatten().tolist()
-    product.linear(out, x, matrix, FORMATS[x.dtype], sum(on << t for t, on in enumerate(flags)))
+    bits = 0 if dense is None else sum(on << t for t, on in enumerate(dense.flatten().tolist()))
+    product.linear(out, x, matrix, FORMATS[x.dtype], bits)
     return out
 
 

@@ -39,23 +39,24 @@ def neighbours(value: float, dtype: torch.dtype) -> tuple[float, float]:
 class Limits:
     """There is a threshold and a bound for each layer of a site. NaN stands for no threshold.
 
-    A layer's `numbers` are its threshold, its bound, and the threshold of its second rows, which is
-    `second_multiple` times the first. A `table` holds the same, as a tensor [3, layers].
+    A layer's `numbers` are the last four fields of the engine's `Matrix`: its threshold, its bound,
+    the threshold of its second rows, and `of_mean`. A `table` has the first three: [3, layers].
     """
 
     def __init__(
-        self, thresholds: Sequence[float], bounds: Sequence[float], second_multiple: float = 0.0
+        self, thresholds: Sequence[float], bounds: Sequence[float], second: float, of_mean: float
     ) -> None:
-        self.thresholds = thresholds
+        """Second rows are read from `second` times the threshold, or `of_mean` times the mean."""
+        self.thresholds, self.of_mean = thresholds, of_mean
         self.chosen = [not math.isnan(each) for each in thresholds]
         thresholds = [0.0 if math.isnan(each) else each for each in thresholds]
         bounds = [math.inf if math.isnan(each) else each for each in bounds]
-        exact = thresholds, bounds, [second_multiple * each for each in thresholds]
+        exact = thresholds, bounds, [second * each for each in thresholds]
         self.masks = any(thresholds)
         self.numbers, self.table = {}, {}
         for dtype in _DTYPES:
             rows = [[neighbours(each, dtype)[1] for each in row] for row in exact]
-            self.numbers[dtype] = list(zip(*rows, strict=True))
+            self.numbers[dtype] = [(*each, of_mean) for each in zip(*rows, strict=True)]
             with torch.inference_mode(False):
                 self.table[dtype] = torch.tensor(rows, dtype=dtype, device="cpu")
 
@@ -63,7 +64,7 @@ class Limits:
 # What decides whether an input reads its second row: a multiple of the layer's threshold, or in
 # an unmasked head a multiple of the token's mean magnitude.
 SecondRows = Literal["threshold", "mean"] | None
-_DERIVED = {"is_training", "rows_of", "owner", "_limits", "_read_at"}
+_DERIVED = {"is_training", "rows_of", "owner", "_limits", "_read_at", "_views"}
 _handed = threading.local()
 
 
@@ -173,16 +174,19 @@ class Mask(Exact, Visitor):
         """For each layer of the site, whether it has a threshold."""
         return self.limits.chosen
 
-    def _stamp(self) -> bytes:
-        own = self.thresholds.numpy().tobytes()
-        return own + self.bounds.numpy().tobytes() if self.clips else own
+    def _stamp(self) -> tuple[Any, ...]:
+        """It is taken at every call of the layer, so it reads through views that are kept."""
+        thresholds, bounds = self._views
+        places = self.thresholds.data_ptr(), self.bounds.data_ptr()
+        return places, thresholds.tobytes(), bounds.tobytes()
 
     def _read(self) -> None:
         thresholds = self.values("thresholds")
         bounds = self.values("bounds") if self.clips else [math.inf] * len(thresholds)
         second = SECOND_MULTIPLE if self.second_rows == "threshold" else 0.0
         of_mean = HEAD_MULTIPLE * self.values("sparsities")[0] if self.second_rows == "mean" else 0
-        self._limits, self.second_of_mean = Limits(thresholds, bounds, second), float(of_mean)
+        self._limits = Limits(thresholds, bounds, second, float(of_mean))
+        self._views = self.thresholds.numpy(), self.bounds.numpy()
         self._read_at = self._stamp()
 
     def before(self, x: Tensor, rows: Rows) -> Tensor:
@@ -197,7 +201,7 @@ class Mask(Exact, Visitor):
             table = limits.table[x.dtype][:2].to(x.device, non_blocking=True)
             threshold, bound = table[:, :1] if rows.expert is None else table[:, rows.expert, None]
         else:
-            threshold, bound, _ = limits.numbers[x.dtype][0]
+            threshold, bound, *_ = limits.numbers[x.dtype][0]
         if self.is_training:
             x = _StraightThrough.apply(x, threshold, rows.dense)
         elif limits.masks and not rows.is_prompt:
@@ -209,17 +213,13 @@ class Mask(Exact, Visitor):
             return {}
         size = x.detach().abs()
         if self.second_rows == "mean":
-            small = size < self.second_of_mean * size.mean(-1, keepdim=True, dtype=torch.float32)
+            small = size < self.limits.of_mean * size.mean(-1, keepdim=True, dtype=torch.float32)
         elif rows.expert is None:
             small = size < self.limits.numbers[x.dtype][0][2]
         else:
             small = size < self.limits.table[x.dtype][2].to(x.device)[rows.expert, None]
         small = small if rows.dense is None else small & ~rows.dense[..., None]
         return {"second_input": x.masked_fill(small, 0)}
-
-    def for_kernels(self, dtype: torch.dtype) -> list[list[float]]:
-        """For each layer, the last four fields of the engine's `Matrix`."""
-        return [[*each, self.second_of_mean] for each in self.limits.numbers[dtype]]
 
     def after(self, y: Tensor, rows: Rows) -> Tensor:
         assert self.bias is not None

@@ -103,7 +103,7 @@ class Hooks:
 def _rows_at(tokens: Tokens, site: Site, x: Tensor) -> Rows:
     # FSDP2 has gathered its weight by now; tensor parallelism never does.
     weight = site.module._parameters.get("weight")
-    if type(weight) is not nn.Parameter and _is_sharded(weight):
+    if weight is not None and type(weight) is not nn.Parameter and _is_sharded(weight):
         refuse_tensor_parallel(site.layers[0].name)
     return tokens.rows(site, x)
 
