@@ -42,7 +42,6 @@ class Reading:
 
     def __init__(self, model: Any, masks: Masks, on_gpu: bool) -> None:
         modules = step_modules(model)
-        self.has_noise = any(vars(module).get(name) for module in modules for name in _NOISE)
         self.caches: WeakKeyDictionary[Any, SharedCache] = WeakKeyDictionary()
         self.obstacle: str | None = None
         try:
@@ -50,6 +49,8 @@ class Reading:
             check_shapes(reader.decoder)
             if reader.not_laid_out or not (on_gpu or reader.like.is_cpu):
                 raise NotCoveredError("its weights are not where the kernels read them")
+            if any(each.training and any(map(vars(each).get, _NOISE)) for each in modules):
+                raise NotCoveredError("gradients or dropout are on")
             if not (obstacle := missed_hook(modules)):
                 self.engine = tried_engine(model, reader, masks.tokens, on_gpu)
             self.obstacle = obstacle
@@ -158,8 +159,8 @@ class FusedForward:
         config = self._model.config
         if not config.return_dict or any(getattr(config, name, False) for name in _OTHER_OUTPUTS):
             return "the model's config asks for another form of output", None
-        if reading.obstacle or (reading.has_noise and self._model.training):
-            return reading.obstacle or "gradients or dropout are on", None
+        if reading.obstacle:
+            return reading.obstacle, None
         if (found := self.sharing(cache)) is not None:
             return None, found[1]
         if obstacle := cache_obstacle(cache, reading.reader.decoder):
