@@ -286,11 +286,12 @@ def rows_of_frame(value: Any, wanted: tuple[str, ...]) -> list[dict[str, Any]] |
             return [dict(zip(map(str, names), row, strict=False)) for row in data]
         if "schema" in value:
             return data
-    if _are(parts, dict) and all(part.keys() == parts[0].keys() for part in parts):
+    if _are(parts, dict) and all(part.keys() & parts[0].keys() for part in parts):
         if not is_readable(value, wanted):  # by the index, with a row under each label?
             return parts if is_readable(parts[0], wanted) else None
-        if not any(label in _MESSAGE_KEYS or is_known(label) for label in parts[0]):
-            return [{name: value[name][label] for name in value} for label in parts[0]]
+        labels = dict.fromkeys(chain(*parts))
+        if not any(label in _MESSAGE_KEYS or is_known(label) for label in labels):
+            return [{name: value[name].get(label) for name in value} for label in labels]
     if _are(parts, list) and len(set(map(len, parts))) == 1:
         read = [part for name, part in value.items() if is_known(name) or name in wanted]
         # One record's lists hold messages or token ids, where a column holds texts or such lists.

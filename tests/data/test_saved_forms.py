@@ -28,6 +28,13 @@ def test_a_frame_gives_its_rows(orient, suffix, index, tmp_path):
     assert rows(draw(tokenizer := chat_tokenizer(), path).ids) == tokens_of(tokenizer, CHATS)
 
 
+def test_a_frame_whose_empty_cells_are_left_out_gives_its_rows(tmp_path):
+    columns = {"source": {"1": "a"}} | json.loads(pd.DataFrame(PAIRS).to_json())
+    (path := tmp_path / "frame.json").write_text(json.dumps(columns))
+    found = rows(draw(tokenizer := chat_tokenizer(), path).ids)
+    assert sorted(found) == sorted(tokens_of(tokenizer, CHATS))
+
+
 @pytest.mark.parametrize(
     "record",
     [
