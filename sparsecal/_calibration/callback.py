@@ -25,8 +25,8 @@ class StepCalibrator(Calibrator):
         continues = saved is not None and _is_run_of(options["output"], saved)
         options["overwrite"] = options["overwrite"] or continues
         super().__init__(model, **options)
-        if continues and (claim := self._stream.writer):
-            self._stream.history = History.from_file(claim.folder / HISTORY)
+        if continues and (writer := self._stream.writer):
+            self._stream.history = History.from_file(writer.folder / HISTORY)
         self._between_steps = ExitStack()
         self.end_step(step)
         if saved is not None:

@@ -43,9 +43,9 @@ def _encode(
 
 
 def _require_causal(model: Any, name: str) -> None:
-    from sparsecal._model.transformers import is_causal
+    from sparsecal._model.transformers import is_causal_language_model
 
-    if model.config.is_encoder_decoder or not (model.can_generate() and is_causal(model)):
+    if not is_causal_language_model(model):
         raise InputError(f"{name} is no causal language model")
 
 

@@ -109,7 +109,6 @@ def check_shapes(decoder: Decoder) -> None:
 
 
 def _is_in_shape(block: Block, decoder: Decoder) -> bool:
-    """A step trusts its sizes, so a pruned or resized model must not reach it."""
     width, size, mlp = decoder.head.inputs, decoder.head_size, block.mlp
     queries, keys, inner = block.out.inputs, decoder.kv_heads * size, mlp.down[0].inputs
     norms = *block.norms, decoder.norm

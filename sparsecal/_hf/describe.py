@@ -73,7 +73,7 @@ class Reader:
         self._masks = {(site.module, site.product): mask for site, mask in masks.items()}
         self._names = step_modules(model)
         self._ropes: dict[tuple[str, ...], int] = {}  # by the last arguments of RoPE's module
-        self.not_laid_out: list[str] = []  # layers whose weights an engine cannot read as they lie
+        self.is_laid_out = True  # whether an engine can read every weight as it lies
         try:
             self._text = part(model, self._family.text_model)
             self._config, self.like = self._text.config, self._text.norm.weight
@@ -198,8 +198,7 @@ class Reader:
             first.bias, self.like, first.outputs
         ):
             raise self._not_plain(module)
-        if not first.rows.is_contiguous():
-            self.not_laid_out.append(self._names[module])
+        self.is_laid_out &= first.rows.is_contiguous()
         return [
             each._replace(bias=None if each.bias is None else each.bias.detach()) for each in found
         ]

@@ -47,7 +47,7 @@ class Reading:
         try:
             self.reader = reader = Reader(model, masks.by_site, masks.dense_prefix)
             check_shapes(reader.decoder)
-            if reader.not_laid_out or not (on_gpu or reader.like.is_cpu):
+            if not (reader.is_laid_out and (on_gpu or reader.like.is_cpu)):
                 raise NotCoveredError("its weights are not where the kernels read them")
             if any(each.training and any(map(vars(each).get, _NOISE)) for each in modules):
                 raise NotCoveredError("gradients or dropout are on")

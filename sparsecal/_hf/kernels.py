@@ -31,6 +31,7 @@ class Decoding:
 
 
 _FUSED = Decoding("fused step", "its family has one, and it decodes one sequence")
+_NOT_ON = "they have not been turned on"
 _NOT_YET = "no token has been decoded yet"
 
 
@@ -48,7 +49,7 @@ class Kernels:
         self._gradient_hooks: dict[torch.Tensor, RemovableHandle] = {}
         self._has_trained = False
         self._modules: object = None  # those that the layers were chosen from
-        self._obstacle: str | None = "they have not been turned on"
+        self._obstacle: str | None = _NOT_ON
         self._step: Any = None
         if layers.contiguous_state not in self._model._state_dict_hooks.values():
             self._undo.enter_context(
@@ -90,13 +91,14 @@ class Kernels:
             self._obstacle = reason
 
     def turn_on(self) -> None:
-        was_off, self._obstacle = self._obstacle, "they have not been turned on"
+        has_changed = self._modules is not self._masks.modules
+        is_new = has_changed or self._obstacle is not None
+        self._obstacle = _NOT_ON  # so that after Ctrl-C in here, the next call starts again
         model, on_gpu = self._model, self._wants_gpu_step()
-        if self._modules is not self._masks.modules:
+        if has_changed:
             self._layers, self._modules = _layers_of(model), self._masks.modules
-            was_off = "it has changed"
         trained = [weight for weight in model.parameters() if weight.requires_grad]
-        if (was_off and layers.is_sharded(model)) or any(w.grad is not None for w in trained):
+        if (is_new and layers.is_sharded(model)) or any(w.grad is not None for w in trained):
             self._obstacle = "the weights are sharded, or hold gradients"
             return
         served = {module for module in self._layers if _is_on_device(module, on_gpu)}

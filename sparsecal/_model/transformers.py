@@ -120,6 +120,11 @@ def is_causal(model: nn.Module) -> bool | None:
     )
 
 
+def is_causal_language_model(model: Any) -> bool:
+    """Whether a model of transformers continues a prompt, with no encoder."""
+    return not model.config.is_encoder_decoder and model.can_generate() and bool(is_causal(model))
+
+
 def context_of(config: Any) -> int:
     """The most tokens that a sequence may have."""
     config = config.get_text_config()

@@ -21,7 +21,7 @@ from sparsecal._hf.placement import Placement
 from sparsecal._hf.rounding import rounded_copy, size_of
 from sparsecal._masking.masks import require_dense
 from sparsecal._model.batches import Batch, Progress, silent
-from sparsecal._model.transformers import is_causal
+from sparsecal._model.transformers import is_causal_language_model
 from sparsecal._report import candidates as table
 from sparsecal._run.exports import check_destination
 from sparsecal._run.files import STATE, PathLike, write_bytes
@@ -230,7 +230,7 @@ def _weights(width: str) -> Weights | None:
 
 def _checked(model: Any) -> Any:
     require_dense(exportable(model), "ship")
-    if model.config.is_encoder_decoder or not (model.can_generate() and is_causal(model)):
+    if not is_causal_language_model(model):
         raise InputError(f"ship needs a causal language model, not {type(model).__name__}")
     return model
 

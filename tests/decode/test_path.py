@@ -209,3 +209,11 @@ def test_phi3_fills_its_cache_anew_past_the_original_context():
             found.append(logits_of(model, ids))
             assert (sparsecal.decoding(model).path == "fused step") == kernels
     assert_close(*found, rtol=1e-3, atol=1e-3)
+
+
+def test_the_step_comes_back_once_dropout_is_off(tmp_path, said):
+    folder = exported(tiny("llama", attention_dropout=0.1), tmp_path)
+    model = sparsecal.load_model(folder, device="cpu")
+    paths = [path_of(model.train(mode)) for mode in (False, True, False)]
+    assert paths == ["fused step", "layer by layer", "fused step"]
+    assert ["dropout" in message for message in said()] == [True]
