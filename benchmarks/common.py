@@ -11,9 +11,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import sparsecal
 from sparsecal._data import CALIBRATION_TEXT, Source, draw_windows
+from sparsecal._hf.widening import widening
 from sparsecal._shipping.race import Stopwatch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
+WINDOW = 256  # tokens, where the models are large
 LLAMA_1B = {  # TinyLlama
     "vocab_size": 32000,
     "hidden_size": 2048,
@@ -66,29 +68,9 @@ def load_model(name=MODEL):
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
 
 
-class _Widened(torch.autograd.Function):
-    """A product in fp32, which keeps no fp32 copy of its 16-bit weight for the backward pass."""
-
-    @staticmethod
-    def forward(context, x, weight):
-        context.weight = weight
-        return torch.cat([x @ part.float().T for part in weight.split(1024)], -1)
-
-    @staticmethod
-    def backward(context, gradient):
-        pairs = zip(gradient.split(1024, -1), context.weight.split(1024), strict=True)
-        return sum(own @ part.float() for own, part in pairs), None
-
-
-def load_lean_llama(name):
-    """A Llama that computes as `load_model`'s does, but keeps its matrices in 16 bits."""
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).eval()
-    for module in model.modules():
-        if isinstance(module, torch.nn.Linear):
-            module.forward = lambda x, weight=module.weight: _Widened.apply(x, weight)
-        elif isinstance(module, torch.nn.Embedding):
-            module.register_forward_hook(lambda _, __, rows: rows.float())
-    return model.requires_grad_(False)
+def load_original(name):
+    """In 16 bits, with its files mapped. Run it under `widening`."""
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).eval()
 
 
 def windows(count, path=CALIBRATION_TEXT, name=MODEL, length=512):
@@ -98,18 +80,19 @@ def windows(count, path=CALIBRATION_TEXT, name=MODEL, length=512):
     return [{"input_ids": row[None], "use_cache": False} for row in torch.from_numpy(rows)]
 
 
-def run_in(work, name, text):
-    """The folder of a run that is allocated at 0.28 on 8 windows. It is made if it is not there."""
+def run_in(work, name, text, samples=8):
+    """The folder of a run that is allocated at 0.25. It is made if it is not there."""
     if not (folder := work / "run").exists():
-        model, batches = load_lean_llama(name), windows(8, text, name)
-        sparsecal.calibrate(model, batches, sparsity=0.28, allocate="sensitivity", output=folder)
+        with widening(model := load_original(name)):
+            batches = windows(samples, text, name, WINDOW)
+            sparsecal.calibrate(model, batches, 0.25, allocate="sensitivity", output=folder)
     return folder
 
 
-def plan_for(run, setting):
-    """The plan, with a dense prompt, and the weights of a setting such as "int4@0.25"."""
+def plan_for(run, setting, dense_prefix="prompt"):
+    """The plan and the weights of a setting such as "int4@0.25"."""
     weights, _, sparsity = setting.partition("@")
-    plan = sparsecal.load(run).with_sparsity(float(sparsity)).plan(dense_prefix="prompt")
+    plan = sparsecal.load(run).with_sparsity(float(sparsity)).plan(dense_prefix=dense_prefix)
     return plan, None if weights == "16" else weights
 
 

@@ -1,9 +1,9 @@
 """Quality against speed on a real model: our widths and sparsities, beside llama.cpp's formats.
 
-python benchmarks/decode_frontier.py WORK MODEL wiki.valid.raw wiki.test.raw --plot frontier.png
+python benchmarks/decode_frontier.py WORK MODEL wiki.valid.raw wiki.test.raw --settings int4+@0.2
 
 The first text calibrates both sides: our run, and llama.cpp's importance matrix. On the other, the
-first half of each window is the prompt, and the second half is decoded and scored.
+first half of each window is the prompt, and the second half is masked and scored.
 
 WORK keeps the run, the converted models, the dense model's outputs and the scores so far, so that
 a second call goes on from the first. Use one for each model and text. See peer.py for its needs.
@@ -21,17 +21,16 @@ from statistics import median
 import numpy as np
 import torch
 import transformers
-from common import cap_memory, cpu_name, decode, load_lean_llama, plan_for, run_in, windows
-from frontier_plot import plot
-from peer import convert, importance, llama_cpp
+from common import WINDOW, cap_memory, cpu_name, decode, load_original, plan_for, run_in, windows
+from peer import convert, importance, instructions, llama_cpp
 
 import sparsecal
-from sparsecal._hf.calls import causal_output
+from sparsecal._engine.engine import Engine
+from sparsecal._hf.describe import Reader
+from sparsecal._hf.loaded import own_masks
+from sparsecal._hf.widening import widening
 
-CACHE_NAME = causal_output()[1]
-PEERS = ["Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_NL", "Q4_0"]
-SETTINGS = [f"int4+4@{each}" for each in (0.12, 0.19, 0.27, 0.29, 0.38)] + ["int4@0.24"]
-HALF, PROMPT, TOKENS = 256, 8, 17
+HALF, TOKENS, PROMPTS = WINDOW // 2, 25, (16, 128)
 
 
 def stored(path, make):
@@ -40,19 +39,23 @@ def stored(path, make):
     return torch.load(path, mmap=True, weights_only=False)
 
 
-def decoded_logits(model, ids):
-    """As `generate` would get them, if it chose these tokens."""
-    cache = model(ids[:, :HALF], logits_to_keep=1)[CACHE_NAME]
-    steps = (model(token, **{CACHE_NAME: cache}) for token in ids[:, HALF:].split(1, 1))
-    return torch.cat([output.logits[0] for output in steps])
-
-
 def kl(dense, logits_of, texts):
+    """The mean, and each window's."""
     found = []
     for ids, expected in zip(texts, dense, strict=True):
         p, q = (torch.as_tensor(x).float().log_softmax(-1) for x in (expected, logits_of(ids)))
         found.append((p.exp() * (p - q)).sum(-1).mean().item())
-    return float(np.mean(found))
+    return {"kl": float(np.mean(found)), "windows": found}
+
+
+def engine_speed(engine, prompt, tokens):
+    """As the peer's `speed`."""
+    start, cache = time.perf_counter(), engine.new_cache()
+    token = int(engine.prefill(prompt, cache).argmax())
+    first = time.perf_counter()
+    for _ in range(tokens - 1):
+        token = int(engine.step(token, cache).argmax())
+    return (tokens - 1) / (time.perf_counter() - first), first - start
 
 
 class Contenders:
@@ -60,59 +63,71 @@ class Contenders:
 
     def __init__(self, flags, imatrix):
         self.flags, self.imatrix, self.processes = flags, imatrix, ExitStack()
-        self.peer, self.rounded = cache(self._peer), cache(self._rounded)
+        self.peer, self.loaded = cache(self._peer), cache(self._loaded)
 
-    def path(self, kind):
-        return convert(self.flags.model, self.flags.work, kind, imatrix=self.imatrix)
+    def path(self, name):
+        flags = self.flags
+        if "@" not in name:
+            return convert(flags.model, flags.work, name, self.imatrix)
+        plan, weights = plan_for(run_in(flags.work, flags.model, flags.text, flags.samples), name)
+        if not (folder := flags.work / weights).exists():
+            sparsecal.export_hf(load_original(flags.model), plan, folder, weights)
+        return folder
 
     def _peer(self, kind):
         return self.processes.enter_context(llama_cpp(self.path(kind)))
 
-    def _rounded(self, weights):
-        return sparsecal.load_model(self.flags.work / "run", weights, device="cpu")
+    def _loaded(self, folder):
+        return sparsecal.load_model(folder)
 
-    def model(self, setting):
-        plan, weights = plan_for(
-            run_in(self.flags.work, self.flags.model, self.flags.text), setting
-        )
-        sparsecal.sparsify(self.rounded(weights), plan, kernels=True)
-        return self.rounded(weights)
+    def model(self, setting, dense_prefix="prompt"):
+        model = self.loaded(self.path(setting))
+        plan, _ = plan_for(self.flags.work / "run", setting, dense_prefix)
+        sparsecal.sparsify(model, plan, kernels=True)
+        return model
 
     def logits(self, name, ids):
         if "@" in name:
-            return decoded_logits(self.model(name), ids)
-        with llama_cpp(self.path(name)) as peer:
-            return peer.logits(ids[0].tolist(), HALF)
+            return self.model(name, HALF)(ids, use_cache=False, logits_to_keep=HALF).logits[0]
+        return self.peer(name).logits(ids[0].tolist(), HALF)
 
-    def speed(self, name, prompt):
-        if "@" in name:
-            return decode(self.model(name), prompt, TOKENS)[0]
-        return self.peer(name).speed(prompt[0].tolist(), TOKENS)[0]
+    def racer(self, name):
+        """It takes a prompt and a count of tokens. Ours is the engine, as `serve` runs it."""
+        if "@" not in name:
+            return self.peer(name).speed
+        model = self.model(name)
+        return partial(engine_speed, Engine(Reader(model, own_masks(model), "prompt").decoder))
 
     def gigabytes(self, name):
-        if "@" in name:
-            return sum(each.nbytes for each in self.model(name).state_dict().values()) / 1e9
-        return self.path(name).stat().st_size / 1e9
+        path = self.path(name)
+        return sum(each.stat().st_size for each in [*path.glob("*")] or [path]) / 1e9
 
 
-def race(contenders, names, texts, rounds):
-    """{name: [tokens a second in each round]}. The first round only warms up."""
-    speeds = defaultdict(list)
-    with contenders.processes:
-        for turn in range(rounds + 1):
-            for name in names[:: -1 if turn % 2 else 1]:
+def race(racers, texts, rounds):
+    """{name: {figure: [its speed in each round]}}. The first round only warms up."""
+    speeds = defaultdict(lambda: defaultdict(list))
+    for turn in range(rounds + 1):
+        ids = texts[turn % len(texts)][0].tolist()
+        for length in PROMPTS if turn else PROMPTS[:1]:
+            for name in list(racers)[:: -1 if turn % 2 else 1]:
                 time.sleep(0.05)  # the last one's threads spin for a while
-                speeds[name].append(contenders.speed(name, texts[turn % len(texts)][:, :PROMPT]))
-    return {name: each[1:] for name, each in speeds.items()}
+                is_short = length == PROMPTS[0]
+                decoding, wait = racers[name](ids[:length], TOKENS if is_short else 2)
+                speeds[name][f"prompt of {length}"] += [length / wait] * bool(turn)
+                speeds[name]["decoding"] += [decoding] * (turn and is_short)
+    return speeds
 
 
-def print_table(figures, peers):
-    print(f"{cpu_name()}, {torch.get_num_threads()} threads")
-    print("", "KL", "GB", "tokens a second", *(f"against {peer}" for peer in peers), sep=" | ")
+def print_table(figures, peer):
+    print(f"{cpu_name()}, {torch.get_num_threads()} threads. The peer has {instructions()}")
+    kinds = list(figures[peer]["speeds"])
+    print(
+        "", "KL", "GB", *(f"{kind}: tokens a second, against {peer}" for kind in kinds), sep=" | "
+    )
     for name, own in figures.items():
-        ratios = (np.median(np.divide(own["speeds"], figures[peer]["speeds"])) for peer in peers)
-        cells = f"{own['kl']:.4f}", f"{own['gigabytes']:.2f}", f"{median(own['speeds']):.1f}"
-        print(name, *cells, *(f"{each:.2f}" for each in ratios), sep=" | ")
+        pairs = ((own["speeds"][kind], figures[peer]["speeds"][kind]) for kind in kinds)
+        cells = (f"{median(a):.1f}, {np.median(np.divide(a, b)):.2f}x" for a, b in pairs)
+        print(name, f"{own['kl']:.4f}", f"{own['gigabytes']:.3f}", *cells, sep=" | ")
 
 
 def main():
@@ -121,11 +136,11 @@ def main():
     parser.add_argument("model")
     parser.add_argument("text", help="to calibrate on")
     parser.add_argument("scored_text")
-    parser.add_argument("--settings", nargs="*", default=SETTINGS, metavar="WEIGHTS@SPARSITY")
-    parser.add_argument("--peers", nargs="*", default=PEERS)
-    parser.add_argument("--windows", type=int, default=4)
+    parser.add_argument("--settings", nargs="*", default=[], metavar="WEIGHTS@SPARSITY")
+    parser.add_argument("--peers", nargs="+", default=["Q4_K_M"])
+    parser.add_argument("--samples", type=int, default=8, help="windows to calibrate on")
+    parser.add_argument("--windows", type=int, default=8, help="to score")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--plot", type=Path)
     flags = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -133,33 +148,34 @@ def main():
     cap_memory()
     flags.work.mkdir(parents=True, exist_ok=True)
 
-    original = partial(load_lean_llama, flags.model)
-    texts = [each["input_ids"] for each in windows(flags.windows, flags.scored_text, flags.model)]
-    imatrix = stored(
-        flags.work / "imatrix.pt",
-        lambda: importance(original(), windows(8, flags.text, flags.model)),
-    )
-    dense = stored(
-        flags.work / f"dense-{flags.windows}.pt",
-        lambda: original()(torch.cat(texts), use_cache=False, logits_to_keep=HALF).logits,
-    )
-    contenders, names, figures = Contenders(flags, imatrix), flags.peers + flags.settings, {}
-    for name in names:
-        figures[name] = stored(
-            flags.work / f"{name}-{flags.windows}.pt",
-            lambda name=name: {
-                "kl": kl(dense, partial(contenders.logits, name), texts),
-                "gigabytes": contenders.gigabytes(name),
-            },
+    original, cut = load_original(flags.model), partial(windows, name=flags.model, length=WINDOW)
+    texts = [each["input_ids"] for each in cut(flags.windows, flags.scored_text)]
+    with widening(original):
+        samples = cut(flags.samples, flags.text)
+        imatrix = stored(flags.work / "imatrix.pt", lambda: importance(original, samples))
+        dense = stored(
+            flags.work / f"dense-{flags.windows}.pt",
+            lambda: [
+                original(ids, use_cache=False, logits_to_keep=HALF).logits[0] for ids in texts
+            ],
         )
-        print(name, figures[name], flush=True)
-    if flags.rounds:
-        for name, speeds in race(contenders, names, texts, flags.rounds).items():
+    contenders, figures = Contenders(flags, imatrix), {}
+    with contenders.processes:
+        for name in flags.peers + flags.settings:
+            scores = partial(kl, dense, partial(contenders.logits, name), texts)
+            figures[name] = stored(flags.work / f"{name}-{flags.windows}.pt", scores)
+            figures[name]["gigabytes"] = contenders.gigabytes(name)
+            print(name, np.round(figures[name]["windows"], 3), figures[name]["kl"], flush=True)
+        if not flags.rounds:
+            return
+        racers = {name: contenders.racer(name) for name in figures}
+        last, model = flags.settings[-1], contenders.model(flags.settings[-1])
+        figures[name := f"{last} in transformers"] = dict(figures[last])
+        racers[name] = lambda ids, tokens: decode(model, torch.tensor([ids]), tokens)[:2]
+        for name, speeds in race(racers, texts, flags.rounds).items():
             figures[name]["speeds"] = speeds
-        (flags.work / "figures.json").write_text(json.dumps(figures))
-        print_table(figures, flags.peers)
-    if flags.plot:
-        plot(figures, flags.model.rpartition("/")[2], flags.plot)
+    (flags.work / "figures.json").write_text(json.dumps({"model": flags.model, "of": figures}))
+    print_table(figures, flags.peers[0])
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""llama.cpp, on the weights of a transformers Llama or Qwen3-MoE.
+"""llama.cpp, on the weights of a transformers checkpoint.
 
-Needs `gguf` and `llama-cpp-python`, built from source so that it uses this CPU's instructions:
-pip install gguf llama-cpp-python --no-binary llama-cpp-python
+Needs `gguf` and `llama-cpp-python`, built from source so that it uses this CPU's instructions, and
+that source package's `vendor/llama.cpp` folder, named in LLAMA_CPP. CONTRIBUTING.md has the steps.
 
 On a CPU with AMX, GCC 12 drops part of `ggml_tile_config_init`, and the result crashes with an
 illegal instruction. Put a memory barrier before its `_tile_loadconfig`, or use another compiler.
@@ -9,6 +9,9 @@ illegal instruction. Put a memory barrier before its `_tile_loadconfig`, or use 
 
 import ctypes
 import multiprocessing
+import os
+import subprocess
+import sys
 import time
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -19,68 +22,42 @@ import gguf
 import llama_cpp as api
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from huggingface_hub import snapshot_download
 
 api.llama_backend_init()
 _QUIET = api.llama_log_callback(lambda *_: None)
 api.llama_log_set(_QUIET, None)
 
 
-def _weights(model):
-    """A tied head is left out, and experts' gates and ups come apart, as llama.cpp expects."""
-    for name, weight in model.named_parameters():
-        name, weight = name.removesuffix(".weight") + ".weight", weight.detach()
-        if "gate_up_proj" in name:
-            halves = zip(("gate", "up"), weight.chunk(2, 1), strict=True)
-            yield from ((name.replace("gate_up", half), own.contiguous()) for half, own in halves)
-        else:
-            yield name, weight
+def instructions():
+    """The peer's own report. A build without this CPU's would flatter us."""
+    return api.llama_print_system_info().decode()
 
 
-def _write_f16(checkpoint, path):
-    model = AutoModelForCausalLM.from_pretrained(checkpoint)
-    config, has_experts = model.config, model.config.model_type == "qwen3_moe"
-    family = gguf.MODEL_ARCH.QWEN3MOE if has_experts else gguf.MODEL_ARCH.LLAMA
-    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[family])
-    if has_experts:
-        writer.add_expert_count(config.num_experts)
-        writer.add_expert_used_count(config.num_experts_per_tok)
-        writer.add_expert_feed_forward_length(config.moe_intermediate_size)
-        writer.add_key_length(config.head_dim)
-        writer.add_value_length(config.head_dim)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_dimension_count(config.head_dim)
-    writer.add_rope_freq_base(float(config.rope_parameters["rope_theta"]))
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(family, config.num_hidden_layers)
-    for name, weight in _weights(model):
-        if not has_experts and ("q_proj" in name or "k_proj" in name):  # its RoPE pairs neighbours
-            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).swapaxes(1, 2).flatten(0, 2)
-        stored = weight.float() if weight.dim() == 1 or "mlp.gate." in name else weight.half()
-        writer.add_tensor(names.get_name(name, [".weight"]), stored.numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+def _f16(checkpoint, folder):
+    """By llama.cpp's own converter."""
+    if not (path := Path(folder, "F16.gguf")).exists():
+        files = checkpoint
+        if not Path(checkpoint).is_dir():
+            files = snapshot_download(checkpoint, allow_patterns=["*.json", "*.jinja", "model*"])
+        script = Path(os.environ["LLAMA_CPP"], "convert_hf_to_gguf.py")
+        command = [sys.executable, script, files, "--outtype=f16", "--outfile", f"{path}.part"]
+        subprocess.run(command, check=True, stderr=subprocess.DEVNULL)
+        Path(f"{path}.part").rename(path)
+    return path
 
 
 @torch.no_grad()
 def importance(model, batches):
     """{llama.cpp's name of a weight: each input's mean square}, as llama-imatrix measures it.
 
-    Like that tool, it leaves the head out.
+    Like that tool, it leaves the head out. Unlike it, it leaves fused experts out too.
     """
     names, sums = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(model.model.layers)), {}
 
     def add(name, _, args):
-        sums[name] = sums.get(name, 0) + args[0].square().mean((0, 1)).numpy() / len(batches)
+        squares = args[0].float().square().flatten(0, -2).mean(0).numpy()
+        sums[name] = sums.get(name, 0) + squares / len(batches)
 
     with ExitStack() as hooks:
         for name, module in model.model.named_modules(prefix="model"):
@@ -98,27 +75,18 @@ class _Importance(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char_p), ("data", ctypes.c_void_p), ("size", ctypes.c_size_t))
 
 
-def convert(checkpoint, folder, kind, pure=False, imatrix=None):
+def convert(checkpoint, folder, kind, imatrix):
     """The GGUF file of a kind such as "Q4_0", as llama-quantize makes it.
 
-    That gives the head more bits, unless `pure`. `imatrix` is from `importance`. Files that are in
-    the folder are used again.
+    `imatrix` is from `importance`. Files that are in the folder are used again.
     """
-    source = Path(folder, "F16.gguf")
-    path = Path(folder, f"{kind}{'-pure' * pure}{'-imatrix' * bool(imatrix)}.gguf")
-    if not source.exists():
-        source.parent.mkdir(parents=True, exist_ok=True)
-        _write_f16(checkpoint, source)
-    if kind == "F16":
-        return source
-    if not path.exists():
-        options = api.llama_model_quantize_default_params()
-        options.ftype, options.pure = getattr(api, f"LLAMA_FTYPE_MOSTLY_{kind}"), pure
+    if not (path := Path(folder, f"{kind}.gguf")).exists():
+        source, options = _f16(checkpoint, folder), api.llama_model_quantize_default_params()
+        options.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{kind}")
         options.nthread = torch.get_num_threads()
-        if imatrix:
-            entries = [(name.encode(), x.ctypes.data, x.size) for name, x in imatrix.items()]
-            table = (_Importance * (len(entries) + 1))(*entries)
-            options.imatrix = ctypes.cast(table, dict(options._fields_)["imatrix"])
+        entries = [(name.encode(), x.ctypes.data, x.size) for name, x in imatrix.items()]
+        table = (_Importance * (len(entries) + 1))(*entries)
+        options.imatrix = ctypes.cast(table, dict(options._fields_)["imatrix"])
         unfinished = path.with_suffix(".part")
         assert not api.llama_model_quantize(bytes(source), bytes(unfinished), ctypes.byref(options))
         unfinished.rename(path)

@@ -13,13 +13,15 @@ from itertools import product
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import torch
 import transformers
-from common import cap_memory, load_lean_llama, plan_for, run_in, windows
+from common import cap_memory, load_original, plan_for, run_in, windows
 
 import sparsecal
 from sparsecal._hf.rounding import rounded_copy
+from sparsecal._hf.widening import widening
 from sparsecal._masking import mask
+
+SETTINGS = ["int4@0.25", "int4+@0.28", "int4+4@0.28"]
 
 
 def main():
@@ -28,7 +30,7 @@ def main():
     parser.add_argument("model")
     parser.add_argument("text", help="to calibrate on")
     parser.add_argument("scored_texts", nargs="+")
-    parser.add_argument("--settings", nargs="+", default=["int4@0.24", "int4+4@0.28"])
+    parser.add_argument("--settings", nargs="+", default=SETTINGS)
     parser.add_argument("--multiples", nargs="+", type=float, default=[mask.SECOND_MULTIPLE])
     parser.add_argument("--head-multiples", nargs="+", type=float, default=[mask.HEAD_MULTIPLE])
     parser.add_argument("--windows", type=int, default=6)
@@ -40,10 +42,11 @@ def main():
     (manual := flags.work / "python-manual.txt").write_text("\n\n".join(topics.values()), "utf-8")
 
     # Both map the checkpoint's file, so there is one copy of its weights.
-    original = transformers.AutoModelForCausalLM.from_pretrained(flags.model, dtype=torch.bfloat16)
-    reference = load_lean_llama(flags.model)
+    original, reference = load_original(flags.model), load_original(flags.model)
     reference.forward = cache(reference.forward)  # every setting meets the same batches
-    rounded = cache(lambda weights: rounded_copy(original, weights))
+    rounded = cache(
+        lambda weights: rounded_copy(original, weights, plan=sparsecal.load(run).plan())
+    )
     print("text | setting | multiple | head's multiple | sparsity | bits read | KL")
     for text in flags.scored_texts:
         # Without the first and the last window, which calibration takes from its text too.
@@ -53,7 +56,8 @@ def main():
             plan, weights = plan_for(run, setting)
             for multiples in product(flags.multiples, flags.head_multiples):
                 mask.SECOND_MULTIPLE, mask.HEAD_MULTIPLE = multiples
-                found = sparsecal.evaluate(rounded(weights), plan, batches, reference=reference)
+                with widening(reference):
+                    found = sparsecal.evaluate(rounded(weights), plan, batches, reference=reference)
                 cells = f"{found.sparsity:.3f}", f"{found.bits_read:.2f}"
                 kl = f"{found.kl:.4f} +- {found.kl_stderr:.4f}"
                 print(Path(text).name, setting, *multiples, *cells, kl, sep=" | ", flush=True)

@@ -23,7 +23,7 @@ from sparsecal._model.batches import Batch, check_batches
 from sparsecal._model.sites import Site, find_sites
 from sparsecal._run.files import PathLike
 from sparsecal._run.layers import Patterns
-from sparsecal._run.plan import DensePrefix, Plan, is_rule, options_of
+from sparsecal._run.plan import DensePrefix, Plan, is_rule, make_plan, options_of
 from sparsecal._run.record import Allocation
 from sparsecal._run.result import Result, run_of
 from sparsecal._run.run import Run
@@ -47,6 +47,7 @@ def evaluate(
     simulate: str | None = None,
     reference: nn.Module | None = None,
     weights: Weights | None = None,
+    unrounded: Patterns = None,
 ) -> Evaluation:
     """Run each batch dense and masked, and compare the two.
 
@@ -65,7 +66,8 @@ def evaluate(
             labelled tokens are masked and scored, or else its second half.
         simulate: Round the masked model's linear inputs. By default, as the run did.
         reference: The dense side, if that is another model, such as the one before fine-tuning.
-        weights: Round the masked side's weights, as `load_model` would. The model is left as it is.
+        weights, unrounded: Round the masked side's weights, as `load_model` would. The model is
+            left as it is.
 
     Example:
         >>> scores = sparsecal.evaluate(model, result, batches)
@@ -74,7 +76,7 @@ def evaluate(
         >>> sparsecal.evaluate(model, None, batches, reference=model).kl
         0.0
     """
-    check_weights(weights)
+    check_weights(weights, unrounded)
     if result is None and (clip or include or exclude):
         raise InputError("clip, include and exclude shape the masks, so they need a result")
     if result is None and reference is not None and holds_masks(model):
@@ -84,7 +86,8 @@ def evaluate(
     options = {"dense_prefix": dense_prefix, "clip": clip, "include": include, "exclude": exclude}
     if result is not None and not is_rule(result):  # its fingerprint is of the unrounded weights
         result = replace(resolve_plan(result, find_sites(model), **options), fingerprint=None)  # type: ignore[arg-type]
-    model, reference = with_weights(model, reference, weights)
+    plan = result if isinstance(result, Plan) else None
+    model, reference = with_weights(model, reference, weights, unrounded, plan)
     sites = find_sites(model)
     if result is None:
         masking = Masking(_no_masks(sites), check_prefix(dense_prefix, sites))
@@ -96,7 +99,11 @@ def evaluate(
 
 
 def with_weights(
-    model: nn.Module, reference: nn.Module | None, weights: Weights | None
+    model: nn.Module,
+    reference: nn.Module | None,
+    weights: Weights | None,
+    unrounded: Patterns,
+    source: Plan | Run | None,
 ) -> tuple[nn.Module, nn.Module | None]:
     """The model to mask, and the one to score it against: None if that is the same."""
     if weights is None:
@@ -104,7 +111,8 @@ def with_weights(
     from sparsecal._hf.rounding import rounded_copy  # late, since its kernels are slow to import
 
     require_dense(model, "scoring")
-    return rounded_copy(model, weights), model if reference is None else reference
+    plan = make_plan(source) if isinstance(source, Run) else source
+    return rounded_copy(model, weights, unrounded, plan), model if reference is None else reference
 
 
 def _no_masks(sites: Sequence[Site]) -> Mapping[Site, Mask]:
@@ -157,6 +165,7 @@ def sweep(
     metric: Metric | None = None,
     reference: nn.Module | None = None,
     weights: Weights | None = None,
+    unrounded: Patterns = None,
     max_kl: float | None = None,
     max_ppl_increase: float | None = None,
     dense_prefix: DensePrefix | None = None,
@@ -172,7 +181,7 @@ def sweep(
         batches: Data that calibration did not see. It is read once, and kept for a search.
         sparsities: The targets, each one for the whole model. With a budget and no targets, it
             searches whole percents for the highest that keeps it.
-        metric, reference, weights, dense_prefix: As for `evaluate`.
+        metric, reference, weights, unrounded, dense_prefix: As for `evaluate`.
         max_kl: A budget for the KL to the dense model.
         max_ppl_increase: A budget for the perplexity: 0.05 allows 5% more.
 
@@ -186,13 +195,15 @@ def sweep(
     """
     import pandas as pd
 
-    check_weights(weights)
+    check_weights(weights, unrounded)
     budget, run = budget_of(max_kl, max_ppl_increase), run_of(result)
     options: dict[str, Any] = {} if dense_prefix is None else {"dense_prefix": dense_prefix}
     if isinstance(result, Plan):
         check_agreement(result, options)
         options = options_of(result)
-    model, reference = with_weights(model, reference, weights)
+    model, reference = with_weights(
+        model, reference, weights, unrounded, result if isinstance(result, Plan) else run
+    )
     if searches := budget is not None and sparsities is TARGETS:
         check_batches(batches)
         batches = list(batches)

@@ -4,15 +4,17 @@ from typing import Literal, NamedTuple
 
 from sparsecal._errors import InputError
 
-Weights = Literal["int8", "int4", "int4+4"]
+Weights = Literal["int8", "int4", "int4+", "int4+4"]
 
 
 class Width(NamedTuple):
     name: Weights
     bits: int  # of one level
     # A second row holds what the rounding of the first missed, and only a large input reads it.
-    rows_per_input: int
+    # This share of the weights has one.
+    second_share: float
     head: Weights  # of the output head: at int4, it alone would lose as much as all other layers
+    embedding: Weights | None  # of one that is not the head's; None leaves it as it is
     # A group's step is the one of these, times the step that just fits its largest weight, that
     # gives the least squared error. At 4 bits it pays to clip that weight, for a finer step.
     step_factors: tuple[float, ...]
@@ -22,16 +24,23 @@ class Width(NamedTuple):
         """For each weight of one row, with its share of the 16-bit step of 32 weights."""
         return self.bits + 0.5
 
+    @property
+    def chooses_inputs(self) -> bool:
+        """Whether only some inputs have a second row, so that a layer must list them."""
+        return 0 < self.second_share < 1
+
 
 _CLIPPING = (1.0, 1.04, 0.96, 0.92, 0.88, 0.84, 0.8, 0.75, 1.09, 1.14)
 WIDTHS = {
     width.name: width
     for width in (
-        Width("int8", 8, 1, "int8", (1.0, 1.01)),
-        Width("int4", 4, 1, "int8", _CLIPPING),
-        Width("int4+4", 4, 2, "int4+4", _CLIPPING),
+        Width("int8", 8, 0, "int8", None, (1.0, 1.01)),
+        Width("int4", 4, 0, "int8", None, _CLIPPING),
+        Width("int4+", 4, 0.1, "int4+", "int4", _CLIPPING),
+        Width("int4+4", 4, 1, "int4+4", None, _CLIPPING),
     )
 }
+HEAD_SECOND_SHARE = 0.75  # of an int4+ head. More would take a small model past Q4_K_M's size
 
 # Which inputs read their second row. Exported models rely on both numbers, so a change to either
 # takes a new version of that format. docs/measurements.md has their choice.
@@ -39,6 +48,8 @@ SECOND_MULTIPLE = 11.0  # in a masked layer: from this many times its threshold
 HEAD_MULTIPLE = 3.0  # in an unmasked head: from this x the plan's sparsity x the token's mean |x|
 
 
-def check_weights(weights: str | None) -> None:
+def check_weights(weights: str | None, unrounded: object = None) -> None:
+    if unrounded and weights is None:
+        raise InputError("unrounded names the layers that are not rounded, so it needs weights")
     if weights not in (None, *WIDTHS):
         raise InputError(f"weights must be {', '.join(map(repr, WIDTHS))} or None, not {weights!r}")

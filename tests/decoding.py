@@ -133,4 +133,4 @@ def assert_nearly_all_close(got, expected):
     A token whose logits are all zero is off by 1.
     """
     errors = (got - expected).abs().amax(1) / expected.abs().amax(1)
-    assert errors.quantile(0.9) < 1e-3 and errors.mean() < 1e-2 and errors.max() < 0.5
+    assert errors.quantile(0.9) < 1e-3 and errors.mean() < 1e-2 and errors.max() < 0.5, errors

@@ -1,5 +1,6 @@
 """sparsecal eval, and sweep"""
 
+import shlex
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -128,7 +129,7 @@ def evaluate(
     *,
     sparsity: o.OtherSparsity = None,
     layers: Annotated[bool, Option("--layers", help="Print each layer's sparsity too.")] = False,
-    weights: o.Weights = None,
+    rounding: o.Rounding,
     simulate: o.Simulate = None,
     masking: o.Masking,
     text: ScoredText,
@@ -138,23 +139,23 @@ def evaluate(
 ) -> None:
     """Measure what a run's masks, or an exported model, lose on held-out text."""
     if is_export(run):
-        if sparsity is not None or weights or masking != o.Masking():
+        if sparsity is not None or rounding.weights or masking != o.Masking():
             raise InputError(f"{run} is an export: its weights and its plan cannot be changed")
         _print(_of_export(run, model, text, loading, simulate), json, layers)
         return
     result = open_run(run, sparsity)
     checkpoint, batches, loaded = _opened(
-        result, model, text, loading, weights, masking.dense_prefix
+        result, model, text, loading, rounding.weights, masking.dense_prefix
     )
 
     from sparsecal import _evaluate as scoring
 
     is_own = is_runs_own(result, checkpoint, loaded)
-    options: dict[str, Any] = vars(masking) | {"simulate": simulate, "weights": weights}
+    options: dict[str, Any] = vars(masking) | vars(rounding) | {"simulate": simulate}
     scores = scoring.evaluate(loaded, Result(result), progress(batches, "scoring"), **options)
     scores = described(scores, text, checkpoint, loaded, loading.dtype)
     _print(scores, json, layers)
-    altered = weights or masking != o.Masking() or not is_own
+    altered = rounding.weights or masking != o.Masking() or not is_own
     altered = altered or scores.simulate != result.settings.simulate
     if result.folder is None and result.settings.sparsity is None:
         note(f"These scores are not stored: {run} is no folder of sparsecal's.")
@@ -233,7 +234,7 @@ def sweep(
     ] = None,
     include: o.Include = None,
     exclude: o.Exclude = None,
-    weights: o.Weights = None,
+    rounding: o.Rounding,
     dense_prefix: o.DensePrefix = 1,
     text: ScoredText,
     model: o.Model = None,
@@ -263,8 +264,9 @@ def sweep(
         note("The learned bias fits one target only, so the sweep leaves it out.")
     if isinstance(result.settings.sparsity, tuple):
         note("The sweep gives the whole model one target, in place of the run's globs.")
+    weights, unrounded = rounding.weights, rounding.unrounded
     checkpoint, batches, loaded = _opened(result, model, text, loading, weights, dense_prefix)
-    masked, reference = with_weights(loaded, None, weights)
+    masked, reference = with_weights(loaded, None, weights, unrounded, chosen)
     chosen = _naming(chosen, checkpoint.name)
 
     def score(runs: list[Run]) -> list[Evaluation]:
@@ -294,4 +296,5 @@ def sweep(
         print(f"\nThe highest target within {budget} is {best_row['target']}. Wrote {folder}")
         if flags:
             given = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in flags.items())
+            given += "".join(f" --unrounded {shlex.quote(glob)}" for glob in unrounded or ())
             note(f"Give eval, generate and export {given}, to get what was scored.")

@@ -74,7 +74,7 @@ def export(
         Path | None,
         Option("--output", "-o", help="A folder, or a .onnx file. By default, RUN/FORMAT."),
     ] = None,
-    weights: o.Weights = None,
+    rounding: o.Rounding,
     sparsity: o.OtherSparsity = None,
     masking: o.Masking,
     model: o.Model = None,
@@ -94,6 +94,7 @@ def export(
     """Write a run for others: as a model that transformers loads, as MNN's files or as ONNX."""
     if not run.exists():
         raise InputError(f"{run} does not exist")
+    weights = rounding.weights
     if (weights or max_shard_size) and format != "hf":
         raise InputError(f"--{'weights' if weights else 'max-shard-size'} needs --format hf")
     output = output or (run if run.is_dir() else run.parent) / format
@@ -120,7 +121,9 @@ def export(
         loaded = load_weights(checkpoint, o.Loading(dtype or checkpoint.own_dtype, "cpu"))
         plan = resolve_plan(result, find_sites(loaded), **vars(masking))
         writing = {"tokenizer": checkpoint.tokenizer, "max_shard_size": shard_size}
-        export_hf(loaded, plan, output, weights, overwrite=True, **writing)
+        export_hf(
+            loaded, plan, output, weights, unrounded=rounding.unrounded, overwrite=True, **writing
+        )
         note(f"One sequence decodes {forecast(loaded, plan, weights)}.")
         files = [output / name for name in files_of_export(output)]
     else:

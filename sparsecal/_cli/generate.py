@@ -89,7 +89,7 @@ def generate(
     prompt: Annotated[str, Option("--prompt", "-p", help="The text to continue.")],
     chat: Annotated[bool, Option("--chat", help="Put the prompt in the chat template.")] = False,
     chat_template_kwargs: o.ChatTemplateKwargs = None,
-    weights: o.Weights = None,
+    rounding: o.Rounding,
     max_new_tokens: Annotated[int, Option(min=1, help="The most tokens to add.")] = 64,
     temperature: Annotated[float, Option(min=0, help="0 takes the likeliest token.")] = 0,
     seed: Annotated[int, Option(min=0, max=2**63 - 1, help="Seeds the sampling.")] = 0,
@@ -113,6 +113,7 @@ def generate(
     else:
         result, checkpoint = None, open_export_checkpoint(run)
     prompt_ids = _encode(checkpoint, prompt, chat, chat_template_kwargs, max_new_tokens)
+    weights, unrounded = rounding.weights, rounding.unrounded
     loading.suit(weights)
 
     import torch
@@ -126,14 +127,15 @@ def generate(
     from sparsecal._shipping.race import Stopwatch, decoded_sparsity
 
     if result is None:
-        network = load_export(run, weights, loading.dtype, loading.device)
+        network = load_export(run, weights, unrounded, loading.dtype, loading.device)
         _require_causal(network, checkpoint.name)
     else:
         if loading.dtype == "auto":
             loading.dtype = checkpoint.own_dtype
         network = load_weights(checkpoint, loading)
         _require_causal(network, checkpoint.name)
-        sparse_from(network, resolve_plan(result, find_sites(network), **vars(masking)), weights)
+        plan = resolve_plan(result, find_sites(network), **vars(masking))
+        sparse_from(network, plan, weights, unrounded)
     if dense:
         make_dense(network)
 

@@ -73,6 +73,19 @@ Weights = Annotated[
     widths.Weights | None,
     Option(help="Round the weights, for the CPU. By default, they stay as they are stored."),
 ]
+Unrounded = Annotated[
+    list[str] | None,
+    Option(metavar="GLOB", help="Do not round the layers that match this glob; repeatable."),
+]
+
+
+@dataclass
+class Rounding:
+    weights: Weights = None
+    unrounded: Unrounded = None
+
+    def __post_init__(self) -> None:
+        widths.check_weights(self.weights, self.unrounded)
 
 
 @dataclass

@@ -52,26 +52,29 @@ def _multiply(
 ) -> None:
     """`out[:, :width] = left[:, :depth] @ the rows of right from flat index start`.
 
-    It reads and writes whole vectors, past `width`. Four rows of `left` share each load, and
-    `ahead` says how far in front of that load to prefetch.
+    It reads and writes whole vectors, past `width`. `ahead` says how far in front of each load to
+    prefetch. Three rows of `left` share a load: the sums of four would not fit AVX2's registers.
     """
-    last, stride = len(left) - 1, right.shape[2]
-    for first in range(0, len(left), 4):
-        # Where fewer than four rows are left, the last is worked out more than once.
-        a, b, c, d = first, min(first + 1, last), min(first + 2, last), min(first + 3, last)
-        for column in range(0, width, LANES):
-            sum_a = sum_b = sum_c = sum_d = simd.zeros()
+    stride, size, in_threes = right.shape[2], left.shape[1], len(left) - len(left) % 3
+    for column in range(0, width, LANES):
+        for a in range(0, in_threes, 3):
+            sum_a = sum_b = sum_c = simd.zeros()
             for k in range(depth):
                 simd.prefetch(right, start + k * stride + column + ahead)
                 row = simd.load(right, start + k * stride + column)
-                sum_a = simd.multiply_add(row, simd.read(left, a * left.shape[1] + k), sum_a)
-                sum_b = simd.multiply_add(row, simd.read(left, b * left.shape[1] + k), sum_b)
-                sum_c = simd.multiply_add(row, simd.read(left, c * left.shape[1] + k), sum_c)
-                sum_d = simd.multiply_add(row, simd.read(left, d * left.shape[1] + k), sum_d)
+                sum_a = simd.multiply_add(row, simd.read(left, a * size + k), sum_a)
+                sum_b = simd.multiply_add(row, simd.read(left, (a + 1) * size + k), sum_b)
+                sum_c = simd.multiply_add(row, simd.read(left, (a + 2) * size + k), sum_c)
             simd.store(out, a * out.shape[1] + column, sum_a)
-            simd.store(out, b * out.shape[1] + column, sum_b)
-            simd.store(out, c * out.shape[1] + column, sum_c)
-            simd.store(out, d * out.shape[1] + column, sum_d)
+            simd.store(out, (a + 1) * out.shape[1] + column, sum_b)
+            simd.store(out, (a + 2) * out.shape[1] + column, sum_c)
+        for a in range(in_threes, len(left)):
+            total = simd.zeros()
+            for k in range(depth):
+                simd.prefetch(right, start + k * stride + column + ahead)
+                row = simd.load(right, start + k * stride + column)
+                total = simd.multiply_add(row, simd.read(left, a * size + k), total)
+            simd.store(out, a * out.shape[1] + column, total)
 
 
 @helper(fastmath={"reassoc"})  # so that the sum is vectorised

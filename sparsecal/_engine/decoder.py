@@ -33,10 +33,15 @@ class Matrix(NamedTuple):
     bound: float = float("inf")
     second_threshold: float = 0.0  # an input reads its second row from this magnitude on
     second_of_mean: float = 0.0  # or else from this many times its token's mean magnitude
+    second_inputs: Array | None = None  # int32: those that have a second row, if only some do
 
     @property
     def outputs(self) -> int:
         return self.rows.shape[1] if self.scales is None else self.scales.shape[0]
+
+    def masked(self, limits: tuple[float, ...], learned_bias: Array | None = None) -> "Matrix":
+        """`limits` has the four numbers from `threshold` on."""
+        return self._make((*self[:4], learned_bias, *limits, self.second_inputs))
 
 
 class Norm(NamedTuple):
@@ -80,7 +85,8 @@ class Rope(NamedTuple):
 
 class Decoder(NamedTuple):
     dtype: str  # of all floats that are not rounded, and of the cache
-    embedding: Array | None  # [vocabulary, width]; None if it is read from the head's rows
+    # [vocabulary, width], or rounded as a head is. None if it is read from the head's own rows.
+    embedding: Array | Matrix | None
     embedding_scale: float
     blocks: list[Block]
     norm: Norm
@@ -95,7 +101,12 @@ class Decoder(NamedTuple):
 
     @property
     def vocabulary(self) -> int:
-        return self.head.outputs if self.embedding is None else len(self.embedding)
+        return self.embedding_shape[0]
+
+    @property
+    def embedding_shape(self) -> tuple[int, ...]:
+        table = self.head if self.embedding is None else self.embedding
+        return (table.outputs, table.inputs) if isinstance(table, Matrix) else table.shape
 
 
 def check_shapes(decoder: Decoder) -> None:
@@ -103,7 +114,7 @@ def check_shapes(decoder: Decoder) -> None:
     pairs = {len(rope.frequencies) for rope in decoder.ropes}
     if len(pairs) != 1 or 2 * min(pairs) > decoder.head_size:
         raise NotCoveredError("its RoPE does not fit its heads")
-    table_fits = decoder.embedding is None or decoder.embedding.shape[1] == decoder.head.inputs
+    table_fits = decoder.embedding_shape[1] == decoder.head.inputs
     if not (table_fits and all(_is_in_shape(block, decoder) for block in decoder.blocks)):
         raise NotCoveredError("its layers differ in shape from what its sizes say")
 

@@ -32,13 +32,17 @@ class Engine:
             blocks.append(_block_fields(block, list(starts)))
             matrices += [matrix for kind in kinds for matrix in kind]
         norms = [*(norm for block in decoder.blocks for norm in block.norms), decoder.norm]
-        sizes = address_of(decoder.embedding), decoder.kv_heads, decoder.head_size
+        table, by_column = decoder.embedding, decoder.head
+        if isinstance(table, Matrix):
+            table, by_column = None, table
+        sizes = address_of(table), decoder.kv_heads, decoder.head_size
         scales = decoder.embedding_scale, decoder.logit_scale, decoder.logit_cap
         self._like = simd.FORMATS[decoder.dtype]
+        self.has_prompt_kernel = prompt.takes(self._like)
         self._tables = (
             np.array([(*sizes, *scales)], ENDS),
             np.array(blocks, BLOCK),
-            records_of([*matrices, decoder.head]),
+            records_of([*matrices, by_column, decoder.head]),
             np.array(list(map(_norm_fields, norms)), NORM),
         )
         self._frequencies = np.array([rope.frequencies for rope in decoder.ropes], np.float32)
@@ -47,17 +51,16 @@ class Engine:
     def new_cache(self) -> KVCache:
         return KVCache(self.decoder, lambda shape: np.zeros(shape, self._like.dtype))
 
-    def prefill(self, tokens: Sequence[int], cache: KVCache) -> np.ndarray:
-        """Add a prompt to the cache, and return the fp32 logits that follow its last token."""
+    def prefill(self, tokens: Sequence[int], cache: KVCache, is_last: bool = True) -> np.ndarray:
+        """Add a piece of a prompt to the cache. The last one returns the fp32 logits that follow.
+
+        Without experts, the result is the same to the last bit however a prompt is cut up.
+        """
         if not len(tokens):
             raise InputError("a prompt needs at least one token")
-        self._check(tokens)  # all of it first, so that a refusal leaves the cache as it was
         prefix, turns = self.decoder.dense_prefix, self._turns(cache.tokens, len(tokens))
-        for first in range(0, len(tokens), _TOKENS_AT_ONCE):
-            part = slice(first, first + _TOKENS_AT_ONCE)
-            dense = _TOKENS_AT_ONCE if prefix == "prompt" else prefix - cache.tokens
-            logits = self.run(tokens[part], cache, turns[part], dense)
-        return logits
+        dense = len(tokens) if prefix == "prompt" else prefix - cache.tokens
+        return self.run(tokens, cache, turns, dense, is_prompt=True, with_logits=is_last)
 
     def step(self, token: int, cache: KVCache) -> np.ndarray:
         """Add one decoded token to the cache, and return the fp32 logits that follow it."""
@@ -66,20 +69,32 @@ class Engine:
         return self.run([token], cache, self._turns(cache.tokens, 1), dense)
 
     def run(
-        self, tokens: Sequence[int], cache: KVCache, turns: np.ndarray, dense: int
+        self,
+        tokens: Sequence[int],
+        cache: KVCache,
+        turns: np.ndarray,
+        dense: int,
+        is_prompt: bool = False,
+        with_logits: bool = True,
     ) -> np.ndarray:
         """Add tokens to the cache, and return the logits that follow the last one.
 
         `turns` has RoPE's cosines and sines, as fp32 [tokens, ropes, 2, pairs]. The first `dense`
         tokens are not masked.
         """
-        self._check(tokens)
-        logits = np.empty(self.decoder.head.outputs, np.float32)
-        # A type, and not a flag, so that numba compiles the prompt's product only where it is used.
-        is_long = True if len(tokens) >= prompt.FEWEST_TOKENS and prompt.takes(self._like) else None
-        work = np.array(tokens, np.int64), turns, max(dense, 0), cache.places(len(tokens)), logits
-        run_tokens(thread_count(), self._like, *self._tables, *work, is_long)
-        cache.advance(len(tokens))
+        self._check(tokens)  # all of them first, so that a refusal leaves the cache as it was
+        logits = np.empty(self.decoder.head.outputs if with_logits else 0, np.float32)
+        # None is a type of its own, so numba compiles the prompt's product only where it is used.
+        prompt_from = (1 if is_prompt else prompt.FEWEST_TOKENS) if self.has_prompt_kernel else None
+        for first in range(0, len(tokens), _TOKENS_AT_ONCE):
+            part = slice(first, first + _TOKENS_AT_ONCE)
+            own, out = (
+                np.array(tokens[part], np.int64),
+                logits[: 0 if part.stop < len(tokens) else None],
+            )
+            work = own, turns[part], max(dense - first, 0), cache.places(len(own)), out
+            run_tokens(thread_count(), self._like, *self._tables, *work, prompt_from)
+            cache.advance(len(own))
         return logits
 
     def _check(self, tokens: Sequence[int]) -> None:

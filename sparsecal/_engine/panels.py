@@ -1,4 +1,4 @@
-"""The instructions that multiply packed weights by many tokens at once, on x86.
+"""The instructions that multiply packed or 16-bit weights by many tokens at once, on x86.
 
 A panel is one tile of up to `DEPTH` inputs, unpacked to 16-bit integers, with the weights of two
 neighbouring inputs side by side. The tokens are rounded to 16-bit integers too. One instruction
@@ -8,13 +8,16 @@ A sum is at most the product of the two vectors' lengths, and both are scaled so
 bits. Rounding them moves it by about 4e-4 of its size, a third of what storing it as bf16 does.
 """
 
+from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from sparsecal._engine.tiles import GROUPS, TILE, first_output
+from sparsecal._engine.tiles import GROUPS, TILE, TILE_BYTES, first_output
 from sparsecal._jit import simd
+from sparsecal._jit.compiling import helper
 from sparsecal._jit.vectors import F32, I16, I32, I64, ROUNDER, Vectors, callable_from_kernels
 
 DEPTH = 256
@@ -34,27 +37,39 @@ def emit_panel(
     tile: ir.Value,
     stride: ir.Value,
     count: ir.Value,
-    second: ir.Value,
+    seconds: ir.Value,
     *,
     bits: int,
-    rows_per_input: int,
     lanes: int,
 ) -> None:
-    """Unpack `count` tiles that lie `stride` bytes apart, each plus the one `second` bytes on.
+    """Unpack `count` tiles that lie `stride` bytes apart, each plus its second row's.
 
-    `panel` is int32 [TILE / columns, PAIRS, columns]. `worths` gets, for each group, the float that
-    a weight of 1 stands for.
+    That lies `seconds[input]` bytes further on, or there is none if this is 0.
+
+    `panel` is int32 [TILE / columns, PAIRS, columns]. `worths` gets, for each output, the float
+    that a weight of 1 stands for.
     """
     vectors, columns = Vectors(builder, lanes), COLUMNS[lanes]
     words, floats = vectors.words, ir.VectorType(F32, 2 * GROUPS)
     pairs, last = builder.lshr(builder.add(count, I64(1)), I64(1)), builder.sub(count, I64(1))
+    zeros = ir.ArrayType(tile.type.pointee, TILE_BYTES[bits])(None)  # a tile whose steps are 0
+    nothing = builder.bitcast(cgutils.alloca_once_value(builder, zeros), tile.type)
 
-    def tiles_of(pair: ir.Value) -> list[list[ir.Value]]:
-        """[rows per input][2]. A last input with no neighbour is taken twice, and meets a zero."""
-        even = builder.add(pair, pair)
-        odd = builder.select(builder.icmp_signed("<", even, last), builder.add(even, I64(1)), even)
-        firsts = [builder.gep(tile, [builder.mul(each, stride)]) for each in (even, odd)]
-        return [firsts, [builder.gep(each, [second]) for each in firsts]][:rows_per_input]
+    def each_pair(add: Callable[[ir.Value, list[ir.Value], bool], None]) -> None:
+        """Call `add(pair, its two tiles, is_second)` for the first rows, and for any second."""
+        with cgutils.for_range(builder, pairs) as loop:
+            even = builder.add(loop.index, loop.index)
+            # A last input with no neighbour is taken twice, and meets a zero.
+            odd = builder.add(even, builder.zext(builder.icmp_signed("<", even, last), I64))
+            firsts = [builder.gep(tile, [builder.mul(each, stride)]) for each in (even, odd)]
+            add(loop.index, firsts, False)
+            offsets = [builder.load(builder.gep(seconds, [each])) for each in (even, odd)]
+            with builder.if_then(cgutils.is_true(builder, builder.or_(*offsets))):
+                two = [
+                    builder.select(cgutils.is_true(builder, at), builder.gep(own, [at]), nothing)
+                    for own, at in zip(firsts, offsets, strict=True)
+                ]
+                add(loop.index, two, True)
 
     def steps_of(two: list[ir.Value]) -> ir.Value:
         """[4 groups x 2 inputs]"""
@@ -65,15 +80,21 @@ def emit_panel(
 
     # No level is below -2**(bits - 1), so the steps bound the length of each output's weights.
     squares = cgutils.alloca_once_value(builder, floats(_LEAST_LENGTH**2))
-    with cgutils.for_range(builder, pairs) as loop:
-        sizes = [vectors.call("llvm.fabs.v8f32", floats, steps_of(t)) for t in tiles_of(loop.index)]
-        size = sizes[0] if rows_per_input == 1 else builder.fadd(*sizes)
-        builder.store(vectors.multiply_add(size, size, builder.load(squares)), squares)
+    size = cgutils.alloca_once(builder, floats)
+
+    def measure(_: ir.Value, two: list[ir.Value], is_second: bool) -> None:
+        own = vectors.call("llvm.fabs.v8f32", floats, steps_of(two))
+        # With a second row, the square grows from a * a to (a + b) * (a + b).
+        other = vectors.multiply_add(builder.load(size), floats(2), own) if is_second else own
+        builder.store(vectors.multiply_add(own, other, builder.load(squares)), squares)
+        builder.store(own, size)
+
+    each_pair(measure)
     total = builder.load(squares)
     total = builder.fadd(total, vectors.pick(total, [at ^ 1 for at in range(2 * GROUPS)]))
     length = vectors.call("llvm.sqrt.v8f32", floats, total)
     worth = builder.fmul(length, floats(2 ** (bits - 1) / LARGEST))
-    worth = vectors.pick(worth, list(range(0, 2 * GROUPS, 2)))
+    worth = vectors.pick(worth, list(range(0, 2 * GROUPS, 2)) * (TILE // GROUPS))
     builder.store(worth, vectors.at(worths, 0, worth.type), align=1)
     unit = builder.fdiv(floats(LARGEST), length)
 
@@ -95,14 +116,14 @@ def emit_panel(
                     found[first] = vectors.high_product(level, steps)
         return found
 
-    with cgutils.for_range(builder, pairs) as loop:
-        own = builder.gep(panel, [builder.mul(loop.index, I64(columns))])
-        first_rows, *others = map(unpacked, tiles_of(loop.index))
-        for first, weights in first_rows.items():
-            for second_rows in others:
-                weights = builder.add(weights, second_rows[first])
-            place = first // columns * PAIRS * columns + first % columns
-            builder.store(weights, vectors.at(own, place, words), align=1)
+    def store(pair: ir.Value, two: list[ir.Value], is_second: bool) -> None:
+        own = builder.gep(panel, [builder.mul(pair, I64(columns))])
+        for first, weights in unpacked(two).items():
+            place = vectors.at(own, first // columns * PAIRS * columns + first % columns, words)
+            total = builder.add(weights, builder.load(place, align=1)) if is_second else weights
+            builder.store(total, place, align=1)
+
+    each_pair(store)
 
 
 def emit_block(
@@ -115,15 +136,16 @@ def emit_block(
     x_worths: ir.Value,
     pairs: ir.Value,
     *,
+    tokens: int,
     lanes: int,
     vnni: bool,
 ) -> None:
-    """Add `x` [TOKENS, PAIRS] times some columns of a panel to `sums`, a row every `stride`."""
+    """Add `x` [tokens, PAIRS] times some columns of a panel to `sums`, a row every `stride`."""
     vectors, columns = Vectors(builder, lanes), COLUMNS[lanes]
     integers, floats = vectors.integers, vectors.floats
     totals = {
         (token, first): cgutils.alloca_once_value(builder, integers(None))
-        for token in range(TOKENS)
+        for token in range(tokens)
         for first in range(0, columns, lanes)
     }
     with cgutils.for_range(builder, pairs) as loop:
@@ -133,8 +155,8 @@ def emit_block(
             weights = vectors.load(own_panel, first, I16, 2 * lanes)
             pair = vectors.view(vectors.repeated(vectors.load(own_x, token * PAIRS, I32, 1)), I16)
             builder.store(vectors.add_pairs(builder.load(total), weights, pair, vnni), total)
-    worth = vectors.repeated(vectors.load(worths, 0, F32, GROUPS))
     for (token, first), total in totals.items():
+        worth = vectors.load(worths, first, F32, lanes)
         scale = builder.fmul(worth, vectors.repeated(vectors.load(x_worths, token, F32, 1)))
         place = vectors.at(builder.gep(sums, [builder.mul(stride, I64(token))]), first, floats)
         added = builder.sitofp(builder.load(total), floats)
@@ -143,7 +165,42 @@ def emit_block(
 
 
 _for_this_cpu = partial(callable_from_kernels, lanes=simd.REGISTER_LANES)
-unpack_int8 = _for_this_cpu(emit_panel, bits=8, rows_per_input=1)
-unpack_int4 = _for_this_cpu(emit_panel, bits=4, rows_per_input=1)
-unpack_both_rows = _for_this_cpu(emit_panel, bits=4, rows_per_input=2)
-add_block = _for_this_cpu(emit_block, vnni=simd.HAS_VNNI)
+unpack_int4, unpack_int8 = (_for_this_cpu(emit_panel, bits=bits) for bits in (4, 8))
+add_six, add_two = (_for_this_cpu(emit_block, tokens=n, vnni=simd.HAS_VNNI) for n in (TOKENS, 2))
+
+WIDE = COLUMNS.get(simd.REGISTER_LANES, 16)  # this CPU's columns
+
+
+@helper(error_model="numpy", fastmath={"contract"})
+def round_floats(
+    panel: np.ndarray,
+    worths: np.ndarray,
+    weights: np.ndarray,
+    start: int,
+    shape: tuple[int, int],
+    strides: tuple[int, int],
+) -> None:
+    """Make a panel as `emit_panel` does, of 16-bit floats [inputs, outputs] from index `start`."""
+    (count, outputs), (down, across) = shape, strides
+    words, squares = panel.view(weights.dtype), np.empty(2 * WIDE, np.float32)
+    for first in range(0, outputs, WIDE):
+        own, columns = words[first * DEPTH :][: DEPTH * WIDE], min(WIDE, outputs - first)
+        if columns < WIDE or count % 2:
+            own.fill(0)
+        for row in range(count):
+            source, target = start + row * down + first * across, row // 2 * 2 * WIDE + row % 2
+            for at in range(columns):
+                own[np.uint64(target + 2 * at)] = weights[np.uint64(source + at * across)]
+        squares.fill(_LEAST_LENGTH**2)
+        for pair in range(-(-count // 2)):
+            for at in range(len(squares)):
+                weight = simd.read(own, pair * 2 * WIDE + at)
+                squares[at] += weight * weight
+        for at in range(WIDE):
+            worths[first + at] = np.sqrt(squares[2 * at] + squares[2 * at + 1]) / LARGEST
+            squares[2 * at] = squares[2 * at + 1] = 1 / worths[first + at]
+        for pair in range(-(-count // 2)):
+            row_words = own[pair * 2 * WIDE :]
+            for at in range(len(squares)):
+                scaled = simd.read(row_words, at) * squares[at] + np.float32(ROUNDER)
+                row_words[at] = np.float32(scaled).view(np.int32)

@@ -71,11 +71,11 @@ def emit_pass(
         _emit_factors(builder, factors, moved(offsets, GROUPS), tiles, to_next, inputs, bits)
         vectors.keep_in_memory(factors)  # the product needs all the registers for itself
         lines = -(-together * size // 64)
-        for row in _rows_of(builder, moved(wanted, size), wanted_starts):
-            for line in range(1, lines + 1):
-                # The first cache can wait for few lines at once, and would hold up the product.
-                vectors.prefetch(row, together * size * line // lines - 1, cache=2)
         for tile in range(together):
+            for row in _rows_of(builder, moved(wanted, size), wanted_starts):
+                for line in range(lines * tile // together, lines * (tile + 1) // together):
+                    # The first cache can wait for few lines at once, and would hold up the product.
+                    vectors.prefetch(row, together * size * (line + 1) // lines - 1, cache=2)
             own = [builder.gep(each, [I64(tile * size)]) for each in tiles]
             own_sums = builder.gep(moved(sums, TILE), [I64(tile * TILE)])
             own_factors = builder.gep(factors, [I64(tile * GROUPS)])
@@ -150,7 +150,13 @@ def _emit_product(
             return builder.lshr(pairs, words(16 - bits))
         return builder.and_(pairs, words((1 << bits) - 1 << field * bits))
 
-    for offset in range(0, TILE * bits // 8, 4 * lanes):
+    def add(total: ir.Value, first: int) -> None:
+        place = vectors.at(sums, first, floats)
+        before = builder.load(place, align=1)
+        after = vectors.multiply_add(builder.sitofp(total, floats), worth, before)
+        builder.store(after, place, align=1)
+
+    def by_pairs(offset: int) -> None:
         for half in (0, 1):  # each loads the words again, since AVX2 has no registers to keep them
             loaded = [vectors.load(each, offset, I16, words.count) for each in tiles]
             pairs = [
@@ -160,10 +166,22 @@ def _emit_product(
                 total = vectors.integers(None)
                 for own, factor in zip(pairs, factors, strict=True):
                     total = vectors.add_pairs(total, field_of(own, field), factor, vnni)
-                place = vectors.at(sums, first_output(bits, offset, half, field), floats)
-                before = builder.load(place, align=1)
-                after = vectors.multiply_add(builder.sitofp(total, floats), worth, before)
-                builder.store(after, place, align=1)
+                add(total, first_output(bits, offset, half, field))
+
+    def by_rows(offset: int) -> None:
+        """NEON adds no pairs, but one instruction widens, multiplies and adds half a register."""
+        loaded = [vectors.load(each, offset, I16, words.count) for each in tiles]
+        for field in range(16 // bits):
+            levels = [field_of(each, field) for each in loaded]
+            for half in (0, 1):
+                total = vectors.integers(None)
+                for row, own in enumerate(levels):
+                    factor = vectors.pick(factors[row // 2], [*range(row % 2, 8, 2)] * 2)
+                    total = vectors.add_half(total, own, factor, half)
+                add(total, first_output(bits, offset, half, field))
+
+    for offset in range(0, TILE * bits // 8, 4 * lanes):
+        (by_rows if lanes == 4 else by_pairs)(offset)
 
 
 def emit_finish(

@@ -19,11 +19,11 @@ from numba.np.unsafe.ndarray import to_fixed_tuple
 from sparsecal._engine import passes
 from sparsecal._engine.decoder import Array, Matrix, address_of
 from sparsecal._engine.passes import PASS_ROWS
-from sparsecal._engine.tiles import BF16, BYTES, GROUPS, TILE, bits_of, row_bytes
+from sparsecal._engine.tiles import BF16, BYTES, GROUPS, NUMBERS, TILE, bits_of, row_bytes
 from sparsecal._jit import simd
 from sparsecal._jit.compiling import helper, kernel
 from sparsecal._jit.simd import LANES
-from sparsecal._jit.team import SIZE, deal, lead, new_team
+from sparsecal._jit.team import SHARES_EACH, SIZE, deal, lead, new_team
 from sparsecal._jit.threads import thread_count
 
 # The heart of the product: list the rows that the mask keeps, and add them up.
@@ -33,7 +33,8 @@ from sparsecal._jit.threads import thread_count
 # and `inputs` [passes, tokens, PASS_ROWS] the masked input that multiplies it.
 
 _AHEAD_BYTES = 512  # how far prefetching runs in front, in each row of floats
-_PIECE_BYTES = 2400  # of each packed row at a time, so that a pass and the next fit the L1 cache
+_AHEAD_PACKED = 300  # and in each packed row. A whole pass ahead is a tenth slower
+_PIECE_BYTES = 2400  # of each packed row at a time, so that all tokens find it in the L1 cache
 
 
 @helper(fastmath={"reassoc"})  # so that the sum is vectorised
@@ -42,6 +43,21 @@ def _mean_magnitude(values: np.ndarray) -> np.float32:
     for at in range(len(values)):
         total += abs(values[at])
     return total / np.float32(len(values))
+
+
+@helper(inline="always")
+def input_of(matrix: np.record, second_row: int, inputs: int) -> int:
+    """The input that a second row belongs to. A damaged list cannot lead out of range."""
+    if not matrix.second_inputs:
+        return second_row - inputs
+    listed = carray(simd.pointer(matrix.second_inputs, NUMBERS), 0)
+    return min(np.int64(listed[np.uint64(second_row - inputs)]), inputs - 1)
+
+
+@helper(inline="always")
+def packed_rows(matrix: np.record) -> np.ndarray:
+    shape = matrix.row_count, row_bytes(matrix.outputs, matrix.bits)
+    return carray(simd.pointer(matrix.rows, BYTES), shape)
 
 
 @helper
@@ -63,7 +79,8 @@ def mask_inputs(masked: np.ndarray, x: np.ndarray, matrix: np.record, dense: int
         if matrix.second_of_mean and not is_dense:
             cut = np.float32(matrix.second_of_mean) * _mean_magnitude(firsts)
         for at in range(len(seconds)):
-            seconds[at] = zero if abs(firsts[at]) < cut else firsts[at]
+            value = simd.read(firsts, input_of(matrix, inputs + at, inputs))
+            seconds[at] = zero if abs(value) < cut else value
 
 
 @helper
@@ -148,15 +165,20 @@ def add_packed_rows(
     tokens, width = sums.shape
     tiles, last = width // TILE, len(inputs) - 1
     size, offsets = packed.shape[1] // tiles, np.zeros((tokens, tiles + 1, GROUPS), np.float32)
-    # Long rows are added in pieces, and each fetches the next. Short ones fetch a later pass.
-    pieces, passes_ahead = -(-tiles * size // _PIECE_BYTES), max(1, _PIECE_BYTES // (tiles * size))
-    piece = -(-tiles // (2 * pieces)) * 2
+    ahead = _AHEAD_PACKED // (2 * size) * 2  # tiles. Like a piece, it is even
+    piece, own_tiles = _PIECE_BYTES // (2 * size) * 2, max(tiles - ahead, 0) // 2 * 2
     for step in range(len(inputs)):
-        for first in range(0, tiles, piece):
-            count, at = min(piece, tiles - first), first * size
-            wanted_at, wanted_step = at + count * size, step
-            if first + count == tiles:
-                wanted_at, wanted_step = 0, min(step + passes_ahead, last)
+        first = 0
+        while first < tiles:
+            at = first * size
+            if first < own_tiles:  # these fetch further on in their own rows
+                count, wanted_at, wanted_step = (
+                    min(piece, own_tiles - first),
+                    at + ahead * size,
+                    step,
+                )
+            else:  # and the rest, the start of a later pass
+                count, wanted_at, wanted_step = tiles - first, 0, min(step - -ahead // tiles, last)
             for token in range(tokens):
                 arguments = (
                     (sums, token * width + first * TILE),
@@ -172,6 +194,7 @@ def add_packed_rows(
                     passes.add_int4(arguments)
                 else:
                     passes.add_int8(arguments)
+            first += count
     for token in range(tokens):
         for tile in range(tiles):
             own = (
@@ -186,12 +209,13 @@ def add_packed_rows(
 
 MAX_TOKENS = 8
 _PART_ROWS = 64  # a thread with fewer inputs spends more on its sums than it saves
+_SPLIT_ROWS = 2048  # with twice this many, its work is cut in two, for a faster core to take over
 _FINISH_SUMS = 16384  # fewer partial sums than this are added faster by one thread
 
 # One linear layer, as compiled code reads a `Matrix`. An address of 0 stands for None.
 MATRIX = np.dtype(
-    [(name, np.int64) for name in ("rows", "scales", "bias", "learned_bias")]
-    + [(name, np.int64) for name in ("row_count", "outputs", "bits")]
+    [(name, np.int64) for name in ("rows", "scales", "bias", "learned_bias", "second_inputs")]
+    + [(name, np.int64) for name in ("row_count", "outputs", "bits", "is_by_output")]
     + [(name, np.float64) for name in ("threshold", "bound", "second_threshold", "second_of_mean")]
 )
 
@@ -201,11 +225,13 @@ def records_of(matrices: Sequence[Matrix]) -> np.ndarray:
 
 
 def fields_of(matrix: Matrix) -> tuple[int | float, ...]:
-    _, rows, scales, bias, learned_bias, *limits = matrix
+    _, rows, scales, bias, learned_bias, *limits, second_inputs = matrix
     outputs = matrix.outputs
     bits = 0 if scales is None else bits_of(rows, outputs)
-    addresses = address_of(rows), address_of(scales), address_of(bias), address_of(learned_bias)
-    return *addresses, rows.shape[0], outputs, bits, *limits
+    addresses = map(address_of, (rows, scales, bias, learned_bias, second_inputs))
+    # Only the prompt's product reads floats as torch stores them, [outputs, inputs].
+    is_by_output = not (isinstance(rows, np.ndarray) or rows.is_contiguous())
+    return *addresses, rows.shape[0], outputs, bits, int(is_by_output), *limits
 
 
 @helper
@@ -213,9 +239,9 @@ def as_records(fields: tuple[Any, ...]) -> np.ndarray:
     """`records_of` one matrix. Python passes plain numbers to a kernel far faster than a record."""
     records = np.empty(1, MATRIX)
     own = records[0]
-    own.rows, own.scales, own.bias, own.learned_bias = fields[:4]
-    own.row_count, own.outputs, own.bits = fields[4:7]
-    own.threshold, own.bound, own.second_threshold, own.second_of_mean = fields[7:]
+    own.rows, own.scales, own.bias, own.learned_bias, own.second_inputs = fields[:5]
+    own.row_count, own.outputs, own.bits, own.is_by_output = fields[5:9]
+    own.threshold, own.bound, own.second_threshold, own.second_of_mean = fields[9:]
     return records
 
 
@@ -230,9 +256,13 @@ def linear(out: Array, x: Array, matrix: Matrix, like: np.ndarray, dense: int = 
     _product_at(like, *addresses, *sizes, dense, thread_count(), *fields_of(matrix))
 
 
-@helper(inline="always")
-def _whole_tiles(outputs: int) -> int:
-    return -(-outputs // TILE) * TILE
+@helper
+def whole_tiles(matrices: np.ndarray) -> int:
+    """Their outputs, each matrix's rounded up to whole tiles."""
+    total = 0
+    for index in range(len(matrices)):
+        total += -(-matrices[index].outputs // TILE) * TILE
+    return total
 
 
 @helper
@@ -245,30 +275,30 @@ def _sum_parts(
     like: np.ndarray,
     dense: int,
 ) -> None:
-    """Fill `sums[part]` with [tokens, outputs] for each matrix, from a share of its kept rows."""
+    """Fill `sums[part]` with [tokens, outputs] for each matrix, from a share of its kept rows.
+
+    Each task is one part of one matrix. The result does not depend on which thread takes it.
+    """
     parts, (tokens, inputs) = len(sums), x.shape
     room = np.empty(tokens * 2 * inputs, np.float32)  # an input has at most two rows
     kept = np.empty(2 * inputs + 8, np.int32)
-    for part in range(begin, end):
-        sums_at = np.int64(sums.ctypes.data) + part * sums.strides[0]
-        for index in range(len(matrices)):
-            matrix = matrices[index]
-            width = _whole_tiles(matrix.outputs)
-            own = carray(simd.pointer(sums_at, x), (tokens, width))
-            sums_at += own.nbytes
-            own.fill(0)
-            masked = room[: tokens * matrix.row_count].reshape(tokens, matrix.row_count)
-            mask_inputs(masked, x, matrix, dense)
-            count = list_kept(kept, masked)
-            share = kept[count * part // parts : count * (part + 1) // parts]
-            row_size = row_bytes(width, matrix.bits) if matrix.bits else matrix.outputs
-            starts, values = schedule(share, masked, row_size)
-            if matrix.bits:
-                packed = carray(simd.pointer(matrix.rows, BYTES), (matrix.row_count, row_size))
-                add_packed_rows(own, packed, starts, values, matrix.bits)
-            else:
-                rows = carray(simd.pointer(matrix.rows, like), (inputs, row_size))
-                add_float_rows(own, rows, starts, values)
+    for task in range(begin, end):
+        index, part = divmod(task, parts)
+        matrix, before = matrices[index], tokens * whole_tiles(matrices[:index])
+        width = whole_tiles(matrices[index : index + 1])
+        own = sums[part, before : before + tokens * width].reshape(tokens, width)
+        own.fill(0)
+        masked = room[: tokens * matrix.row_count].reshape(tokens, matrix.row_count)
+        mask_inputs(masked, x, matrix, dense)
+        count = list_kept(kept, masked)
+        share = kept[count * part // parts : count * (part + 1) // parts]
+        row_size = row_bytes(width, matrix.bits) if matrix.bits else matrix.outputs
+        starts, values = schedule(share, masked, row_size)
+        if matrix.bits:
+            add_packed_rows(own, packed_rows(matrix), starts, values, matrix.bits)
+        else:
+            rows = carray(simd.pointer(matrix.rows, like), (inputs, row_size))
+            add_float_rows(own, rows, starts, values)
 
 
 @helper(inline="always")
@@ -306,7 +336,7 @@ def _finish(
                 _add(total, carray(simd.pointer(matrix.bias, like), last), first)
             if matrix.learned_bias and dense >> token & 1 == 0:
                 _add(total, carray(simd.pointer(matrix.learned_bias, out), last), first)
-            sums_at += _whole_tiles(matrix.outputs)
+            sums_at += whole_tiles(matrices[index : index + 1])
         out_at += matrix.outputs
 
 
@@ -324,12 +354,11 @@ def project(
     x and `out` are fp32. The results lie side by side in `out` [tokens, all the outputs]. Bit t
     of `dense` is set if token t is in the dense prefix.
     """
-    width = 0
-    for index in range(len(matrices)):
-        width += _whole_tiles(matrices[index].outputs)
-    parts = max(1, min(team[SIZE], x.shape[1] // _PART_ROWS))
-    sums = np.empty((parts, len(x) * width), np.float32)
-    deal(team, _sum_parts, parts, (sums, x, matrices, like, dense))
+    inputs, threads = x.shape[1], team[SIZE]
+    each = max(1, min(SHARES_EACH, inputs // (threads * _SPLIT_ROWS)))
+    parts = max(1, min(threads * each, inputs // _PART_ROWS))
+    sums = np.empty((parts, len(x) * whole_tiles(matrices)), np.float32)
+    deal(team, _sum_parts, len(matrices) * parts, (sums, x, matrices, like, dense))
     shares = 1 + sums.size // _FINISH_SUMS
     deal(team, _finish, shares, (shares, out, sums, matrices, like, dense))
 

@@ -1,4 +1,4 @@
-"""The product of packed weights and many tokens, which reads each row once for all of them.
+"""The product of a matrix and many tokens, which reads each weight once for all of them.
 
 It masks nothing, and skips nothing. panels.py says how it rounds.
 """
@@ -11,15 +11,14 @@ from numba import carray
 
 from sparsecal._engine import panels
 from sparsecal._engine.decoder import Array, Matrix, address_of
-from sparsecal._engine.panels import DEPTH, LARGEST, PAIRS, TOKENS
-from sparsecal._engine.product import as_records, fields_of
-from sparsecal._engine.tiles import BF16, BYTES, GROUPS, TILE, row_bytes
+from sparsecal._engine.panels import DEPTH, LARGEST, PAIRS, TOKENS, WIDE
+from sparsecal._engine.product import as_records, fields_of, input_of, packed_rows, whole_tiles
+from sparsecal._engine.tiles import BF16, TILE, row_bytes
 from sparsecal._jit import simd
 from sparsecal._jit.compiling import helper, kernel
-from sparsecal._jit.team import deal, lead, new_team
+from sparsecal._jit.team import SHARES_EACH, SIZE, deal, lead, new_team
 from sparsecal._jit.threads import thread_count
 
-_COLUMNS = panels.COLUMNS.get(simd.REGISTER_LANES, 0)
 FEWEST_TOKENS = 4  # from this many unmasked tokens on, this product is the faster one
 # A thread keeps the sums of this many tokens and tiles, while it goes through all the inputs.
 _SPAN, _SLAB = 84 * TOKENS, 4
@@ -28,13 +27,13 @@ _STRIDE = _SLAB * TILE + 16  # of those sums: at a power of two, rows would shar
 
 def takes(like: np.ndarray) -> bool:
     """Whether it serves a model of this dtype. An fp32 one would lose digits that it keeps."""
-    return like.itemsize == 2 and _COLUMNS > 0
+    return like.itemsize == 2 and simd.REGISTER_LANES in panels.COLUMNS
 
 
 def prompt_linear(out: Array, x: Array, matrix: Matrix, like: np.ndarray) -> None:
-    """As `linear`, for packed rows and any number of tokens, but with no mask.
+    """As `linear`, for any number of tokens, but with no mask. Floats may lie in either layout.
 
-    With twice as many rows as x has inputs, each input reads both of its rows.
+    Each input also reads any second row. If x has an input for every row, those are rows like any.
     """
     sizes = math.prod(x.shape[:-1]), x.shape[-1]
     _product_at(like, address_of(out), address_of(x), *sizes, thread_count(), *fields_of(matrix))
@@ -82,30 +81,34 @@ def _add_panel(
     worths: np.ndarray,
     x: np.ndarray,
     x_worths: np.ndarray,
-    count: int,
+    shape: tuple[int, int],
     rows: np.ndarray,
-    wanted: tuple[int, int, int, int],
+    wanted: tuple[int, int, np.ndarray],
 ) -> None:
-    """Add x [tokens, PAIRS] times a panel of `count` inputs to the columns of `sums` from `at`.
+    """Add x [tokens, PAIRS] times a panel [inputs, outputs] to the columns of `sums` from `at`.
 
     Meanwhile the next panel is fetched, a few rows at a time. `wanted` has its first byte, its last
-    byte in that row, the count of its inputs, and the distance to their second rows.
+    byte in that row, and for each of its inputs the distance to the second row.
     """
-    first_byte, last_byte, wanted_rows, second = wanted
-    pace, fetched = -(-wanted_rows // (len(x) // TOKENS * (TILE // _COLUMNS))), 0
-    for token in range(0, len(x), TOKENS):
-        for column in range(0, TILE, _COLUMNS):
-            for row in range(fetched, min(fetched + pace, wanted_rows)):
+    (count, outputs), (first_byte, last_byte, seconds) = shape, wanted
+    pace, fetched, token = -(-len(seconds) // (-(-len(x) // TOKENS) * -(-outputs // WIDE))), 0, 0
+    while token < len(x):
+        is_whole = token + TOKENS <= len(x)
+        for column in range(0, outputs, WIDE):
+            for row in range(fetched, min(fetched + pace, len(seconds))):
                 for byte in range(first_byte, last_byte + 64, 64):
                     place = row * rows.shape[1] + min(byte, last_byte)
                     simd.prefetch(rows, place)
-                    simd.prefetch(rows, place + second)
+                    simd.prefetch(rows, place + seconds[row])
             fetched += pace
-            own_sums, own_x = (sums, token * _STRIDE + at + column), (x, token * PAIRS)
-            weights = (panel, column * PAIRS)
-            panels.add_block(
-                (own_sums, _STRIDE, weights, (worths, 0), own_x, (x_worths, token), -(-count // 2))
-            )
+            weights = (panel, column * PAIRS), (worths, column)
+            inputs = (x, token * PAIRS), (x_worths, token), -(-count // 2)
+            block = (sums, token * _STRIDE + at + column), _STRIDE, *weights, *inputs
+            if is_whole:
+                panels.add_six(block)
+            else:
+                panels.add_two(block)
+        token += TOKENS if is_whole else 2
 
 
 @helper
@@ -114,95 +117,120 @@ def _sum_slab(
     x: np.ndarray,
     x_worths: np.ndarray,
     span: tuple[int, int],
-    rows: np.ndarray,
+    matrix: np.record,
     inputs: int,
-    bits: int,
+    like: np.ndarray,
     slab: tuple[int, int],
 ) -> None:
     """Fill `sums` for a span of the tokens, and a slab of the tiles."""
     (first_token, last_token), (first_tile, last_tile) = span, slab
-    stride, size = rows.shape[1], row_bytes(TILE, bits)
-    second = (len(rows) - inputs) * stride
-    memory, worths = np.empty(TILE * PAIRS + 16, np.int32), np.empty(GROUPS, np.float32)
+    rows, seconds = packed_rows(matrix), np.zeros(inputs if matrix.bits else 0, np.int64)
+    stride, size = rows.shape[1], row_bytes(TILE, matrix.bits)
+    for row in range(inputs, len(rows)):
+        own = input_of(matrix, row, inputs)
+        seconds[own] = (row - own) * stride
+    floats = carray(simd.pointer(matrix.rows, like), 0)
+    strides = (1, inputs) if matrix.is_by_output else (matrix.outputs, 1)
+    memory, worths = np.empty(TILE * PAIRS + 16, np.int32), np.empty(TILE, np.float32)
     panel = memory[-np.int64(memory.ctypes.data) // 4 % 16 :]  # starts a cache line
     sums[: last_token - first_token].fill(0)
     for block in range(len(x)):
-        count = min(DEPTH, inputs - block * DEPTH)
+        first = block * DEPTH
         own_x, own_worths = x[block, first_token:last_token], x_worths[block, first_token:]
         for tile in range(first_tile, last_tile):
-            at = block * DEPTH * stride + tile * size
-            unpacking = (panel, 0), (worths, 0), (rows, at), stride, count, second
-            if bits == 8:
+            shape = min(DEPTH, inputs - first), min(TILE, matrix.outputs - tile * TILE)
+            at = first * stride + tile * size
+            unpacking = (panel, 0), (worths, 0), (rows, at), stride, shape[0], (seconds, first)
+            if matrix.bits == 8:
                 panels.unpack_int8(unpacking)
-            elif second:
-                panels.unpack_both_rows(unpacking)
-            else:
+            elif matrix.bits:
                 panels.unpack_int4(unpacking)
+            else:
+                start = first * strides[0] + tile * TILE * strides[1]
+                panels.round_floats(panel, worths, floats, start, shape, strides)
             if tile + 1 < last_tile:
                 then = at + size
             elif block + 1 < len(x):
-                then = (block + 1) * DEPTH * stride + first_tile * size
+                then = (first + DEPTH) * stride + first_tile * size
             else:
                 then = last_tile * size
-            wanted = then, then + size - 1, DEPTH, second
+            wanted = then, then + size - 1, seconds[then // stride :][:DEPTH]
             column = (tile - first_tile) * TILE
-            _add_panel(sums, column, panel, worths, own_x, own_worths, count, rows, wanted)
+            _add_panel(sums, column, panel, worths, own_x, own_worths, shape, rows, wanted)
+
+
+@helper
+def _finish(
+    out: np.ndarray, sums: np.ndarray, matrix: np.record, first: int, like: np.ndarray
+) -> None:
+    """Write one token's outputs from `first` on."""
+    scales = carray(simd.pointer(matrix.scales, BF16), 0)
+    bias = carray(simd.pointer(matrix.bias, like), 0)
+    for at in range(len(out) if matrix.scales else 0):
+        sums[at] *= simd.read(scales, first + at)
+    for at in range(len(out) if matrix.bias else 0):
+        sums[at] += simd.read(bias, first + at)
+    for at in range(len(out)):
+        simd.write(out, at, sums[at])
 
 
 @helper
 def _multiply_tiles(
     begin: int,
     end: int,
+    shares: int,
     out: np.ndarray,
+    out_at: int,
     x: np.ndarray,
     x_worths: np.ndarray,
-    rows: np.ndarray,
-    scales: np.ndarray,
-    bias: np.ndarray,
+    matrices: np.ndarray,
     inputs: int,
-    bits: int,
+    like: np.ndarray,
 ) -> None:
-    """Each task is one tile, for one span of the tokens."""
-    (tokens, outputs), padded = out.shape, x.shape[1]
-    tiles, sums = -(-outputs // TILE), np.empty((min(padded, _SPAN), _STRIDE), np.float32)
-    while begin < end:
-        number, first_tile = divmod(begin, tiles)
-        slab = first_tile, first_tile + min(_SLAB, tiles - first_tile, end - begin)
+    """Some shares of the tasks. Each task is one tile of a matrix, for one span of the tokens."""
+    padded, tiles = x.shape[1], whole_tiles(matrices) // TILE
+    tasks, sums = -(-padded // _SPAN) * tiles, np.empty((min(padded, _SPAN), _STRIDE), np.float32)
+    task, last_task = tasks * begin // shares, tasks * end // shares
+    while task < last_task:
+        number, tile, index, start = task // tiles, task % tiles, np.int64(0), out_at
+        while tile * TILE >= matrices[index].outputs:
+            tile -= whole_tiles(matrices[index : index + 1]) // TILE
+            start, index = start + matrices[index].outputs, index + 1
+        own_tiles = whole_tiles(matrices[index : index + 1]) // TILE
+        matrix, slab = matrices[index], (tile, min(tile + min(_SLAB, last_task - task), own_tiles))
         span = number * _SPAN, min(padded, (number + 1) * _SPAN)
-        _sum_slab(sums, x, x_worths, span, rows, inputs, bits, slab)
-        first, last = slab[0] * TILE, min(outputs, slab[1] * TILE)
-        for token in range(span[0], min(tokens, span[1])):
-            own = sums[token - span[0], : last - first]
-            for at in range(len(own)):
-                own[at] *= simd.read(scales, first + at)
-            for at in range(len(own) if len(bias) else 0):
-                own[at] += simd.read(bias, first + at)
-            for at in range(len(own)):
-                simd.write(out, token * outputs + first + at, own[at])
-        begin += slab[1] - slab[0]
+        _sum_slab(sums, x, x_worths, span, matrix, inputs, like, slab)
+        first, last = slab[0] * TILE, min(matrix.outputs, slab[1] * TILE)
+        for token in range(span[0], min(len(out), span[1])):
+            own = out[token, start + first : start + last]
+            _finish(own, sums[token - span[0]], matrix, first, like)
+        task += slab[1] - slab[0]
 
 
 @helper
 def multiply_prompt(
-    out: np.ndarray, x: np.ndarray, matrix: np.record, like: np.ndarray, team: np.ndarray
+    out: np.ndarray,
+    out_at: int,
+    x: np.ndarray,
+    matrices: np.ndarray,
+    like: np.ndarray,
+    team: np.ndarray,
 ) -> None:
-    """`out = x @ weights + bias`, for x [tokens, inputs] and a packed `MATRIX`."""
-    (tokens, inputs), outputs, bits = x.shape, matrix.outputs, matrix.bits
-    shape = -(-inputs // DEPTH), -(-tokens // TOKENS) * TOKENS
+    """Put `x @ weights + bias` of each `MATRIX` side by side, from column `out_at` of `out`."""
+    tokens, inputs = x.shape
+    shape = -(-inputs // DEPTH), tokens + tokens % 2
     rounded, worths = np.empty((*shape, DEPTH), np.int16), np.empty(shape, np.float32)
     deal(team, _round_tokens, shape[1], (rounded, worths, x))
-    rows = carray(simd.pointer(matrix.rows, BYTES), (matrix.row_count, row_bytes(outputs, bits)))
-    scales = carray(simd.pointer(matrix.scales, BF16), outputs)
-    bias = carray(simd.pointer(matrix.bias, like), outputs if matrix.bias else 0)
-    tasks = -(-shape[1] // _SPAN) * -(-outputs // TILE)
-    work = out, rounded.view(np.int32), worths, rows, scales, bias, inputs, bits
-    deal(team, _multiply_tiles, tasks, work)
+    slabs = -(-shape[1] // _SPAN) * whole_tiles(matrices) // (TILE * _SLAB)
+    shares = team[SIZE] * max(1, min(SHARES_EACH, slabs // team[SIZE]))
+    work = shares, out, out_at, rounded.view(np.int32), worths, matrices, inputs, like
+    deal(team, _multiply_tiles, shares, work)
 
 
 @helper
 def _multiply_once(_: int, __: int, arguments: tuple[Any, ...], team: np.ndarray) -> None:
     out, x, matrices, like = arguments
-    multiply_prompt(out, x, matrices[0], like, team)
+    multiply_prompt(out, np.int64(0), x, matrices, like, team)
 
 
 @kernel

@@ -1,7 +1,7 @@
 """Rounding a weight matrix to levels, steps and scales, and storing those as tiles."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import carray
@@ -19,7 +19,8 @@ CHUNK = 64  # inputs rounded at a time: a tile of them, in fp32, fits the L1 cac
 class Rounded(NamedTuple):
     """A weight is `level * step[output % GROUPS] * scale`, summed over its input's rows.
 
-    The first three axes of the levels and steps are [rows per input, tiles, chunks].
+    The first two axes of the levels and steps are [chunks of rows, tiles]. The second rows begin a
+    chunk of their own.
     """
 
     levels: np.ndarray  # int8 [..., TILE, CHUNK]
@@ -27,18 +28,19 @@ class Rounded(NamedTuple):
     scales: np.ndarray  # the bits of bf16 [outputs]
 
 
-def round_weight(weight: Array, like: np.ndarray, width: Width) -> Rounded:
+def round_weight(weight: Array, like: np.ndarray, width: Width, chosen: np.ndarray) -> Rounded:
     """Round a contiguous weight [outputs, inputs], of the dtype that `like` stands for.
 
-    An output's scale is the root mean square of its weights, so that outputs of any size can
-    share a group. It is not finite if one of those weights is not.
+    `chosen` lists, in rising order, the inputs that get a second row. An output's scale is the root
+    mean square of its weights, so that outputs of any size can share a group. It is not finite if
+    one of those weights is not.
     """
     outputs, inputs = weight.shape
-    blocks = width.rows_per_input, -(-outputs // TILE), -(-inputs // CHUNK)
+    blocks = -(-inputs // CHUNK) - (-len(chosen) // CHUNK), -(-outputs // TILE)
     levels = np.empty((*blocks, TILE, CHUNK), np.int8)
     steps, scales = np.zeros((*blocks, GROUPS, CHUNK), np.uint16), np.empty(outputs, np.uint16)
-    source = like, address_of(weight), inputs
-    _round(levels, steps, scales, *source, width.bits, np.array(width.step_factors, np.float32))
+    source, factors = (like, address_of(weight), inputs), np.array(width.step_factors, np.float32)
+    _round(levels, steps, scales, *source, chosen.astype(np.int64), width.bits, factors)
     return Rounded(levels, steps, scales)
 
 
@@ -106,27 +108,34 @@ def _round_tiles(
     steps: np.ndarray,
     scales: np.ndarray,
     weight: np.ndarray,
+    chosen: np.ndarray,
     bits: int,
     factors: np.ndarray,
 ) -> None:
-    (outputs, inputs), block = weight.shape, np.empty((TILE, CHUNK), np.float32)
+    (outputs, inputs), own_block = weight.shape, np.empty((TILE, CHUNK), np.float32)
+    first_chunks = -(-inputs // CHUNK)
+    missed = np.zeros((len(levels) - first_chunks, TILE, CHUNK), np.float32)  # by the first rows
     for tile in range(begin, end):
-        first, last = tile * TILE, min(outputs, (tile + 1) * TILE)
+        first, last, taken = tile * TILE, min(outputs, (tile + 1) * TILE), 0
         for output in range(first, last):
             simd.write(scales, output, _root_mean_square(weight, output * inputs, inputs))
-        for chunk in range(levels.shape[2]):
-            start = chunk * CHUNK
-            block.fill(0)
-            for output in range(first, last):
-                scale = simd.read(scales, output)
-                if 0 < scale < np.inf:
-                    own = block[output - first]
-                    for i in range(min(CHUNK, inputs - start)):
+        for chunk in range(len(levels)):
+            start, block = chunk * CHUNK, own_block
+            if chunk >= first_chunks:
+                block = missed[chunk - first_chunks]
+            else:
+                block.fill(0)
+                for output in range(first, last):
+                    scale, own = simd.read(scales, output), block[output - first]
+                    for i in range(min(CHUNK, inputs - start) if 0 < scale < np.inf else 0):
                         own[i] = simd.read(weight, output * inputs + start + i) / scale
-            for row in range(len(levels)):  # a second row rounds what the first left in the block
-                own_levels, own_steps = levels[row, tile, chunk], steps[row, tile, chunk]
-                for group in range(GROUPS):
-                    _round_group(own_levels, own_steps, block, group, bits, factors)
+            for group in range(GROUPS):
+                _round_group(levels[chunk, tile], steps[chunk, tile], block, group, bits, factors)
+            while taken < len(chosen) and chosen[taken] < start + CHUNK:
+                to, column = missed[taken // CHUNK], chosen[taken] - start
+                for output in range(TILE):
+                    to[output, taken % CHUNK] = block[output, column]
+                taken += 1
 
 
 @kernel
@@ -137,11 +146,10 @@ def _round(
     like: np.ndarray,
     weight_at: int,
     inputs: int,
-    bits: int,
-    factors: np.ndarray,
+    *how: Any,
 ) -> None:
     weight = carray(simd.pointer(weight_at, like), (len(scales), inputs))
-    parallel_for(_round_tiles, levels.shape[1], (levels, steps, scales, weight, bits, factors))
+    parallel_for(_round_tiles, levels.shape[1], (levels, steps, scales, weight, *how))
 
 
 _SLAB = 8 * TILE  # outputs rounded at a time, for each thread: their levels take a byte each
@@ -153,12 +161,16 @@ def allocate(shape: tuple[int, ...]) -> np.ndarray:
     return memory[-memory.ctypes.data % 64 :][: math.prod(shape)].reshape(shape)
 
 
-def pack_into(rows: np.ndarray, weight: Array, like: np.ndarray, width: Width) -> np.ndarray:
+def pack_into(
+    rows: np.ndarray, weight: Array, like: np.ndarray, width: Width, chosen: np.ndarray
+) -> np.ndarray:
     """Round a weight as `round_weight` takes it into packed rows, and return their scales."""
-    scales, slab = [], _SLAB * thread_count()
+    scales, slab, inputs = [], _SLAB * thread_count(), weight.shape[1]
     for first in range(0, len(weight), slab):
-        levels, steps, own_scales = round_weight(weight[first : first + slab], like, width)
-        _write(rows, first // TILE * TILE_BYTES[width.bits], levels, steps, width.bits)
+        levels, steps, own_scales = round_weight(weight[first : first + slab], like, width, chosen)
+        at, seconds = first // TILE * TILE_BYTES[width.bits], -(-inputs // CHUNK)
+        _write(rows[:inputs], at, levels[:seconds], steps[:seconds], width.bits)
+        _write(rows[inputs:], at, levels[seconds:], steps[seconds:], width.bits)
         scales.append(own_scales)
     return np.concatenate(scales)
 
@@ -193,15 +205,13 @@ def _write_chunks(
     steps: np.ndarray,
     bits: int,
 ) -> None:
-    inputs = len(rows) // len(levels)
-    for row in range(len(levels)):
-        for chunk in range(begin, end):
-            own = rows[row * inputs : (row + 1) * inputs][chunk * CHUNK : (chunk + 1) * CHUNK]
-            for tile in range(levels.shape[1]):
-                place = at + row_bytes(tile * TILE, bits)
-                _write_tiles(own, place, levels[row, tile, chunk], steps[row, tile, chunk], bits)
+    for chunk in range(begin, end):
+        own = rows[chunk * CHUNK : (chunk + 1) * CHUNK]
+        for tile in range(levels.shape[1]):
+            place = at + row_bytes(tile * TILE, bits)
+            _write_tiles(own, place, levels[chunk, tile], steps[chunk, tile], bits)
 
 
 @kernel
 def _write(rows: np.ndarray, at: int, levels: np.ndarray, steps: np.ndarray, bits: int) -> None:
-    parallel_for(_write_chunks, levels.shape[2], (rows, at, levels, steps, bits))
+    parallel_for(_write_chunks, len(levels), (rows, at, levels, steps, bits))

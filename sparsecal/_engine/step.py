@@ -11,9 +11,16 @@ from numba import carray
 
 from sparsecal._engine.attention import attend, exp, exponentiate, scale_and_cap, total_of
 from sparsecal._engine.cache import CAPACITY, FIRST, KEYS, SLOT, VALUES
-from sparsecal._engine.product import MAX_TOKENS, convert, mask_inputs, project
+from sparsecal._engine.product import (
+    MAX_TOKENS,
+    convert,
+    input_of,
+    mask_inputs,
+    packed_rows,
+    project,
+)
 from sparsecal._engine.prompt import FEWEST_TOKENS, multiply_prompt
-from sparsecal._engine.tiles import BF16, BYTES, row_bytes, unpack_output
+from sparsecal._engine.tiles import BF16, stored_weight
 from sparsecal._jit import simd
 from sparsecal._jit.compiling import helper, kernel
 from sparsecal._jit.team import SIZE, deal, lead, new_team
@@ -33,29 +40,41 @@ BEFORE_ATTENTION, ON_QUERIES, ON_KEYS, AFTER_ATTENTION, BEFORE_MLP, AFTER_MLP, N
 # order. There may be one or three of the first kind. An MLP has one or two of the third and one of
 # the last, and a mixture has one of each for every expert. `router` is an address, or 0 for an MLP.
 # `turn` numbers the block's RoPE, or is -1 for none. `window` is 0 for none.
-# `_gate` explains `linear` and `cubic`.
+# `_gate_tokens` explains `linear` and `cubic`.
 BLOCK = _record(
     "qkv out gate_up down turn window router top_k renormalises",
     "scaling score_cap residual_scale linear cubic",
 )
-# What comes before and after the blocks. `table` is the embedding's address, or 0 if it is tied to
-# the head.
+# What comes before and after the blocks. `table` is the embedding's address, or 0 if a token's
+# embedding is a column of the last matrix but one.
 ENDS = _record("table kv_heads head_size", "embedding_scale logit_scale logit_cap")
 
 
 @helper
-def _embed(out: np.ndarray, token: int, ends: np.record, head: np.record, like: np.ndarray) -> None:
-    if ends.table or not head.bits:
-        table = carray(simd.pointer(ends.table or head.rows, like), 0)
-        start, stride = (token * len(out), 1) if ends.table else (token, head.outputs)
-        for at in range(len(out)):
-            out[at] = simd.read(table, start + at * stride)
-    else:
-        rows = carray(
-            simd.pointer(head.rows, BYTES), (head.row_count, row_bytes(head.outputs, head.bits))
-        )
-        unpack_output(out, token, rows, carray(simd.pointer(head.scales, BF16), 0), head.bits)
-    scale_and_cap(out, ends.embedding_scale, 0.0)
+def _embed(
+    begin: int,
+    end: int,
+    hidden: np.ndarray,
+    tokens: np.ndarray,
+    ends: np.record,
+    matrix: np.record,
+    like: np.ndarray,
+) -> None:
+    for number in range(begin, end):
+        out, token = hidden[number], tokens[number]
+        if ends.table or not matrix.bits:
+            table = carray(simd.pointer(ends.table or matrix.rows, like), 0)
+            start, stride = (token * len(out), 1) if ends.table else (token, matrix.outputs)
+            for at in range(len(out)):
+                out[at] = simd.read(table, start + at * stride)
+        else:
+            rows, inputs = packed_rows(matrix), len(out)
+            for row in range(inputs):
+                out[row] = stored_weight(rows, row, token, matrix.bits)
+            for row in range(inputs, len(rows)):
+                out[input_of(matrix, row, inputs)] += stored_weight(rows, row, token, matrix.bits)
+            scale_and_cap(out, simd.read(carray(simd.pointer(matrix.scales, BF16), 0), token), 0.0)
+        scale_and_cap(out, ends.embedding_scale, 0.0)
 
 
 @helper(error_model="numpy", fastmath={"reassoc"})  # so that the sum is vectorised
@@ -84,17 +103,6 @@ def _rotate(heads: np.ndarray, turn: np.ndarray) -> None:
 
 
 @helper
-def _remember(
-    keys: np.ndarray, values: np.ndarray, k: np.ndarray, v: np.ndarray, slot: int
-) -> None:
-    kv_heads, size, capacity = keys.shape
-    for head in range(kv_heads):
-        for at in range(size):
-            simd.write(keys, (head * size + at) * capacity + slot, k[head * size + at])
-            simd.write(values, (head * capacity + slot) * values.shape[2] + at, v[head * size + at])
-
-
-@helper
 def _add(total: np.ndarray, more: np.ndarray, scale: float) -> None:
     for at in range(len(total)):
         total[at] += more[at] * np.float32(scale)
@@ -102,21 +110,31 @@ def _add(total: np.ndarray, more: np.ndarray, scale: float) -> None:
 
 @helper
 def _times_prompt(
-    x: np.ndarray, matrix: np.record, like: np.ndarray, dense: int, team: np.ndarray
-) -> np.ndarray:
+    out: np.ndarray,
+    x: np.ndarray,
+    matrices: np.ndarray,
+    like: np.ndarray,
+    dense: int,
+    team: np.ndarray,
+) -> None:
     """The prompt's product masks nothing, so its inputs are masked first, if any are to be."""
-    if dense < len(x) or matrix.bound < np.inf:
+    start, is_plain = np.int64(0), dense >= len(x)
+    for index in range(len(matrices)):
+        is_plain &= matrices[index].bound == np.inf
+    if is_plain:
+        multiply_prompt(out, start, x, matrices, like, team)
+        return
+    for index in range(len(matrices)):
+        matrix = matrices[index]
         masked = np.empty((len(x), matrix.row_count), np.float32)
         for token in range(len(x)):
             own = slice(token, token + 1)
             mask_inputs(masked[own], x[own], matrix, np.int64(token < dense))
-        x = masked
-    out = np.empty((len(x), matrix.outputs), np.float32)
-    multiply_prompt(out, x, matrix, like, team)
-    learned_bias = carray(simd.pointer(matrix.learned_bias, out), matrix.outputs)
-    for token in range(dense, len(x) if matrix.learned_bias else 0):
-        _add(out[token], learned_bias, 1.0)
-    return out
+        multiply_prompt(out, start, masked, matrices[index : index + 1], like, team)
+        learned_bias = carray(simd.pointer(matrix.learned_bias, out), matrix.outputs)
+        for token in range(max(dense, 0), len(x) if matrix.learned_bias else 0):
+            _add(out[token, start : start + matrix.outputs], learned_bias, 1.0)
+        start += matrix.outputs
 
 
 @helper
@@ -126,22 +144,19 @@ def _times(
     like: np.ndarray,
     dense: int,
     team: np.ndarray,
-    is_long: bool | None,
+    prompt_from: int | None,
 ) -> np.ndarray:
-    """x [tokens, inputs] times some matrices, side by side. The first `dense` are not masked."""
-    outputs, are_packed = 0, True
+    """x [tokens, inputs] times some matrices, side by side. The first `dense` are not masked.
+
+    From `prompt_from` tokens on, it takes the prompt's product.
+    """
+    outputs = 0
     for index in range(len(matrices)):
         outputs += matrices[index].outputs
-        are_packed &= matrices[index].bits > 0
     out = np.empty((len(x), outputs), np.float32)
-    if is_long is not None:  # noqa: SIM102 (numba leaves out only a branch that asks this alone)
-        if are_packed and len(x) >= FEWEST_TOKENS:
-            start = 0
-            for index in range(len(matrices)):
-                own = _times_prompt(x, matrices[index], like, dense, team)
-                for token in range(len(x)):
-                    convert(out[token, start : start + own.shape[1]], own[token])
-                start += own.shape[1]
+    if prompt_from is not None:  # noqa: SIM102 (numba leaves out only a branch that asks this alone)
+        if len(x) >= prompt_from:
+            _times_prompt(out, x, matrices, like, dense, team)
             return out
     for first in range(0, len(x), MAX_TOKENS):
         some = slice(first, first + MAX_TOKENS)
@@ -151,18 +166,21 @@ def _times(
 
 
 @helper(error_model="numpy", fastmath={"contract"})
-def _gate(both: np.ndarray, block: np.record) -> np.ndarray:
-    """`activation(gates) * ups`, for each token's gates and then its ups.
-
-    SiLU and GELU's tanh form are both `x * sigmoid(linear * x + cubic * x**3)`.
-    """
-    out = np.empty((len(both), both.shape[1] // 2), np.float32)
+def _gate_tokens(begin: int, end: int, out: np.ndarray, both: np.ndarray, block: np.record) -> None:
+    """SiLU and GELU's tanh form are both `x * sigmoid(linear * x + cubic * x**3)`."""
     linear, cubic = np.float32(block.linear), np.float32(block.cubic)
-    for token in range(len(both)):
+    for token in range(begin, end):
         own, gates, ups = out[token], both[token], both[token, out.shape[1] :]
         for at in range(len(own)):
             x = gates[at]
             own[at] = x / (np.float32(1) + exp(-x * (linear + cubic * x * x))) * ups[at]
+
+
+@helper
+def _gate(both: np.ndarray, block: np.record, team: np.ndarray) -> np.ndarray:
+    """`activation(gates) * ups`, for each token's gates and then its ups."""
+    out = np.empty((len(both), both.shape[1] // 2), np.float32)
+    deal(team, _gate_tokens, len(both), (out, both, block))
     return out
 
 
@@ -201,6 +219,14 @@ def _route(
 
 
 @helper
+def _for_few(prompt_from: int | None) -> int | None:
+    """The head and many an expert get only a few of a prompt's tokens, too few for its product."""
+    if prompt_from is None:
+        return None
+    return np.int64(FEWEST_TOKENS)
+
+
+@helper
 def _run_experts(
     begin: int,
     end: int,
@@ -212,7 +238,7 @@ def _run_experts(
     matrices: np.ndarray,
     like: np.ndarray,
     dense: int,
-    is_long: bool | None,
+    prompt_from: int | None,
     team: np.ndarray,
 ) -> None:
     """Some of the `experts`, each on all the tokens that have `chosen` [tokens, top k] it."""
@@ -224,9 +250,9 @@ def _run_experts(
                 convert(own_x[count], x[place // top_k])
                 places[count], count = place, count + 1
                 own_dense += place // top_k < dense
-        own, how = matrices[expert:], (like, own_dense, team, is_long)
+        own, how = matrices[expert:], (like, own_dense, team, _for_few(prompt_from))
         both = _times(own_x[:count], own[block.gate_up :][:1], *how)
-        y = _times(_gate(both, block), own[block.down :][:1], *how)
+        y = _times(_gate(both, block, team), own[block.down :][:1], *how)
         for at in range(count):
             convert(outputs[places[at]], y[at])
 
@@ -239,11 +265,13 @@ def _mlp(
     like: np.ndarray,
     dense: int,
     team: np.ndarray,
-    is_long: bool | None,
+    prompt_from: int | None,
 ) -> np.ndarray:
     if not block.router:
-        both = _times(x, matrices[block.gate_up : block.down], like, dense, team, is_long)
-        return _times(_gate(both, block), matrices[block.down :][:1], like, dense, team, is_long)
+        both = _times(x, matrices[block.gate_up : block.down], like, dense, team, prompt_from)
+        return _times(
+            _gate(both, block, team), matrices[block.down :][:1], like, dense, team, prompt_from
+        )
     chosen = np.empty((len(x), block.top_k), np.int64)
     shares = np.empty(chosen.shape, np.float32)
     experts, is_used, used = np.empty(chosen.size, np.int64), np.zeros(len(matrices), np.bool_), 0
@@ -253,7 +281,7 @@ def _mlp(
             experts[used] = expert
             used, is_used[expert] = used + (not is_used[expert]), True
     outputs = np.empty((chosen.size, x.shape[1]), np.float32)
-    work = outputs, experts, chosen, x, block, matrices, like, dense, is_long
+    work = outputs, experts, chosen, x, block, matrices, like, dense, prompt_from
     if used % team[SIZE] and len(x) == 1:
         _run_experts(np.int64(0), used, *work, team)
     else:  # an expert is so small that threads do better with whole ones than with shares
@@ -266,10 +294,38 @@ def _mlp(
 
 
 @helper
+def _remember_tokens(
+    begin: int,
+    end: int,
+    qkv: np.ndarray,
+    block: np.record,
+    norms: np.ndarray,
+    turns: np.ndarray,
+    keys: np.ndarray,
+    values: np.ndarray,
+    slot: int,
+) -> None:
+    """Finish the tokens' queries and keys, and put their keys and values in the cache."""
+    kv_heads, size, capacity = keys.shape
+    k_at, v_at = qkv.shape[1] - 2 * kv_heads * size, qkv.shape[1] - kv_heads * size
+    for token in range(begin, end):
+        own = qkv[token]
+        _normalise(own[:k_at], norms[ON_QUERIES], keys)
+        _normalise(own[k_at:v_at], norms[ON_KEYS], keys)
+        if block.turn >= 0:
+            _rotate(own[:v_at].reshape(v_at // size, size), turns[token, block.turn])
+        for head in range(kv_heads):
+            row = (head * capacity + slot + token) * values.shape[2]
+            for at in range(head * size, (head + 1) * size):
+                simd.write(keys, at * capacity + slot + token, simd.read(own, k_at + at))
+            for at in range(size):
+                simd.write(values, row + at, simd.read(own, v_at + head * size + at))
+
+
+@helper
 def _attend_tokens(
     begin: int,
     end: int,
-    parts: int,
     out: np.ndarray,
     qkv: np.ndarray,
     block: np.record,
@@ -278,20 +334,20 @@ def _attend_tokens(
     place: np.ndarray,
     team: np.ndarray,
 ) -> None:
-    """Each part takes every few tokens, since a later one has more to attend to."""
+    """`out` is for the last tokens of `qkv`. Later ones take longer, so they are dealt first."""
     (kv_heads, size, _), scaling = keys.shape, (block.scaling, block.score_cap)
     shape = kv_heads, out.shape[1] // (kv_heads * size), size
-    for part in range(begin, end):
-        for token in range(part, len(out), parts):
-            last = place[SLOT] + token + 1
-            first = max(place[FIRST], last - block.window if block.window else 0)
-            queries = qkv[token, : out.shape[1]].reshape(shape)
-            attend(out[token].reshape(shape), queries, scaling, keys, values, first, last, team)
+    for back in range(begin + 1, end + 1):
+        last = place[SLOT] + len(qkv) - back + 1
+        first = max(place[FIRST], last - block.window if block.window else 0)
+        queries = qkv[-back, : out.shape[1]].reshape(shape)
+        attend(out[-back].reshape(shape), queries, scaling, keys, values, first, last, team)
 
 
 @helper
 def _attention(
     qkv: np.ndarray,
+    wanted: int,
     block: np.record,
     norms: np.ndarray,
     ends: np.record,
@@ -300,23 +356,16 @@ def _attention(
     like: np.ndarray,
     team: np.ndarray,
 ) -> np.ndarray:
-    """Put the tokens' keys and values in the block's `place` in the cache, and attend to it."""
+    """Put the tokens in the block's `place` in the cache, and let the last `wanted` attend."""
     kv_heads, size, capacity = ends.kv_heads, ends.head_size, place[CAPACITY]
     padded_size = -(-size // simd.LANES) * simd.LANES
     keys = carray(simd.pointer(place[KEYS], like), (kv_heads, size, capacity))
     values = carray(simd.pointer(place[VALUES], like), (kv_heads, capacity, padded_size))
-    k_at, v_at = qkv.shape[1] - 2 * kv_heads * size, qkv.shape[1] - kv_heads * size
-    for token in range(len(qkv)):
-        own = qkv[token]
-        _normalise(own[:k_at], norms[ON_QUERIES], like)
-        _normalise(own[k_at:v_at], norms[ON_KEYS], like)
-        if block.turn >= 0:
-            _rotate(own[:v_at].reshape(v_at // size, size), turns[token, block.turn])
-        _remember(keys, values, own[k_at:v_at], own[v_at:], place[SLOT] + token)
-    out, parts = np.empty((len(qkv), k_at), np.float32), min(len(qkv), team[SIZE])
+    deal(team, _remember_tokens, len(qkv), (qkv, block, norms, turns, keys, values, place[SLOT]))
+    out = np.empty((wanted, qkv.shape[1] - 2 * kv_heads * size), np.float32)
     # The threads share out several tokens, or else the heads of a lone one.
-    inner = team if parts == 1 else new_team(1)
-    deal(team, _attend_tokens, parts, (parts, out, qkv, block, keys, values, place, inner))
+    inner = team if wanted == 1 else new_team(1)
+    deal(team, _attend_tokens, wanted, (out, qkv, block, keys, values, place, inner))
     return out
 
 
@@ -341,25 +390,29 @@ def _run(
     dense: int,
     places: np.ndarray,
     logits: np.ndarray,
-    is_long: bool | None,
+    prompt_from: int | None,
     team: np.ndarray,
 ) -> None:
     """Add the tokens to the cache at its `places`, and write the logits that follow the last.
 
     `turns` has each RoPE's cosines and sines at each token. The first `dense` tokens are not
-    masked. The head is the last matrix. The first two arguments, which `lead` passes, are unused.
+    masked. The head is the last matrix. If `logits` is empty, it only fills the cache. The first
+    two arguments, which `lead` passes, are unused.
     """
     ends, hidden = all_ends[0], np.empty((len(tokens), norms[-1].width), np.float32)
-    residual, how = hidden.reshape(hidden.size), (like, dense, team, is_long)
-    for at in range(len(tokens)):
-        _embed(hidden[at], tokens[at], ends, matrices[-1], like)
+    deal(team, _embed, len(tokens), (hidden, tokens, ends, matrices[-2], like))
 
     for index in range(len(blocks)):
         block, own_norms = blocks[index], norms[index * NORMS :]
 
         x = _normalised(hidden, own_norms[BEFORE_ATTENTION], like)
-        qkv = _times(x, matrices[block.qkv : block.out], *how)
-        x = _attention(qkv, block, own_norms, ends, turns, places[index], like, team)
+        qkv = _times(x, matrices[block.qkv : block.out], like, dense, team, prompt_from)
+        if index + 1 == len(blocks):  # from here on, only the last token's values lead anywhere
+            hidden, dense = hidden[-1:], dense + 1 - len(tokens)
+        x = _attention(qkv, len(hidden), block, own_norms, ends, turns, places[index], like, team)
+        if index + 1 == len(blocks) and not len(logits):
+            return
+        residual, how = hidden.reshape(hidden.size), (like, dense, team, prompt_from)
         y = _times(x, matrices[block.out :][:1], *how).reshape(hidden.size)
         _normalise(y, own_norms[AFTER_ATTENTION], like)
         _add(residual, y, block.residual_scale)
@@ -369,13 +422,13 @@ def _run(
         _normalise(y, own_norms[AFTER_MLP], like)
         _add(residual, y, block.residual_scale)
 
-    last = _normalised(hidden[-1:], norms[-1], like)
-    convert(logits, _times(last, matrices[-1:], like, dense + 1 - len(tokens), team, is_long)[0])
+    last = _normalised(hidden, norms[-1], like)
+    convert(logits, _times(last, matrices[-1:], like, dense, team, _for_few(prompt_from))[0])
     scale_and_cap(logits, ends.logit_scale, ends.logit_cap)
 
 
 @kernel
 def run_tokens(threads: int, *arguments: Any) -> None:
-    """`_run` with so many threads. It takes the arguments from `like` to `is_long`."""
+    """`_run` with so many threads. It takes the arguments from `like` to `prompt_from`."""
     team = new_team(threads)
     lead(team, _run, 1, (*arguments, team))

@@ -1,9 +1,9 @@
 """How rounded weights are laid out.
 
 A packed matrix is uint8 [rows, tiles * tile_bytes]: one row for each input, so that a masked input
-skips its steps along with its weights. At int4+4, the inputs' second rows follow all the first
-ones, and a weight is the sum of its two. A tile serves 128 outputs. It holds their levels, and then
-four bf16 steps, one for each group of 32 outputs. For output `o` of a tile,
+skips its steps along with its weights. Any second rows follow all the first ones, and a weight is
+the sum of its two. A tile serves 128 outputs. It holds their levels, and then four bf16 steps, one
+for each group of 32 outputs. For output `o` of a tile,
 
     weight = level[o] * step[o % 4] * (a scale that this output has in every row)
 
@@ -44,8 +44,8 @@ def first_output(bits: int, offset: int, half: int, field: int) -> int:
     return PLACES[bits // 8].tolist().index(place)
 
 
-# For `simd.pointer`: the types of packed rows, and of the outputs' scales.
-BYTES, BF16 = np.empty(0, np.uint8), simd.FORMATS["bfloat16"]
+# For `simd.pointer`: the types of packed rows, of the outputs' scales, and of a list of inputs.
+BYTES, BF16, NUMBERS = np.empty(0, np.uint8), simd.FORMATS["bfloat16"], np.empty(0, np.uint32)
 
 
 def tile_count(outputs: int) -> int:
@@ -56,8 +56,15 @@ def bits_of(rows: Array, outputs: int) -> int:
     return 4 if rows.shape[1] == tile_count(outputs) * TILE_BYTES[4] else 8
 
 
-def packed_shape(inputs: int, outputs: int, width: Width) -> tuple[int, int]:
-    return inputs * width.rows_per_input, tile_count(outputs) * TILE_BYTES[width.bits]
+def tile_bytes(outputs: int, width: Width) -> int:
+    """Of one row."""
+    return tile_count(outputs) * TILE_BYTES[width.bits]
+
+
+def packed_shape(inputs: int, outputs: int, width: Width, chosen: Array | None) -> tuple[int, int]:
+    """`chosen` [..., count] lists the inputs that have a second row, if only some do."""
+    seconds = int(inputs * width.second_share) if chosen is None else chosen.shape[-1]
+    return inputs + seconds, tile_bytes(outputs, width)
 
 
 @helper(inline="always")
@@ -66,7 +73,7 @@ def row_bytes(outputs: int, bits: int) -> int:
 
 
 @helper(inline="always")
-def _stored_weight(rows: np.ndarray, row: int, output: int, bits: int) -> np.float32:
+def stored_weight(rows: np.ndarray, row: int, output: int, bits: int) -> np.float32:
     """Level times step."""
     size, own = TILE * bits // 8, output % TILE
     at = row_bytes(output - own, bits)
@@ -75,17 +82,6 @@ def _stored_weight(rows: np.ndarray, row: int, output: int, bits: int) -> np.flo
     at += size + own % GROUPS * 2
     step = np.uint32(np.uint32(rows[row, at]) << 16 | np.uint32(rows[row, at + 1]) << 24)
     return np.float32(level) * step.view(np.float32)
-
-
-@helper
-def unpack_output(
-    out: np.ndarray, output: int, rows: np.ndarray, scales: np.ndarray, bits: int
-) -> None:
-    """Fill `out` [inputs] with one output's weights, second rows included."""
-    out.fill(0)
-    for first in range(0, len(rows), len(out)):
-        for at in range(len(out)):
-            out[at] += _stored_weight(rows, first + at, output, bits) * simd.read(scales, output)
 
 
 def _emit_weights(

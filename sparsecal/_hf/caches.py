@@ -40,6 +40,9 @@ class SharedCache:
             return torch.from_numpy(engine.run([token], self.own, turns.numpy(), dense))
         return engine.run([token], self.own, turns, dense)
 
+    def prefill(self, engine: Engine, tokens: list[int], turns: Tensor, dense: int) -> Tensor:
+        return torch.from_numpy(engine.run(tokens, self.own, turns.numpy(), dense, is_prompt=True))
+
     def serves(self, layers: list[Any]) -> bool:
         """Whether the layers still hold what they were last given."""
         held = _tensors_in(layers)
@@ -72,6 +75,14 @@ def _tensors_in(layers: list[Any]) -> list[Tensor]:
     return keys + values
 
 
+def begin(cache: Any, decoder: Decoder) -> None:
+    """Give a new cache its layers, with no token in them."""
+    nothing = decoder.norm.gains.new_empty(1, decoder.kv_heads, 0, decoder.head_size)
+    for block in range(len(decoder.blocks)):
+        cache.update(nothing, nothing, block)
+        cache.layers[block].keys = cache.layers[block].values = nothing
+
+
 def cache_obstacle(cache: Any, decoder: Decoder | None = None) -> str | None:
     """Why this cache cannot be shared, or None. With no decoder, by its kind alone."""
     if (
@@ -84,8 +95,10 @@ def cache_obstacle(cache: Any, decoder: Decoder | None = None) -> str | None:
     if decoder is None:
         return None
     lengths = {layer.get_seq_length() for layer in cache.layers}
-    if len(cache.layers) != len(decoder.blocks) or len(lengths) > 1 or 0 in lengths:
+    if len(cache.layers) != len(decoder.blocks) or len(lengths) > 1:
         return "the cache is empty, or its layers differ in length"
+    if any(layer.keys is None for layer in cache.layers):
+        return "the cache is empty"
     like, held = decoder.norm.gains, {_kept_by(each): each.keys.shape[2] for each in cache.layers}
     for layer in cache.layers:
         shape = 1, decoder.kv_heads, held[_kept_by(layer)], decoder.head_size

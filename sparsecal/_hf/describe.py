@@ -87,7 +87,7 @@ class Reader:
         They come from the model's own module, so every kind of RoPE is followed. It gives one
         position only, if its frequencies depend on the length.
         """
-        count = 1 if self._depends_on_length else count
+        count = 1 if self.depends_on_length else count
         places = torch.arange(position, position + count, device=self.like.device)[None]
         like, rotary = places.new_empty(0, dtype=torch.float32), self._text.rotary_emb
         found = [torch.cat(rotary.forward(like, places, *each)) for each in self._ropes]
@@ -97,7 +97,7 @@ class Reader:
         return table[..., :pairs].float().contiguous()
 
     @property
-    def _depends_on_length(self) -> bool:
+    def depends_on_length(self) -> bool:
         return any(kind in str(self._text.rotary_emb.rope_type) for kind in ("dynamic", "longrope"))
 
     def _decoder(self, dense_prefix: DensePrefix) -> Decoder:
@@ -110,7 +110,7 @@ class Reader:
         blocks = [self._block(module) for module in modules]
         own_scale = torch.as_tensor(getattr(table, "embed_scale", 1)).to(self.like.dtype).item()
         context = context_of(config)
-        if self._depends_on_length:  # past this, its frequencies change
+        if self.depends_on_length:  # past this, its frequencies change
             stated = config.max_position_embeddings
             context = config.rope_parameters.get("original_max_position_embeddings", stated)
         return Decoder(
@@ -178,7 +178,7 @@ class Reader:
                 biases = [None] * len(unmasked) if mask.bias is None else mask.bias
                 limits = mask.limits.numbers[self.like.dtype]
                 for own, bias, numbers in zip(unmasked, biases, limits, strict=True):
-                    found.append(Matrix(*own[:4], bias, *numbers))
+                    found.append(own.masked(numbers, bias))
         return found
 
     def _unmasked(self, module: Any, product: str | None) -> list[Matrix]:
@@ -207,10 +207,12 @@ class Reader:
         family = self._family
         return Norm(self._weight(module), part(module, family.epsilon), family.gain_offset)
 
-    def _embedding(self, module: Any) -> Tensor | None:
+    def _embedding(self, module: Any) -> Tensor | Matrix | None:
         head = self._model.lm_head
-        if isinstance(module, PackedEmbedding) and module.heads == (head,):
-            return None
+        if isinstance(module, PackedEmbedding):
+            if (matrix := module.matrix()).rows.device != self.like.device:
+                raise self._not_plain(module)
+            return None if module.heads == (head,) else matrix
         if getattr(module, "max_norm", None):
             raise self._not_plain(module)
         return None if module.weight is head._parameters.get("weight") else self._weight(module)

@@ -1,4 +1,4 @@
-"""The adapter: it stands in for a model's `forward`, and gives a decoded token to the engine.
+"""The adapter: it stands in for a model's `forward`, and gives the engine what it can run.
 
 transformers' `generate` goes on calling the model as ever, so sampling, logits processors,
 stopping criteria and streamers need nothing from here. Any call that a step does not cover goes to
@@ -9,7 +9,8 @@ times slower than usual. That is why so little of it is left on this path.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -18,9 +19,11 @@ import torch
 from torch import Tensor
 
 from sparsecal._engine.decoder import NotCoveredError, check_shapes
-from sparsecal._hf.caches import SharedCache, cache_obstacle
+from sparsecal._hf.caches import SharedCache, begin, cache_obstacle
 from sparsecal._hf.calls import arguments_read, causal_output, prepares_as_usual
 from sparsecal._hf.describe import Reader, step_modules
+from sparsecal._hf.products import suits_matrix_unit
+from sparsecal._hf.rounded import row_names
 from sparsecal._hf.trial import tried_engine
 from sparsecal._hf.watch import Watch, missed_hook
 from sparsecal._masking.masks import Masks
@@ -58,6 +61,15 @@ class Reading:
             self.obstacle = str(error)
         self.watch = Watch(model, modules, masks.by_site.values())
 
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """After Ctrl-C, the engine's cache may hold a token that the user's lacks."""
+        try:
+            yield
+        except BaseException:
+            self.caches.clear()
+            raise
+
 
 class FusedForward:
     def __init__(
@@ -78,7 +90,8 @@ class FusedForward:
         expected = vars(self._next).pop("step", None)
         is_next = expected is not None and ids is expected[0]
         if not (is_next or is_decoding(args, kwargs)):
-            return self._layer_by_layer(args, kwargs, has_scope=expected is None)
+            output = None if expected else self._prefill(ids, cache, args, kwargs)
+            return output or self._layer_by_layer(args, kwargs, has_scope=expected is None)
         obstacle, shared = self._call_obstacle(ids, args, kwargs), None
         if not obstacle:
             reading = expected[1] if is_next else self._current_reading()
@@ -88,9 +101,48 @@ class FusedForward:
             return self._layer_by_layer(args, kwargs, has_scope=expected is None)
 
         assert ids is not None
+        logits = self._decode(reading, int(ids), shared, is_next, kwargs)
+        return self._answer(logits, cache, shared)
+
+    def _prefill(self, ids: Any, cache: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+        """The output for a prompt on rounded weights, or None if it is the model's to run.
+
+        Between the products, the model's own code takes a third of a short prompt's time.
+        """
+        is_prompt = type(ids) is Tensor and ids.dim() == 2 and ids.shape[1] > 1
+        if not (is_prompt and type(keep := kwargs.get("logits_to_keep")) is int and keep == 1):
+            return None
+        positions, kinds = kwargs.get("position_ids"), kwargs.get("token_type_ids")
+        if (
+            self._call_obstacle(ids[:, :1], args, kwargs | {"position_ids": None})
+            or cache_obstacle(cache)
+            or not (ids.is_cpu and any(map(row_names, self._model.modules())))
+            or (kinds is not None and kinds.any())
+        ):
+            return None
+        reading, seen, count = self._current_reading(), cache.get_seq_length(), ids.shape[1]
+        if (
+            reading.obstacle
+            or not reading.engine.has_prompt_kernel
+            or reading.reader.depends_on_length
+            or suits_matrix_unit(reading.reader.like.new_empty(count, 0))
+            or not (positions is None or positions.flatten().equal(torch.arange(count) + seen))
+        ):
+            return None
+        if not seen:
+            begin(cache, reading.reader.decoder)
+        if (shared := self._open(reading, cache)[1]) is None:
+            return None
+        prefix, turns = self._masks.dense_prefix, reading.reader.turns(seen, count)
+        dense = count if isinstance(prefix, str) else prefix - seen
+        with reading.writing():
+            logits = shared.prefill(reading.engine, ids[0].tolist(), turns, dense)
+        return self._answer(logits.to(reading.reader.like.dtype), cache, shared)
+
+    def _answer(self, logits: Tensor, cache: Any, shared: SharedCache) -> Any:
         # Its `__init__` alone would take a twentieth of a small model's step.
         output = self._output.__new__(self._output)
-        output["logits"] = self._decode(reading, int(ids), shared, is_next, kwargs)
+        output["logits"] = logits[None, None]
         output[self._cache_name] = cache
         shared.show_in(cache.layers)
         return output
@@ -106,12 +158,9 @@ class FusedForward:
         # Positions that restart, as in packed sequences, count only where there is no mask.
         tokens_before = min(seen, position) if kwargs.get("attention_mask") is None else seen
         dense = self._masks.tokens.first_dense - tokens_before
-        try:
+        with reading.writing():
             logits = shared.step(reading.engine, token, shared.turns[position], dense)
-        except BaseException:  # after Ctrl-C it may hold a token that the user's cache lacks
-            reading.caches.clear()
-            raise
-        return logits.to(reading.reader.like.dtype)[None, None]
+        return logits.to(reading.reader.like.dtype)
 
     def _layer_by_layer(self, args: Any, kwargs: dict[str, Any], has_scope: bool) -> Any:
         """The model's own forward. `Masks.enter` opens no scope if it expects a fused step."""

@@ -189,6 +189,11 @@ def _describe(model: Any, masks: Mapping[Site, Mask]) -> dict[str, Any]:
     names = {module: name for name, module in plain_modules(model)}
     paths = {mask: join(names[site.module], slot_of(site)) for site, mask in masks.items()}
     every_name = model.named_modules(remove_duplicate=False)
+    embeddings = [(name, each) for name, each in every_name if isinstance(each, PackedEmbedding)]
+    seconds: dict[str, list[int]] = {}
+    for site in find_sites(model):
+        if (chosen := site.second_inputs) is not None:
+            seconds.setdefault(names[site.module], []).append(chosen.shape[1])
     return {
         "quant_method": METHOD,
         "version": VERSION,
@@ -196,7 +201,8 @@ def _describe(model: Any, masks: Mapping[Site, Mask]) -> dict[str, Any]:
         "masks": list(paths.values()),
         "biased": [path for mask, path in paths.items() if mask.changes_output],
         "packed": {name: m.weights for m, name in names.items() if row_names(m)},
-        "tied": {n: names[m.heads[0]] for n, m in every_name if isinstance(m, PackedEmbedding)},
+        "second_rows": seconds,
+        "tied": {n: names[m.heads[0]] for n, m in embeddings if m.heads},
     }
 
 

@@ -166,8 +166,9 @@ class Quantizer(HfQuantizer):
                 vocabulary, width = model.get_submodule(name).weight.shape
                 model.add_module(head, nn.Linear(width, vocabulary, bias=False, device="meta"))
         for name, weights in options["packed"].items():
-            old, new = model.get_submodule(name), replace_layer(model, name, weights)
-            if isinstance(new, PackedLinear):
+            old = model.get_submodule(name)
+            new = replace_layer(model, name, weights, options["second_rows"].get(name, ()))
+            if isinstance(new, PackedLinear | PackedEmbedding):
                 # Some models initialise their layers' weights by name, even while they load.
                 vars(new)["weight"] = old.weight.detach().to("meta")
         for name, head in options["tied"].items():
@@ -245,6 +246,7 @@ def _for_class(options: dict[str, Any], model: Any) -> dict[str, Any]:
         "packed": {
             own(name): each for name, each in options["packed"].items() if own(name) in names
         },
+        "second_rows": {own(name): each for name, each in options.get("second_rows", {}).items()},
         "tied": tied,
         "guard": guard if guard and guard.rpartition(".")[0] in names else None,
     }

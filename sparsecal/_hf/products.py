@@ -42,10 +42,15 @@ def is_plain_bias(bias: Tensor | None, x: Tensor, outputs: int) -> bool:
     return bias is None or (bias.dtype, bias.device, bias.shape, bias.stride()) == wanted
 
 
-def is_packed(rows: Tensor, scales: Tensor, inputs: int, outputs: int, width: Width) -> bool:
-    """Whether these are what a kernel takes them for."""
+def is_packed(matrix: Matrix, outputs: int, width: Width) -> bool:
+    """Whether its arrays are what a kernel takes them for."""
+    rows, scales, chosen = matrix.rows, matrix.scales, matrix.second_inputs
     return (
-        (rows.dtype, rows.shape) == (torch.uint8, packed_shape(inputs, outputs, width))
+        scales is not None
+        and (chosen is not None) == width.chooses_inputs
+        and (chosen is None or (chosen.stride(), chosen.device) == ((1,), rows.device))
+        and (rows.dtype, rows.shape)
+        == (torch.uint8, packed_shape(matrix.inputs, outputs, width, chosen))
         and (scales.dtype, scales.shape) == (torch.int16, (outputs,))
         and rows.is_contiguous()
         and scales.is_contiguous()
@@ -63,19 +68,33 @@ def multiply(x: Tensor, matrix: Matrix, handed: Handed | None = None) -> Tensor:
     is_decoded = handed is not None and dense is None
     if 0 < tokens <= MAX_TOKENS and (is_decoded or not _suits_prompt_kernel(x, matrix, tokens)):
         if not is_traced:
-            limits = handed.mask.limits.numbers[x.dtype][0] if handed else ()
-            return sparse_product(x, Matrix(inputs, rows, scales, bias, None, *limits), dense)
+            own = matrix.masked(handed.mask.limits.numbers[x.dtype][0]) if handed else matrix
+            return sparse_product(x, own, dense)
         if scales is None and (handed is None or handed.is_applied):
             return _sparse_product_op(x, rows, bias)
     if handed:
         x = x if handed.is_applied else handed.mask.before(x, handed.rows)
         if (second := handed.mask.arguments(x, handed.rows).get("second_input")) is not None:
-            x = torch.cat([x, second], -1)
+            x = for_each_row(x, second, matrix)
     if scales is None:
         return dense_product(x, rows, bias)
     if not is_traced and _suits_prompt_kernel(x, matrix, tokens):
         return prompt_product(x, matrix)
-    return unpacked_product(x, rows.to(x.device), scales.to(x.device), bias)
+    return unpacked_product(x, matrix)
+
+
+def for_each_row(x: Tensor, second: Tensor, matrix: Matrix) -> Tensor:
+    """What multiplies the first rows, followed by what multiplies the second."""
+    chosen = matrix.second_inputs
+    return torch.cat([x, second if chosen is None else second[..., chosen.to(x.device)]], -1)
+
+
+def by_input(weights: Tensor, matrix: Matrix) -> Tensor:
+    """Some outputs' weights [rows, outputs] as [inputs, outputs], with the second rows added in."""
+    firsts, seconds = weights[: matrix.inputs], weights[matrix.inputs :]
+    if matrix.second_inputs is not None:
+        return firsts.index_add(0, matrix.second_inputs.to(weights.device), seconds)
+    return firsts + seconds if len(seconds) else firsts
 
 
 def _suits_prompt_kernel(x: Tensor, matrix: Matrix, tokens: int) -> bool:
@@ -142,6 +161,7 @@ def dense_product(x: Tensor, rows: Tensor, bias: Tensor | None) -> Tensor:
     if not x.is_cpu or dtype not in _EMULATED:
         return linear(x, weight, bias)
     is_plain = x.dtype == dtype and not x.is_nested and x.shape[-1] == weight.shape[1]
+    is_plain &= type(x) is Tensor and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
     if autocast or not is_plain or needs_gradient(x, weight, bias):
         return linear(x, weight.contiguous(), bias)
     return widened_product(x, rows, bias)
@@ -153,8 +173,10 @@ def suits_matrix_unit(x: Tensor) -> bool:
     return _HAS_AMX and x.is_cpu and x.dtype == torch.bfloat16 and is_long
 
 
-def unpacked_product(x: Tensor, rows: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-    """`x @ weights + bias` on any device. With twice as many rows as inputs, each reads both."""
+def unpacked_product(x: Tensor, matrix: Matrix) -> Tensor:
+    """As `prompt_product`, on any device."""
+    assert matrix.scales is not None
+    rows, scales, bias = matrix.rows.to(x.device), matrix.scales.to(x.device), matrix.bias
     (inputs, outputs), wide = (x.shape[-1], len(scales)), x if suits_matrix_unit(x) else x.float()
     step = max(1, _WEIGHTS_AT_ONCE // len(rows) // TILE) * TILE
     y = x.new_empty((*x.shape[:-1], outputs))
@@ -165,15 +187,26 @@ def unpacked_product(x: Tensor, rows: Tensor, scales: Tensor, bias: Tensor | Non
         else:
             weights = weights_of(rows, scales, torch.arange(first, last, device=rows.device))
         if len(rows) > inputs:
-            weights = weights[:inputs] + weights[inputs:]
+            weights = by_input(weights, matrix)
         part = wide @ weights.to(wide.dtype)
         y[..., first:last] = part if bias is None else part + bias[first:last]
     return y
 
 
 def widened_product(x: Tensor, rows: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ rows + bias` in fp32, for 16-bit floats that the CPU has no instructions for."""
+    """`x @ rows + bias`, for 16-bit floats that the CPU has no instructions for."""
     inputs, outputs = rows.shape
+    is_laid_out = (rows.is_contiguous() or rows.T.is_contiguous()) and is_plain_bias(
+        bias, x, outputs
+    )
+    if (
+        x.dtype in FORMATS
+        and prompt.takes(FORMATS[x.dtype])
+        and is_laid_out
+        and x.numel()
+        and outputs
+    ):
+        return prompt_product(x, Matrix(inputs, rows, None, bias))  # twice as fast as fp32
     wide = x.reshape(-1, inputs).float()
     # Whole rows are the fastest to read, but the sums are then loaded again for every few of them.
     width = min(outputs, _WEIGHTS_AT_ONCE // 256)
@@ -225,12 +258,20 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.from_numpy(rounding.allocate(size)).view(dtype)
 
 
-def pack(weight: Tensor, width: Width) -> tuple[Tensor, Tensor]:
-    """A CPU weight [..., outputs, inputs] as packed rows, and each output's bf16 scale as int16."""
+def pack(weight: Tensor, width: Width, chosen: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """A CPU weight [..., outputs, inputs] as packed rows, and each output's bf16 scale as int16.
+
+    `chosen` [..., count] lists the inputs that get a second row, if only some do.
+    """
     *experts, outputs, inputs = weight.shape
     weight = (weight if weight.dtype in FORMATS else weight.float()).detach()
-    rows, scales = allocate((*experts, *packed_shape(inputs, outputs, width)), torch.uint8), []
-    for matrix, own in zip(weight, rows, strict=True) if experts else [(weight, rows)]:
-        bits = rounding.pack_into(own.numpy(), matrix.contiguous(), FORMATS[weight.dtype], width)
-        scales.append(torch.from_numpy(bits).view(torch.int16))
-    return rows, torch.cat(scales).view(*experts, outputs)
+    rows = allocate((*experts, *packed_shape(inputs, outputs, width, chosen)), torch.uint8)
+    listed = (
+        torch.arange(rows.shape[-2] - inputs).expand(*experts, -1) if chosen is None else chosen
+    )
+    parts, like = (rows, weight, listed), FORMATS[weight.dtype]
+    scales = [
+        rounding.pack_into(own.numpy(), matrix.contiguous(), like, width, seconds.numpy())
+        for own, matrix, seconds in (zip(*parts, strict=True) if experts else [parts])
+    ]
+    return rows, torch.cat(list(map(torch.from_numpy, scales))).view(torch.int16).view(*experts, -1)

@@ -1,5 +1,6 @@
 """Layers that hold rounded weights, and turning a model's layers into them."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -10,11 +11,11 @@ from sparsecal._engine.tiles import packed_shape
 from sparsecal._errors import InputError
 from sparsecal._hf.families import has_scaled_rows
 from sparsecal._hf.layers import by_expert
-from sparsecal._hf.products import is_packed, multiply, weights_of
+from sparsecal._hf.products import by_input, for_each_row, is_packed, multiply, weights_of
 from sparsecal._masking.exact import Exact
 from sparsecal._masking.mask import take_handed
 from sparsecal._model.experts import run_experts
-from sparsecal._model.transformers import Features, fused_products
+from sparsecal._model.transformers import PRODUCTS, Features, fused_products
 from sparsecal._widths import WIDTHS, Weights, Width
 
 
@@ -22,39 +23,61 @@ class _NoWeightError(InputError, AttributeError):
     """An AttributeError too, so that `hasattr(layer, "weight")` is False."""
 
 
-def _empty(inputs: int, outputs: int, width: Width, *experts: int) -> tuple[Tensor, Tensor]:
-    rows = torch.empty(
-        *experts, *packed_shape(inputs, outputs, width), dtype=torch.uint8, device="meta"
-    )
-    return rows, rows.new_empty(*experts, outputs, dtype=torch.int16)
+Arrays = tuple[Tensor, Tensor, Tensor | None]  # a matrix's, in the order of `_DTYPES`
+_DTYPES = {"rows": torch.uint8, "scales": torch.int16, "second_inputs": torch.int32}
+
+
+def _empty(inputs: int, outputs: int, width: Width, seconds: int, *experts: int) -> Arrays:
+    chosen = torch.empty(*experts, seconds, dtype=torch.int32, device="meta") if seconds else None
+    shape = packed_shape(inputs, outputs, width, chosen)
+    rows = torch.empty(*experts, *shape, dtype=torch.uint8, device="meta")
+    return rows, rows.new_empty(*experts, outputs, dtype=torch.int16), chosen
 
 
 def _checked(matrix: Matrix, features: Features, width: Width) -> Matrix:
     if matrix.inputs != features[0]:
         raise RuntimeError(f"this layer has {features[0]} inputs, not {matrix.inputs}")
-    if matrix.scales is None or not is_packed(matrix.rows, matrix.scales, *features, width):
+    if not is_packed(matrix, features[1], width):
         raise RuntimeError(f"the rows and scales of this layer are not those of {width.name}")
     return matrix
 
 
-class PackedLinear(Exact):
-    """A linear layer on rounded weights, in the layout of `_engine/tiles.py`."""
+class _Packed(Exact):
+    """Holds one rounded matrix, in the layout of `_engine/tiles.py`."""
 
-    __module__ = "sparsecal.hf"  # the name that pickle stores
-
-    rows: Tensor  # [inputs * rows per input, bytes]
+    rows: Tensor  # [inputs + second rows, bytes]
     scales: Tensor  # [outputs]: the bits of each output's bf16 scale
-    EXACT: ClassVar = {"rows": torch.uint8, "scales": torch.int16}
-
-    def __init__(self, inputs: int, outputs: int, weights: Weights, bias: nn.Parameter | None):
-        super().__init__()
-        self.in_features, self.out_features, self.weights = inputs, outputs, weights
-        self.rows, self.scales = _empty(inputs, outputs, self.width)
-        self.register_parameter("bias", bias)
+    second_inputs: Tensor | None  # those that have a second row, if only some do
+    weights: Weights
+    EXACT: ClassVar = _DTYPES
 
     @property
     def width(self) -> Width:
         return WIDTHS[self.weights]
+
+    @staticmethod
+    def names(_: str | None = None) -> tuple[str, ...]:
+        """Of its `Arrays`."""
+        return tuple(_DTYPES)
+
+    def _matrix(self, inputs: int, features: Features, bias: Tensor | None = None) -> Matrix:
+        scales, chosen = self.exact("scales"), self.exact("second_inputs")
+        matrix = Matrix(inputs, self.rows, scales, bias, second_inputs=chosen)
+        return _checked(matrix, features, self.width)
+
+
+class PackedLinear(_Packed):
+    """A linear layer on rounded weights."""
+
+    __module__ = "sparsecal.hf"  # the name that pickle stores
+
+    def __init__(
+        self, inputs: int, outputs: int, weights: Weights, bias: nn.Parameter | None, seconds: int
+    ) -> None:
+        super().__init__()
+        self.in_features, self.out_features, self.weights = inputs, outputs, weights
+        self.rows, self.scales, self.second_inputs = _empty(inputs, outputs, self.width, seconds)
+        self.register_parameter("bias", bias)
 
     def forward(self, input: Tensor) -> Tensor:
         return multiply(input, self.matrix(input.shape[-1]), take_handed(self))
@@ -63,8 +86,7 @@ class PackedLinear(Exact):
 
     def matrix(self, inputs: int) -> Matrix:
         features = self.in_features, self.out_features
-        matrix = Matrix(inputs, self.rows, self.exact("scales"), self._parameters["bias"])
-        return _checked(matrix, features, self.width)
+        return self._matrix(inputs, features, self._parameters["bias"])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "bits" in state:  # pickled by release 3060e90
@@ -83,28 +105,40 @@ class PackedLinear(Exact):
         return f"{self.in_features} -> {self.out_features}, {self.weights}"
 
 
-class PackedEmbedding(nn.Module):
-    """An embedding that was tied to the output head, and now reads the head's rounded weights."""
+class PackedEmbedding(_Packed):
+    """An embedding on rounded weights: its own, or those of the head that it was tied to."""
 
     __module__ = "sparsecal.hf"
 
     like: Tensor
     embed_scale = 1.0  # Gemma's name for it
 
-    def __init__(self, head: PackedLinear, original: Any) -> None:
+    def __init__(self, source: PackedLinear | Weights, original: Any) -> None:
         super().__init__()
         if has_scaled_rows(original):
             self.embed_scale = original.scalar_embed_scale
-        self.num_embeddings, self.embedding_dim = head.out_features, head.in_features
-        self.heads = (head,)  # in a tuple, or the head would be saved a second time, as a child
+        self.num_embeddings, self.embedding_dim = original.weight.shape
+        # In a tuple, or the head would be saved a second time, as a child.
+        self.heads = () if isinstance(source, str) else (source,)
+        if isinstance(source, str):
+            self.weights = source
+            self.rows, self.scales, self.second_inputs = _empty(
+                *original.weight.T.shape, self.width, 0
+            )
         # It holds nothing, but casting the model casts it, and the output takes its dtype.
         self.register_buffer("like", torch.empty(0, dtype=original.weight.dtype), persistent=False)
 
+    def matrix(self) -> Matrix:
+        """A token's embedding is one of its outputs."""
+        inputs, outputs = self.embedding_dim, self.num_embeddings
+        return (
+            self.heads[0].matrix(inputs) if self.heads else self._matrix(inputs, (inputs, outputs))
+        )
+
     def forward(self, input: Tensor) -> Tensor:
-        (head,) = self.heads
-        tokens = input.flatten().to(head.rows.device)
-        found = weights_of(head.rows, head.exact("scales"), tokens)  # [rows, tokens]
-        found = found.unflatten(0, (-1, self.embedding_dim)).sum(0).T.contiguous()
+        matrix: Any = self.matrix()
+        found = weights_of(matrix.rows, matrix.scales, input.flatten().to(matrix.rows.device))
+        found = by_input(found, matrix).T.contiguous()
         found = found.view(*input.shape, self.embedding_dim).to(self.like)
         return found if self.embed_scale == 1 else found * found.new_tensor(self.embed_scale)
 
@@ -113,7 +147,11 @@ def row_names(module: nn.Module) -> list[str]:
     """The attributes in which a module holds packed rows."""
     if isinstance(module, PackedExperts):
         return [module.names(product)[0] for product in module.features]
-    return ["rows"] if isinstance(module, PackedLinear) else []
+    return (
+        ["rows"]
+        if isinstance(module, _Packed) and getattr(module, "rows", None) is not None
+        else []
+    )
 
 
 class PackedExperts(Exact):
@@ -124,16 +162,16 @@ class PackedExperts(Exact):
     EXACT: ClassVar = {
         f"{product}_{name}": dtype
         for product in ("gate_up", "down")
-        for name, dtype in PackedLinear.EXACT.items()
+        for name, dtype in _DTYPES.items()
     }
 
-    def __init__(self, original: Any, weights: Weights) -> None:
+    def __init__(self, original: Any, weights: Weights, seconds: Sequence[int]) -> None:
         super().__init__()
         self.num_experts, self.weights = len(original.down_proj), weights
         self.features: dict[str, Features] = fused_products(original)
         self.act_fn = original.act_fn
-        for product, features in self.features.items():
-            empty = _empty(*features, self.width, self.num_experts)
+        for product, count in zip(PRODUCTS, seconds, strict=True):
+            empty = _empty(*self.features[product], self.width, count, self.num_experts)
             vars(self).update(zip(self.names(product), empty, strict=True))
 
     @property
@@ -141,13 +179,15 @@ class PackedExperts(Exact):
         return WIDTHS[self.weights]
 
     @staticmethod
-    def names(product: str) -> tuple[str, str]:
-        """Of its rows and scales. transformers would split up a tensor with "_proj" in its name."""
-        return product.replace("proj", "rows"), product.replace("proj", "scales")
+    def names(product: str) -> tuple[str, ...]:
+        """Of its `Arrays`. transformers would split up a tensor with "_proj" in its name."""
+        return tuple(product.replace("proj", name) for name in _DTYPES)
 
     def matrix(self, product: str, expert: int, inputs: int) -> Matrix:
-        rows, scales = (self.exact(name)[expert] for name in self.names(product))
-        return _checked(Matrix(inputs, rows, scales), self.features[product], self.width)
+        rows, scales, chosen = map(self.exact, self.names(product))
+        chosen = None if chosen is None else chosen[expert]
+        matrix = Matrix(inputs, rows[expert], scales[expert], second_inputs=chosen)
+        return _checked(matrix, self.features[product], self.width)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         routed = hidden_states, top_k_index, top_k_weights
@@ -161,8 +201,9 @@ class PackedExperts(Exact):
         self, product: str, x: Tensor, _: Tensor, ends: Tensor, second_input: Tensor | None = None
     ) -> Tensor:
         def one(expert: int, own: Tensor) -> Tensor:
-            # With `second_input`, every row has an input of its own.
             matrix = self.matrix(product, expert, x.shape[-1])
+            if second_input is not None:
+                own = for_each_row(*own.split(matrix.inputs, -1), matrix=matrix)
             return multiply(own, matrix._replace(inputs=own.shape[-1]))
 
         return by_expert(x if second_input is None else torch.cat([x, second_input], -1), ends, one)

@@ -5,7 +5,7 @@ import ctypes
 import math
 import mmap
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from itertools import chain
 from typing import Any
@@ -13,13 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsecal._engine.tiles import packed_shape
-from sparsecal._errors import InputError, name_some, warn
+from sparsecal._engine.tiles import tile_bytes
+from sparsecal._errors import InputError
 from sparsecal._hf.calls import example_for, keeping_weights
-from sparsecal._hf.families import family_of, has_scaled_rows
-from sparsecal._hf.layers import is_plain_experts, is_plain_linear, own_forward, weight_rows
+from sparsecal._hf.families import family_of
+from sparsecal._hf.layers import weight_rows
 from sparsecal._hf.products import pack
-from sparsecal._hf.rounded import PackedEmbedding, PackedExperts, PackedLinear, row_names
+from sparsecal._hf.rounded import Arrays, PackedEmbedding, PackedExperts, PackedLinear, row_names
+from sparsecal._hf.selection import Rounding, choose_second_inputs, is_plain_embedding, widths_for
 from sparsecal._model.batches import evaluating
 from sparsecal._model.sites import find_sites, rounded_to
 from sparsecal._model.transformers import (
@@ -31,7 +32,9 @@ from sparsecal._model.transformers import (
     is_transformers_model,
     parameter_names,
 )
-from sparsecal._widths import WIDTHS, Weights
+from sparsecal._run.layers import Patterns
+from sparsecal._run.plan import Plan
+from sparsecal._widths import HEAD_SECOND_SHARE, WIDTHS, Weights
 
 
 def packed_weights(model: nn.Module) -> Weights | None:
@@ -46,52 +49,46 @@ def state_size(model: nn.Module) -> int:
     return packed + sum(each.numel() for _, each in model.named_parameters(remove_duplicate=False))
 
 
-def size_of(model: nn.Module, weights: Weights | None = None) -> int:
-    """The bytes that the model's weights take, once they are rounded to `weights`."""
-    chosen = (
-        _packable(model, weights, weights_read_outside(model, lambda _: None)) if weights else {}
-    )
+def size_of(model: nn.Module, rounding: Rounding | None = None) -> int:
+    """The bytes that the model's weights take, once they are rounded."""
+    read = weights_read_outside(model, lambda _: None) if rounding else set()
+    chosen = widths_for(model, rounding, read) if rounding else {}
     widths = {model.get_submodule(name): WIDTHS[own] for name, own in chosen.items()}
-    rounded = (
-        math.prod(packed_shape(each.in_features, each.out_features, widths[site.module]))
-        for site in find_sites(model)
-        if site.module in widths
-        for each in site.layers
-    )
-    gone = {each for module in widths for each in module.parameters() if each.dim() > 1}
-    packed = (getattr(module, name) for module in model.modules() for name in row_names(module))
-    return sum(rounded) + sum(each.nbytes for each in {*model.parameters(), *packed} - gone)
-
-
-def _packable(model: nn.Module, weights: Weights, read: set[Tensor]) -> dict[str, Weights]:
-    """The name and the width of each module that `pack_model` replaces."""
-    names, chosen, left = {module: name for name, module in model.named_modules()}, {}, set()
-    for site in find_sites(model):
-        module, role = site.module, site.layers[0].role
-        if role in ("router", "adapter"):
-            continue  # they are small, and much depends on them
-        is_plain = is_plain_linear(module) and not site.obstacle and module.weight not in read
-        if (is_plain or is_plain_experts(module)) and own_forward(module) is None:
-            chosen[names[module]] = WIDTHS[weights].head if role == "head" else weights
-        else:
-            left.add(names[module])
-    if left:
-        warn(
-            "these are no plain linear layers or experts, or the model reads their weights itself, "
-            f"so they are not rounded: {name_some(sorted(left))}"
+    heads = {site.module for site in find_sites(model) if site.layers[0].role == "head"}
+    gone, size = set(), 0.0
+    for module, width in widths.items():
+        share = (
+            HEAD_SECOND_SHARE if module in heads and width.chooses_inputs else width.second_share
         )
-    return chosen
+        for weight in _weights_to_round(module).values():
+            *experts, outputs, inputs = weight.shape
+            size += math.prod(experts) * inputs * (1 + share) * tile_bytes(outputs, width)
+        gone |= {each for each in module.parameters() if each.dim() > 1}
+    packed = (getattr(module, name) for module in model.modules() for name in row_names(module))
+    return round(size) + sum(each.nbytes for each in {*model.parameters(), *packed} - gone)
 
 
-def replace_layer(model: nn.Module, name: str, weights: Weights) -> Any:
-    """Put an empty packed layer, or empty packed experts, wherever that module is."""
+def _weights_to_round(module: Any) -> dict[str | None, Tensor]:
+    """By product: [..., outputs, inputs]."""
+    if has_usual_form(module):
+        return {product: getattr(module, product) for product in PRODUCTS}
+    return {None: module.weight if is_plain_embedding(module) else weight_rows(module).T}
+
+
+def replace_layer(model: nn.Module, name: str, weights: Weights, seconds: Sequence[int]) -> Any:
+    """Put an empty packed module wherever that one is.
+
+    `seconds` has each product's count of second rows, if the width gives them to only some inputs.
+    """
     old: Any = model.get_submodule(name)
     new: nn.Module
     if has_usual_form(old):
-        new = PackedExperts(old, weights)
+        new = PackedExperts(old, weights, seconds or (0, 0))
+    elif is_plain_embedding(old):
+        new = PackedEmbedding(weights, old)
     else:
         inputs, outputs = weight_rows(old).shape
-        new = PackedLinear(inputs, outputs, weights, old.bias)
+        new = PackedLinear(inputs, outputs, weights, old.bias, sum(seconds))
     _replace(model, old, new)
     return new
 
@@ -102,55 +99,58 @@ def _replace(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
         parent._modules.update({key: new for key, child in parent._modules.items() if child is old})
 
 
-def _is_plain_embedding(module: Any) -> bool:
-    return (type(module) is nn.Embedding or has_scaled_rows(module)) and module.max_norm is None
-
-
 def pack_model(
-    model: nn.Module, weights: Weights, release: Callable[[Tensor], None] = lambda _: None
+    model: nn.Module, rounding: Rounding, release: Callable[[Tensor], None] = lambda _: None
 ) -> None:
     """Round the model's linear layers and experts in place, one at a time.
 
     `release` gets each old weight that the model no longer holds.
     """
-    chosen = _packable(model, weights, weights_read_outside(model, release))
-    if not chosen:
-        raise InputError(f"{type(model).__name__} has no plain linear layer to round to {weights}")
-    embeddings = list(filter(_is_plain_embedding, model.modules()))
-    for name, own in chosen.items():
+    widths = widths_for(model, rounding, weights_read_outside(model, release))
+    if not widths:
+        raise InputError(
+            f"{type(model).__name__} has no plain linear layer to round to {rounding.weights}"
+        )
+    chosen = choose_second_inputs(model, widths, rounding)
+    embeddings = [each for each in model.modules() if is_plain_embedding(each)]
+    for name, own in widths.items():
         old: Any = model.get_submodule(name)
-        packed = dict(_packed_buffers(old, name, own))
-        new = replace_layer(model, name, own)
-        vars(new).update(packed)
+        arrays = {
+            product: _packed(name, weight, own, chosen.get((old, product)))
+            for product, weight in _weights_to_round(old).items()
+        }
+        seconds = [each.shape[-1] for _, _, each in arrays.values() if each is not None]
+        new = replace_layer(model, name, own, seconds)
+        for product, each in arrays.items():
+            vars(new).update(zip(new.names(product), each, strict=True))
         for embedding in embeddings:
-            if embedding.weight is old._parameters.get("weight"):
+            if embedding is not old and embedding.weight is old._parameters.get("weight"):
                 _replace(model, embedding, PackedEmbedding(new, embedding))
         for weight in set(old.parameters()).difference(model.parameters()):
             release(weight)
     forget_lost_ties(model)
 
 
-def _packed_buffers(module: Any, name: str, weights: Weights) -> Iterator[tuple[str, Tensor]]:
-    if has_usual_form(module):
-        own = {PackedExperts.names(product): getattr(module, product) for product in PRODUCTS}
-    else:
-        own = {("rows", "scales"): weight_rows(module).T}
-    for names, weight in own.items():
-        rows, scales = pack(weight.cpu(), WIDTHS[weights])
-        if not scales.view(torch.bfloat16).isfinite().all():
-            raise InputError(f"{name} cannot be rounded to {weights}: a weight is NaN or infinite")
-        yield from zip(names, (rows.to(weight.device), scales.to(weight.device)), strict=True)
+def _packed(name: str, weight: Tensor, weights: Weights, chosen: Tensor | None) -> Arrays:
+    chosen = None if chosen is None else chosen.view(*weight.shape[:-2], -1)
+    rows, scales = pack(weight.cpu(), WIDTHS[weights], chosen)
+    if not scales.view(torch.bfloat16).isfinite().all():
+        raise InputError(f"{name} cannot be rounded to {weights}: a weight is NaN or infinite")
+    device = weight.device
+    return rows.to(device), scales.to(device), None if chosen is None else chosen.to(device)
 
 
-def rounded_copy(model: Any, weights: Weights | None) -> Any:
-    """A copy of the model with these weights. It shares every tensor that is not rounded."""
-    if (own := packed_weights(model)) and weights not in (None, own):
+def rounded_copy(
+    model: Any, weights: Weights | None, unrounded: Patterns = None, plan: Plan | None = None
+) -> Any:
+    """A copy of the model with that `Rounding`. It shares every tensor that is not rounded."""
+    if (own := packed_weights(model)) and (unrounded or weights not in (None, own)):
         raise InputError(f"the model's weights are {own} already: start from the checkpoint's")
     rounded = (m.exact_tensors().values() for m in model.modules() if row_names(m))
     tensors = chain(model.parameters(), model.buffers(), *rounded)
     twin = copy.deepcopy(model, {id(tensor): tensor for tensor in tensors})
     if weights and not own:
-        pack_model(twin, weights)
+        pack_model(twin, Rounding(weights, unrounded, plan))
     return twin
 
 

@@ -23,11 +23,13 @@ from numba.extending import intrinsic
 from sparsecal._jit.compiling import helper
 from sparsecal._jit.simd import element
 from sparsecal._jit.threads import SPAN, launching, parallel_for
+from sparsecal._jit.vectors import I32, Vectors
 
 # A team is an array of these fields. `_LEFT` counts the task's shares that no thread has taken.
 SIZE, _IS_OVER, _LEFT, _DONE, _SPAN, _FRAME, _COUNT, _SHARES, _FIELDS = range(9)
 _SPINS = 32  # of a waiting thread, before it offers its core to any other that needs one
-_IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+# A task is cut into up to this many shares for each thread. A fast core then takes more of them.
+SHARES_EACH = 4
 
 if sys.platform == "win32":
     _yield = ctypes.CDLL("kernel32").SwitchToThread
@@ -61,18 +63,21 @@ def _atomic(operation: str) -> Any:
 _add, _set = _atomic("add"), _atomic("xchg")  # each returns the field's earlier value
 
 
+def emit_pause(builder: ir.IRBuilder, machine: str) -> None:
+    """Slow a spinning thread down, which spares power and the memory that it watches."""
+    if machine in ("x86_64", "amd64"):
+        Vectors(builder, 1).call("llvm.x86.sse2.pause", ir.VoidType())
+    elif machine in ("arm64", "aarch64"):  # most Arm cores ignore `yield`, and this barrier stalls
+        Vectors(builder, 1).call("llvm.aarch64.isb", ir.VoidType(), I32(15))
+
+
 @intrinsic
 def _wait(_: Any, spins: Any) -> Any:
     def generate(context: Any, builder: ir.IRBuilder, _: Any, values: Any) -> Any:
-        def call(name: str, result: ir.Type) -> None:
-            kind = ir.FunctionType(result, [])
-            builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [])
-
-        if _IS_X86:
-            call("llvm.x86.sse2.pause", ir.VoidType())
+        emit_pause(builder, platform.machine().lower())
         rest = builder.urem(values[0], values[0].type(_SPINS))
         with builder.if_then(cgutils.is_null(builder, rest)):
-            call("sparsecal_yield", ir.IntType(32))
+            Vectors(builder, 1).call("sparsecal_yield", I32)
         return context.get_dummy_value()
 
     return types.none(types.int64), generate
@@ -98,11 +103,12 @@ def new_team(threads: int) -> np.ndarray:
 @helper(error_model="numpy")
 def _take_shares(team: np.ndarray) -> None:
     while _read(team, _LEFT) > 0:
-        share = _add(team, _LEFT, -1) - 1
-        if share < 0:  # another thread was quicker
+        left = _add(team, _LEFT, -1)
+        if left <= 0:  # another thread was quicker
             return
         # The task cannot end before this share has, so its fields stay as they are.
         count, shares = team[_COUNT], team[_SHARES]
+        share = shares - left
         _run_span(team[_SPAN], count * share // shares, count * (share + 1) // shares, team[_FRAME])
         _add(team, _DONE, 1)
 
@@ -126,8 +132,8 @@ def _lead(team: np.ndarray, _: int, span: int, frame: int) -> None:
 
 @helper
 def _deal(team: np.ndarray, count: int, span: int, frame: int) -> None:
-    shares, spins = min(team[SIZE], count), 0
-    if shares == 1:
+    shares, spins = min(SHARES_EACH * team[SIZE], count), 0
+    if shares == 1 or team[SIZE] == 1:
         _run_span(span, 0, count, frame)
         return
     team[_SPAN], team[_FRAME], team[_COUNT], team[_SHARES] = span, frame, count, shares

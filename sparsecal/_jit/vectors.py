@@ -87,6 +87,12 @@ class Vectors:
         even, odd = (self.pick(products, list(range(at, wide.count, 2))) for at in (0, 1))
         return builder.add(total, builder.add(even, odd))
 
+    def add_half(self, total: ir.Value, left: ir.Value, right: ir.Value, half: int) -> ir.Value:
+        """Add the products of the first or the last half of the 16-bit words to `total`."""
+        builder, own = self.builder, list(range(half * self.lanes, (half + 1) * self.lanes))
+        wide = (builder.sext(self.pick(each, own), self.integers) for each in (left, right))
+        return builder.add(total, builder.mul(*wide))
+
     def high_product(self, left: ir.Value, right: ir.Value) -> ir.Value:
         """`left * right / 2**15` for 16-bit words, rounded. Only x86 has it."""
         return self.call(_HIGH_PRODUCTS[self.lanes], self.words, left, right)

@@ -60,3 +60,5 @@ class Exact(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.take_from_buffers()  # where earlier releases kept them
+        for name in self.EXACT:
+            vars(self).setdefault(name, None)  # one that they did not have

@@ -27,8 +27,15 @@ class _ReadCounter(ZeroCounter):
 
     def __init__(self, site: Site, mask: Visitor) -> None:
         super().__init__(site)
-        second = ZeroCounter(site, lambda x, rows: mask.arguments(x, rows).get("second_input", x))
-        self._seconds = second if site.has_second_rows else None
+        self._mask = mask
+        self._seconds = ZeroCounter(site, self._second_input) if site.has_second_rows else None
+
+    def _second_input(self, x: Tensor, rows: Rows) -> Tensor:
+        x = self._mask.arguments(x, rows).get("second_input", x)
+        if (chosen := self._site.second_inputs) is None:
+            return x
+        has_row = x.new_zeros(len(chosen), x.shape[-1]).scatter(1, chosen.to(x.device).long(), 1)
+        return x * has_row[0 if rows.expert is None else rows.expert]
 
     def before(self, x: Tensor, rows: Rows) -> Tensor:
         if self._seconds:

@@ -126,7 +126,7 @@ def narrow(x: Tensor, precision: str) -> Tensor:
     return x.half() if precision == "fp16" else x.bfloat16()
 
 
-class Rounding(Visitor):
+class _Narrowing(Visitor):
     order = Order.ROUND
 
     def __init__(self, precision: str) -> None:
@@ -143,6 +143,6 @@ def rounding(model: nn.Module, sites: Iterable[Site], precision: str | None) -> 
     """Round the input of every site inside this block. None rounds nothing."""
     with ExitStack() as stack:
         if precision is not None:
-            visitors = {site: Rounding(precision) for site in sites if not site.obstacle}
+            visitors = {site: _Narrowing(precision) for site in sites if not site.obstacle}
             stack.enter_context(Hooks(Tokens(model), visitors))
         yield

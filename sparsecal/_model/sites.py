@@ -55,7 +55,14 @@ class Site:
 
     @property
     def has_second_rows(self) -> bool:
-        return self.width is not None and self.width.rows_per_input > 1
+        return self.width is not None and self.width.second_share > 0
+
+    @property
+    def second_inputs(self) -> Tensor | None:
+        """[layers, count]: the inputs that have a second row, if only some do."""
+        module: Any = self.module
+        chosen = module.exact(module.names(self.product)[2]) if self.width else None
+        return None if chosen is None else chosen.view(len(self.layers), -1)
 
 
 def rounded_to(sites: Iterable[Site]) -> Weights | None:
@@ -140,7 +147,7 @@ def _banks(modules: Sequence[tuple[str, nn.Module]]) -> dict[nn.Module, str]:
 
 def _expert_sites(name: str, module: nn.Module) -> Iterator[Site]:
     own: Any = module
-    is_rounded = isinstance(getattr(module, "width", None), Width)
+    is_rounded = hasattr(module, "features") and isinstance(getattr(module, "width", None), Width)
     for product, features in (own.features if is_rounded else fused_products(module)).items():
         count = own.num_experts if is_rounded else len(getattr(module, product))
         layers = (Layer(join(name, str(i), product), "expert", *features) for i in range(count))

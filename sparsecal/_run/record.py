@@ -90,6 +90,7 @@ class Record:
     sensitivity: float | None = None  # the loss per unit of squared input that is dropped
     bank: str | None = None  # names its group of routed experts, which share one sparsity
     bias: np.ndarray | None = None  # fp32 [out_features]
+    energy: np.ndarray | None = None  # fp32 [in_features]: see _tuning/energy.py
     # Read from files of values, which come before any counts: MNN's, or an unfinished run's.
     stated_threshold: float | None = None
     stated_max: float | None = None
@@ -134,8 +135,10 @@ class Record:
         return abs(zeros / self.half.count - (self.seen.zeros_at(threshold) - zeros) / rest)
 
     def __add__(self, other: "Record") -> "Record":
+        energies = [each.energy for each in (self, other) if each.energy is not None]
         return replace(
             self,
+            energy=np.sum(energies, 0) if energies else None,
             seen=self.seen + other.seen,
             half=self.half + other.half,
             saw_padding=self.saw_padding or other.saw_padding,

@@ -238,7 +238,9 @@ class Run:
         names = [record.layer.name for record in self.records]
         left_out = skip_reasons(names, include, exclude, skip_raster=False)
         records = tuple(
-            Record(r.layer, skipped=left_out[r.layer.name]) if r.layer.name in left_out else r
+            Record(r.layer, skipped=left_out[r.layer.name], energy=r.energy)
+            if r.layer.name in left_out
+            else r
             for r in self.records
         )
         kept = [

@@ -4,19 +4,15 @@ import hashlib
 import json
 import random
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from sparsecal import __version__
 from sparsecal._errors import InputError, warn
-from sparsecal._hf.placement import is_emulated
-from sparsecal._hf.products import widened_product
 from sparsecal._masking.score import score_runs
 from sparsecal._model.batches import (
     Batch,
@@ -176,36 +172,3 @@ class Scorer:
     def forget_dense_outputs(self) -> None:
         for outputs in self._dense.values():
             outputs.clear()
-
-
-# Multiplies 16-bit matrices in fp32 on a CPU that has no instructions for them.
-# torch's own products there are several times slower, and those of a backward pass some 70 times. A
-# copy of the model in fp32 would be as fast as this, but would triple the memory.
-
-_aten = torch.ops.aten
-
-
-def _is_16_bits(x: Tensor, rows: Tensor) -> bool:
-    return x.dtype == rows.dtype in (torch.bfloat16, torch.float16)
-
-
-class _Widening(TorchDispatchMode):
-    """Replaces the operators that linear layers and experts come down to, forward and backward."""
-
-    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Keywords make the tuple longer, so a call that has any, such as `alpha`, is left to torch.
-        match (op, *args, *(kwargs or ())):
-            case (_aten.mm.default, x, rows) if _is_16_bits(x, rows):
-                return widened_product(x, rows)
-            case (_aten.addmm.default, bias, x, rows) if _is_16_bits(x, rows) and bias.dim() == 1:
-                return widened_product(x, rows, bias)
-            case (_aten._grouped_mm.default, x, experts, ends) if _is_16_bits(x, experts):
-                groups = x.tensor_split(ends[:-1].tolist())  # each expert's tokens
-                return torch.cat(list(map(widened_product, groups, experts)))
-        return op(*args, **kwargs or {})
-
-
-def widening(model: Any) -> AbstractContextManager[Any]:
-    """It acts on this thread alone, and only if the CPU is slow at the model's dtype."""
-    is_slow = model.device.type == "cpu" and is_emulated(model.dtype)
-    return _Widening() if is_slow else nullcontext()

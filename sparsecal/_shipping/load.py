@@ -12,10 +12,12 @@ from sparsecal._hf.kernels import forecast
 from sparsecal._hf.loaded import make_dense, make_sparse, plan_in
 from sparsecal._hf.placement import DTYPES, Placement
 from sparsecal._hf.rounding import pack_model, packed_weights, release, size_of
+from sparsecal._hf.selection import Rounding
 from sparsecal._masking.resolve import resolve_plan
 from sparsecal._model.sites import find_sites
 from sparsecal._run.exports import CODE_FILE, is_export
 from sparsecal._run.files import PathLike
+from sparsecal._run.layers import Patterns
 from sparsecal._run.plan import Plan
 from sparsecal._run.record import Record, Settings
 from sparsecal._run.result import Result, run_of
@@ -27,6 +29,7 @@ def load_model(
     source: PathLike | Result | Plan,
     weights: Weights | None = None,
     *,
+    unrounded: Patterns = None,
     model: PathLike | None = None,
     dtype: str = "auto",
     device: str | None = None,
@@ -36,8 +39,9 @@ def load_model(
 
     Args:
         source: An exported folder or its Hub id; or a run's folder, a result or a plan.
-        weights: "int8", "int4" or "int4+4" rounds the weights while loading, for the CPU. None
-            keeps them as they are stored.
+        weights: "int8", "int4", "int4+" or "int4+4" rounds the weights while loading, for the CPU.
+            None keeps them as they are stored.
+        unrounded: Globs of the layers that are not rounded. Nor are those that no data reached.
         model: The Hub id or folder of the checkpoint. By default, the one that the run names.
         dtype: "fp32", "fp16" or "bf16", for all that is not rounded. "auto" is the checkpoint's.
         device: By default a CUDA GPU, if there is one and the weights are not rounded.
@@ -49,13 +53,13 @@ def load_model(
         >>> sparse.generate(batches[0][:1], max_new_tokens=4).shape
         torch.Size([1, 28])
     """
-    check_weights(weights)
+    check_weights(weights, unrounded)
     if dtype not in ("auto", *DTYPES):
         raise InputError(f"dtype must be auto, {', '.join(DTYPES)}, not {dtype!r}")
     if isinstance(source, str | os.PathLike) and (is_export(source) or _is_on_hub(source)):
         if model is not None:
             raise InputError(f"{source} holds its own model: leave out model=")
-        return load_export(source, weights, dtype, device)
+        return load_export(source, weights, unrounded, dtype, device)
 
     from sparsecal._hf.checkpoint import Checkpoint  # late, as it imports transformers
 
@@ -69,14 +73,14 @@ def load_model(
     # Decoding is bound by memory, so 16-bit weights are best left so, on any CPU.
     precision = checkpoint.own_dtype if dtype == "auto" else dtype
     loaded = checkpoint.load(Placement(precision, device or _default_device(bool(weights))))
-    return sparse_from(loaded, resolve_plan(wanted, find_sites(loaded)), weights)
+    return sparse_from(loaded, resolve_plan(wanted, find_sites(loaded)), weights, unrounded)
 
 
-def sparse_from(model: Any, plan: Plan, weights: Weights | None) -> Any:
+def sparse_from(model: Any, plan: Plan, weights: Weights | None, unrounded: Patterns) -> Any:
     """The same model, rounded in place and holding the plan."""
     make_dense(model)
     if weights:
-        pack_model(model, weights, release)
+        pack_model(model, Rounding(weights, unrounded, plan), release)
     make_sparse(model, plan)
     return model
 
@@ -93,14 +97,17 @@ def _default_device(is_rounded: bool) -> str:
     return "cuda" if torch.cuda.is_available() and not is_rounded else "cpu"
 
 
-def load_export(source: PathLike, weights: Weights | None, dtype: str, device: str | None) -> Any:
+def load_export(
+    source: PathLike, weights: Weights | None, unrounded: Patterns, dtype: str, device: str | None
+) -> Any:
     from sparsecal._hf.loading import open_export  # late, as it imports transformers
 
     model = open_export(source, dtype)
-    if (own := packed_weights(model)) and weights not in (None, own):
-        raise InputError(f"{source} holds {own} weights, which cannot become {weights}")
+    if (own := packed_weights(model)) and (unrounded or weights not in (None, own)):
+        wanted = "unrounded" if unrounded else weights
+        raise InputError(f"{source} holds {own} weights, which cannot become {wanted}")
     if weights and not own:
-        sparse_from(model, plan_in(model), weights)
+        sparse_from(model, plan_in(model), weights, unrounded)
     return model.to(Placement(device=device or _default_device(bool(weights or own))).first_device)
 
 

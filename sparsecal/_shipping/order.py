@@ -14,6 +14,7 @@ from sparsecal._widths import WIDTHS
 
 DEFAULT_MAX_KL = 0.03
 DEFAULT_TOKENS = 12_000
+DEFAULT_WIDTHS = ("int8", "int4+", "int4+4")
 UNROUNDED = "unrounded"  # the width of the checkpoint's own weights
 RUNS = "sparsecal-runs"  # beside the folder
 _MOST_TOKENS = 1_000_000

@@ -19,6 +19,8 @@ from sparsecal._data import CALIBRATION_TEXT, SCORING_TEXT, Source, draw_windows
 from sparsecal._errors import InputError, warn
 from sparsecal._hf.placement import Placement
 from sparsecal._hf.rounding import rounded_copy, size_of
+from sparsecal._hf.selection import Rounding
+from sparsecal._hf.widening import widening
 from sparsecal._masking.masks import require_dense
 from sparsecal._model.batches import Batch, Progress, silent
 from sparsecal._model.transformers import is_causal_language_model
@@ -35,11 +37,11 @@ from sparsecal._shipping.candidates import (
     digest,
     divide,
     prompt_of,
-    widening,
 )
 from sparsecal._shipping.order import (
     DEFAULT_MAX_KL,
     DEFAULT_TOKENS,
+    DEFAULT_WIDTHS,
     RUNS,
     UNROUNDED,
     Order,
@@ -49,7 +51,7 @@ from sparsecal._shipping.race import ANSWER_TOKENS, side_by_side, speeds_of, tex
 from sparsecal._shipping.write import exportable, write_export
 from sparsecal._sparsify import sparsify
 from sparsecal._tuning.calibrate import calibrate_run
-from sparsecal._widths import WIDTHS, Weights
+from sparsecal._widths import Weights
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -178,7 +180,9 @@ def fulfil(
         note(f"trying {width} weights")
         # Kernels change how a weight is laid out, so the original shares none that they read.
         rounded[width] = (
-            copy.deepcopy(model) if width == UNROUNDED else rounded_copy(model, _weights(width))
+            copy.deepcopy(model)
+            if width == UNROUNDED
+            else rounded_copy(model, _weights(width), None, scorer.plan(0))
         )
         with widening(model):
             found += scorer.candidates(rounded[width], width, order.budget)
@@ -210,7 +214,7 @@ def fulfil(
     check_destination(order.folder, order.overwrite)  # again, since that was minutes ago
     plan, weights = scorer.plan(found[best].target), _weights(found[best].width)
     evidence = table.markdown(frame, method)
-    write_export(model, plan, order.folder, weights, tokenizer, evidence=evidence)
+    write_export(model, plan, order.folder, weights, None, tokenizer, evidence=evidence)
     frame.attrs |= {"run": str(kept), "page": str(path), "endings": endings}
     return frame
 
@@ -238,10 +242,10 @@ def _checked(model: Any) -> Any:
 def _sizes(order: Order, model: Any, note: Callable[[str], None]) -> dict[str, int]:
     """The widths to try, and the bytes of each."""
     on_cpu = model.device.type == "cpu"
-    widths = order.widths or (tuple(WIDTHS) if on_cpu else (UNROUNDED,))
+    widths = order.widths or (DEFAULT_WIDTHS if on_cpu else (UNROUNDED,))
     if not on_cpu and set(widths) != {UNROUNDED}:
         raise InputError("rounded weights have kernels only on the CPU: move the model there")
-    sizes = {width: size_of(model, _weights(width)) for width in widths}
+    sizes = {width: size_of(model, (w := _weights(width)) and Rounding(w)) for width in widths}
     fitting = {width: size for width, size in sizes.items() if size <= order.max_bytes}
     large = [
         f"{width} takes {table.megabytes(sizes[width])}" for width in sizes if width not in fitting

@@ -28,6 +28,7 @@ from sparsecal._model.transformers import is_transformers_model
 from sparsecal._model.wrappers import unwrap
 from sparsecal._run.exports import MANIFEST, check_destination, checksum
 from sparsecal._run.files import PathLike, as_path
+from sparsecal._run.layers import Patterns
 from sparsecal._shipping.card import card, hub_id
 from sparsecal._shipping.staging import staged
 from sparsecal._widths import Weights, check_weights
@@ -41,6 +42,7 @@ def export_hf(
     folder: PathLike,
     weights: Weights | None = None,
     *,
+    unrounded: Patterns = None,
     tokenizer: Any = None,
     overwrite: bool = False,
     max_shard_size: int | str = DEFAULT_SHARD_SIZE,
@@ -51,7 +53,8 @@ def export_hf(
         model: A transformers model, which is left as it is. Merge any LoRA adapter first.
         result: A result, a run's folder or, to choose layers or clipping, a plan.
         folder: Where to write. It must be new or empty, unless `overwrite` is set.
-        weights: "int8", "int4" or "int4+4" rounds the weights, for the CPU. None keeps them.
+        weights: "int8", "int4", "int4+" or "int4+4" rounds the weights, for the CPU.
+        unrounded: Globs of the layers that are not rounded. Nor are those that no data reached.
         tokenizer: The tokenizer to save. By default, the one stored with the model's checkpoint.
         overwrite: Replace the files of an earlier export.
         max_shard_size: The most for one file of weights: bytes, or a size such as "2GB".
@@ -61,10 +64,10 @@ def export_hf(
         >>> sparsecal.load_model(folder).lm_head
         PackedLinear(32 -> 97, int8)
     """
-    check_weights(weights)
+    check_weights(weights, unrounded)
     check_shard_size(max_shard_size)
     check_destination(folder := as_path(folder), overwrite)
-    write_export(model, result, folder, weights, tokenizer, max_shard_size)
+    write_export(model, result, folder, weights, unrounded, tokenizer, max_shard_size)
     return folder
 
 
@@ -73,6 +76,7 @@ def write_export(
     result: PlanSource,
     folder: Path,
     weights: Weights | None,
+    unrounded: Patterns,
     tokenizer: Any,
     max_shard_size: int | str = DEFAULT_SHARD_SIZE,
     evidence: str = "",
@@ -81,7 +85,7 @@ def write_export(
     original = exportable(model)
     undo_rescaling(original)
     plan = resolve_plan(result, find_sites(original))
-    saved = rounded_copy(dense_copy(original), weights)
+    saved = rounded_copy(dense_copy(original), weights, unrounded, plan)
     for holder, key in ((saved, "hf_quantizer"), (saved.config, "quantization_config")):
         vars(holder).pop(key, None)  # a pickle of release 3060e90 has them
     vars(saved.config).pop("auto_map", None)

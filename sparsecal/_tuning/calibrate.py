@@ -216,7 +216,7 @@ def _improve(job: Job, run: Run, settings: Settings, loss: Loss | None, own_batc
         with torch.inference_mode(False), torch.no_grad():
             run = learn_biases(job, run)
     if settings.refine:  # the stages above moved the thresholds, so count again with those masks on
-        masks, run = run, recount(job, run)
+        masks, run = run, recount(job, run, is_last=True)
     return make_exact(job, run, masks) if settings.exact else run
 
 

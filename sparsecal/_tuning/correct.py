@@ -118,7 +118,7 @@ def learn_biases(job: Job, run: Run) -> Run:
         optimiser.zero_grad()
         schedule.step()
         if (step + 1) % _STEPS_A_ROUND == 0:
-            latest = with_counts_of(job, run, recorder)
+            latest = with_counts_of(job, run, recorder, {})
     return _with_biases(latest, biases)
 
 

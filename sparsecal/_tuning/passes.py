@@ -27,11 +27,13 @@ from sparsecal._model.visitor import Visitor
 from sparsecal._run import files
 from sparsecal._run.files import History
 from sparsecal._run.histogram import EMPTY, FP32_SHIFT, Histogram
+from sparsecal._run.layers import Layer
 from sparsecal._run.plan import DEFAULT_DENSE_PREFIX
 from sparsecal._run.record import Settings
 from sparsecal._run.run import Run
 from sparsecal._run.store import differences, read_state
 from sparsecal._run.writer import Writer
+from sparsecal._tuning.energy import EnergyCounter
 
 
 class DrivenStream(Stream):
@@ -218,27 +220,34 @@ def count_dense(job: Job, stream: DrivenStream) -> None:
     recorder.commit()
 
 
-def recount(job: Job, run: Run) -> Run:
-    """Count again with the run's masks on, since masks change what later layers see."""
-    recorder = job.new_recorder()
-    with job.visiting(recorder.counters, job.masks(run)):
+def recount(job: Job, run: Run, is_last: bool = False) -> Run:
+    """Count again with the run's masks on, since masks change what later layers see.
+
+    The last such pass also takes each input's energy, by which int4+ deals out its second rows.
+    """
+    recorder, masks = job.new_recorder(), job.masks(run)
+    meters = {s: EnergyCounter(s, masks.get(s)) for s in job.sites if is_last and not s.obstacle}
+    with job.visiting(recorder.counters, masks), Hooks(Tokens(job.model, job.dense_prefix), meters):
         for number, batch in job.numbered("refining"):
             recorder.turn_to(number)
             forward(job.model, batch)
-    return with_counts_of(job, run, recorder)
+    energies = {k: v for meter in meters.values() for k, v in meter.by_layer().items()}
+    return with_counts_of(job, run, recorder, energies)
 
 
-def with_counts_of(job: Job, run: Run, recorder: Recorder) -> Run:
+def with_counts_of(
+    job: Job, run: Run, recorder: Recorder, energies: Mapping[Layer, np.ndarray]
+) -> Run:
     """The run, with the counts that the recorder took behind its masks."""
     recorder.commit()
-    fresh = job.pool(Run(tuple(recorder.committed().records), run.settings))
+    own = tuple(replace(r, energy=energies.get(r.layer)) for r in recorder.committed().records)
     records = []
-    for old, new in zip(run.records, fresh.records, strict=True):
+    for old, new in zip(run.records, job.pool(Run(own, run.settings)).records, strict=True):
         if new.seen.count:  # else the masks rerouted an expert's tokens: its old counts stand
             # The dense prefix is not counted here, and clipping must not cut its large values.
             seen = replace(new.seen, max=max(old.seen.max, new.seen.max))
             old = replace(old, seen=seen, half=new.half)
-        records.append(old)
+        records.append(replace(old, energy=new.energy))
     return run.with_records(records)
 
 

@@ -15,11 +15,11 @@ from transformers import AutoModelForCausalLM
 
 import sparsecal
 from sparsecal import InputError
+from sparsecal._hf import widening
 from sparsecal._hf.rounding import rounded_copy, size_of
 from sparsecal._run.scores import Budget, search
 from sparsecal._shipping import candidates, race
 from sparsecal._shipping import candidates as parts
-from sparsecal._shipping import candidates as widening
 from sparsecal._shipping import ship as stages
 
 SECRET = "<script>alert('tide')</script>"

@@ -10,22 +10,24 @@ from llvmlite import binding, ir
 
 from sparsecal._engine import panels, passes
 from sparsecal._hf.products import pack, weights_of
-from sparsecal._jit import simd, vectors
+from sparsecal._jit import simd, team, vectors
 from sparsecal._jit.vectors import F32, I16, I32, I64
 from sparsecal._widths import WIDTHS
 
 FLOATS, PAIRS, BYTES, INDICES = (each.as_pointer() for each in (F32, I32, ir.IntType(8), I64))
 EMITTERS = {
+    "pause": (team.emit_pause, []),
     "add": (passes.emit_pass, [FLOATS, FLOATS, BYTES, INDICES, FLOATS, I64, BYTES, INDICES]),
     "finish": (passes.emit_finish, [FLOATS, FLOATS]),
-    "unpack": (panels.emit_panel, [PAIRS, FLOATS, BYTES, I64, I64, I64]),
+    "unpack": (panels.emit_panel, [PAIRS, FLOATS, BYTES, I64, I64, INDICES]),
     "multiply": (panels.emit_block, [FLOATS, I64, PAIRS, FLOATS, PAIRS, FLOATS, I64]),
 }
 
 every_width = pytest.mark.parametrize("width", WIDTHS.values(), ids=WIDTHS)
+CHOSEN = torch.tensor([0, 1, 5, 10])
 
 
-def module_of(name, machine, **options):
+def module_of(name, machine, /, **options):
     module, (emit, kinds) = ir.Module(), EMITTERS[name]
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), kinds), name)
     emit(builder := ir.IRBuilder(function.append_basic_block()), *function.args, **options)
@@ -61,7 +63,7 @@ def lanes(request, monkeypatch):
 
 
 def unscaled(inputs, outputs, width):
-    rows, _ = pack(torch.randn(outputs, inputs), width)
+    rows, _ = pack(torch.randn(outputs, inputs), width, CHOSEN if width.chooses_inputs else None)
     ones = torch.ones(outputs).bfloat16().view(torch.int16)
     return rows, weights_of(rows, ones, torch.arange(outputs))
 
@@ -84,17 +86,19 @@ def test_every_register_width_gives_the_same_panel_product(width, lanes):
     x = torch.zeros(panels.TOKENS, panels.DEPTH, dtype=torch.int16)
     x[:, :11] = torch.randint(-9000, 9000, (panels.TOKENS, 11))
     panel = torch.zeros(128 // columns, panels.PAIRS, columns, dtype=torch.int32)
-    worths, x_worths, sums = torch.empty(4), torch.rand(panels.TOKENS), torch.zeros(len(x), 128)
-    layout = {"bits": width.bits, "rows_per_input": width.rows_per_input, "lanes": lanes}
-    run("unpack", panel, worths, rows, rows.shape[1], 11, 11 * rows.shape[1], **layout)
-    multiply = partial(run, "multiply", lanes=lanes, vnni=False)
+    worths, x_worths, sums = torch.empty(128), torch.rand(panels.TOKENS), torch.zeros(len(x), 128)
+    chosen = CHOSEN if width.chooses_inputs else torch.arange(len(rows) - 11)
+    seconds = torch.zeros(11, dtype=torch.long)
+    seconds[chosen] = (11 + torch.arange(len(chosen)) - chosen) * rows.shape[1]
+    run("unpack", panel, worths, rows, rows.shape[1], 11, seconds, bits=width.bits, lanes=lanes)
+    multiply = partial(run, "multiply", tokens=panels.TOKENS, lanes=lanes, vnni=False)
     for number, own in enumerate(panel):
-        multiply(sums[:, number * columns :], 128, own, worths, x, x_worths, 6)
-    expected = (x[:, :11] * x_worths[:, None]) @ weights.view(-1, 11, 128).sum(0)
+        multiply(sums[:, number * columns :], 128, own, worths[number * columns :], x, x_worths, 6)
+    expected = (x[:, :11] * x_worths[:, None]) @ weights[:11].index_add(0, chosen, weights[11:])
     assert (sums - expected).norm() < 3e-4 * expected.norm()
 
 
-def assembly(name, triple, cpu, **options):
+def assembly(name, triple, cpu, /, **options):
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     binding.initialize_native_asmparser()
@@ -130,8 +134,22 @@ def test_the_pass_is_vectorised(bits, name):
 @pytest.mark.parametrize("name", ["AVX2", "AVX-512", "VNNI"])
 def test_the_panels_compile_to_the_16_bit_products(width, name):
     triple, cpu, lanes, vnni, register = CPUS[name]
-    layout = {"bits": width.bits, "rows_per_input": width.rows_per_input, "lanes": lanes}
-    lines = assembly("unpack", triple, cpu, **layout)
-    lines += assembly("multiply", triple, cpu, lanes=lanes, vnni=vnni)
+    lines = assembly("unpack", triple, cpu, bits=width.bits, lanes=lanes)
+    lines += assembly("multiply", triple, cpu, tokens=panels.TOKENS, lanes=lanes, vnni=vnni)
     for instruction in ("vpmulhrsw", "vpdpwssds" if vnni else "vpmaddwd"):
         assert any(instruction in line and register in line for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("name", "machine", "instruction"), [("AVX2", "x86_64", "pause"), ("NEON", "aarch64", "isb")]
+)
+def test_a_waiting_thread_pauses(name, machine, instruction):
+    assert instruction in assembly("pause", *CPUS[name][:2], machine=machine)[0]
+
+
+def test_neon_takes_no_more_instructions_for_a_register_than_avx2():
+    def count(name):
+        triple, cpu, lanes, vnni, _ = CPUS[name]
+        return lanes * len(assembly("add", triple, cpu, bits=4, lanes=lanes, vnni=vnni))
+
+    assert count("NEON") <= count("AVX2")

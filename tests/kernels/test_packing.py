@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -14,7 +15,8 @@ from sparsecal._hf.products import FORMATS, pack, prompt_product, sparse_product
 from sparsecal._widths import WIDTHS
 
 DTYPES = [dtype for dtype, like in FORMATS.items() if prompt.takes(like)]
-every_width = pytest.mark.parametrize("width", WIDTHS.values(), ids=WIDTHS)
+WHOLE = [width for width in WIDTHS.values() if not width.chooses_inputs]  # the rest: test_int4_plus
+every_width = pytest.mark.parametrize("width", WHOLE, ids=lambda width: width.name)
 on_x86 = pytest.mark.skipif(not DTYPES, reason="the prompt's kernel needs AVX2")
 
 
@@ -43,11 +45,12 @@ def summed(weight, width):
 @given(outputs=st.integers(1, 1300), inputs=st.integers(1, 150))
 def test_packing_stores_what_rounding_chose_and_every_reader_finds_it(width, outputs, inputs):
     weight = torch.randn(outputs, inputs)
-    levels, steps, scales = map(
-        torch.from_numpy, round_weight(weight, FORMATS[weight.dtype], width)
-    )
+    seconds = np.arange(inputs * width.second_share)
+    rounded = round_weight(weight, FORMATS[weight.dtype], width, seconds)
+    levels, steps, scales = map(torch.from_numpy, rounded)
+    levels, steps = (each.unflatten(0, (1 + width.second_share, -1)) for each in (levels, steps))
     steps, scales = steps.view(torch.bfloat16), scales.view(torch.bfloat16)
-    chosen = (levels * steps.float().repeat(1, 1, 1, 32, 1)).permute(0, 2, 4, 1, 3)
+    chosen = (levels * steps.float().repeat(1, 1, 1, 32, 1)).permute(0, 1, 4, 2, 3)
     chosen = (chosen.flatten(3).flatten(1, 2)[:, :inputs, :outputs] * scales).flatten(0, 1)
     packed = pack(weight, width)
     assert torch.equal(as_documented(*packed, width.bits).float(), chosen)
@@ -69,7 +72,7 @@ def test_the_product_follows_the_rule(width, outputs, inputs, tokens, second):
     got = sparse_product(x, Matrix(inputs, *packed, None, None, 0.5, 1.5, *second), dense[:, 0])
     first = (x * (dense | (x.abs() >= 0.5))).clamp(-1.5, 1.5)
     is_large = first.abs() >= second[0] + second[1] * first.abs().mean(1, keepdim=True)
-    both = torch.cat([first, first * (dense | is_large)][: width.rows_per_input], 1)
+    both = torch.cat([first, first * (dense | is_large)][: 1 + width.second_share], 1)
     weights = weights_of(*packed, torch.arange(outputs)).double()
     # A lone output may cancel to nearly nothing, so the error is measured against its terms.
     size = (both.double().square() @ weights.square()).sum().sqrt()
@@ -133,7 +136,7 @@ def test_outputs_of_any_size_are_rounded_better_than_by_q4_0(dtype):
     def error(rounded):
         return ((rounded - weight).norm(dim=1) / weight.float().norm(dim=1)).mean()
 
-    ours = {name: error(summed(weight, width)) for name, width in WIDTHS.items()}
+    ours = {name: error(summed(weight, width)) for name, width in WIDTHS.items() if width in WHOLE}
     assert ours["int4"] < 0.97 * error(q4_0(weight.float()))
     assert max(ours["int8"], ours["int4+4"]) < ours["int4"] / 14
 
@@ -157,7 +160,7 @@ def test_zeros_stay_zero_and_what_is_not_finite_shows_in_its_scale(width):
 @every_width
 def test_a_row_that_no_input_needs_is_not_read_and_nor_are_its_steps(width):
     (rows, scales), x = pack(torch.randn(200, 90), width), torch.randn(1, 90)
-    unused = torch.cat([x.T.abs() < 0.5, x.T.abs() < 1.5][: width.rows_per_input])
+    unused = torch.cat([x.T.abs() < 0.5, x.T.abs() < 1.5][: 1 + width.second_share])
     poisoned = rows.masked_fill(unused, 0xFF)  # as a step, that is NaN
     limits = 0.5, math.inf, 1.5
     products = (
@@ -171,3 +174,21 @@ def test_an_id_outside_the_vocabulary_is_refused():
     for wrong in (-1, 5):
         with pytest.raises((IndexError, RuntimeError), match=r"out of (range|DATA bounds)"):
             weights_of(*packed, torch.tensor([wrong]))
+
+
+@on_x86
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@settings(max_examples=20)
+@given(
+    sizes=st.tuples(st.integers(1, 30), st.integers(1, 600), st.integers(1, 700)),
+    is_by_output=st.booleans(),
+)
+def test_the_prompts_product_takes_16_bit_floats_in_either_layout(dtype, sizes, is_by_output):
+    tokens, inputs, outputs = sizes
+    rows = (torch.randn(inputs, outputs) * torch.logspace(-3, 1, outputs)).to(dtype)
+    rows = rows.T.contiguous().T if is_by_output else rows
+    x, bias = torch.randn(tokens, inputs).to(dtype), (1e-3 * torch.randn(outputs)).to(dtype)
+    got, expected = prompt_product(x, Matrix(inputs, rows, None, bias)), x.double() @ rows.double()
+    size = x.double().norm(dim=1, keepdim=True) * rows.double().norm(dim=0)
+    rounding = ((expected + bias).abs() + torch.finfo(dtype).tiny) * torch.finfo(dtype).eps
+    assert ((got - expected - bias).abs() <= 1e-3 * size + rounding).all()

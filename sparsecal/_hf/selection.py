@@ -1,0 +1,163 @@
+"""Decides which modules of a model are rounded, to which width, and with which second rows."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from sparsecal._errors import InputError, name_some, warn
+from sparsecal._hf.families import has_scaled_rows
+from sparsecal._hf.layers import is_plain_experts, is_plain_linear, own_forward
+from sparsecal._model.sites import Site, find_sites
+from sparsecal._model.transformers import is_transformers_model
+from sparsecal._run.layers import Layer, Patterns, as_patterns, warn_if_unmatched
+from sparsecal._run.plan import Plan, find_renaming
+from sparsecal._run.record import Record
+from sparsecal._widths import HEAD_SECOND_SHARE, WIDTHS, Weights
+
+
+class Rounding(NamedTuple):
+    """What a user asks for."""
+
+    weights: Weights
+    unrounded: Patterns = None  # globs of the layers that keep their weights
+    plan: Plan | None = None  # its run knows which layers the data reached, and how hard
+
+
+def is_plain_embedding(module: Any) -> bool:
+    return (type(module) is nn.Embedding or has_scaled_rows(module)) and module.max_norm is None
+
+
+def widths_for(model: Any, rounding: Rounding, read: set[Tensor]) -> dict[str, Weights]:
+    """The name and the width of each module to round. The model itself has `read` some weights."""
+    names, sites = {module: name for name, module in model.named_modules()}, find_sites(model)
+    width, table = WIDTHS[rounding.weights], _own_embedding(model)
+    owners = {layer.name: site.module for site in sites for layer in site.layers}
+    owners |= {names[each]: each for each in (*owners.values(), table) if each is not None}
+    spared = _unreached(model, sites, rounding.plan)
+    for glob in as_patterns(rounding.unrounded):
+        warn_if_unmatched("unrounded", glob, list(owners))
+        spared |= {module for name, module in owners.items() if fnmatchcase(name, glob)}
+    chosen, left = {}, set()
+    for site in sites:
+        module, role = site.module, site.layers[0].role
+        if module in spared or role in ("router", "adapter"):  # much depends on those small ones
+            continue
+        is_plain = is_plain_linear(module) and not site.obstacle and module.weight not in read
+        if (is_plain or is_plain_experts(module)) and own_forward(module) is None:
+            chosen[names[module]] = width.head if role == "head" else width.name
+        else:
+            left.add(names[module])
+    if left:
+        warn(
+            "these are no plain linear layers or experts, or the model reads their weights itself, "
+            f"so they are not rounded: {name_some(sorted(left))}"
+        )
+    if chosen and width.embedding and table and table not in spared and table.weight not in read:
+        chosen[names[table]] = width.embedding
+    return chosen
+
+
+def _own_embedding(model: Any) -> Any:
+    """That of a transformers decoder's tokens, unless it shares its weight."""
+    if not (is_transformers_model(model) and model.can_generate()):
+        return None
+    holders = Counter(each for _, each in model.named_parameters(remove_duplicate=False))
+    table = model.get_input_embeddings()
+    is_plain = is_plain_embedding(table) and own_forward(table) is None
+    return table if is_plain and holders[table.weight] == 1 else None
+
+
+def _records(sites: Sequence[Site], plan: Plan | None) -> dict[Layer, Record]:
+    """What the plan's run knows of the model's layers, whose names may have another prefix."""
+    if plan is None or plan.run is None:
+        return {}
+    layers = {layer.name: layer for site in sites for layer in site.layers}
+    renaming = find_renaming([r.layer for r in plan.run.records if r.observed], [*layers.values()])
+    named = ((renaming.to_own(record.layer.name), record) for record in plan.run.records)
+    return {layers[name]: record for name, record in named if name in layers}
+
+
+def _unreached(model: Any, sites: Sequence[Site], plan: Plan | None) -> set[nn.Module]:
+    """No score covers what rounding would do to these. Experts share the fate of their bank.
+
+    Where the run did not look, the data is taken to be text, which reaches no tower.
+    """
+    has_towers = is_transformers_model(model) and model.config.get_text_config() is not model.config
+    text = set((model.get_decoder() if has_towers else model).modules())
+    records, ruled = _records(sites, plan), plan.thresholds() if plan else {}
+
+    def is_reached(site: Site, layer: Layer) -> bool:
+        record = records.get(layer)
+        if record is None or record.skipped or record.obstacle or record.stated_threshold:
+            return layer.name in ruled or layer.role == "head" or site.module in text
+        return record.observed
+
+    reached = {s.bank or s for s in sites if any(is_reached(s, layer) for layer in s.layers)}
+    return {site.module for site in sites if (site.bank or site) not in reached}
+
+
+def choose_second_inputs(
+    model: nn.Module, widths: Mapping[str, Weights], rounding: Rounding
+) -> dict[tuple[nn.Module, str | None], Tensor]:
+    """By module and product, the inputs that get a second row: int32 [layers, count], rising.
+
+    The rows go, over the whole model, where they save the most loss for their bytes. Fused experts
+    lie in one tensor, so they all get the same number.
+    """
+    wanting = {model.get_submodule(n) for n, own in widths.items() if WIDTHS[own].chooses_inputs}
+    every_site = find_sites(model)
+    sites = [site for site in every_site if site.module in wanting]
+    records = _records(every_site, rounding.plan)
+    if sites and all(record.energy is None for record in records.values()):
+        raise InputError(
+            f"{rounding.weights} needs to know which inputs are large, which only a refined or "
+            "allocated run of this release has measured. Calibrate with --refine or --allocate "
+            "sensitivity (refine=True or allocate='sensitivity'), and give that run itself"
+        )
+    gains = _gains(sites, records)
+    body = [site for site in sites if site.layers[0].role != "head"]
+    counts = _counts({site: gains[site] for site in body}, WIDTHS[rounding.weights].second_share)
+    chosen = {}
+    for site in sites:
+        count = max(1, counts.get(site, int(HEAD_SECOND_SHARE * site.layers[0].in_features)))
+        best = np.argsort(-gains[site], 1, kind="stable")[:, :count]
+        chosen[site.module, site.product] = torch.from_numpy(np.sort(best).astype(np.int32))
+    return chosen
+
+
+def _gains(sites: Sequence[Site], records: Mapping[Layer, Record]) -> dict[Site, np.ndarray]:
+    """[layers, inputs]: the loss that a second row saves, for each weight in it.
+
+    A layer with no sensitivity is taken to lose as much for each weight as the typical one.
+    """
+    energies, sensitivities = {}, {}
+    for site in sites:
+        own = [records.get(layer) or Record(layer) for layer in site.layers]
+        none = np.zeros(site.layers[0].in_features)
+        energy = np.array([none if r.energy is None else r.energy for r in own], np.float64)
+        energies[site] = energy + 1e-3 * energy.mean(0)  # for an expert that got no token
+        if known := next((r.sensitivity for r in own if r.sensitivity), None):
+            sensitivities[site] = known / site.layers[0].out_features
+    losses = [each * energies[site].mean() for site, each in sensitivities.items()]
+    typical = np.median(losses) if losses else 1.0
+    return {
+        site: energy * sensitivities.get(site, typical / (energy.mean() or 1))
+        for site, energy in energies.items()
+    }
+
+
+def _counts(gains: Mapping[Site, np.ndarray], share: float) -> dict[Site, int]:
+    """How many second rows each layer of a site gets, so that this share of the weights has one."""
+    if not gains:
+        return {}
+    worths = np.concatenate([np.sort(each).mean(0) for each in gains.values()])
+    owners = np.repeat(np.arange(len(gains)), [each.shape[1] for each in gains.values()])
+    costs = np.array([sum(layer.out_features for layer in site.layers) for site in gains])[owners]
+    order = np.argsort(-worths, kind="stable")
+    taken = order[costs[order].cumsum() <= share * costs.sum()]
+    return dict(zip(gains, np.bincount(owners[taken], minlength=len(gains)).tolist(), strict=True))
