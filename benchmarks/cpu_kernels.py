@@ -14,7 +14,8 @@ import torch
 from common import cpu_name, interleave
 
 from sparsecal._engine.decoder import Matrix
-from sparsecal._hf.products import allocate, pack, prompt_product, sparse_product, widened_product
+from sparsecal._hf.products import allocate, pack, prompt_product, sparse_product
+from sparsecal._hf.widening import fast_product
 from sparsecal._widths import WIDTHS
 
 POOL_BYTES, ROUNDS, SPARSITY = 300e6, 9, 0.28
@@ -45,7 +46,7 @@ def measure(inputs, outputs, width, counts):
         "dense": partial(each_of, sparse_product, x[:1], matrices),
         "masked": partial(each_of, sparse_product, x[:1], masked),
         "fp32": partial(each_of, torch.mm, x, [weight.T] * len(few)),
-        "bf16": partial(each_of, widened_product, x.bfloat16(), [weight.bfloat16().T] * len(few)),
+        "bf16": partial(each_of, fast_product, x.bfloat16(), [weight.bfloat16().T] * len(few)),
     }
     contenders |= {n: partial(each_of, prompt_product, x[:n].bfloat16(), few) for n in counts}
     times = {name: np.array(each[1:]) for name, each in interleave(contenders, ROUNDS).items()}

@@ -19,7 +19,7 @@ __getattr__ = forwarding(
         **dict.fromkeys(["OwnMasks", "complete_state", "save_guarded"], "_hf.loaded"),
         **dict.fromkeys(["contiguous_state", "experts_forward", "linear_forward"], "_hf.layers"),
         **dict.fromkeys(["inert", "make_inert"], "_model.visitor"),
-        "marked": "_hf.config",
+        **dict.fromkeys(["marked", "upload_without_scores"], "_hf.config"),
         # Of release 97df950.
         "Runtime": "_hf.loaded:OwnMasks",
         "dense_forward": "_hf.layers:linear_forward",

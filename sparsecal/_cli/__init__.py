@@ -17,9 +17,10 @@ from typer.core import TyperGroup
 
 from sparsecal import __version__
 from sparsecal._cli import evaluate, export, generate, run, show
-from sparsecal._cli.console import TRACEBACK_VARIABLE, explain, note
+from sparsecal._cli.console import TRACEBACK_VARIABLE, explain
 from sparsecal._errors import InputError, SparsecalWarning
 from sparsecal._machine import cpu_quota
+from sparsecal._progress import note
 from sparsecal._run.files import as_path
 
 # click's UsageError, which typer does not export: an unknown flag, a bad value, and the like.

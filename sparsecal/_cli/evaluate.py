@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from sparsecal._cli import options as o
-from sparsecal._cli.console import note, print_json, print_table, progress
+from sparsecal._cli.console import print_json, print_table
 from sparsecal._cli.inputs import (
     check_output,
     find_checkpoint,
@@ -22,6 +22,7 @@ from sparsecal._cli.inputs import (
 )
 from sparsecal._cli.text import ScoredText, Text
 from sparsecal._errors import InputError, check_sparsity, warn
+from sparsecal._progress import note, progress
 from sparsecal._run.exports import is_export
 from sparsecal._run.files import EVALUATION, SWEEP
 from sparsecal._run.result import Result
@@ -79,6 +80,7 @@ def _rows(scores: Evaluation) -> list[tuple[str, str]]:
     if scores.kl is not None:
         error = "" if scores.kl_stderr is None else f" +- {scores.kl_stderr:.4f}"
         rows.append(("KL to dense", f"{scores.kl:.4f}{error}"))
+        rows.append(("KL, 99th percentile", f"{scores.kl_p99:.3f}"))
         rows.append(("top-1 agreement", f"{scores.top1_agreement:.1%}"))
     if scores.output_error is not None:
         rows.append(("output error", f"{scores.output_error:.4f}"))
@@ -175,6 +177,7 @@ _COLUMNS = {
     "perplexity": ".2f",
     "dense_perplexity": ".2f",
     "kl": ".4f",
+    "kl_p99": ".3f",
     "top1_agreement": ".1%",
     "output_error": ".4f",
     "cosine": ".4f",

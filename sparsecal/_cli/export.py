@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 from sparsecal._cli import options as o
-from sparsecal._cli.console import note, print_json, print_table, progress
+from sparsecal._cli.console import print_json, print_table
 from sparsecal._cli.inputs import (
     check_output,
     find_checkpoint,
@@ -16,6 +16,7 @@ from sparsecal._cli.inputs import (
 )
 from sparsecal._cli.text import Data
 from sparsecal._errors import InputError, require, warn
+from sparsecal._progress import note
 from sparsecal._run.exports import check_destination, files_of_export
 from sparsecal._run.files import MAX_VALUES, STATE, THRESHOLDS, rank_folders
 from sparsecal._run.result import Result
@@ -155,10 +156,11 @@ def ship(
     weights: Annotated[
         list[str] | None,
         Option(
-            metavar="int8|int4|int4+4|unrounded",
-            help="A width to try; repeatable. By default the first three. For a GPU, unrounded.",
+            metavar="int8|int4|int4+|int4+4|unrounded",
+            help="A width to try; repeatable. By default int4+4, int4+ and int8.",
         ),
     ] = None,
+    unrounded: o.Unrounded = None,
     max_memory: Annotated[
         str | None, Option(help="Leave out widths whose weights take more, such as 2GB.")
     ] = None,
@@ -169,13 +171,20 @@ def ship(
         Path | None,
         Option(help="Where to keep the run and the page. By default in sparsecal-runs, beside -o."),
     ] = None,
+    own_replies: Annotated[
+        bool, Option("--own-replies", help="Score the original's own replies, not the data's.")
+    ] = False,
     text: Data,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Only say what time and memory it should take.")
+    ] = False,
     overwrite: o.Overwrite = False,
     json: o.Json = False,
 ) -> None:
     """Export the fastest form of a model that stays within a budget, with the evidence."""
-    order = order_of(output, max_kl, weights, max_memory, tokens, run, overwrite)
-    check_output(order.folder.parent, overwrite=True)
+    order = order_of(
+        output, max_kl, weights, max_memory, tokens, run, overwrite, unrounded, own_replies, dry_run
+    )
     if not (text.data or text.dataset):
         note("No -d was given, so the budget holds for the bundled text, and may not for yours.")
     checkpoint = find_checkpoint(model, trust_remote_code=False)
@@ -186,9 +195,10 @@ def ship(
     batches = batches_from(text.source, checkpoint, tokens, text.seq_len)
     original = load_original(checkpoint, order)
     named = "own files" if text.data else text.source.describe()  # a file's name may be private
-    frame = fulfil(order, original, checkpoint.tokenizer, batches, named, progress, note)
+    frame = fulfil(order, original, checkpoint.tokenizer, batches, named)
     if json:
         print_json({"rows": frame.to_dict("records"), "folder": str(output), **frame.attrs})
+    if json or dry_run:
         return
     print_table(rows_of(frame), left=2)
     print(f"\n{frame.attrs['endings']} Read them in {frame.attrs['page']}\nWrote {output}")

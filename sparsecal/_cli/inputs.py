@@ -1,17 +1,16 @@
 """From flags to a run and a model."""
 
 import os
-import tempfile
 import time
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sparsecal._cli.console import note
 from sparsecal._cli.options import Loading
 from sparsecal._errors import InputError, check_sparsity, warn
+from sparsecal._progress import note
 from sparsecal._run.exports import is_export
-from sparsecal._run.files import check_free, write_error
+from sparsecal._run.files import check_free, check_writable
 from sparsecal._run.run import Run
 from sparsecal._run.store import load_run
 
@@ -106,10 +105,4 @@ def new_folder() -> Path:
 def check_output(folder: Path, overwrite: bool) -> None:
     """Refuse, before any slow work, a folder that is taken or cannot be written."""
     check_free(folder, overwrite)
-    nearest = next(
-        path for path in (folder.absolute(), *folder.absolute().parents) if path.exists()
-    )
-    try:
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise write_error(folder, error) from error
+    check_writable(folder)

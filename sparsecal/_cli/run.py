@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 from typer import Argument, Option
 
 from sparsecal._cli import options as o
-from sparsecal._cli.console import is_first_rank, note, print_json, progress
+from sparsecal._cli.console import print_json
 from sparsecal._cli.inputs import (
     DEFAULT_MODEL,
     check_output,
@@ -23,6 +23,7 @@ from sparsecal._cli.inputs import (
 from sparsecal._cli.show import print_summary
 from sparsecal._cli.text import Text
 from sparsecal._errors import InputError
+from sparsecal._progress import is_first_rank, note, progress
 from sparsecal._run.layers import parse_target
 from sparsecal._run.record import Recipe, Settings
 from sparsecal._run.store import merge as merge_runs

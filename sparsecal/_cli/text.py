@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from typer import Option
 
-from sparsecal._cli.console import note
 from sparsecal._cli.options import ChatTemplateKwargs
 from sparsecal._data import CALIBRATION_TEXT, SCORING_TEXT, Source, Windows, draw_windows
 from sparsecal._errors import warn
+from sparsecal._progress import note
 from sparsecal._run.plan import PROMPT, DensePrefix
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Data:
     encoding: Annotated[str | None, Option(help="The files' encoding, if not UTF-8.")] = None
     chat_template_kwargs: ChatTemplateKwargs = None
     seq_len: Annotated[
-        int | None, Option(min=2, help="Tokens a window. By default 512, or the model's limit.")
+        int | None, Option(min=2, help="Tokens a window. By default 512; ship takes chats whole.")
     ] = None
 
     # The text if no other is named.

@@ -33,6 +33,8 @@ class Window:
     ids: np.ndarray
     is_reply: np.ndarray | None = None  # looked for only if the source asks
     is_cut: bool = False
+    has_lost_reply: bool = False  # its example's first reply lies past the cut
+    is_prompt: bool = False  # for a reply that the data does not have
 
     @property
     def has_reply(self) -> bool:
@@ -43,8 +45,16 @@ class Window:
 class Corpus:
     """Each method that iterates reads the source afresh."""
 
-    def __init__(self, source: Source, tokenizer: Any, length: int, vocabulary: int | None) -> None:
-        self.source, self.length, self.vocabulary = source, length, vocabulary
+    def __init__(
+        self,
+        source: Source,
+        tokenizer: Any,
+        length: int,
+        vocabulary: int | None,
+        longest: int | None = None,
+    ) -> None:
+        """A window of prose has `length` tokens. An example has up to as many, or `longest`."""
+        self.source, self.length, self.vocabulary = source, longest or length, vocabulary
         self.template = Template(tokenizer, source.template_options, _DAY)
         self.findings = Findings()
         self.encode = self.template.encode
@@ -124,7 +134,13 @@ class Corpus:
             if ids[: len(self.prefix)] != self.prefix:
                 ids, is_reply = self.prefix + ids, [False] * len(self.prefix) + is_reply
         marks = np.array(is_reply, dtype=bool)[: self.length] if self.source.finds_replies else None
-        return Window(np.array(ids[: self.length], dtype=np.int64), marks, len(ids) > self.length)
+        is_cut, is_prompt = len(ids) > self.length, self._is_prompt(candidate)
+        is_lost = is_cut and marks is not None and not marks[1:].any()
+        is_lost = is_lost and (is_prompt or _has_reply(candidate))
+        return Window(np.array(ids[: self.length], np.int64), marks, is_cut, is_lost, is_prompt)
+
+    def _is_prompt(self, example: Example) -> bool:
+        return self.source.marks_prompts and isinstance(example, Chat) and not _has_reply(example)
 
     def _checked(self, example: Example) -> Example:
         if isinstance(example, Tokens):
@@ -133,11 +149,12 @@ class Corpus:
 
     def _tokenize(self, example: Chat | Passage) -> tuple[list[int], list[bool]]:
         """The ids, and, if the source asks, which of them are replies."""
+        is_prompt = self._is_prompt(example)
         if isinstance(example, Chat) and not (self.template.exists or example.needs_template):
             self.findings.warnings.add(
                 "the model has no chat template, so prompts and replies are joined as plain text"
             )
-            example = _as_plain_text(example)
+            example = Passage([*_as_plain_text(example).parts, (SEPARATOR * is_prompt, False)])
         if isinstance(example, Passage):
             text, spans = "", []
             for part, is_reply in example.parts:
@@ -145,7 +162,7 @@ class Corpus:
                 text += part
             ids = self.encode(text)
             return ids, self._mark(text, ids, spans)
-        text = self.template.render(example)
+        text = self.template.render(example, add_generation_prompt=is_prompt)
         self._check_tools(example, text)
         if reasoned := with_reasoning(self.template, example, text, self.findings):
             ids = self.encode(reasoned.text)

@@ -32,6 +32,7 @@ class Source:
     encoding: str | None = None  # None is UTF-8, with or without a byte-order mark
     assistant_only: bool = False  # only the replies are scored
     marks_replies: bool = False  # in the same way, but text that has no reply is kept too
+    marks_prompts: bool = False  # a chat with no reply ends in the prompt for one, and has no label
     template_options: dict[str, Any] = field(default_factory=dict)  # a row's own come first
 
     @property

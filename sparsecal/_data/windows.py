@@ -63,6 +63,7 @@ def draw_windows(
     seed: int = 0,
     sampling: Sampling = "random",
     vocabulary: int | None = None,
+    longest: int | None = None,
 ) -> Windows:
     """Up to `count` windows that do not overlap. A chat or a row of ids starts one of its own.
 
@@ -74,6 +75,7 @@ def draw_windows(
         seed: Seeds random sampling.
         sampling: Which ones to take.
         vocabulary: The size of the model's embedding, if it is not that of the tokenizer.
+        longest: The most tokens of a chat or a row of ids, if that is more than `length`.
     """
     source.check()
     if count is not None and count < 1:
@@ -81,7 +83,7 @@ def draw_windows(
     unread = [f.name for f in source.files() if f.is_file() and suffix_of(f) not in SUFFIXES]
     if unread:
         warn(f"left out files of unknown type: {name_some(unread)}")
-    corpus = Corpus(source, tokenizer, length, vocabulary)
+    corpus = Corpus(source, tokenizer, length, vocabulary, longest)
     count = min(count or _default_count(corpus), sys.maxsize // 4)
     if sampling == "random":
         chosen = _random(corpus, count, random.Random(seed))
@@ -94,8 +96,8 @@ def draw_windows(
     windows = [window for window in map(corpus.window, chosen) if len(window.ids)]
     if not windows:
         raise _too_little(corpus)
-    if source.assistant_only:
-        windows = _with_replies(windows, length)
+    if source.finds_replies:
+        windows = _with_replies(windows, corpus)
     _warn(corpus, windows)
     return _stack(windows, corpus)
 
@@ -150,17 +152,22 @@ def _too_little(corpus: Corpus) -> InputError:
     advice = "give more text or a shorter --seq-len" if tokens else "it is empty"
     return InputError(
         f"{corpus.source.name()} holds {tokens:,} tokens, too few for a window of"
-        f" {corpus.length:,}: {advice}"
+        f" {corpus.room + len(corpus.prefix + corpus.suffix):,}: {advice}"
     )
 
 
-def _with_replies(windows: list[Window], length: int) -> list[Window]:
-    kept = [window for window in windows if window.has_reply]
-    problem = f"no reply within their first {length} tokens"
+def _with_replies(windows: list[Window], corpus: Corpus) -> list[Window]:
+    """Without a chat that is cut before its reply, since its prompt would be scored instead."""
+    needs_reply = corpus.source.assistant_only
+    kept = [each for each in windows if each.has_reply or not (needs_reply or each.has_lost_reply)]
+    problem = f"no reply within their first {corpus.length} tokens"
     if not kept:
         raise InputError(f"the chats have {problem}: give a longer --seq-len")
     if len(kept) < len(windows):
-        warn(f"left out {len(windows) - len(kept)} of {len(windows)} chats, which have {problem}")
+        warn(
+            f"left out {len(windows) - len(kept)} of {len(windows)} chats, which have {problem}: "
+            "a longer --seq-len keeps them"
+        )
     return kept
 
 
@@ -178,11 +185,15 @@ def _warn(corpus: Corpus, windows: list[Window]) -> None:
 
 def _stack(windows: list[Window], corpus: Corpus) -> Windows:
     ids = np.full((len(windows), max(len(w.ids) for w in windows)), PADDING, dtype=np.int64)
-    labels = np.full_like(ids, IGNORED_LABEL) if any(w.has_reply for w in windows) else None
+    labels = (
+        np.full_like(ids, IGNORED_LABEL)
+        if any(w.has_reply or w.is_prompt for w in windows)
+        else None
+    )
     for row, window in enumerate(windows):
         ids[row, : len(window.ids)] = window.ids
         if labels is not None:
-            is_labelled: Any = window.is_reply if window.has_reply else True
+            is_labelled: Any = window.is_reply if window.has_reply else not window.is_prompt
             labels[row, : len(window.ids)] = np.where(is_labelled, window.ids, IGNORED_LABEL)
     cut = sum(window.is_cut for window in windows)
     return Windows(ids, labels, corpus.length, corpus.findings.describe_layouts(), cut)

@@ -1,15 +1,13 @@
 """A loaded model's config, which saves what it takes to load that model again."""
 
 import json
-import shutil
-from contextlib import suppress
+import re
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from sparsecal._errors import InputError, warn
-from sparsecal._hf.auto import find_file
+from sparsecal._hf.origin import Origin
 from sparsecal._model.transformers import WEIGHTS_FILE_KEY
 from sparsecal._run.exports import CODE_FILE, VERSION, files_in, files_of_export, mark_folder
 
@@ -22,6 +20,15 @@ _MARKS = {
         "(this model is sparse: install sparsecal, and load it by AutoModel with trust_remote_code)"
     ),
 }
+# Of an export's card.
+TITLE, TUNED_ROW, SCORES_HEADING = (
+    "# An activation-sparse model",
+    "weights tuned since",
+    "## Scores",
+)
+_OUTDATED = re.compile(
+    rf"^\| {TUNED_ROW} .*?\n|^(?:{SCORES_HEADING}|## How it was chosen)\n.*?(?=^#|\Z)", re.M | re.S
+)
 _CODE = '''"""Lets transformers load this folder. All the work is done by the sparsecal package."""
 
 try:
@@ -41,15 +48,25 @@ def update_config_file(folder: Path, **keys: Any) -> None:
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")
 
 
-def _complete(folder: Path, source: str) -> None:
+def _complete(folder: Path, config: Any) -> None:
     """Add what loading needs, to a folder that the config has just been saved in."""
     update_config_file(folder, **_MARKS)
     (folder / CODE_FILE).write_text(_CODE, "utf-8")
     ours, before = files_of_export(folder), files_in(folder)
     if "README.md" in ours:
         warn(f"the card in {folder} and its scores are of the model that was exported there")
-    add_companions(source, folder, local_files_only=True)
+    name, commit = config.name_or_path, getattr(config, "_commit_hash", None)
+    if commit or Path(name).is_dir():
+        Origin(name, commit).add_companions(folder)
     mark_folder(folder, sorted({*ours, *set(files_in(folder)).difference(before)}))
+
+
+def upload_without_scores(model: Any, folder: Any, *others: Any, **options: Any) -> Any:
+    """The last step of `push_to_hub`, which has put the repository's old card in the folder."""
+    card = Path(folder, "README.md")
+    if card.is_file() and TITLE in (text := card.read_text("utf-8")):
+        card.write_text(_OUTDATED.sub("", text), "utf-8")
+    return type(model)._upload_modified_files(model, folder, *others, **options)
 
 
 @cache
@@ -64,7 +81,7 @@ def _marked_class(stock: type) -> type:
             )
         self.quantization_config["version"] = VERSION  # an older pickle's config states its own
         stock.save_pretrained(self, save_directory, *others, **options)  # type: ignore[attr-defined]
-        _complete(Path(save_directory), self.name_or_path)
+        _complete(Path(save_directory), self)
 
     def reduce(self: Any, _: int) -> tuple[Any, ...]:
         return marked, (stock,), vars(self)
@@ -80,7 +97,7 @@ def marked(stock: type) -> Any:
     return object.__new__(_marked_class(stock))
 
 
-marked.__module__ = "sparsecal.hf"  # the name that pickle stores
+marked.__module__ = upload_without_scores.__module__ = "sparsecal.hf"  # the name that pickle stores
 
 
 def set_options(config: Any, options: dict[str, Any]) -> None:
@@ -94,46 +111,3 @@ def set_options(config: Any, options: dict[str, Any]) -> None:
 def remove_options(config: Any) -> None:
     config.__class__ = type(config).__base__
     delattr(config, _SPARE_KEY if hasattr(config, _SPARE_KEY) else "quantization_config")
-
-
-_LICENCE_FILES = (
-    *(name + end for name in ("LICENSE", "LICENCE", "NOTICE") for end in ("", ".txt", ".md")),
-    "COPYING",
-    "USE_POLICY.md",
-)
-_PROCESSOR_FILES = (
-    *(f"{kind}processor_config.json" for kind in ("", "pre", "video_pre")),
-    "chat_template.json",
-    "chat_template.jinja",
-    "normalizer.json",
-)
-
-
-def add_companions(source: str, folder: Path, **hub_options: Any) -> None:
-    """Take those of the checkpoint `source` that the folder lacks. Nothing is replaced."""
-    if not source:
-        return
-    if not any(folder.glob("tokenizer*.json")):
-        _add_tokenizer(source, folder, hub_options)
-    for name in _LICENCE_FILES + _PROCESSOR_FILES:
-        # Without a processor, a chat template is the tokenizer's, which may have none on purpose.
-        is_wanted = not name.startswith("chat") or any(folder.glob("*processor_config.json"))
-        if is_wanted and (path := find_file(source, name, **hub_options)):
-            _add(Path(path), folder)
-
-
-def _add_tokenizer(source: str, folder: Path, hub_options: dict[str, Any]) -> None:
-    from transformers import AutoTokenizer
-
-    with suppress(OSError, ValueError, TypeError), TemporaryDirectory() as scratch:
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False, **hub_options)
-        # Where it finds no files, transformers makes up a tokenizer of special tokens alone.
-        if len(tokenizer) > len(tokenizer.all_special_ids):
-            tokenizer.save_pretrained(scratch)
-            for path in Path(scratch).iterdir():
-                _add(path, folder)
-
-
-def _add(path: Path, folder: Path) -> None:
-    if not (folder / path.name).exists():
-        (shutil.copytree if path.is_dir() else shutil.copyfile)(path, folder / path.name)

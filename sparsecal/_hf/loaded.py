@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from sparsecal._errors import InputError, warn
 from sparsecal._hf.calls import turn_cache_on
-from sparsecal._hf.config import options_in, remove_options, set_options
+from sparsecal._hf.config import options_in, remove_options, set_options, upload_without_scores
 from sparsecal._hf.kernels import Kernels
 from sparsecal._hf.rounded import PackedEmbedding, row_names
 from sparsecal._hf.rounding import packed_weights, rounded_copy
@@ -180,6 +180,7 @@ def put_masks(model: Any, masks: Mapping[Site, Mask], plan: Plan, kernels: bool 
         if complete_state not in (getattr(each, "hook", None) for each in hooks):
             module.register_load_state_dict_pre_hook(complete_state)
     model.save_pretrained = partial(save_guarded, model)
+    model._upload_modified_files = partial(upload_without_scores, model)
     model._sparsecal = OwnMasks(model, plan, kernels)
     forget_compiled_graphs()
 
@@ -220,7 +221,8 @@ def make_dense(model: Any) -> None:
                 del hooks[key]
         delattr(site.module, slot_of(site))
     remove_options(model.config)
-    vars(model).pop("save_pretrained", None)
+    for name in ("save_pretrained", "_upload_modified_files"):
+        vars(model).pop(name, None)
     del model._sparsecal
 
 

@@ -122,6 +122,8 @@ class Quantizer(HfQuantizer):
         options, name = self.options, model.name_or_path
         files = [Path(file) for file in checkpoint_files or ()]
         check_version(options.get("version"), name)
+        if files and (snapshot := files[0].parent).parent.name == "snapshots":
+            model.config._commit_hash = snapshot.name  # a saved copy takes its tokenizer from there
         if options["version"] == 1:
             manifest = read_manifest(file_beside(files[0], MANIFEST, name))
             self._plan = manifest.plan

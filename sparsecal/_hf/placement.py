@@ -1,5 +1,6 @@
 """Where a model's weights go, and in which precision."""
 
+import copy
 from dataclasses import dataclass
 from functools import cache
 from tempfile import TemporaryDirectory
@@ -47,6 +48,24 @@ def is_emulated(dtype: torch.dtype) -> bool:
     """Whether this CPU has no instructions for the dtype, which makes torch's products slow."""
     flags = torch.cpu.get_capabilities()
     return dtype in _FAST_WITH and not any(flags.get(flag) for flag in _FAST_WITH[dtype])
+
+
+def gpu_with_room(size: float) -> torch.device | None:
+    """A CUDA GPU that has so many bytes free, if there is one."""
+    has_room = torch.cuda.is_available() and torch.cuda.mem_get_info()[0] > size
+    return torch.device("cuda") if has_room else None
+
+
+def copy_on(model: Any, device: torch.device | None) -> Any:
+    """A copy of a CPU's model on that device, or else the model itself. No weight is held twice."""
+    if device is None or model.device.type != "cpu":
+        return model
+    shared = {
+        id(t): t for module in model.modules() for t in vars(module).values() if torch.is_tensor(t)
+    }
+    for weight in model.parameters():
+        shared[id(weight)] = torch.nn.Parameter(weight.detach().to(device), weight.requires_grad)
+    return copy.deepcopy(model, shared).to(device)
 
 
 def check_placement(placement: Placement) -> None:

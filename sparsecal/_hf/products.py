@@ -161,7 +161,6 @@ def dense_product(x: Tensor, rows: Tensor, bias: Tensor | None) -> Tensor:
     if not x.is_cpu or dtype not in _EMULATED:
         return linear(x, weight, bias)
     is_plain = x.dtype == dtype and not x.is_nested and x.shape[-1] == weight.shape[1]
-    is_plain &= type(x) is Tensor and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
     if autocast or not is_plain or needs_gradient(x, weight, bias):
         return linear(x, weight.contiguous(), bias)
     return widened_product(x, rows, bias)
@@ -194,19 +193,8 @@ def unpacked_product(x: Tensor, matrix: Matrix) -> Tensor:
 
 
 def widened_product(x: Tensor, rows: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ rows + bias`, for 16-bit floats that the CPU has no instructions for."""
+    """`x @ rows + bias` in fp32, for 16-bit floats that the CPU has no instructions for."""
     inputs, outputs = rows.shape
-    is_laid_out = (rows.is_contiguous() or rows.T.is_contiguous()) and is_plain_bias(
-        bias, x, outputs
-    )
-    if (
-        x.dtype in FORMATS
-        and prompt.takes(FORMATS[x.dtype])
-        and is_laid_out
-        and x.numel()
-        and outputs
-    ):
-        return prompt_product(x, Matrix(inputs, rows, None, bias))  # twice as fast as fp32
     wide = x.reshape(-1, inputs).float()
     # Whole rows are the fastest to read, but the sums are then loaded again for every few of them.
     width = min(outputs, _WEIGHTS_AT_ONCE // 256)

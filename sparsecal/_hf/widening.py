@@ -12,14 +12,25 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from sparsecal._engine import prompt
+from sparsecal._engine.decoder import Matrix
 from sparsecal._hf.placement import is_emulated
-from sparsecal._hf.products import widened_product
+from sparsecal._hf.products import FORMATS, is_plain_bias, prompt_product, widened_product
 
 _aten = torch.ops.aten
 _ATTENTION = (
     _aten._scaled_dot_product_flash_attention_for_cpu.default,
     _aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
 )
+
+
+def fast_product(x: Tensor, rows: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ rows + bias`, through 16-bit integers where the kernel can, and otherwise fp32."""
+    inputs, outputs = rows.shape
+    is_plain = (rows.is_contiguous() or rows.T.is_contiguous()) and is_plain_bias(bias, x, outputs)
+    if is_plain and x.numel() * outputs and x.dtype in FORMATS and prompt.takes(FORMATS[x.dtype]):
+        return prompt_product(x, Matrix(inputs, rows, None, bias))
+    return widened_product(x, rows, bias)
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -37,12 +48,12 @@ class _Widening(TorchDispatchMode):
         # Keywords make the tuple longer, so a call that has any, such as `alpha`, is left to torch.
         match (op, *args, *(kwargs or ())):
             case (_aten.mm.default, x, rows) if _is_16_bits(x, rows):
-                return widened_product(x, rows)
+                return fast_product(x, rows)
             case (_aten.addmm.default, bias, x, rows) if _is_16_bits(x, rows) and bias.dim() == 1:
-                return widened_product(x, rows, bias)
+                return fast_product(x, rows, bias)
             case (_aten._grouped_mm.default, x, experts, ends) if _is_16_bits(x, experts):
                 groups = x.tensor_split(ends[:-1].tolist())  # each expert's tokens
-                return torch.cat(list(map(widened_product, groups, experts)))
+                return torch.cat(list(map(fast_product, groups, experts)))
             case (_, x, *_) if op in _ATTENTION and _is_16_bits(x, x):
                 found = op(
                     *tree_map_only(Tensor, _widened, args),

@@ -47,12 +47,8 @@ def score(
     metric: Metric | None = None,
     simulate: str | None = None,
     reference: nn.Module | None = None,
-    dense_outputs: list[Any] | None = None,
 ) -> list[Evaluation]:
-    """Evaluate several sets of masks with one dense prefix, sharing the pass of the dense side.
-
-    `dense_outputs` keeps that side's output for each batch, for later calls with the same batches.
-    """
+    """Evaluate several sets of masks with one dense prefix, sharing the pass of the dense side."""
     check_batches(batches)
     check_precision(simulate)
     require_dense(model, "scoring")
@@ -62,8 +58,8 @@ def score(
     all_sums = [ScoreSums(masking.masks, sites) for masking in maskings]
     problem: str | None = "there are no batches to evaluate on"
     with evaluating(model), evaluating(reference):
-        for number, batch in enumerate(unpacked(batches)):
-            dense = _dense_output(reference, batch, number, dense_outputs)
+        for batch in unpacked(batches):
+            dense = forward(reference, batch)
             scored, decoded = scored_tokens(reference, batch, main_output(dense)), None
             if prefix == PROMPT:
                 decoded, counted = replay_of(reference, batch)
@@ -88,14 +84,6 @@ def score(
     if problem:
         raise InputError(problem)
     return [replace(sums.evaluation(simulate), weights=rounded_to(sites)) for sums in all_sums]
-
-
-def _dense_output(reference: nn.Module, batch: Batch, number: int, kept: list[Any] | None) -> Any:
-    if kept is None:
-        return forward(reference, batch)
-    if number == len(kept):
-        kept.append(main_output(forward(reference, batch)))
-    return kept[number]
 
 
 def _checked(reference: nn.Module, model: nn.Module) -> nn.Module:
@@ -132,7 +120,6 @@ def score_runs(
     batches: Iterable[Batch],
     metric: Metric | None = None,
     reference: nn.Module | None = None,
-    dense_outputs: list[Any] | None = None,
     **options: Any,
 ) -> list[Evaluation]:
     """Evaluate variants of one run under the same `options` of `resolve_plan`."""
@@ -141,8 +128,9 @@ def score_runs(
     first = resolve_plan(runs[0], sites, **options)  # checks the weights, once for all
     plans = [first, *(make_plan(run, layers, **options_of(first)) for run in runs[1:])]
     maskings = [Masking.of(plan, sites) for plan in plans]
-    sides: dict[str, Any] = {"reference": reference, "dense_outputs": dense_outputs}
-    return score(model, maskings, batches, metric=metric, simulate=first.simulate, **sides)
+    return score(
+        model, maskings, batches, metric=metric, simulate=first.simulate, reference=reference
+    )
 
 
 def firing_rates(

@@ -13,15 +13,15 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 ORIGINAL = "original"
-_HEADER = ["weights", "", "sparsity", "KL", "top-1", "tokens/s", "first token", "size"]
-_SCORES = ("sparsity", "kl", "kl_stderr", "top1_agreement")
+_HEADER = ["weights", "", "sparsity", "KL", "KL p99", "top-1", "tokens/s", "first token", "size"]
+_SCORES = ("sparsity", "kl", "kl_stderr", "kl_p99", "top1_agreement")
 
 
 def frame_of(
     candidates: Sequence[Any], speeds: Sequence[Any], sizes: Mapping[str, int], best: int
 ) -> pd.DataFrame:
     """`speeds` has the original's first."""
-    exact = dict(zip(_SCORES, (0.0, 0.0, 0.0, 1.0), strict=True))
+    exact = dict(zip(_SCORES, (0.0, 0.0, 0.0, 0.0, 1.0), strict=True))
     rows = [{"weights": ORIGINAL, "target": 0.0, **exact}]
     for each in candidates:
         scores = {name: getattr(each.scores, name) for name in _SCORES}
@@ -50,6 +50,7 @@ def rows_of(frame: pd.DataFrame) -> list[list[str]]:
             "chosen" if row["chosen"] else "" if row["within_budget"] else "over budget",
             f"{row['sparsity']:.2f}",
             "0" if row["weights"] == ORIGINAL else with_error(row["kl"], row["kl_stderr"]),
+            cell(row["kl_p99"], ".3f"),
             cell(row["top1_agreement"], ".1%"),
             f"{row['tokens_per_second']:.1f}",
             f"{row['seconds_to_first_token']:.2f} s",
@@ -59,12 +60,13 @@ def rows_of(frame: pd.DataFrame) -> list[list[str]]:
     ]
 
 
-def method(budget: Budget, tokens: int, machine: str) -> str:
+def method(budget: Budget, tokens: int, machine: str, prompt: int) -> str:
     return (
-        f"The fastest within {budget} of the original was chosen. KL, with its standard error, and "
-        f"top-1 agreement are of {tokens:,} decoded tokens that neither calibration nor the search "
-        f"saw. Speeds are of one sequence on {machine}, taking turns; the original runs in "
-        "transformers alone."
+        f"Of those within {budget} of the original, the fastest was chosen, unless its lead was "
+        "within the timings' noise. KL, with its standard error and its 99th percentile, and top-1 "
+        "agreement are of decoded tokens that played no part in choosing a row's sparsity: "
+        f"{tokens:,} for the chosen one. Speeds are of one sequence, after up to {prompt} tokens, "
+        f"on {machine}, taking turns; the original runs in transformers alone."
     )
 
 
@@ -90,14 +92,13 @@ def plot(frame: pd.DataFrame, max_kl: float, *, ax: "Axes") -> None:
     series.prepared(ax).axhline(
         max_kl, color=series.GREY, linewidth=1, linestyle="--", label="budget"
     )
-    for (width, own), style in zip(
-        frame.groupby("weights", sort=False), series.styles(), strict=False
-    ):
-        speeds = own["tokens_per_second"]
-        ax.errorbar(speeds, own["kl"], own["kl_stderr"], linewidth=1, label=width, **style)
-        for row in own.query("target > 0").itertuples():
-            place, label = (row.tokens_per_second, row.kl), f"{row.sparsity:.2f}"
-            ax.annotate(label, place, (7, -14), textcoords="offset points", size="small")
+    # Each point is named in the legend, where no two names can overprint.
+    styles = dict(zip(frame["weights"].unique(), series.styles(), strict=False))
+    for row in frame.to_dict("records"):
+        style = styles[row["weights"]] | {"linestyle": "none"}
+        style |= {} if row["target"] else {"markerfacecolor": "white"}
+        label = row["weights"] + f" at {row['sparsity']:.2f}" * bool(row["target"])
+        ax.errorbar(row["tokens_per_second"], row["kl"], row["kl_stderr"], label=label, **style)
     chosen = frame[frame["chosen"]]
     ring: dict[str, Any] = {"s": 220, "facecolors": "none", "edgecolors": series.BLACK}
     ax.scatter(chosen["tokens_per_second"], chosen["kl"], label="chosen", **ring)

@@ -125,7 +125,7 @@ def shipping_page(
     endings: str,
 ) -> str:
     """`answers` has each prompt, with the original's answer and the sparse model's."""
-    caption = "Numbers are sparsities; other points mask nothing. Bars are standard errors."
+    caption = "Numbers are sparsities; hollow points mask nothing. Bars are standard errors."
     return fill(
         "shipping.html",
         heading="What was shipped",

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import tempfile
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -115,6 +116,18 @@ def check_free(folder: Path, overwrite: bool) -> None:
         raise InputError(f"{folder} is a file, not a folder")
     if not overwrite and holds_run(folder):
         raise taken_error(folder)
+
+
+def nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+
+
+def check_writable(folder: Path) -> None:
+    """Refuse, before any slow work, a folder that cannot be made or written."""
+    try:
+        tempfile.TemporaryFile(dir=nearest_existing(folder)).close()
+    except OSError as error:
+        raise write_error(folder, error) from error
 
 
 def remove_files(folder: Path, *names: str) -> None:

@@ -40,6 +40,8 @@ class Evaluation:
     """Mean KL(dense || sparse) a token, in nats."""
     kl_stderr: float | None = None
     """Its standard error, with each sequence as one observation."""
+    kl_p99: float | None = None
+    """The 99th percentile of the tokens' KL. One such token can derail an answer."""
     top1_agreement: float | None = None
     output_error: float | None = None
     """|sparse - dense| / |dense| over all outputs."""

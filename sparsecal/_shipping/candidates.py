@@ -1,174 +1,85 @@
-"""Divides the data, and finds the highest sparsity within the budget for each width of weights."""
+"""Finds the highest sparsity within the budget for one width of weights, from a few scores."""
 
-import hashlib
-import json
-import random
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from dataclasses import asdict, replace
-from pathlib import Path
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-from torch import Tensor, nn
+from sparsecal._run.scores import HIGHEST, Budget, Evaluation
+from sparsecal._widths import WIDTHS
 
-from sparsecal import __version__
-from sparsecal._errors import InputError, warn
-from sparsecal._masking.score import score_runs
-from sparsecal._model.batches import (
-    Batch,
-    Progress,
-    check_batches,
-    is_plain_text,
-    replay_of,
-    sequences_of,
-    token_ids,
-)
-from sparsecal._model.scopes import IGNORED_LABEL
-from sparsecal._run.files import write_json
-from sparsecal._run.plan import PROMPT, Plan, make_plan
-from sparsecal._run.run import Run
-from sparsecal._run.scores import Budget, Evaluation, search
-
-Sequences = list[dict[str, Any]]
-
-_FEW_TOKENS, _FEW_SEQUENCES = 1000, 8  # scored in one part: with fewer, its error is a guess
-
-
-class Parts(NamedTuple):
-    calibration: Sequences
-    search: Sequences
-    confirmation: Sequences
-
-
-def _sequences(batch: Batch) -> Iterable[dict[str, Any]]:
-    given = batch if isinstance(batch, Mapping) else {"input_ids": _ids_of(batch)}
-    if not is_plain_text(given):
-        raise InputError("ship takes batches of token ids [batch, tokens], or mappings with those")
-    for own in sequences_of(given):
-        kept = {
-            name: own[name].cpu() for name in ("input_ids", "labels") if own.get(name) is not None
-        }
-        yield kept | {"use_cache": False}
-
-
-def _ids_of(batch: Any) -> Tensor | None:
-    return token_ids(batch) if isinstance(batch, Tensor | tuple | list) and len(batch) else None
-
-
-def digest(sequences: Sequences) -> str:
-    values = [
-        [each.tolist() for each in own.values() if isinstance(each, Tensor)] for own in sequences
-    ]
-    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
-
-
-def divide(model: nn.Module, batches: Iterable[Batch], tokens: int) -> Parts:
-    """A random choice of about so many tokens in all. No sequence is in two parts."""
-    check_batches(batches)
-    distinct = {
-        tuple(own["input_ids"][0].tolist()): own
-        for batch in batches
-        for own in _sequences(batch)
-        if own["input_ids"].shape[1] > 1
-        and ("labels" not in own or (own["labels"][:, 1:] != IGNORED_LABEL).any())
-    }
-    if len(distinct) < 2 * len(Parts._fields):
-        raise InputError(
-            f"the data has {len(distinct)} different sequences with something to score, and ship "
-            "needs at least 6: two each to calibrate, to search and to confirm on"
-        )
-    parts, sizes = Parts([], [], []), [0, 0, 0]
-    for own in random.Random(0).sample(list(distinct.values()), len(distinct)):
-        if sum(sizes) >= tokens and min(map(len, parts)) >= 2:
-            break
-        smallest = min(range(3), key=lambda at: (min(len(parts[at]), 2), sizes[at]))
-        parts[smallest].append(own)
-        sizes[smallest] += own["input_ids"].numel()
-    _warn_if_few(model, parts)
-    return parts
-
-
-def _warn_if_few(model: nn.Module, parts: Parts) -> None:
-    held_back = parts.search, parts.confirmation
-    tokens = min(
-        sum(int(replay_of(model, own).decoded.sum()) for own in each) for each in held_back
-    )
-    if tokens < _FEW_TOKENS or min(map(len, held_back)) < _FEW_SEQUENCES:
-        warn(
-            f"too few tokens to tell whether the budget holds on other text: a held-back part has "
-            f"{tokens:,} to score in {min(map(len, held_back))} sequences, and should have "
-            f"{_FEW_TOKENS:,} in {_FEW_SEQUENCES}. Give more data"
-        )
-
-
-def prompt_of(model: nn.Module, sequence: dict[str, Any]) -> Tensor:
-    """The ids before its first reply, or else its first half."""
-    first = int(replay_of(model, sequence).decoded[0].int().argmax())
-    return sequence["input_ids"][:, : max(first, 1)]
-
+# (a part of the data, some targets) -> their scores
+Scores = Callable[[str, Sequence[float]], list[Evaluation]]
 
 # How many standard errors a KL must lie below the budget. The search takes the highest target that
 # passes, so its own scores flatter that target, and it leaves more room.
 _SEARCH_ERRORS, _CONFIRMATION_ERRORS = 2.0, 1.0
-_KEPT_SCORES = "scores_of_ship.json"
+# What the masks add to the KL grows as a power of the sparsity. These are for a first guess.
+_USUAL_POWER, _USUAL_TARGET, _USUAL_KL = 3.0, 0.25, 0.04
+_MOST_FITS = 4
+_NEAR = 1.15  # a fit is trusted within this factor of a target that was scored
+_MOST_GAINED = 0.15  # sparsity, by weights that lose nothing. int8 has gained 0.07 on int4+4
 
 
 class Candidate(NamedTuple):
     width: str
     target: float
-    scores: Evaluation  # on the part of the data that confirms
+    scores: Evaluation  # on data that played no part in choosing the target
     is_within: bool
 
 
-class Scorer:
-    """Scores a run's targets, and keeps each score in the run's folder as soon as it has it."""
+def candidates(width: str, scores: Scores, budget: Budget) -> list[Candidate]:
+    """The width with nothing masked and, if one keeps to the budget, at its highest target."""
+    searching, confirming = (
+        budget._replace(errors=n) for n in (_SEARCH_ERRORS, _CONFIRMATION_ERRORS)
+    )
+    (unmasked,) = scores("search", [0.0])
+    found = [Candidate(width, 0.0, unmasked, confirming.allows(unmasked))]
+    target = _fitted(scores, searching, unmasked) if searching.allows(unmasked) else 0.0
+    while target:
+        (confirmed,) = scores("confirmation", [target])
+        if confirming.allows(confirmed):
+            return [*found, Candidate(width, target, confirmed, True)]
+        lower = _crossing(
+            {target: confirming.share_used(confirmed)}, confirming.share_used(unmasked)
+        )
+        target = _whole_percent(min(lower, target - 0.01))
+    return found
 
-    def __init__(self, original: Any, run: Run, folder: Path, parts: Parts, progress: Progress):
-        self._original, self._run, self._parts, self._progress = original, run, parts, progress
-        self._dense: dict[str, list[Any]] = {"search": [], "confirmation": []}
-        self._path = folder / _KEPT_SCORES
-        self._kept: dict[str, Evaluation] = {}
-        with suppress(OSError, ValueError, TypeError, AttributeError):  # they are made again
-            stored = json.loads(self._path.read_bytes())
-            self._kept = {key: Evaluation(**each) for key, each in stored.items()}
 
-    def plan(self, target: float) -> Plan:
-        return make_plan(self._run.with_sparsity(target), dense_prefix=PROMPT)
+def _fitted(scores: Scores, budget: Budget, unmasked: Evaluation) -> float:
+    floor, shares = budget.share_used(unmasked), {}
+    guess = _USUAL_TARGET * ((1 - floor) * (budget.kl or 0) / _USUAL_KL) ** (1 / _USUAL_POWER)
+    wanted = sorted({_whole_percent(min(guess, 0.6) * each) or 0.01 for each in (0.9, 1.15)})
+    for _ in range(_MOST_FITS):
+        shares |= zip(wanted, map(budget.share_used, scores("search", wanted)), strict=True)
+        target = _whole_percent(_crossing(shares, floor))
+        if not target or any(1 / _NEAR <= target / each <= _NEAR for each in shares):
+            break
+        wanted = [target]
+    return target
 
-    def score(self, model: Any, width: str, part: str, target: float) -> Evaluation:
-        sequences = getattr(self._parts, part)
-        key = f"{__version__} {digest(sequences)} {width} {target}"
-        if key not in self._kept:
-            doing = "searching" if part == "search" else "confirming"
-            (scores,) = score_runs(
-                model,
-                [self._run.with_sparsity(target)],
-                self._progress(sequences, f"{doing}: {width} at {target:.2f}"),
-                reference=self._original,
-                dense_outputs=self._dense[part],
-                dense_prefix=PROMPT,
-            )
-            self._kept[key] = replace(scores, layer_sparsity={})
-            with suppress(ValueError):  # JSON has no place for a score that is not finite
-                write_json(self._path, {key: asdict(each) for key, each in self._kept.items()})
-        return self._kept[key]
 
-    def candidates(self, model: Any, width: str, budget: Budget) -> list[Candidate]:
-        """The width with nothing masked and, if one keeps to the budget, at its highest target."""
-        confirming = budget._replace(errors=_CONFIRMATION_ERRORS)
+def _crossing(shares: Mapping[float, float], floor: float) -> float:
+    """The target that uses the whole budget, by the two scored ones that come nearest to that.
 
-        def confirmed(target: float) -> Evaluation:
-            return self.score(model, width, "confirmation", target)
+    `shares` has each target's share of the budget, of which `floor` is the rounding's.
+    """
+    added = {at: max(share - floor, 1e-9) / max(1 - floor, 1e-9) for at, share in shares.items()}
+    nearest, *others = sorted(added, key=lambda at: abs(math.log(added[at])))
+    power = _USUAL_POWER
+    if others and math.isfinite(added[others[0]]):
+        power = math.log(added[others[0]] / added[nearest]) / math.log(others[0] / nearest)
+    return nearest * min(max(added[nearest] ** (-1 / min(max(power, 1.5), 8)), 1 / 3), 3)
 
-        found = [Candidate(width, 0.0, confirmed(0.0), confirming.allows(confirmed(0.0)))]
-        if found[0].is_within:
-            searching = budget._replace(errors=_SEARCH_ERRORS)
-            best = search(lambda at: self.score(model, width, "search", at), searching).best
-            # It goes lower only if this part does not bear the choice out.
-            if best := search(confirmed, confirming, first=best, most=best).best:
-                found.append(Candidate(width, best, confirmed(best), True))
-        return found
 
-    def forget_dense_outputs(self) -> None:
-        for outputs in self._dense.values():
-            outputs.clear()
+def _whole_percent(target: float) -> float:
+    return max(math.floor(100 * min(target, HIGHEST) + 1e-6), 0) / 100
+
+
+def cannot_win(width: str, found: Sequence[Candidate]) -> bool:
+    """Whether it would read clearly more bytes than a candidate does, at any likely sparsity."""
+    return any(
+        WIDTHS[width].row_bits * (1 - each.target - _MOST_GAINED) > 1.1 * each.scores.bits_read  # type: ignore[index]
+        for each in found
+        if each.is_within and each.target and each.scores.bits_read
+    )

@@ -6,16 +6,16 @@ from dataclasses import replace
 from pathlib import PurePath, PureWindowsPath
 from typing import Any
 
-from huggingface_hub import ModelCardData, metadata_load
+from huggingface_hub import ModelCardData
 from torch import nn
 
-from sparsecal._errors import InputError, name_some, warn
-from sparsecal._hf.auto import find_file
+from sparsecal._errors import InputError, name_some
+from sparsecal._hf.config import SCORES_HEADING, TITLE, TUNED_ROW
 from sparsecal._hf.kernels import forecast
+from sparsecal._hf.origin import Origin
 from sparsecal._hf.rounding import packed_weights
-from sparsecal._model.fingerprint import fingerprint, has_other_weights
+from sparsecal._model.fingerprint import has_other_weights
 from sparsecal._model.sites import find_sites
-from sparsecal._run.fingerprint import same_weights
 from sparsecal._run.plan import Plan, make_plan, mean_sparsity
 from sparsecal._run.scores import Evaluation, stored_evaluation
 
@@ -25,6 +25,7 @@ _FIGURES = {
     "overall_sparsity": ("sparsity of all layers", ".3f"),
     "bits_read": ("bits read for each weight", ".2f"),
     "kl": ("KL to the dense model", ".4f"),
+    "kl_p99": ("99th percentile of the tokens' KL", ".3f"),
     "top1_agreement": ("top-1 agreement", ".1%"),
     "perplexity": ("perplexity", ".2f"),
     "dense_perplexity": ("perplexity of the dense model", ".2f"),
@@ -43,7 +44,11 @@ model = sparsecal.load_model(folder)
 ```
 
 transformers' Auto classes load it too, with `trust_remote_code=True`. The only code in this folder,
-`configuration_sparsecal.py`, imports sparsecal.
+`configuration_sparsecal.py`, imports sparsecal. To serve a language model over OpenAI's protocol:
+
+```sh
+{serve}
+```
 """
 
 
@@ -54,10 +59,10 @@ def hub_id(model: Any) -> str | None:
     return source if _HUB_ID.fullmatch(source) and not os.path.exists(source) else None  # noqa: PTH110
 
 
-def card(original: Any, saved: nn.Module, plan: Plan) -> str:
+def card(original: Any, origin: Origin, saved: nn.Module, plan: Plan) -> str:
     """What may be said in public: no local path, and no score of something else."""
     source, sparsity = original.name_or_path, mean_sparsity(plan)
-    metadata = card_metadata(source)
+    metadata = origin.card_metadata()
     if hub_id(original):
         metadata["base_model"] = source
     else:
@@ -65,7 +70,7 @@ def card(original: Any, saved: nn.Module, plan: Plan) -> str:
     settings = plan.run and plan.run.settings
     facts = {
         "made from": source and _code(source),
-        "weights tuned since": source and _TUNED[is_tuned(original)],
+        TUNED_ROW: source and _TUNED[origin.differs_from(original)],
         "sparsity of the masked layers, in calibration": sparsity is not None and f"{sparsity:.3f}",
         "method": settings and settings.method,
         "calibration data": settings and settings.data and _code(settings.data),
@@ -75,15 +80,16 @@ def card(original: Any, saved: nn.Module, plan: Plan) -> str:
         **_rounding(saved),
         "one sequence decodes": forecast(saved, plan, packed_weights(saved)),
     }
+    serve = "transformers serve FOLDER --trust-remote-code"
     tags = ["sparsecal", "activation-sparsity"]
     head = ModelCardData(library_name="transformers", tags=tags, **metadata).to_yaml()
-    lines = ["---", head, "---", "", "# An activation-sparse model", _USE, *_table(facts)]
+    lines = ["---", head, "---", "", TITLE, _USE.format(serve=serve), *_table(facts)]
     if scores := _scores_that_hold(original, plan):
         text = f" on {_code(scores.data)}" if scores.data else ""
         rounding = f", with {scores.weights or 'the original'} weights"
         if scores.weights != packed_weights(saved):
             rounding += ". Those are not the weights in this folder"
-        lines += ["", "## Scores", "", f"Measured against the dense model{text}{rounding}.", ""]
+        lines += ["", SCORES_HEADING, "", f"Measured against the dense model{text}{rounding}.", ""]
         figures = ((getattr(scores, key), *each) for key, each in _FIGURES.items())
         lines += _table({label: value and format(value, style) for value, label, style in figures})
     return "\n".join(lines) + "\n"
@@ -124,28 +130,3 @@ def _table(rows: dict[str, Any]) -> list[str]:
 def _code(text: str) -> str:
     """A user's text as a Markdown code span, in which nothing is markup."""
     return "`" + re.sub(r"[`|\x00-\x1f]", " ", text) + "`"
-
-
-_CARD_KEYS = ("license", "license_name", "license_link", "base_model")
-
-
-def card_metadata(source: str) -> dict[str, Any]:
-    """The licence and the base model that the source's own card states."""
-    if not (source and (path := find_file(source, "README.md"))):
-        return {}
-    try:
-        stated = metadata_load(path) or {}
-    except Exception as error:  # YAML's, or that of its encoding
-        warn(f"the card of {source} cannot be read, so the new one names no licence: {error}")
-        return {}
-    return {key: stated[key] for key in _CARD_KEYS if stated.get(key)}
-
-
-def is_tuned(model: Any) -> bool | None:
-    """Whether its weights differ from its checkpoint's. None if that is not at hand."""
-    try:  # its files are mapped, so only the few weights that are compared are read
-        source = type(model).from_pretrained(model.name_or_path, local_files_only=True)
-    except Exception:  # it has been moved or deleted, or there never was one
-        return None
-    is_same = same_weights(*(fingerprint(find_sites(each)) for each in (model, source)))
-    return None if is_same is None else not is_same

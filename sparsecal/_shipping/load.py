@@ -1,18 +1,17 @@
 """Opens a sparse model: to run it, or as a run with no counts, for `show` and `report`."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from sparsecal._errors import InputError
-from sparsecal._hf.auto import find_file
 from sparsecal._hf.kernels import forecast
 from sparsecal._hf.loaded import make_dense, make_sparse, plan_in
 from sparsecal._hf.placement import DTYPES, Placement
 from sparsecal._hf.rounding import pack_model, packed_weights, release, size_of
 from sparsecal._hf.selection import Rounding
+from sparsecal._hub import hub_file, may_be_id
 from sparsecal._masking.resolve import resolve_plan
 from sparsecal._model.sites import find_sites
 from sparsecal._run.exports import CODE_FILE, is_export
@@ -86,10 +85,7 @@ def sparse_from(model: Any, plan: Plan, weights: Weights | None, unrounded: Patt
 
 
 def _is_on_hub(name: PathLike) -> bool:
-    """A name that begins with a folder of this machine is a mistyped path."""
-    parts = Path(name).parts
-    is_id = isinstance(name, str) and len(parts) == 2 and not Path(parts[0]).exists()
-    return is_id and find_file(name, CODE_FILE) is not None
+    return may_be_id(name) and hub_file(str(name), CODE_FILE) is not None
 
 
 def _default_device(is_rounded: bool) -> str:

@@ -4,19 +4,22 @@ import math
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sparsecal._errors import InputError, parse_size
 from sparsecal._run.exports import check_destination
-from sparsecal._run.files import PathLike, as_path, holds_run
+from sparsecal._run.files import PathLike, as_path, check_writable, holds_run
+from sparsecal._run.layers import Patterns, as_patterns
+from sparsecal._run.plan import Plan
 from sparsecal._run.scores import Budget, budget_of
 from sparsecal._widths import WIDTHS
 
 DEFAULT_MAX_KL = 0.03
-DEFAULT_TOKENS = 12_000
-DEFAULT_WIDTHS = ("int8", "int4+", "int4+4")
+DEFAULT_TOKENS = 7_500
+DEFAULT_WIDTHS = ("int4+4", "int4+", "int8")  # the likeliest to win first
 UNROUNDED = "unrounded"  # the width of the checkpoint's own weights
 RUNS = "sparsecal-runs"  # beside the folder
+REPLIES = "replies.json"  # in the run's folder
 _MOST_TOKENS = 1_000_000
 
 
@@ -28,6 +31,13 @@ class Order(NamedTuple):
     tokens: int
     run: Path | None
     overwrite: bool
+    unrounded: tuple[str, ...]
+    own_replies: bool
+    dry_run: bool
+
+    def rounding(self, width: str, plan: Plan | None = None) -> tuple[Any, Patterns, Plan | None]:
+        """The arguments of `rounded_copy` for one of its widths."""
+        return (None, None, None) if width == UNROUNDED else (width, self.unrounded, plan)
 
     @property
     def device(self) -> str | None:
@@ -43,6 +53,9 @@ def order_of(
     tokens: int,
     run: PathLike | None,
     overwrite: bool,
+    unrounded: Patterns,
+    own_replies: bool,
+    dry_run: bool,
 ) -> Order:
     if (budget := budget_of(max_kl)) is None:
         raise InputError("ship needs a budget, such as max_kl=0.05")
@@ -57,12 +70,20 @@ def order_of(
     if (
         kept
         and kept.exists()
-        and not holds_run(kept)
+        and not (holds_run(kept) or (kept / REPLIES).exists())
         and (kept.is_file() or any(kept.glob("[!.]*")))
     ):
         raise InputError(f"{kept} holds files that are no run: choose another place for the run")
     check_destination(own, overwrite)
+    try:
+        check_writable(own)
+        check_writable(kept or own.parent / RUNS)
+    except OSError as error:
+        raise InputError(str(error)) from error
     if find_spec("matplotlib") is None:
         raise InputError("ship draws a plot: install sparsecal with its [plots] extra")
     most = parse_size(max_memory) if isinstance(max_memory, str) else max_memory
-    return Order(own, budget, widths, math.inf if most is None else most, tokens, kept, overwrite)
+    limits = math.inf if most is None else most, tokens
+    return Order(
+        own, budget, widths, *limits, kept, overwrite, as_patterns(unrounded), own_replies, dry_run
+    )

@@ -3,65 +3,67 @@
 import copy
 import gc
 import hashlib
+import json
 import os
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
+import pandas as pd
 import torch
 from torch import nn
 
 from sparsecal._data import CALIBRATION_TEXT, SCORING_TEXT, Source, draw_windows
 from sparsecal._errors import InputError, warn
-from sparsecal._hf.placement import Placement
+from sparsecal._hf.calls import undo_rescaling
+from sparsecal._hf.placement import Placement, copy_on, gpu_with_room
 from sparsecal._hf.rounding import rounded_copy, size_of
 from sparsecal._hf.selection import Rounding
 from sparsecal._hf.widening import widening
 from sparsecal._masking.masks import require_dense
-from sparsecal._model.batches import Batch, Progress, silent
-from sparsecal._model.transformers import is_causal_language_model
+from sparsecal._model.batches import Batch
+from sparsecal._model.transformers import context_of, is_causal_language_model
+from sparsecal._progress import note, progress
 from sparsecal._report import candidates as table
 from sparsecal._run.exports import check_destination
-from sparsecal._run.files import STATE, PathLike, write_bytes
+from sparsecal._run.files import STATE, PathLike, write_bytes, write_json
+from sparsecal._run.layers import Patterns
 from sparsecal._run.record import Recipe, Settings
 from sparsecal._run.run import Run
 from sparsecal._run.store import load_run
-from sparsecal._shipping.candidates import (
-    Candidate,
-    Parts,
-    Scorer,
-    digest,
-    divide,
-    prompt_of,
-)
+from sparsecal._shipping import parts as data
+from sparsecal._shipping import race
+from sparsecal._shipping.candidates import Candidate, candidates, cannot_win
+from sparsecal._shipping.forecast import forecast, needs_of, what_fits
 from sparsecal._shipping.order import (
     DEFAULT_MAX_KL,
     DEFAULT_TOKENS,
     DEFAULT_WIDTHS,
+    REPLIES,
     RUNS,
     UNROUNDED,
     Order,
     order_of,
 )
-from sparsecal._shipping.race import ANSWER_TOKENS, side_by_side, speeds_of, text_of
+from sparsecal._shipping.parts import Parts
+from sparsecal._shipping.scorer import Scorer
+from sparsecal._shipping.spill import activations_spilled, map_rounded_weights
 from sparsecal._shipping.write import exportable, write_export
 from sparsecal._sparsify import sparsify
 from sparsecal._tuning.calibrate import calibrate_run
-from sparsecal._widths import Weights
 
 if TYPE_CHECKING:
-    import pandas as pd
-
     from sparsecal._hf.checkpoint import Checkpoint
 
 _CALIBRATED_AT = 0.3  # near the targets that budgets allow; the counts serve any other
-_PROMPTS = 6
-_AS_FAST = 0.98
+_PROMPTS = 4
 _PROSE_WINDOW = 256  # tokens: more and shorter windows give a surer standard error
+_LONGEST_CHAT = 16_384  # tokens, unless --seq-len says otherwise
 
 
 def ship(
@@ -71,16 +73,20 @@ def ship(
     max_kl: float = DEFAULT_MAX_KL,
     *,
     weights: str | Sequence[str] | None = None,
+    unrounded: Patterns = None,
     max_memory: int | str | None = None,
     tokens: int = DEFAULT_TOKENS,
+    own_replies: bool = False,
     tokenizer: Any = None,
     run: PathLike | None = None,
     overwrite: bool = False,
-) -> "pd.DataFrame":
+    dry_run: bool = False,
+) -> pd.DataFrame:
     """Export the fastest form of a causal language model that stays within a KL of the original.
 
     It returns the table of candidates, in which `chosen` marks the one that was written. The
-    frame's `attrs` name the `run` that was kept, and the `page` with the evidence.
+    frame's `attrs` name the `run` that was kept, and the `page` with the evidence. It shows its
+    progress on stderr.
 
     Args:
         model: A transformers model, which is left as it is, or its Hub id or folder.
@@ -88,21 +94,27 @@ def ship(
             chat's replies, nothing is masked or scored. None takes the bundled text.
         folder: Where to write. It must be new or empty, unless `overwrite` is set.
         max_kl: The budget: the mean KL to the original, for each decoded token.
-        weights: The widths to try. By default "int8", "int4" and "int4+4", or for a model on a
-            GPU "unrounded".
+        weights: The widths to try. By default "int4+4", "int4+" and "int8", as far as they can
+            win, or for a model on a GPU "unrounded".
+        unrounded: Globs of the layers that no width rounds.
         max_memory: Leave out a width whose weights take more: bytes, or a size such as "2GB".
         tokens: About how many tokens of the batches to use.
+        own_replies: Score the original's own replies to the prompts, in place of the data's. A
+            sequence with no labels is then all prompt. It is implied if every label is -100.
         tokenizer: By default, the one stored with the model's checkpoint.
         run: Where to keep the calibration, the scores and the page. By default in
             `sparsecal-runs`, beside the folder, where a later call finds them.
         overwrite: Replace the files of an earlier export.
+        dry_run: Only return the widths that fit, with the `seconds` and `memory` in `attrs`.
 
     Example:
         >>> frame = sparsecal.ship(model, batches, "out", max_kl=0.5, weights="int8")
         >>> frame["weights"].tolist(), int(frame["chosen"].sum())
         (['original', 'int8', 'int8'], 1)
     """
-    order = order_of(folder, max_kl, weights, max_memory, tokens, run, overwrite)
+    order = order_of(
+        folder, max_kl, weights, max_memory, tokens, run, overwrite, unrounded, own_replies, dry_run
+    )
     from sparsecal._hf.checkpoint import Checkpoint  # late, as it imports transformers
 
     checkpoint = None
@@ -131,121 +143,156 @@ def load_original(checkpoint: "Checkpoint", order: Order) -> Any:
 def batches_from(
     source: Source, checkpoint: "Checkpoint", tokens: int, length: int | None = None
 ) -> list[dict[str, Any]]:
-    """More than enough windows, with labels at the replies of any chats."""
-    draw = partial(
-        draw_windows,
-        replace(source, marks_replies=True),
+    """More than enough windows. Chats come whole, with labels at their replies."""
+    windows = draw_windows(
+        replace(source, marks_replies=True, marks_prompts=True),
         checkpoint.tokenizer,
+        count=max(tokens // 32, 6),
+        length=checkpoint.seq_len(length)
+        if length
+        else min(checkpoint.seq_len(None), _PROSE_WINDOW),
         vocabulary=checkpoint.vocabulary,
+        longest=length or min(context_of(checkpoint.config), _LONGEST_CHAT),
     )
-    longest = checkpoint.seq_len(length)
-    windows = draw(count=max(tokens // 32, 6), length=longest)
-    if (
-        length is None
-        and windows.layout.startswith(("plain text", "text"))
-        and windows.labels is None
-        and windows.real_tokens is None
-    ):
-        windows = draw(count=tokens // 64 + 6, length=min(longest, _PROSE_WINDOW))
     return checkpoint.batches(windows, 1)
 
 
 def fulfil(
-    order: Order,
-    original: Any,
-    tokenizer: Any,
-    batches: Iterable[Batch],
-    data: str = "",
-    progress: Progress = silent,
-    note: Callable[[str], None] = lambda _: None,
-) -> "pd.DataFrame":
-    """`ship`, with a display. `data` names the batches."""
-    from sparsecal._report.pages import shipping_page  # late, since it needs the plots extra
-
+    order: Order, original: Any, tokenizer: Any, batches: Iterable[Batch], named: str = ""
+) -> pd.DataFrame:
+    """`ship`, once the model is loaded. `named` says what the batches are."""
     model = _checked(original)
-    sizes = _sizes(order, model, note)
-    parts = divide(model, batches, order.tokens)
+    parts = data.divide(model, batches, order.tokens, order.own_replies)
+    sizes, needs = _sizes(order, model), needs_of(model, parts)
+    fitting = what_fits(needs, sizes, order.run or order.folder)
+    if large := sizes.keys() - fitting.keys():
+        note(f"left out for want of free memory: {', '.join(sorted(large))}")
     name = _name_of(model, parts)
     kept = order.run or order.folder.parent / RUNS / name
+    earlier = _finished_run(kept, name)
     note("{} sequences calibrate, {} search and {} confirm".format(*map(len, parts)))
-    note(f"the run is kept in {kept}")
-    settings = Settings(
-        _CALIBRATED_AT, data=data, allocate="sensitivity", recipe=Recipe(tokens=name)
-    )
-    run = _calibrated(model, parts, settings, kept, progress)
-    scorer = Scorer(model, run, kept, parts, progress)
+    # The passes run on a GPU, if there is one. The weights are rounded and timed where they are.
+    gpu = gpu_with_room(size_of(model) + needs.memory(max(fitting.values())))
+    worker = copy_on(model, gpu)
+    with widening(worker):
+        note(str(expected := forecast(worker, parts, needs, fitting, earlier is not None)))
+    if order.dry_run:
+        frame = pd.DataFrame({"weights": list(fitting), "bytes": list(fitting.values())})
+        frame.attrs |= {"seconds": expected.seconds, "memory": expected.memory}
+        return frame
 
-    rounded, found = {}, []
-    for width in sizes:
+    note(f"the run is kept in {kept}")
+    kept.mkdir(parents=True, exist_ok=True)
+    with widening(worker):
+        if data.lacks_reply(parts.search[0]):
+            parts = _with_own_replies(worker, parts, tokenizer, kept / REPLIES)
+        data.warn_if_few(model, parts)
+        run = earlier or _calibrated(worker, parts, named, name, kept)
+    scorer, rounded, found = Scorer(worker, run, kept, parts, progress), {}, list[Candidate]()
+    for width in fitting:
+        if not order.widths and cannot_win(width, found):
+            note(f"left out {width}, which would read too many bytes to win")
+            continue
         note(f"trying {width} weights")
-        # Kernels change how a weight is laid out, so the original shares none that they read.
-        rounded[width] = (
-            copy.deepcopy(model)
-            if width == UNROUNDED
-            else rounded_copy(model, _weights(width), None, scorer.plan(0))
-        )
-        with widening(model):
-            found += scorer.candidates(rounded[width], width, order.budget)
-    scorer.forget_dense_outputs()
+        rounded[width] = _rounded(model, order.rounding(width, scorer.plan(0)), kept)
+        label = " but ".join([width, *order.unrounded])
+        with widening(worker):
+            scores = partial(scorer.scores, copy_on(rounded[width], gpu), label)
+            found += candidates(width, scores, order.budget)
+        del scores  # frees the GPU's copy
     if not any(each.is_within for each in found):
         raise InputError(_what_came_closest(found, order))
 
-    prompts = [prompt_of(model, each) for each in parts.confirmation[:_PROMPTS]]
+    prompts = sorted(
+        (data.prompt_of(model, own) for own in parts.confirmation[:8]), key=torch.numel
+    )
+    prompts = prompts[:_PROMPTS]
     with ExitStack() as kernels:
         models = [rounded_copy(rounded[each.width], None) for each in found]
         for own, each in zip(models, found, strict=True):
-            plan = replace(scorer.plan(each.target), fingerprint=None)  # scoring has checked it
+            plan = replace(scorer.plan(each.target), fingerprint=None)  # `_name_of` has checked it
             kernels.enter_context(sparsify(own, plan, kernels=True))
-        speeds = speeds_of([model, *models], prompts, progress)
-        best = _fastest(found, [each.tokens_per_second for each in speeds[1:]])
-        answers = side_by_side(model, models[best], prompts, tokenizer, progress)
-    del rounded, models, own
+        speeds, best = race.race(model, models, found, prompts, progress)
+        answers = [race.answers_of(models[best], prompts, tokenizer, progress)]
+    with widening(worker):
+        answers.insert(0, race.answers_of(worker, prompts, tokenizer, progress))
+    chosen, plan = rounded[found[best].width], scorer.plan(found[best].target)
+    del rounded, models, own, scorer, worker
     gc.collect()  # makes room for the export, since a model and its hooks refer to each other
 
     frame = table.frame_of(found, speeds, sizes | {table.ORIGINAL: size_of(model)}, best)
-    method = table.method(order.budget, found[best].scores.tokens, _machine(model))
-    endings = table.endings(answers, ANSWER_TOKENS)
-    texts = [text_of(prompt[0].tolist(), tokenizer) for prompt in prompts]
-    page = shipping_page(
-        model.name_or_path, frame, method, order.budget, zip(texts, answers, strict=True), endings
+    method = table.method(
+        order.budget, found[best].scores.tokens, _machine(model), race.TIMED_PROMPT
     )
-    write_bytes(path := kept / f"ship-{order.folder.name}.html", page.encode())
+    frame.attrs |= {"run": str(kept), "page": str(kept / f"ship-{order.folder.name}.html")}
+    _write_page(frame, model, order, method, prompts, answers, tokenizer)
     note(f"writing {order.folder}")
     check_destination(order.folder, order.overwrite)  # again, since that was minutes ago
-    plan, weights = scorer.plan(found[best].target), _weights(found[best].width)
-    evidence = table.markdown(frame, method)
-    write_export(model, plan, order.folder, weights, None, tokenizer, evidence=evidence)
-    frame.attrs |= {"run": str(kept), "page": str(path), "endings": endings}
+    evidence, saved = table.markdown(frame, method), partial(rounded_copy, chosen, None)
+    write_export(model, saved, plan, order.folder, tokenizer, evidence=evidence)
     return frame
 
 
-def _fastest(found: Sequence[Candidate], speeds: Sequence[float]) -> int:
-    """Of those within the budget. Of several that are as fast, the one that loses least."""
-    within = [at for at, each in enumerate(found) if each.is_within]
-    least = _AS_FAST * max(speeds[at] for at in within)
-    return min(
-        (at for at in within if speeds[at] >= least), key=lambda at: found[at].scores.kl or 0
+def _rounded(model: Any, rounding: tuple[Any, ...], folder: Path) -> Any:
+    """Its weights go to a file, so that memory holds only the width that is being made."""
+    if rounding[0] is None:  # kernels change how a weight is laid out, so it must share none
+        return copy.deepcopy(model)
+    map_rounded_weights(rounded := rounded_copy(model, *rounding), folder)
+    return rounded
+
+
+def _write_page(
+    frame: pd.DataFrame,
+    model: Any,
+    order: Order,
+    method: str,
+    prompts: Sequence[torch.Tensor],
+    answers: list[list[race.Answer]],
+    tokenizer: Any,
+) -> None:
+    from sparsecal._report.pages import shipping_page  # late, since it needs the plots extra
+
+    pairs = list(zip(*answers, strict=True))
+    frame.attrs["endings"] = endings = table.endings(pairs, race.ANSWER_TOKENS)
+    shown = zip((race.text_of(each[0].tolist(), tokenizer) for each in prompts), pairs, strict=True)
+    page = shipping_page(model.name_or_path, frame, method, order.budget, shown, endings)
+    write_bytes(Path(frame.attrs["page"]), page.encode())
+
+
+def _with_own_replies(model: Any, parts: Parts, tokenizer: Any, path: Path) -> Parts:
+    """Each prompt with the model's greedy reply, which the file at `path` keeps for later calls."""
+    prompts = [own for part in parts for own in part]
+    key, replies = data.digest(prompts), None
+    with suppress(OSError, ValueError, LookupError, TypeError):  # they are made again
+        replies = json.loads(path.read_bytes())[key]
+    if replies is None:
+        note(f"the original writes its own replies to {len(prompts)} prompts")
+        ids = [own["input_ids"] for own in prompts]
+        written = race.replies_of(model, ids, tokenizer, data.OWN_REPLY_TOKENS, progress)
+        write_json(path, {key: (replies := [reply for reply, _ in written])})
+    whole = (
+        {name: torch.cat([each, each.new_tensor([reply])], 1) for name, each in own.items()}
+        for own, reply in zip(prompts, replies, strict=True)
     )
-
-
-def _weights(width: str) -> Weights | None:
-    return None if width == UNROUNDED else cast(Weights, width)
+    return Parts(*(list(islice(whole, len(part))) for part in parts))
 
 
 def _checked(model: Any) -> Any:
     require_dense(exportable(model), "ship")
     if not is_causal_language_model(model):
         raise InputError(f"ship needs a causal language model, not {type(model).__name__}")
+    undo_rescaling(model)
     return model
 
 
-def _sizes(order: Order, model: Any, note: Callable[[str], None]) -> dict[str, int]:
+def _sizes(order: Order, model: Any) -> dict[str, int]:
     """The widths to try, and the bytes of each."""
     on_cpu = model.device.type == "cpu"
     widths = order.widths or (DEFAULT_WIDTHS if on_cpu else (UNROUNDED,))
     if not on_cpu and set(widths) != {UNROUNDED}:
         raise InputError("rounded weights have kernels only on the CPU: move the model there")
-    sizes = {width: size_of(model, (w := _weights(width)) and Rounding(w)) for width in widths}
+    roundings = {width: order.rounding(width) for width in widths}
+    sizes = {w: size_of(model, own[0] and Rounding(*own)) for w, own in roundings.items()}
     fitting = {width: size for width, size in sizes.items() if size <= order.max_bytes}
     large = [
         f"{width} takes {table.megabytes(sizes[width])}" for width in sizes if width not in fitting
@@ -267,21 +314,31 @@ def _name_of(model: Any, parts: Parts) -> str:
         for each in model.state_dict().values()
     ]
     facts = model.name_or_path, model.config.to_json_string(), model.dtype, model.device.type
-    key = repr((facts, weights, digest(parts.calibration)))
+    key = repr((facts, weights, data.digest(parts.calibration)))
     return hashlib.sha256(key.encode()).hexdigest()[:12]
 
 
-def _calibrated(
-    model: Any, parts: Parts, settings: Settings, folder: Path, progress: Progress
-) -> Run:
-    """It takes up a run that is in the folder, finished or not, and refuses one of other data."""
-    if (folder / STATE).exists() and (earlier := load_run(folder)).settings.finished:
-        if earlier.settings.recipe.tokens != settings.recipe.tokens:
-            raise InputError(f"{folder} holds a run of another model or data: choose another")
-        return earlier
-    batches = [{"input_ids": each["input_ids"], "use_cache": False} for each in parts.calibration]
-    options: dict[str, Any] = {"overwrite": False, "resume": folder.is_dir(), "distributed": False}
-    with widening(model):
+def _finished_run(folder: Path, name: str) -> Run | None:
+    if not (folder / STATE).exists():
+        return None
+    if (earlier := load_run(folder)).settings.recipe.tokens != name:
+        raise InputError(f"{folder} holds a run of another model or data: choose another")
+    return earlier if earlier.settings.finished else None
+
+
+def _calibrated(model: Any, parts: Parts, named: str, name: str, folder: Path) -> Run:
+    """It takes up any unfinished run in the folder."""
+    settings = Settings(
+        _CALIBRATED_AT, data=named, allocate="sensitivity", recipe=Recipe(tokens=name)
+    )
+    batches = list(map(data.to_calibrate, parts.calibration))
+    options: dict[str, Any] = {
+        "overwrite": False,
+        "resume": True,
+        "distributed": False,
+        "is_brief": True,
+    }
+    with activations_spilled(model, folder):
         return calibrate_run(model, batches, settings, output=folder, progress=progress, **options)
 
 

@@ -1,11 +1,14 @@
 """Writes a model with its plan as a folder that transformers loads, and tries that folder."""
 
+import gc
 import re
 import shutil
 from bisect import bisect_right
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -15,9 +18,10 @@ from sparsecal._engine.folder import Stored, header_of, write_description
 from sparsecal._errors import InputError, is_a, warn
 from sparsecal._hf.auto import opens_as_causal
 from sparsecal._hf.calls import example_for, keeping_weights, undo_rescaling
-from sparsecal._hf.config import add_companions, options_in, update_config_file
+from sparsecal._hf.config import options_in, update_config_file
 from sparsecal._hf.describe import Reader
 from sparsecal._hf.loaded import dense_copy, make_sparse, own_masks, plan_in
+from sparsecal._hf.origin import Origin
 from sparsecal._hf.rounding import rounded_copy, state_size
 from sparsecal._masking.resolve import PlanSource, resolve_plan
 from sparsecal._model.batches import evaluating, forward
@@ -29,6 +33,7 @@ from sparsecal._model.wrappers import unwrap
 from sparsecal._run.exports import MANIFEST, check_destination, checksum
 from sparsecal._run.files import PathLike, as_path
 from sparsecal._run.layers import Patterns
+from sparsecal._run.plan import Plan
 from sparsecal._shipping.card import card, hub_id
 from sparsecal._shipping.staging import staged
 from sparsecal._widths import Weights, check_weights
@@ -67,25 +72,26 @@ def export_hf(
     check_weights(weights, unrounded)
     check_shard_size(max_shard_size)
     check_destination(folder := as_path(folder), overwrite)
-    write_export(model, result, folder, weights, unrounded, tokenizer, max_shard_size)
+    original = exportable(model)
+    undo_rescaling(original)
+    plan = resolve_plan(result, find_sites(original))
+    rounded = partial(rounded_copy, dense_copy(original), weights, unrounded, plan)
+    write_export(original, rounded, plan, folder, tokenizer, max_shard_size)
     return folder
 
 
 def write_export(
-    model: nn.Module,
-    result: PlanSource,
+    original: Any,
+    rounded: Callable[[], Any],
+    plan: Plan,
     folder: Path,
-    weights: Weights | None,
-    unrounded: Patterns,
     tokenizer: Any,
     max_shard_size: int | str = DEFAULT_SHARD_SIZE,
     evidence: str = "",
 ) -> None:
-    """`export_hf` after its checks. `evidence` is a further part of the card."""
-    original = exportable(model)
-    undo_rescaling(original)
-    plan = resolve_plan(result, find_sites(original))
-    saved = rounded_copy(dense_copy(original), weights, unrounded, plan)
+    """`rounded` makes the copy to save. `evidence` is a further part of the card."""
+    _check_range(original, plan)
+    saved, origin = rounded(), Origin.of(original)
     for holder, key in ((saved, "hf_quantizer"), (saved.config, "quantization_config")):
         vars(holder).pop(key, None)  # a pickle of release 3060e90 has them
     vars(saved.config).pop("auto_map", None)
@@ -94,7 +100,7 @@ def write_export(
     with staged(folder) as staging:
         if tokenizer is not None:
             tokenizer.save_pretrained(staging)
-        add_companions(original.name_or_path, staging)
+        origin.add_companions(staging)
         if not any([*staging.glob("tokenizer*"), *staging.glob("*processor_config.json")]):
             warn("no tokenizer was found for the model, so the folder has none: pass tokenizer=")
         # Under the modules' own names, by which the engine finds its arrays.
@@ -102,8 +108,20 @@ def write_export(
         _seal(staging, saved, original)
         with suppress(NotCoveredError):  # the card says why
             _describe_for_engine(staging, saved)
-        (staging / "README.md").write_text(card(original, saved, plan) + evidence, "utf-8")
-        try_folder(staging, saved)
+        (staging / "README.md").write_text(card(original, origin, saved, plan) + evidence, "utf-8")
+        expected = _expected_of(saved)
+        del saved
+        gc.collect()  # makes room for the next copy: a model and its hooks refer to each other
+        _try_folder(staging, expected)
+
+
+def _check_range(model: Any, plan: Plan) -> None:
+    largest = max(plan.rules, key=lambda rule: rule.max_value or 0)
+    if model.dtype == torch.float16 and (largest.max_value or 0) > torch.finfo(torch.float16).max:
+        raise InputError(
+            f"the inputs of {largest.layer.name} reach {largest.max_value:.3g}, which overflows "
+            "fp16: export in bf16 or fp32"
+        )
 
 
 def check_shard_size(size: int | str) -> None:
@@ -163,29 +181,48 @@ def _output(model: Any) -> torch.Tensor:
     if example is None:
         raise NotImplementedError(f"no {model.main_input_name} can be made up")
     with keeping_weights(model), evaluating(model):
-        return main_output(forward(model, example)).float().cpu()
+        output = main_output(forward(model, example)).float().cpu()
+    return output.masked_fill(
+        output <= torch.finfo(model.dtype).min, 0
+    )  # a token that it rules out
 
 
-def try_folder(folder: Path, model: Any) -> None:
-    """`model` is the sparse model that was saved there."""
+class _Expected(NamedTuple):
+    """What the model that was saved is, and does."""
+
+    kind: type
+    is_causal: bool
+    plan: Plan
+    output: torch.Tensor | None
+
+
+def _expected_of(model: Any) -> _Expected:
+    try:
+        output = _output(model)
+    except InputError:
+        raise
+    except Exception as error:  # it needs an input that only its user has
+        warn(f"the folder is not tried in a forward pass: {error}")
+        output = None
+    if output is not None and not output.isfinite().all():
+        cure = ", whose range it overflows: use bf16 or fp32" * (model.dtype == torch.float16)
+        raise InputError(
+            f"this {type(model).__name__} gives NaN or infinity in {model.dtype}{cure}"
+        )
+    return _Expected(type(model), opens_as_causal(model), plan_in(model), output)
+
+
+def _try_folder(folder: Path, expected: _Expected) -> None:
     from transformers import AutoModelForCausalLM
 
     from sparsecal._hf.loading import open_export
 
-    name = type(model).__name__
+    refusal, output = f"this {expected.kind.__name__} cannot be exported", expected.output
     try:
-        loaded = open_export(folder, kind=AutoModelForCausalLM if opens_as_causal(model) else None)
+        loaded = open_export(folder, kind=AutoModelForCausalLM if expected.is_causal else None)
     except InputError as error:
-        cause = str(error).replace(str(folder), "its folder")
-        raise InputError(f"this {name} cannot be exported: {cause}") from error
-    if type(loaded) is type(model) and plan_in(loaded) != plan_in(model):
-        raise InputError(f"this {name} cannot be exported: its thresholds do not load again")
-    try:
-        expected = _output(model)
-    except InputError:
-        raise
-    except Exception as error:  # it needs an input that only its user has
-        warn(f"the folder loads, but was not tried in a forward pass: {error}")
-        return
-    if (_output(loaded) - expected).norm() > _TOLERANCE * expected.norm():
-        raise InputError(f"this {name} cannot be exported: it gives other outputs once loaded")
+        raise InputError(f"{refusal}: {str(error).replace(str(folder), 'its folder')}") from error
+    if type(loaded) is expected.kind and plan_in(loaded) != expected.plan:
+        raise InputError(f"{refusal}: its thresholds do not load again")
+    if output is not None and not (_output(loaded) - output).norm() <= _TOLERANCE * output.norm():
+        raise InputError(f"{refusal}: it gives other outputs once loaded")

@@ -124,8 +124,12 @@ def calibrate_run(
     loss: Loss | None = None,
     progress: Progress = silent,
     strict: bool = False,
+    is_brief: bool = False,
 ) -> Run:
-    """`calibrate`, with a progress display. If `strict`, a run that writes nothing is an error."""
+    """`calibrate`, with a progress display. If `strict`, a run that writes nothing is an error.
+
+    A brief one leaves out the trial of the gradients, and the first of the two refining passes.
+    """
     rank, ranks = rank_and_size() if distributed else (0, 1)
     check_request(settings, overwrite=overwrite, resume=resume, loss=loss)
     settings = _completed(settings, ranks)
@@ -145,7 +149,8 @@ def calibrate_run(
             "allocate and correct need the whole model on each rank, not FSDP's shards"
         )
     job = Job(model, batches, sites, skipped, settings.simulate, progress, rank, ranks)
-    check_method(job, settings, loss)
+    if not is_brief:
+        check_method(job, settings, loss)
     writer = None if output is None else Writer(output, overwrite, rank, ranks)
 
     # Until the last stage is done, the files hold plain counts of the dense model, and say so.
@@ -157,7 +162,9 @@ def calibrate_run(
         run = finished = stream.resume() if resume else None
         if run is None:
             with evaluating(model):
-                run = _improve(job, _count(job, stream), settings, loss, stream.recorder.steps)
+                run = _improve(
+                    job, _count(job, stream), settings, loss, stream.recorder.steps, is_brief
+                )
         if rank > 0:
             stream.close()
         job.gather(None)  # rank 0 deletes the ranks' shares, so they must have stopped writing
@@ -201,7 +208,9 @@ def _count(job: Job, stream: DrivenStream) -> Run:
     return run
 
 
-def _improve(job: Job, run: Run, settings: Settings, loss: Loss | None, own_batches: int) -> Run:
+def _improve(
+    job: Job, run: Run, settings: Settings, loss: Loss | None, own_batches: int, is_brief: bool
+) -> Run:
     def as_wanted(run: Run) -> Run:
         done = replace(settings, steps=run.settings.steps)
         return Run(run.records, done, run.history.frozen())
@@ -210,7 +219,7 @@ def _improve(job: Job, run: Run, settings: Settings, loss: Loss | None, own_batc
     if settings.allocate == "sensitivity":
         with torch.inference_mode(False), torch.no_grad():
             run = allocate_or_not(job, run, loss, own_batches)
-    if settings.refine:
+    if settings.refine and not is_brief:
         run = recount(job, run)
     if settings.correct:
         with torch.inference_mode(False), torch.no_grad():

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -45,6 +46,21 @@ class _Sums(NamedTuple):
     joint_harm: float  # the square of the sum of those changes
 
 
+class _Meeting(torch.autograd.Function):
+    """Calls `meet(kept, gradient)` at x. Unlike a hook, it lets a caller move `kept` to disk."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, kept: Tensor, meet: Callable[..., None]) -> Tensor:
+        context.save_for_backward(kept)
+        context.meet = meet
+        return x.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        context.meet(context.saved_tensors[0].float(), gradient.float())
+        return gradient, None, None
+
+
 class _Probe(Visitor):
     """Weighs what a mask drops against the gradient there. Unless it `masks`, it only looks.
 
@@ -63,11 +79,9 @@ class _Probe(Visitor):
         # Adding the anchor, a zero that requires grad, gives q, k and v separate gradients.
         masked = self.mask.before(x, rows)
         own, dropped = (masked if self.masks else x) + self.anchor, (x - masked).detach()
-        if own.requires_grad:
-            own.register_hook(lambda gradient: self._add(dropped.float(), rows, gradient.float()))
-        return own
+        return _Meeting.apply(own, dropped, partial(self._add, rows))
 
-    def _add(self, dropped: Tensor, rows: Rows, gradient: Tensor) -> None:
+    def _add(self, rows: Rows, dropped: Tensor, gradient: Tensor) -> None:
         change, energy = (torch.linalg.vecdot(dropped, each) for each in (gradient, dropped))
         if not self.masks and rows.dense is not None and change.dim() == 2:
             # What a mask does to a token that all later ones attend to is largely luck, and a dense

@@ -4,7 +4,7 @@ import sys
 LOGS_UNDER_A_BAR = """
 import logging
 from sparsecal import _cli
-from sparsecal._cli.console import progress
+from sparsecal._progress import progress
 
 def command(_):
     for _ in progress([1], "bar"):

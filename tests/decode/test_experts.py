@@ -28,7 +28,7 @@ pytestmark = pytest.mark.usefixtures("no_gradients")
 
 def rows_of(experts, product, expert):
     """fp32 [rows for each input, inputs, outputs]"""
-    rows, scales = (getattr(experts, name)[expert] for name in experts.names(product))
+    rows, scales = (getattr(experts, name)[expert] for name in experts.names(product)[:2])
     found = weights_of(rows, scales, torch.arange(len(scales)))
     return found.unflatten(0, (-1, experts.features[product][0]))
 

@@ -1,0 +1,37 @@
+"""One file of a folder or of a Hub repository, with the Hub's own reason if it cannot be had."""
+
+from pathlib import Path
+
+from sparsecal._errors import InputError
+
+
+class HubError(InputError):
+    """The Hub did not say whether there is such a file."""
+
+
+def may_be_id(name: object) -> bool:
+    """A name that begins with a folder of this machine is a path, if perhaps a mistyped one."""
+    parts = Path(name).parts if isinstance(name, str) else ()
+    return len(parts) == 2 and not Path(parts[0]).exists()
+
+
+def hub_file(name: str, file: str, commit: str | None = None, offline: bool = False) -> Path | None:
+    """Its local path, or None if there is no such file or repository."""
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache  # slow to import
+
+    if Path(name).is_dir():
+        return Path(name, file) if Path(name, file).is_file() else None
+    try:
+        if commit and (known := try_to_load_from_cache(name, file, revision=commit)):
+            return Path(known) if isinstance(known, str) else None  # or it is known to be missing
+        return Path(hf_hub_download(name, file, revision=commit, local_files_only=offline))
+    except Exception as error:  # the client's own, its HTTP library's, or the disk's
+        missing = errors.RemoteEntryNotFoundError, errors.RepositoryNotFoundError
+        is_missing = isinstance(error, (*missing, errors.HFValidationError))
+        if is_missing and not isinstance(error, errors.GatedRepoError):
+            return None
+        has_cause = isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__
+        reason = " ".join(str(has_cause or error).split())[:400]
+        raise HubError(
+            f"{name} is no folder here, and the Hub does not give it: {reason}"
+        ) from error

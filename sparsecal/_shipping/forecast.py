@@ -1,0 +1,131 @@
+"""What `ship` will need, before it starts: memory, disk and time.
+
+The constants are fitted to the runs in docs/measurements.md.
+"""
+
+import shutil
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+from sparsecal._errors import InputError
+from sparsecal._hf.rounding import size_of
+from sparsecal._machine import free_memory
+from sparsecal._model.batches import evaluating, forward
+from sparsecal._report.candidates import megabytes
+from sparsecal._run.files import nearest_existing
+from sparsecal._shipping.parts import (
+    OWN_REPLY_TOKENS,
+    Parts,
+    lacks_reply,
+    length_of,
+    scored_count,
+    to_calibrate,
+)
+
+_SPARE_BYTES = 300e6  # the kernels, and what the allocator keeps
+_COPIES_OF_LOGITS = 6  # in fp32, while a gradient is taken
+_CALIBRATION_PASSES = 8.0  # as plain passes: counting, gradients, the check and refining
+_SCORING_COST = 1.15  # of a masked pass that counts its zeros, against a plain one
+# Rounding, timing, answering and writing take as long as a plain pass over this many tokens.
+_OTHER_TOKENS, _TOKENS_A_WIDTH = 5000, 1700
+_STEP_TOKENS = 32  # and one step of a batch of replies, as long as this many
+_TRIAL_TOKENS = 256
+
+
+class Needs(NamedTuple):
+    """In bytes, beside what the process holds already."""
+
+    working: float  # at any stage
+    scoring: float  # beside one width's weights
+    logits: float  # on disk
+
+    def memory(self, size: float) -> float:
+        return _SPARE_BYTES + max(self.working, self.scoring + size)
+
+
+def needs_of(model: Any, parts: Parts) -> Needs:
+    config, itemsize = model.config.get_text_config(), model.dtype.itemsize
+    vocabulary, width = model.get_input_embeddings().weight.shape
+    heads = getattr(config, "num_attention_heads", 1)
+    shared = (getattr(config, "num_key_value_heads", None) or heads) / heads
+    cached = 2 * getattr(config, "num_hidden_layers", 1) * width * shared * itemsize  # a token
+    scored = [*parts.search, *parts.confirmation]
+    longest = max(map(length_of, scored)) + OWN_REPLY_TOKENS * lacks_reply(scored[0])
+    calibrated = max(length_of(to_calibrate(own)) for own in parts.calibration)
+    counts = [scored_count(model, own) for own in scored]
+    return Needs(
+        _COPIES_OF_LOGITS * 4 * vocabulary * calibrated,
+        longest * (2 * cached + 64 * width) + 4 * vocabulary * (max(counts) + 4 * 128),
+        sum(counts) * vocabulary * itemsize,
+    )
+
+
+def what_fits(needs: Needs, sizes: Mapping[str, int], kept: Path) -> dict[str, int]:
+    """The widths that this machine has room to try, or an error if there is none."""
+    memory, disk = free_memory(), shutil.disk_usage(nearest_existing(kept)).free
+    fitting = {width: size for width, size in sizes.items() if needs.memory(size) <= memory}
+    if not fitting:
+        width = min(sizes, key=sizes.__getitem__)
+        raise InputError(
+            f"ship needs about {megabytes(needs.memory(sizes[width]))} more memory, even for "
+            f"{width}, and {megabytes(memory)} is free: close other programs, or give shorter chats"
+        )
+    if (needed := needs.logits + sum(fitting.values()) + max(fitting.values())) > disk:
+        raise InputError(
+            f"ship needs about {megabytes(needed)} of disk at {kept}, and {megabytes(disk)} is "
+            "free: try fewer --weights, or keep the --run elsewhere"
+        )
+    return fitting
+
+
+class Forecast(NamedTuple):
+    seconds: float
+    memory: float  # the peak of the process's own, in bytes
+    original: int  # the bytes of the original's weights, which are mapped from their files
+
+    def __str__(self) -> str:
+        minutes = self.seconds / 60
+        span = f"{minutes:.0f} min" if minutes >= 2 else f"{self.seconds:.0f} s"
+        said = f"this should take about {span} and {megabytes(self.memory)} of memory"
+        if self.memory + self.original > _own_memory() + free_memory():
+            said += ". It will take longer if the original's files do not stay cached beside that"
+        return said
+
+
+def _own_memory() -> int:
+    """Linux tells mapped files apart. Elsewhere they count too."""
+    held = psutil.Process().memory_info()
+    return held.rss - getattr(held, "shared", 0)
+
+
+def forecast(
+    model: Any, parts: Parts, needs: Needs, sizes: Mapping[str, int], is_calibrated: bool
+) -> Forecast:
+    """From one timed pass. Scores that an earlier call has kept make the real time shorter."""
+    memory = _own_memory() + needs.memory(max(sizes.values()))
+    batches = list(map(to_calibrate, parts.calibration))
+    ids = sorted(batches, key=length_of)[len(batches) // 2]["input_ids"][:, :_TRIAL_TOKENS]
+    with evaluating(model):
+        for own in (ids[:, :8], ids):  # the first compiles, and reads the weights from disk
+            start = time.perf_counter()
+            forward(model, {"input_ids": own, "use_cache": False})[0].flatten()[0].item()
+    seconds_a_token = (time.perf_counter() - start) / ids.numel()
+
+    scored = [sum(scored_count(model, own) for own in part) for part in parts]
+    is_asking = lacks_reply(parts.search[0])
+    whole = [
+        sum(map(length_of, part)) + n * is_asking for part, n in zip(parts, scored, strict=True)
+    ]
+    calibrated = sum(map(length_of, batches)) + scored[0] * is_asking
+    # Of several widths, one is searched for sure. The others are often over the budget at once.
+    searches, widths = (1.5, 2) if len(sizes) > 1 else (1, 1)
+    masked = widths * whole[1] + searches * (whole[1] + scored[1] + whole[2])
+    tokens = _SCORING_COST * masked + whole[1] + whole[2] + _OTHER_TOKENS + widths * _TOKENS_A_WIDTH
+    if not is_calibrated:
+        tokens += _CALIBRATION_PASSES * calibrated
+        tokens += is_asking * (sum(whole) + _STEP_TOKENS * OWN_REPLY_TOKENS * sum(whole) / 2048)
+    return Forecast(tokens * seconds_a_token, memory, size_of(model))

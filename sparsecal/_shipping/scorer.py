@@ -1,0 +1,103 @@
+"""Scores a width at several sparsities in one pass, and keeps the scores with the run."""
+
+import copy
+import json
+from collections.abc import Sequence as Many
+from contextlib import suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sparsecal import __version__
+from sparsecal._hf.calls import causal_output
+from sparsecal._hf.families import family_of
+from sparsecal._masking.resolve import Masking
+from sparsecal._masking.sums import ScoreSums
+from sparsecal._model.batches import Progress, evaluating, replay_of
+from sparsecal._model.hooks import Hooks
+from sparsecal._model.outputs import scored_tokens
+from sparsecal._model.scopes import as_if_decoded
+from sparsecal._model.sites import find_sites
+from sparsecal._model.tokens import Tokens
+from sparsecal._model.transformers import cache_in, parameter_names
+from sparsecal._run.files import write_json
+from sparsecal._run.plan import PROMPT, Plan, make_plan
+from sparsecal._run.run import Run
+from sparsecal._run.scores import Evaluation
+from sparsecal._shipping.parts import Parts, Sequence, digest
+from sparsecal._shipping.spill import Spill, Spilled
+
+_KEPT_SCORES = "scores_of_ship.json"
+
+
+def _logits(model: Any, ids: Tensor, kept: Tensor, cache: Any = None) -> Tensor:
+    """[kept tokens, vocabulary]. `kept` is [1, tokens]."""
+    places, options = kept[0].nonzero()[:, 0].to(model.device), {"use_cache": cache is not None}
+    if cache is not None:  # a layer replaces its tensors as it grows, so a copy may share them
+        options[causal_output()[1]] = twin = copy.copy(cache)
+        twin.layers = list(map(copy.copy, cache.layers))
+    if "logits_to_keep" in parameter_names(model):
+        return model(ids.to(model.device), logits_to_keep=places, **options).logits[0]
+    return model(ids.to(model.device), **options).logits[0, places]
+
+
+class Scorer:
+    def __init__(self, original: Any, run: Run, folder: Path, parts: Parts, progress: Progress):
+        self._original, self._run, self._parts, self._progress = original, run, parts, progress
+        self._spill, self._path = Spill(folder), folder / _KEPT_SCORES
+        self._dense: dict[int, Spilled] = {}  # the original's logits, by the id of their sequence
+        self._kept: dict[str, Evaluation] = {}
+        with suppress(OSError, ValueError, TypeError, AttributeError):  # they are made again
+            stored = json.loads(self._path.read_bytes())
+            self._kept = {key: Evaluation(**each) for key, each in stored.items()}
+
+    def plan(self, target: float) -> Plan:
+        return make_plan(self._run.with_sparsity(target), dense_prefix=PROMPT)
+
+    def scores(self, model: Any, name: str, part: str, targets: Many[float]) -> list[Evaluation]:
+        """`name` says how the model is rounded. No score is worked out twice."""
+        sequences = getattr(self._parts, part)
+        keys = {target: f"{__version__} {digest(sequences)} {name} {target}" for target in targets}
+        if new := [target for target in keys if keys[target] not in self._kept]:
+            doing = "searching" if part == "search" else "confirming"
+            label = f"{doing}: {name} at {' and '.join(f'{each:.2f}' for each in new)}"
+            for target, scores in zip(new, self._pass(model, new, sequences, label), strict=True):
+                self._kept[keys[target]] = replace(scores, layer_sparsity={})
+            with suppress(ValueError):  # JSON has no place for a score that is not finite
+                write_json(self._path, {key: asdict(each) for key, each in self._kept.items()})
+        return [self._kept[keys[target]] for target in targets]
+
+    def _pass(
+        self, model: Any, targets: list[float], sequences: list[Sequence], label: str
+    ) -> list[Evaluation]:
+        sites, counting = find_sites(model), Tokens(model, PROMPT)
+        maskings = [Masking.of(self.plan(target), sites) for target in targets]
+        all_sums = [ScoreSums(masking.masks, sites) for masking in maskings]
+        with evaluating(model), evaluating(self._original):
+            for sequence in self._progress(sequences, label):
+                ids, (decoded, counted) = sequence["input_ids"], replay_of(model, sequence)
+                scored: Any = scored_tokens(model, sequence, torch.empty(*ids.shape, 0)).among(
+                    counted
+                )
+                if id(sequence) not in self._dense:
+                    logits = _logits(self._original, ids, scored.kept).cpu().contiguous()
+                    self._dense[id(sequence)] = self._spill.put(logits)
+                dense = self._dense[id(sequence)].read().to(model.device)
+                # The prompt is dense at every sparsity, so it is passed once, into a cache.
+                start, cache = int(scored.kept[0].int().argmax()) if family_of(model) else 0, None
+                if start:
+                    prompt = ids[:, :start].to(model.device)
+                    cache = cache_in(model(prompt, use_cache=True, logits_to_keep=1))
+                counting.only = kept = scored.kept[:, start:].to(model.device)
+                for masking, sums in zip(maskings, all_sums, strict=True):
+                    with (
+                        masking.applied(model),
+                        Hooks(counting, sums.counters),
+                        as_if_decoded(decoded[:, start:]),
+                    ):
+                        sparse = _logits(model, ids[:, start:], kept, cache)
+                    sums.add_sequence(dense, sparse, scored.targets[scored.kept].to(model.device))
+        return [sums.evaluation(None) for sums in all_sums]
