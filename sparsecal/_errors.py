@@ -32,6 +32,11 @@ def name_some(names: Iterable[str], most: int = 4) -> str:
     return ", ".join(names[:most]) + rest
 
 
+def printable(text: str) -> str:
+    """The text with control characters spelled out, so that no terminal or file obeys them."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or name the extra that brings it."""
     try:

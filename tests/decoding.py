@@ -53,6 +53,7 @@ FAMILIES |= {
     "phi4, with part of each head turned": ("phi3", {"rope_parameters": PARTIAL}),
     "olmo2": ("olmo2", {}),
     "granite": ("granite", SCALES | {"attention_multiplier": 0.1, "mlp_bias": True}),
+    "granite with experts": ("granitemoe", SCALES | {"attention_multiplier": 0.1}),
     "qwen3 with experts": ("qwen_moe", SLIDING | {"num_experts": 8, "num_experts_per_tok": 3}),
     "qwen3 with one plain block": ("qwen_moe", {"mlp_only_layers": [0], "norm_topk_prob": True}),
     "mixtral": ("mixtral", {"sliding_window": 40}),

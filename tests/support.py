@@ -38,6 +38,7 @@ _FAMILIES = {
     "gemma2": ("Gemma2ForCausalLM", _DECODER | {"sliding_window": 4}),
     "olmo2": ("Olmo2ForCausalLM", _DECODER),
     "granite": ("GraniteForCausalLM", _DECODER),
+    "granitemoe": ("GraniteMoeForCausalLM", _EXPERTS),
     "olmoe": ("OlmoeForCausalLM", _DECODER | {"num_experts": 4, "num_experts_per_tok": 2}),
     "phi3": ("Phi3ForCausalLM", _DECODER),
     "gpt2": ("GPT2LMHeadModel", _SIZES),

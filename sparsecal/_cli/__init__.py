@@ -16,7 +16,7 @@ import typer
 from typer.core import TyperGroup
 
 from sparsecal import __version__
-from sparsecal._cli import evaluate, export, generate, run, show
+from sparsecal._cli import evaluate, export, generate, run, serve, show
 from sparsecal._cli.console import TRACEBACK_VARIABLE, explain
 from sparsecal._errors import InputError, SparsecalWarning
 from sparsecal._machine import cpu_quota
@@ -96,6 +96,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "sweep": evaluate.sweep,
     "report": show.report,
     "ship": export.ship,
+    "serve": serve.serve,
     "generate": generate.generate,
     "export": export.export,
 }

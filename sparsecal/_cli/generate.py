@@ -1,7 +1,11 @@
 """sparsecal generate"""
 
+import io
 import math
+import time
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -15,6 +19,7 @@ from sparsecal._cli.inputs import (
     open_run,
 )
 from sparsecal._data import encode_prompt
+from sparsecal._data.template import check_prompt
 from sparsecal._errors import InputError
 from sparsecal._run.exports import is_export
 
@@ -22,6 +27,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from sparsecal._hf.checkpoint import Checkpoint
+    from sparsecal._serve.model import Model
 
 _WARMING = 9  # tokens of a prompt, which take the kernels that a longer one takes
 
@@ -32,14 +38,71 @@ def _encode(
     from sparsecal._model.transformers import context_of
 
     ids = encode_prompt(checkpoint.tokenizer, prompt, chat=chat, options=options)
+    return _checked(ids, new_tokens, context_of(checkpoint.config))
+
+
+def _checked(ids: list[int], new_tokens: int, context: int) -> list[int]:
     if not ids:
         raise InputError("the prompt has no tokens")
-    if (limit := context_of(checkpoint.config)) < len(ids) + new_tokens:
+    if context < len(ids) + new_tokens:
         raise InputError(
-            f"{len(ids)} tokens of prompt and {new_tokens} new ones are more than "
-            f"{checkpoint.name} allows ({limit})"
+            f"{len(ids)} tokens of prompt and {new_tokens} new ones are more than the model "
+            f"allows ({context})"
         )
     return ids
+
+
+def _for_the_engine(folder: Path, device: str | None) -> "Model | None":
+    """None if transformers must run it: as for another family, or for floats, which a GPU takes."""
+    from sparsecal._engine.decoder import NotCoveredError
+    from sparsecal._serve.model import open_model
+    from sparsecal._serve.text import json_in
+
+    options = json_in(folder / "config.json").get("quantization_config") or {}
+    with suppress(NotCoveredError):
+        if (options.get("weights") or device) and not (model := open_model(folder)).ignored:
+            return model
+    return None
+
+
+def _encode_for(
+    model: "Model", prompt: str, chat: bool, options: Any, new_tokens: int
+) -> list[int]:
+    check_prompt(prompt)
+    text, turn = model.text, [{"role": "user", "content": prompt}]
+    ids = text.encode(text.render(turn, None, options)) if chat else text.encode_opening(prompt)
+    return _checked(ids, new_tokens, model.engine.decoder.context)
+
+
+def _by_the_engine(
+    model: "Model", ids: list[int], sampling: Any, most: int, prompt: str, chat: bool, json: bool
+) -> dict[str, Any]:
+    from sparsecal._serve.answer import Answer, Question
+
+    engine, cache, text = model.engine, model.engine.new_cache(), ""
+    answer = Answer(model, Question(ids, sampling, most, model.stops, continues_text=not chat))
+    engine.warm_up()
+    show = partial(print, end="", flush=True, file=io.StringIO() if json else None)
+    show("" if chat else prompt)
+    start, logits = time.perf_counter(), engine.prefill(ids, cache)
+    first = time.perf_counter()
+    with engine.counting_zeros() as tallies:
+        while not (piece := answer.add(logits)).finish:
+            text += piece.text
+            show(piece.text)
+            logits = engine.step(answer.tokens[-1], cache)
+    show(piece.text + "\n")
+    (skipped, weights), steps = tallies.sum(0).tolist(), len(answer.tokens) - 1
+    return {
+        "prompt": prompt,
+        "text": text + piece.text,
+        "tokens": steps + 1,
+        "tokens_per_second": steps / (time.perf_counter() - first) if steps else None,
+        "seconds_to_first_token": first - start,
+        "sparsity": skipped / (weights or 1) if steps else None,
+        "path": "fused step",
+        "reason": "the engine runs this folder by itself",
+    }
 
 
 def _require_causal(model: Any, name: str) -> None:
@@ -110,6 +173,16 @@ def generate(
         checkpoint = open_checkpoint(result, model, loading.trust_remote_code)
     elif sparsity is not None or model or loading.max_memory or masking != o.Masking():
         raise InputError(f"{run} is an export: its model and its plan cannot be changed")
+    elif (
+        not (dense or rounding.weights)
+        and (loading.dtype, loading.device or "cpu") == ("auto", "cpu")
+        and (served := _for_the_engine(run, loading.device))
+    ):
+        ids = _encode_for(served, prompt, chat, chat_template_kwargs, max_new_tokens)
+        sampling = served.sampling(temperature=temperature, seed=seed)
+        figures = _by_the_engine(served, ids, sampling, max_new_tokens, prompt, chat, json)
+        (print_json if json else _print_figures)(figures)
+        return
     else:
         result, checkpoint = None, open_export_checkpoint(run)
     prompt_ids = _encode(checkpoint, prompt, chat, chat_template_kwargs, max_new_tokens)

@@ -11,8 +11,7 @@ from typer import Argument, Option
 from sparsecal._cli import options as o
 from sparsecal._cli.console import print_json, print_table
 from sparsecal._cli.inputs import check_output, open_run_or_export
-from sparsecal._errors import InputError, require
-from sparsecal._report.tables import printable
+from sparsecal._errors import InputError, printable, require
 from sparsecal._run.files import STATE, rank_folders, write_bytes
 from sparsecal._run.run import Run
 from sparsecal._run.summary import concerns, summary, to_frame

@@ -24,6 +24,13 @@ _CLOCK = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _GENERATION_TAG = re.compile(r"\{%-?\s*generation\s*-?%\}")
 
 
+def check_prompt(prompt: str) -> None:
+    try:
+        prompt.encode()
+    except UnicodeEncodeError:
+        raise InputError("the prompt is not valid UTF-8") from None
+
+
 def encode_prompt(
     tokenizer: Any, prompt: str, *, chat: bool = False, options: dict[str, Any] | None = None
 ) -> list[int]:
@@ -35,10 +42,7 @@ def encode_prompt(
         chat: Put it in the chat template as a user's turn, ready for the reply.
         options: Further variables for that template.
     """
-    try:
-        prompt.encode()
-    except UnicodeEncodeError:
-        raise InputError("the prompt is not valid UTF-8") from None
+    check_prompt(prompt)
     template = Template(tokenizer, options)
     if not chat:
         return template.implied_bos + tokenizer(prompt, verbose=False)["input_ids"]

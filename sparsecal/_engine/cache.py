@@ -80,6 +80,27 @@ class KVCache:
         for shelf in self.shelves:
             shelf.filled += count
 
+    @property
+    def capacity(self) -> int:
+        """How many tokens its memory would hold."""
+        return max(shelf.values.shape[2] for shelf in self.shelves)
+
+    def trim(self, tokens: int) -> None:
+        """Forget all but so many first tokens. No block may have dropped any to its window."""
+        (shelf,) = self.shelves
+        assert shelf.filled == self.tokens
+        self.tokens = shelf.filled = min(tokens, self.tokens)
+
+    def copy(self, tokens: int) -> "KVCache":
+        """Of so many first tokens, as `trim` would leave them."""
+        twin, (shelf,) = (
+            KVCache(self._decoder, self._zeros, [None] * len(self._places)),
+            self.shelves,
+        )
+        size = self._decoder.head_size
+        twin.take(tokens, shelf.keys[..., :tokens].mT, shelf.values[:, :, :tokens, :size])
+        return twin
+
     def _move(self, shelf: Shelf, count: int) -> None:
         """Into new arrays, since others may still hold views of the old ones."""
         held = slice(shelf.oldest, shelf.filled)

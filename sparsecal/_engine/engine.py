@@ -1,6 +1,8 @@
 """The engine on a CPU. To trace a token, start at `Engine.step`, and go on in step.py."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -39,6 +41,7 @@ class Engine:
         scales = decoder.embedding_scale, decoder.logit_scale, decoder.logit_cap
         self._like = simd.FORMATS[decoder.dtype]
         self.has_prompt_kernel = prompt.takes(self._like)
+        self.has_experts = any(block.mlp.router for block in decoder.blocks)
         self._tables = (
             np.array([(*sizes, *scales)], ENDS),
             np.array(blocks, BLOCK),
@@ -49,7 +52,24 @@ class Engine:
         self._rope_scales = np.array([rope.scale for rope in decoder.ropes], np.float32)
 
     def new_cache(self) -> KVCache:
-        return KVCache(self.decoder, lambda shape: np.zeros(shape, self._like.dtype))
+        """It keeps every token, past a sliding window too, so that it can be trimmed."""
+        zeros, blocks = partial(np.zeros, dtype=self._like.dtype), len(self.decoder.blocks)
+        return KVCache(self.decoder, zeros, [None] * blocks)
+
+    def warm_up(self) -> None:
+        """Compile the kernels, or load them."""
+        self.step(0, self.new_cache())
+
+    @contextmanager
+    def counting_zeros(self) -> Iterator[np.ndarray]:
+        """It yields [matrices, 2], for one thread's steps: the weights skipped, and all of them."""
+        records = self._tables[2]
+        tallies, is_masked = np.zeros((len(records), 2), np.int64), records["threshold"] > 0
+        records["tally"] = (address_of(tallies) + 16 * np.arange(len(records))) * is_masked
+        try:
+            yield tallies
+        finally:
+            records["tally"] = 0
 
     def prefill(self, tokens: Sequence[int], cache: KVCache, is_last: bool = True) -> np.ndarray:
         """Add a piece of a prompt to the cache. The last one returns the fp32 logits that follow.

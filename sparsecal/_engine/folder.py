@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from isal.isal_zlib import crc32
 
 from sparsecal._engine import decoder as parts
 from sparsecal._engine.decoder import Array, Decoder, NotCoveredError
@@ -67,6 +68,9 @@ def open_engine(folder: str | Path) -> Engine:
             raise InputError(f"{folder} was written by a newer sparsecal: upgrade sparsecal")
         if stored["checksums"] != _checksums(folder):
             raise NotCoveredError(f"{folder} has been saved again since its {DESCRIPTION} was")
+        for name, checksum in stored["checksums"].items():  # which also brings the file into memory
+            if f"{crc32(np.memmap(folder / name, np.uint8, 'r')):08x}" != checksum:
+                raise InputError(f"{folder} is damaged: its weights are not those exported")
         tensors = {k: v for name in stored["checksums"] for k, v in mapped(folder / name).items()}
         return Engine(_built(stored["decoder"], tensors))
     except InputError:

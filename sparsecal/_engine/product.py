@@ -208,14 +208,16 @@ def add_packed_rows(
 
 
 MAX_TOKENS = 8
+_COUNTS = np.empty(0, np.int64)
 _PART_ROWS = 64  # a thread with fewer inputs spends more on its sums than it saves
 _SPLIT_ROWS = 2048  # with twice this many, its work is cut in two, for a faster core to take over
 _FINISH_SUMS = 16384  # fewer partial sums than this are added faster by one thread
 
 # One linear layer, as compiled code reads a `Matrix`. An address of 0 stands for None.
+# `tally` is that of two counters, for `Engine.counting_zeros`.
 MATRIX = np.dtype(
     [(name, np.int64) for name in ("rows", "scales", "bias", "learned_bias", "second_inputs")]
-    + [(name, np.int64) for name in ("row_count", "outputs", "bits", "is_by_output")]
+    + [(name, np.int64) for name in ("row_count", "outputs", "bits", "is_by_output", "tally")]
     + [(name, np.float64) for name in ("threshold", "bound", "second_threshold", "second_of_mean")]
 )
 
@@ -231,7 +233,7 @@ def fields_of(matrix: Matrix) -> tuple[int | float, ...]:
     addresses = map(address_of, (rows, scales, bias, learned_bias, second_inputs))
     # Only the prompt's product reads floats as torch stores them, [outputs, inputs].
     is_by_output = not (isinstance(rows, np.ndarray) or rows.is_contiguous())
-    return *addresses, rows.shape[0], outputs, bits, int(is_by_output), *limits
+    return *addresses, rows.shape[0], outputs, bits, int(is_by_output), 0, *limits
 
 
 @helper
@@ -240,8 +242,8 @@ def as_records(fields: tuple[Any, ...]) -> np.ndarray:
     records = np.empty(1, MATRIX)
     own = records[0]
     own.rows, own.scales, own.bias, own.learned_bias, own.second_inputs = fields[:5]
-    own.row_count, own.outputs, own.bits, own.is_by_output = fields[5:9]
-    own.threshold, own.bound, own.second_threshold, own.second_of_mean = fields[9:]
+    own.row_count, own.outputs, own.bits, own.is_by_output, own.tally = fields[5:10]
+    own.threshold, own.bound, own.second_threshold, own.second_of_mean = fields[10:]
     return records
 
 
@@ -291,6 +293,12 @@ def _sum_parts(
         masked = room[: tokens * matrix.row_count].reshape(tokens, matrix.row_count)
         mask_inputs(masked, x, matrix, dense)
         count = list_kept(kept, masked)
+        if matrix.tally and not part:
+            tally, firsts = carray(simd.pointer(matrix.tally, _COUNTS), 2), count
+            while firsts and kept[firsts - 1] >= inputs:
+                firsts -= 1
+            tally[0] += (inputs - firsts) * matrix.outputs
+            tally[1] += inputs * matrix.outputs
         share = kept[count * part // parts : count * (part + 1) // parts]
         row_size = row_bytes(width, matrix.bits) if matrix.bits else matrix.outputs
         starts, values = schedule(share, masked, row_size)

@@ -197,6 +197,8 @@ def _score_experts(
 
 @helper(error_model="numpy")
 def _route(
+    begin: int,
+    end: int,
     chosen: np.ndarray,
     shares: np.ndarray,
     x: np.ndarray,
@@ -204,18 +206,19 @@ def _route(
     like: np.ndarray,
     team: np.ndarray,
 ) -> None:
-    """Choose a token's experts by the highest scores, and give each its share of the softmax."""
+    """Choose each token's experts by the highest scores, and give each its share of the softmax."""
     scores = np.empty(block.down - block.gate_up, np.float32)
     router = carray(simd.pointer(block.router, like), 0)
-    deal(team, _score_experts, len(scores), (scores, x, router))
-    exponentiate(scores)
-    total = total_of(scores)
-    for rank in range(len(chosen)):
-        best = 0
-        for expert in range(len(scores)):
-            best = expert if scores[expert] > scores[best] else best
-        chosen[rank], shares[rank], scores[best] = best, scores[best], -1
-    scale_and_cap(shares, 1.0 / (total_of(shares) if block.renormalises else total), 0.0)
+    for token in range(begin, end):
+        deal(team, _score_experts, len(scores), (scores, x[token], router))
+        exponentiate(scores)
+        total, own = total_of(scores), shares[token]
+        for rank in range(len(own)):
+            best = 0
+            for expert in range(len(scores)):
+                best = expert if scores[expert] > scores[best] else best
+            chosen[token, rank], own[rank], scores[best] = best, scores[best], -1
+        scale_and_cap(own, 1.0 / (total_of(own) if block.renormalises else total), 0.0)
 
 
 @helper
@@ -275,8 +278,9 @@ def _mlp(
     chosen = np.empty((len(x), block.top_k), np.int64)
     shares = np.empty(chosen.shape, np.float32)
     experts, is_used, used = np.empty(chosen.size, np.int64), np.zeros(len(matrices), np.bool_), 0
+    inner = team if len(x) == 1 else new_team(1)
+    deal(team, _route, len(x), (chosen, shares, x, block, like, inner))
     for token in range(len(x)):
-        _route(chosen[token], shares[token], x[token], block, like, team)
         for expert in chosen[token]:
             experts[used] = expert
             used, is_used[expert] = used + (not is_used[expert]), True

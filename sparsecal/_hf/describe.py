@@ -151,16 +151,16 @@ class Reader:
         )
 
     def _mlp(self, module: Any) -> Mlp:
-        family, mlp = self._family, module.mlp
+        family, mlp = self._family, part(module, self._family.mlp)
         if "experts" not in mlp._modules:
             gate_up = self._matrices(*(part(module, path) for path in family.gate_up))
             activation = self._activation(part(module, family.activation))
             return Mlp(gate_up, self._matrices(mlp.down_proj), activation)
-        if (mlp.gate, None) in self._masks:
+        if (gate := part(mlp, family.router), None) in self._masks:
             raise NotCoveredError("its routers are masked")
         matrices = self._matrices(mlp.experts)
         count, renormalises = len(matrices) // 2, bool(part(module, family.renormalises, True))
-        router = Router(self._weight(mlp.gate), mlp.gate.top_k, renormalises)
+        router = Router(self._weight(gate), gate.top_k, renormalises)
         return Mlp(matrices[:count], matrices[count:], self._activation(mlp.experts.act_fn), router)
 
     def _activation(self, module: nn.Module) -> tuple[float, float]:

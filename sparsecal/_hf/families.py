@@ -26,6 +26,8 @@ class Family(NamedTuple):
     # From a block:
     norms: tuple[str | None, ...] = _PRE_NORMS
     qkv: tuple[str, ...] = "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"
+    mlp: str = "mlp"
+    router: str = "gate"  # from an MLP that has experts
     gate_up: tuple[str, ...] = "mlp.gate_proj", "mlp.up_proj"
     activation: str = "mlp.act_fn"
     rotates: str | None = None
@@ -43,6 +45,12 @@ class Family(NamedTuple):
 
 
 _GEMMA = Family("", "by layer type", norms=_BOTH_NORMS, epsilon="eps", gain_offset=1.0)
+_GRANITE = Family(
+    "GraniteForCausalLM",
+    residual_scale="residual_multiplier",
+    embedding_scale="embedding_multiplier",
+    logit_divisor="config.logits_scaling",
+)
 _CAP = "config.final_logit_softcapping"
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", on_gpu=True),  # SmolLM and SmolLM2 too
@@ -74,11 +82,9 @@ FAMILIES = {
         activation="mlp.activation_fn",
     ),
     "olmo2": Family("Olmo2ForCausalLM", norms=_POST_NORMS),
-    "granite": Family(
-        "GraniteForCausalLM",
-        residual_scale="residual_multiplier",
-        embedding_scale="embedding_multiplier",
-        logit_divisor="config.logits_scaling",
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE._replace(
+        model_class="GraniteMoeForCausalLM", mlp="block_sparse_moe", router="router"
     ),
     "qwen3_moe": Family(
         "Qwen3MoeForCausalLM", "every block", renormalises="mlp.gate.norm_topk_prob"

@@ -42,15 +42,19 @@ _LAUNCH = ir.FunctionType(
 )
 
 
+def _allowed_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 _CSpan = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
-_CORES = cpu_quota() or psutil.cpu_count(logical=False) or 1
-_own_pool = ThreadPoolExecutor(thread_name_prefix="sparsecal-kernel", max_workers=4 * _CORES)
+_cores = cpu_quota() or min(psutil.cpu_count(logical=False) or 1, _allowed_cores())
+_own_pool = ThreadPoolExecutor(thread_name_prefix="sparsecal-kernel", max_workers=1024)
 
 
 @ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 3, _CSpan, ctypes.c_void_p)
 def _launch_without_torch(begin: int, end: int, grain: int, span: Any, frame: int) -> int:
     """Python only starts the spans, which run without the GIL. The first stays on this thread."""
-    parts = max(1, min((end - begin) // max(grain, 1), _CORES))
+    parts = max(1, min((end - begin) // max(grain, 1), _cores))
     edges = [begin + (end - begin) * part // parts for part in range(parts + 1)]
     others = [_own_pool.submit(span, *edges[at : at + 2], frame) for at in range(1, parts)]
     span(edges[0], edges[1], frame)
@@ -77,9 +81,15 @@ def share_threads_with(torch: Any) -> None:
     _torch, _launcher.value = torch, ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value
 
 
+def use_threads(count: int | None) -> None:
+    """For a program without torch. None leaves one for each core."""
+    global _cores
+    _cores = count or _cores
+
+
 def thread_count() -> int:
     """As many as torch is told to use, or else the cores, but no more than a CPU quota allows."""
-    threads = _torch.get_num_threads() if _torch else _CORES
+    threads = _torch.get_num_threads() if _torch else _cores
     return min(threads, cpu_quota() or threads)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from sparsecal._errors import name_some
+from sparsecal._errors import name_some, printable
 from sparsecal._run.fingerprint import same_weights
 from sparsecal._run.layers import in_words
 from sparsecal._run.run import Run
@@ -45,11 +45,6 @@ def places(names: Iterable[str]) -> dict[str, Place] | None:
     grids = ({name: _split(each, depth) for name, each in pooled.items()} for depth in (1, 2, 3))
     readable = [grid for grid in grids if len({p.kind for p in grid.values()}) <= MOST_KINDS]
     return min(readable, key=rows_and_columns, default=None)
-
-
-def printable(text: str) -> str:
-    """The text with control characters spelled out, so that no terminal or file obeys them."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def shortened(text: str, width: int) -> str:

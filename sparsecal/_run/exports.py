@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from isal import isal_zlib
+
 from sparsecal._errors import InputError
 from sparsecal._run.files import PathLike, as_path, write_json
 from sparsecal._run.plan import Plan
@@ -54,7 +56,7 @@ def checksum(path: Path) -> str:
     total = 0
     with path.open("rb") as file:
         while part := file.read(1 << 22):
-            total = zlib.crc32(part, total)
+            total = isal_zlib.crc32(part, total)
     return f"{total:08x}"
 
 

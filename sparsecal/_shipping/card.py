@@ -59,7 +59,7 @@ def hub_id(model: Any) -> str | None:
     return source if _HUB_ID.fullmatch(source) and not os.path.exists(source) else None  # noqa: PTH110
 
 
-def card(original: Any, origin: Origin, saved: nn.Module, plan: Plan) -> str:
+def card(original: Any, origin: Origin, saved: nn.Module, plan: Plan, has_engine: bool) -> str:
     """What may be said in public: no local path, and no score of something else."""
     source, sparsity = original.name_or_path, mean_sparsity(plan)
     metadata = origin.card_metadata()
@@ -80,7 +80,9 @@ def card(original: Any, origin: Origin, saved: nn.Module, plan: Plan) -> str:
         **_rounding(saved),
         "one sequence decodes": forecast(saved, plan, packed_weights(saved)),
     }
-    serve = "transformers serve FOLDER --trust-remote-code"
+    serve = (
+        "sparsecal serve FOLDER" if has_engine else "transformers serve FOLDER --trust-remote-code"
+    )
     tags = ["sparsecal", "activation-sparsity"]
     head = ModelCardData(library_name="transformers", tags=tags, **metadata).to_yaml()
     lines = ["---", head, "---", "", TITLE, _USE.format(serve=serve), *_table(facts)]

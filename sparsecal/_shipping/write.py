@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from sparsecal._engine.decoder import NotCoveredError, check_shapes
-from sparsecal._engine.folder import Stored, header_of, write_description
+from sparsecal._engine.folder import DESCRIPTION, Stored, header_of, write_description
 from sparsecal._errors import InputError, is_a, warn
 from sparsecal._hf.auto import opens_as_causal
 from sparsecal._hf.calls import example_for, keeping_weights, undo_rescaling
@@ -108,7 +108,8 @@ def write_export(
         _seal(staging, saved, original)
         with suppress(NotCoveredError):  # the card says why
             _describe_for_engine(staging, saved)
-        (staging / "README.md").write_text(card(original, origin, saved, plan) + evidence, "utf-8")
+        text = card(original, origin, saved, plan, (staging / DESCRIPTION).exists())
+        (staging / "README.md").write_text(text + evidence, "utf-8")
         expected = _expected_of(saved)
         del saved
         gc.collect()  # makes room for the next copy: a model and its hooks refer to each other

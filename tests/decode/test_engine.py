@@ -98,8 +98,9 @@ def test_what_it_cannot_do_is_refused(tmp_path):
         open_engine(folder)
 
 
-def test_a_file_that_is_cut_short_is_refused(tmp_path):
+@pytest.mark.parametrize("end", [b"", b"x" * 2000], ids=["cut short", "changed"])
+def test_a_damaged_file_is_refused(end, tmp_path):
     weights = exported(tmp_path, "int8") / "model.safetensors"
-    weights.write_bytes(weights.read_bytes()[:-2000])
+    weights.write_bytes(weights.read_bytes()[:-2000] + end)
     with pytest.raises(sparsecal.InputError, match="damaged"):
         open_engine(tmp_path)

@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
-from support import save_checkpoint, tiny, tokens
+from support import masked_by_hand, save_checkpoint, tiny, tokens
 from torch.testing import assert_close
 
 import sparsecal
@@ -159,3 +159,14 @@ class TestAnExport:
         assert found["thresholds"] == sparsecal.load(run).thresholds()
         assert found["achieved_sparsity"] == pytest.approx(0.3, abs=0.01)
         assert cli("compare", run, out)[0] == cli("report", out, "-o", tmp_path / "a.html")[0] == 0
+
+
+@torch.no_grad()
+def test_kl_p99_is_the_quantile_of_the_tokens():
+    model, batches = tiny("llama"), tokens(8)
+    result, ids = sparsecal.calibrate(model, batches), torch.cat(batches)
+    dense = model(ids).logits.log_softmax(-1)
+    with masked_by_hand(model, result.thresholds()):
+        kls = (dense.exp() * (dense - model(ids).logits.log_softmax(-1))).sum(-1)
+    found = sparsecal.evaluate(model, result, batches).kl_p99
+    assert found == pytest.approx(kls.flatten().sort().values[-5].item(), rel=0.05)

@@ -401,3 +401,13 @@ def test_the_card_has_scores_only_of_this_model_and_plan(cli, source, model, cha
     card = (tmp_path / "out" / "README.md").read_text("utf-8")
     assert ("## Scores" in card) == (change == "nothing")
     assert f"tuned since | {'yes' if change == 'tuned' else 'no'} |" in card
+
+
+def test_a_model_that_overflows_fp16_is_not_exported_in_it(tmp_path):
+    model = tiny("gemma")
+    for layer in model.model.layers:
+        layer.post_feedforward_layernorm.weight.data.fill_(40_000)
+    result = sparsecal.calibrate(model, tokens())
+    with pytest.raises(InputError, match="overflows: use bf16"):
+        sparsecal.export_hf(model.half(), result, tmp_path / "out")
+    assert not any(tmp_path.iterdir())

@@ -6,15 +6,20 @@ import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest.mock import Mock
 from urllib.parse import urlparse
 
 import pytest
+from chats import chat_checkpoint
+from huggingface_hub import ModelCard
 from support import tokens
 from test_other_tools import python
+from transformers import AutoModelForCausalLM
 
 import sparsecal
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "export_v1" / "plain"
+REFUSALS = {"gated": (403, "GatedRepo"), "forbidden": (403, "")}
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -33,6 +38,8 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path = urlparse(self.path).path
         _, name, *rest = path.removeprefix("/api/models").strip("/").split("/")
+        if name in REFUSALS:
+            return self.answer(REFUSALS[name][0], X_Error_Code=REFUSALS[name][1])
         if name != "open" and self.headers.get("Authorization") != "Bearer made-up":
             return self.answer(401, X_Error_Code="RepoNotFound")
         kind, wanted, *file = rest if rest[1:] else ["revision", "main"]
@@ -92,3 +99,70 @@ print(json.dumps([plan_in(each).thresholds() for each in models]))
     old = sparsecal.Plan.from_dict(json.loads((VERSION_1 / "sparsecal.json").read_bytes())["plan"])
     found = json.loads(python("-c", code).splitlines()[-1])
     assert found == [old.thresholds(), main, low, old.thresholds(), main, main]
+
+
+def test_the_licence_follows_the_revision_and_a_refusal_is_named(revisions, tmp_path):
+    for name, scale in (("main", 0.1), ("v1", 0.2)):
+        revisions[name] = chat_checkpoint(tmp_path / name, initializer_range=scale)
+        (tmp_path / name / "LICENSE").write_text(name)
+        (tmp_path / name / "README.md").write_text(f"---\nlicense: {name}\n---\n")
+    code = """
+import sys, warnings, huggingface_hub, torch, transformers, sparsecal
+load = transformers.AutoModelForCausalLM.from_pretrained
+models = {name: load("me/open", revision=name) for name in ("main", "v1")}
+def export(model, name):
+    result = sparsecal.calibrate(model, [torch.arange(9)[None]])
+    sparsecal.export_hf(model, result, f"{sys.argv[1]}/{name}")
+export(models["v1"], "pinned")
+for name in ("me/gated", "me/forbidden"):
+    try:
+        sparsecal.load_model(name)
+    except sparsecal.InputError as error:
+        print(error)
+huggingface_hub.constants.HF_HUB_OFFLINE = True
+with warnings.catch_warnings(record=True) as said:
+    export(models["main"], "offline")
+print(*(each.message for each in said))
+"""
+    gated, forbidden, offline = python("-c", code, tmp_path).splitlines()[-3:]
+    assert (
+        "gated repo" in gated and "403" in forbidden and "licence could not be fetched" in offline
+    )
+    assert (tmp_path / "pinned/LICENSE").read_text() == "v1"
+    assert "license: v1" in (tmp_path / "pinned/README.md").read_text()
+
+
+def test_an_export_by_its_id_is_served_and_saved_with_its_companions(revisions, tmp_path):
+    (chat_checkpoint(tmp_path / "source") / "LICENSE").write_text("free")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "source")
+    result = sparsecal.calibrate(model, tokens())
+    revisions["main"] = sparsecal.export_hf(model, result, tmp_path / "out")
+    code = """
+import sys, sparsecal
+from sparsecal._serve.model import locate, open_model
+sparsecal.load_model("me/open").save_pretrained(sys.argv[1])
+print(open_model(locate("me/open")).ends)
+"""
+    assert python("-c", code, tmp_path / "copy").splitlines()[-1] == "[2]"
+    assert {"LICENSE", "tokenizer.json"} <= {each.name for each in (tmp_path / "copy").iterdir()}
+
+
+def test_a_pushed_model_does_not_keep_the_scores_on_the_old_card(model, tmp_path, monkeypatch):
+    folder = sparsecal.export_hf(model, sparsecal.calibrate(model, tokens()), tmp_path / "out")
+    old = (folder / "README.md").read_text("utf-8") + "\n## Scores\n\n| KL | 0.0123 |\n"
+    old += "\n## How it was chosen\n\n| int8 | 0.0123 |\n\n## My notes\n\nKeep these.\n"
+    api, pushed = Mock(), {}
+
+    def create_commit(operations, **_):
+        pushed.update(
+            {each.path_in_repo: Path(each.path_or_fileobj).read_bytes() for each in operations}
+        )
+
+    api.create_commit = create_commit
+    monkeypatch.setattr("transformers.utils.hub.hf_api", lambda: api)
+    monkeypatch.setattr(
+        "transformers.utils.hub.create_and_tag_model_card", lambda *_, **__: ModelCard(old)
+    )
+    sparsecal.load_model(folder).push_to_hub("me/open")
+    assert b"0.0123" not in pushed["README.md"] and b"Keep these." in pushed["README.md"]
+    assert b"sparsecal.load_model" in pushed["README.md"] and "model.safetensors" in pushed

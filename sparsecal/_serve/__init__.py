@@ -1,0 +1,1 @@
+"""Runs an exported folder on the engine alone: no torch, and no transformers."""
