@@ -1,44 +1,58 @@
-"""Draws what decode_frontier.py measured: KL against speed, and against memory."""
+"""Draws what decode_frontier.py measured: KL against speed, with a panel for each model.
 
-from statistics import median
+python benchmarks/frontier_plot.py docs/images/frontier.png WORK WORK ...
+"""
 
-import torch
-from common import cpu_name
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
 from matplotlib.figure import Figure
 
 from sparsecal._report import series as axes
 
+PEER = "Q4_K_M"
 _SMALL = {"textcoords": "offset points", "fontsize": 8}
 
 
-def _draw(ax, points):
-    """`points` is {name: (x, KL)}."""
-    ours = sorted((name.split("@"), at) for name, at in points.items() if "@" in name)
-    widths = sorted({width for (width, _), _ in ours}, key=len, reverse=True)
-    for width, style in zip(widths, axes.styles(), strict=False):
-        own = {sparsity: at for (each, sparsity), at in ours if each == width}
-        ax.plot(*zip(*own.values(), strict=True), label=f"sparsecal, {width}", **style)
-        for label, at in own.items():
-            ax.annotate(label, at, (6, -6), color=style["color"], **_SMALL)
-    peers = {name: at for name, at in points.items() if "@" not in name}
-    label = "llama.cpp, with an importance matrix"
-    ax.plot(*zip(*peers.values(), strict=True), "D", color=axes.BLACK, label=label)
-    for name, at in peers.items():
-        ax.annotate(name, at, (-7, -3), ha="right", **_SMALL)
-    ax.set_yscale("log")
-    axes.plain_log_ticks(ax.yaxis, [kl for _, kl in points.values()])
-    ax.set_xlim(0, 1.15 * max(x for x, _ in points.values()))
+def draw(ax, figures, styles):
+    def place(name):
+        speeds = (figures[each]["speeds"]["decoding"] for each in (name, PEER))
+        return np.median(np.divide(*speeds)), figures[name]["kl"]
+
+    for width, style in styles.items():
+        own = [name for name in figures if name.startswith(f"{width}@") and " " not in name]
+        if own := sorted(own, key=lambda name: figures[name]["kl"]):
+            size = figures[own[0]]["gigabytes"] / figures[PEER]["gigabytes"]
+            label = f"{width}, {size:.2f}x the size"
+            ax.plot(*zip(*map(place, own), strict=True), label=label, **style)
+        for name in own:
+            ax.annotate(
+                name.partition("@")[2], place(name), (6, -7), color=style["color"], **_SMALL
+            )
+    ax.plot(*place(PEER), "D", color=axes.BLACK, label=f"llama.cpp's {PEER}")
+    ax.axhline(figures[PEER]["kl"], color=axes.GREY, linewidth=0.8)
+    ax.set(xlim=(0.7, 1.7), ylim=(0, 0.13), xlabel=f"decoding speed, against {PEER}")
+    ax.legend(loc="upper left", edgecolor="none", fontsize=8)
     ax.grid(alpha=0.25)
 
 
-def plot(figures, title, path):
-    figure = Figure((10, 4.8), layout="constrained")
-    speed, memory = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
-    _draw(speed, {name: (median(each["speeds"]), each["kl"]) for name, each in figures.items()})
-    _draw(memory, {name: (each["gigabytes"], each["kl"]) for name, each in figures.items()})
-    speed.set_xlabel("tokens a second (right is better)")
-    memory.set_xlabel("GB of weights in memory (left is better)")
-    speed.set_ylabel("KL to the original model (lower is better)")
-    speed.legend(title="numbers are sparsities", loc="upper left", edgecolor="none", fontsize=8)
-    figure.suptitle(f"{title}, on {torch.get_num_threads()} threads of an {cpu_name()}")
+def main():
+    path, *works = sys.argv[1:]
+    figure = Figure((3 * len(works), 3.9), layout="constrained")
+    panels = figure.subplots(1, len(works), sharey=True, squeeze=False)[0]
+    styles = dict(zip(("int4+", "int4+4"), axes.styles(), strict=False))
+    for ax, work in zip(panels, works, strict=True):
+        stored = json.loads(Path(work, "figures.json").read_bytes())
+        draw(ax, stored["of"], styles)
+        ax.set_title(stored["model"].rpartition("/")[2], fontsize=10)
+    panels[0].set_ylabel("KL to the original (lower is better)")
+    figure.supxlabel(
+        "Numbers are sparsities. ik_llama.cpp is faster than the peer here.", fontsize=9
+    )
     figure.savefig(path, dpi=110)
+
+
+if __name__ == "__main__":
+    main()

@@ -178,9 +178,9 @@ def generate(
         and (loading.dtype, loading.device or "cpu") == ("auto", "cpu")
         and (served := _for_the_engine(run, loading.device))
     ):
-        ids = _encode_for(served, prompt, chat, chat_template_kwargs, max_new_tokens)
+        tokens = _encode_for(served, prompt, chat, chat_template_kwargs, max_new_tokens)
         sampling = served.sampling(temperature=temperature, seed=seed)
-        figures = _by_the_engine(served, ids, sampling, max_new_tokens, prompt, chat, json)
+        figures = _by_the_engine(served, tokens, sampling, max_new_tokens, prompt, chat, json)
         (print_json if json else _print_figures)(figures)
         return
     else:

@@ -39,9 +39,10 @@ class Matrix(NamedTuple):
     def outputs(self) -> int:
         return self.rows.shape[1] if self.scales is None else self.scales.shape[0]
 
-    def masked(self, limits: tuple[float, ...], learned_bias: Array | None = None) -> "Matrix":
+    def masked(self, limits: Any, learned_bias: Array | None = None) -> "Matrix":
         """`limits` has the four numbers from `threshold` on."""
-        return self._make((*self[:4], learned_bias, *limits, self.second_inputs))
+        fields: Any = *self[:4], learned_bias, *limits, self.second_inputs
+        return Matrix(*fields)
 
 
 class Norm(NamedTuple):
@@ -85,8 +86,8 @@ class Rope(NamedTuple):
 
 class Decoder(NamedTuple):
     dtype: str  # of all floats that are not rounded, and of the cache
-    # [vocabulary, width], or rounded as a head is. None if it is read from the head's own rows.
-    embedding: Array | Matrix | None
+    # [vocabulary, width], or a rounded `Matrix`. None if it is read from the head's own rows.
+    embedding: Array | None
     embedding_scale: float
     blocks: list[Block]
     norm: Norm

@@ -34,9 +34,8 @@ class Engine:
             blocks.append(_block_fields(block, list(starts)))
             matrices += [matrix for kind in kinds for matrix in kind]
         norms = [*(norm for block in decoder.blocks for norm in block.norms), decoder.norm]
-        table, by_column = decoder.embedding, decoder.head
-        if isinstance(table, Matrix):
-            table, by_column = None, table
+        own = decoder.embedding
+        table, by_column = (None, own) if isinstance(own, Matrix) else (own, decoder.head)
         sizes = address_of(table), decoder.kv_heads, decoder.head_size
         scales = decoder.embedding_scale, decoder.logit_scale, decoder.logit_cap
         self._like = simd.FORMATS[decoder.dtype]

@@ -57,8 +57,11 @@ def write_description(folder: Path, decoder: Decoder, locate: Callable[[Array], 
     (folder / DESCRIPTION).write_text(json.dumps(stored, allow_nan=False) + "\n", "utf-8")
 
 
-def open_engine(folder: str | Path) -> Engine:
-    """Rounded weights are memory-mapped. Float weights are copied, as [inputs, outputs]."""
+def open_engine(folder: str | Path, in_memory: bool = False) -> Engine:
+    """Rounded weights are memory-mapped. Float weights are copied, as [inputs, outputs].
+
+    `in_memory` reads the files instead. numpy then asks for huge pages, which decode faster.
+    """
     folder = Path(folder)
     if not (folder / DESCRIPTION).is_file():
         raise NotCoveredError(f"{folder} has no {DESCRIPTION}")
@@ -68,10 +71,13 @@ def open_engine(folder: str | Path) -> Engine:
             raise InputError(f"{folder} was written by a newer sparsecal: upgrade sparsecal")
         if stored["checksums"] != _checksums(folder):
             raise NotCoveredError(f"{folder} has been saved again since its {DESCRIPTION} was")
-        for name, checksum in stored["checksums"].items():  # which also brings the file into memory
-            if f"{crc32(np.memmap(folder / name, np.uint8, 'r')):08x}" != checksum:
+        tensors = {}
+        for name, checksum in stored["checksums"].items():
+            path = folder / name
+            memory = np.fromfile(path, np.uint8) if in_memory else np.memmap(path, np.uint8, "r")
+            if f"{crc32(memory):08x}" != checksum:
                 raise InputError(f"{folder} is damaged: its weights are not those exported")
-        tensors = {k: v for name in stored["checksums"] for k, v in mapped(folder / name).items()}
+            tensors |= _tensors_in(np.asarray(memory), path)
         return Engine(_built(stored["decoder"], tensors))
     except InputError:
         raise
@@ -87,11 +93,10 @@ def header_of(path: Path) -> tuple[dict[str, Any], int]:
     return {name: each for name, each in header.items() if name != "__metadata__"}, 8 + size
 
 
-def mapped(path: Path) -> dict[str, np.ndarray]:
-    """The bytes of each tensor. safetensors' own reader would copy them, and refuses bf16."""
+def _tensors_in(memory: np.ndarray, path: Path) -> dict[str, np.ndarray]:
+    """The bytes of each. safetensors' own reader would copy them, and refuses bf16."""
     header, start = header_of(path)
-    memory = np.asarray(np.memmap(path, np.uint8, "r"))[start:]
-    return {name: memory[slice(*each["data_offsets"])] for name, each in header.items()}
+    return {name: memory[start:][slice(*each["data_offsets"])] for name, each in header.items()}
 
 
 def _checksums(folder: Path) -> dict[str, str] | None:

@@ -51,7 +51,7 @@ def input_of(matrix: np.record, second_row: int, inputs: int) -> int:
     if not matrix.second_inputs:
         return second_row - inputs
     listed = carray(simd.pointer(matrix.second_inputs, NUMBERS), 0)
-    return min(np.int64(listed[np.uint64(second_row - inputs)]), inputs - 1)
+    return min(int(listed[np.uint64(second_row - inputs)]), inputs - 1)
 
 
 @helper(inline="always")

@@ -222,7 +222,7 @@ def _route(
 
 
 @helper
-def _for_few(prompt_from: int | None) -> int | None:
+def _for_few(prompt_from: int | None) -> Any:
     """The head and many an expert get only a few of a prompt's tokens, too few for its product."""
     if prompt_from is None:
         return None

@@ -123,7 +123,7 @@ class PackedEmbedding(_Packed):
         if isinstance(source, str):
             self.weights = source
             self.rows, self.scales, self.second_inputs = _empty(
-                *original.weight.T.shape, self.width, 0
+                self.embedding_dim, self.num_embeddings, self.width, 0
             )
         # It holds nothing, but casting the model casts it, and the output takes its dtype.
         self.register_buffer("like", torch.empty(0, dtype=original.weight.dtype), persistent=False)
@@ -203,7 +203,7 @@ class PackedExperts(Exact):
         def one(expert: int, own: Tensor) -> Tensor:
             matrix = self.matrix(product, expert, x.shape[-1])
             if second_input is not None:
-                own = for_each_row(*own.split(matrix.inputs, -1), matrix=matrix)
+                own = for_each_row(own[:, : matrix.inputs], own[:, matrix.inputs :], matrix)
             return multiply(own, matrix._replace(inputs=own.shape[-1]))
 
         return by_expert(x if second_input is None else torch.cat([x, second_input], -1), ends, one)

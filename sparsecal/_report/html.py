@@ -4,7 +4,8 @@ from typing import Any
 
 import jinja2
 
-from sparsecal._report.tables import cell, facts, kind_table, layer_frame, printable
+from sparsecal._errors import printable
+from sparsecal._report.tables import cell, facts, kind_table, layer_frame
 from sparsecal._run.run import Run
 from sparsecal._run.summary import concerns
 

@@ -22,7 +22,6 @@ MAX_LAYERS = 250_000
 _MAX_BINS = 1 << 17  # a layer fed every dtype, with one bin made exact
 _MAX_ENTRIES = 1 << 31
 _INFINITY = 0x7F800000
-_ARRAYS = "bias", "energy"
 _NOTES = (
     "skipped",
     "obstacle",
@@ -62,7 +61,9 @@ def encode(run: Run) -> bytes:
         "keys": _pack(np.diff(np.concatenate(keys))),  # modulo 2**32
         "counts": _pack(np.concatenate([histogram.counts for histogram in histograms])),
     }
-    arrays = {f"{key}.{r.layer.name}": getattr(r, key) for r in records for key in _ARRAYS}
+    arrays = {
+        f"{key}.{r.layer.name}": getattr(r, key) for r in records for key in ("bias", "energy")
+    }
     tensors |= {name: array for name, array in arrays.items() if array is not None}
     layers = [
         vars(record.layer)
@@ -159,6 +160,7 @@ def _records(layers: list[dict[str, Any]], tensors: dict[str, np.ndarray]) -> It
             Layer(*(layer[each.name] for each in fields(Layer))),
             seen=histograms[index],
             half=histograms[len(layers) + index],
-            **{key: tensors.get(f"{key}.{layer['name']}") for key in _ARRAYS},
+            bias=tensors.get(f"bias.{layer['name']}"),
+            energy=tensors.get(f"energy.{layer['name']}"),
             **{note: layer[note] for note in _NOTES if note in layer},
         )

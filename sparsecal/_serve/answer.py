@@ -61,7 +61,8 @@ class Answer:
     def add(self, logits: np.ndarray) -> Piece:
         """Choose the next token."""
         question, matcher = self._question, self._matcher
-        self.tokens.append(token := self._sampler.choose(logits, matcher and matcher.allowed()))
+        token = self._sampler.choose(logits, matcher.allowed() if matcher else None)
+        self.tokens.append(token)
         is_end = token in self._model.ends
         is_whole = is_end or bool(matcher and matcher.add(token))
         is_last = is_whole or len(self.tokens) >= question.most_tokens

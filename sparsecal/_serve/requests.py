@@ -102,7 +102,7 @@ class Request(BaseModel):
                 return None
             case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
                 return schema
-            case {"type": "json_object", **others} if not others:
+            case {"type": "json_object"} as given if len(given) == 1:
                 return {"type": "object"}
         raise BadOption("response_format", "give text, json_object, or json_schema with its schema")
 

@@ -74,7 +74,8 @@ class Scheduler:
             with self._changed:
                 if not self._waiting:
                     return
-                job = self._waiting.popleft()
+                if (job := self._waiting.popleft()).is_cancelled:
+                    continue
             try:
                 others = (each for each, _ in self._active.values())
                 conversation = self._conversations.open(job.question.prompt, others)

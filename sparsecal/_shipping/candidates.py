@@ -47,7 +47,7 @@ def candidates(width: str, scores: Scores, budget: Budget) -> list[Candidate]:
 
 
 def _fitted(scores: Scores, budget: Budget, unmasked: Evaluation) -> float:
-    floor, shares = budget.share_used(unmasked), {}
+    floor, shares = budget.share_used(unmasked), dict[float, float]()
     guess = _USUAL_TARGET * ((1 - floor) * (budget.kl or 0) / _USUAL_KL) ** (1 / _USUAL_POWER)
     wanted = sorted({_whole_percent(min(guess, 0.6) * each) or 0.01 for each in (0.9, 1.15)})
     for _ in range(_MOST_FITS):

@@ -60,7 +60,7 @@ def length_of(sequence: Sequence) -> int:
 
 def _labelled(sequence: Sequence) -> Tensor:
     """[tokens], of which nothing predicts the first."""
-    labelled = sequence.get("labels", sequence["input_ids"])[0] != IGNORED_LABEL
+    labelled = sequence["labels" if "labels" in sequence else "input_ids"][0] != IGNORED_LABEL
     labelled[0] = False
     return labelled
 

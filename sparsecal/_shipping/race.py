@@ -159,7 +159,7 @@ def replies_of(
         if not batches or (len(batches[-1]) + 1) * (prompts[at].shape[1] + most) > room:
             batches.append([])
         batches[-1].append(at)
-    found = {}
+    found: dict[int, tuple[list[int], bool]] = {}
     for batch in progress(batches, "answering"):
         own = _replies_in_a_batch(model, [prompts[at] for at in batch], tokenizer, most)
         found |= zip(batch, own, strict=True)

@@ -21,7 +21,9 @@ from sparsecal._hf.products import FORMATS, pack, weights_of
 from sparsecal._hf.rounded import PackedEmbedding, PackedLinear
 from sparsecal._hf.rounding import rounded_copy, size_of
 from sparsecal._hf.selection import Rounding
+from sparsecal._run import state_file
 from sparsecal._run.result import run_of
+from sparsecal._run.store import pool
 from sparsecal._widths import WIDTHS
 
 pytestmark = [
@@ -95,6 +97,16 @@ def test_refining_keeps_each_inputs_energy_and_a_plain_run_none(tmp_path):
     expected = squares.where(squares >= (11 * result.thresholds()[name]) ** 2, squares / 4).sum(0)
     assert_close(torch.tensor(energies(sparsecal.load(tmp_path))[name]), expected)
     assert set(energies(sparsecal.calibrate(model, tokens())).values()) == {None}
+
+
+def test_the_energies_of_several_ranks_add_up():
+    model, batches = build(), tokens(4)
+    whole, *halves = (
+        sparsecal.calibrate(model, own, 0, refine=True)
+        for own in (batches, batches[:2], batches[2:])
+    )
+    shares = [state_file.decode(state_file.encode(run_of(each)), "a rank") for each in halves]
+    assert_close(energies(sparsecal.Result(pool(shares))), energies(whole))
 
 
 def test_a_tenth_of_the_rows_go_to_large_inputs_of_sensitive_layers():
