@@ -38,7 +38,7 @@ def widths_for(model: Any, rounding: Rounding, read: set[Tensor]) -> dict[str, W
     width, table = WIDTHS[rounding.weights], _own_embedding(model)
     owners = {layer.name: site.module for site in sites for layer in site.layers}
     owners |= {names[each]: each for each in (*owners.values(), table) if each is not None}
-    spared = _unreached(model, sites, rounding.plan)
+    spared, unreached = set(), _unreached(model, sites, rounding.plan)
     for glob in as_patterns(rounding.unrounded):
         warn_if_unmatched("unrounded", glob, list(owners))
         spared |= {module for name, module in owners.items() if fnmatchcase(name, glob)}
@@ -48,10 +48,10 @@ def widths_for(model: Any, rounding: Rounding, read: set[Tensor]) -> dict[str, W
         if module in spared or role in ("router", "adapter"):  # much depends on those small ones
             continue
         is_plain = is_plain_linear(module) and not site.obstacle and module.weight not in read
-        if (is_plain or is_plain_experts(module)) and own_forward(module) is None:
-            chosen[names[module]] = width.head if role == "head" else width.name
-        else:
+        if not (is_plain or is_plain_experts(module)) or own_forward(module) is not None:
             left.add(names[module])
+        elif module not in unreached:
+            chosen[names[module]] = width.head if role == "head" else width.name
     if left:
         warn(
             "these are no plain linear layers or experts, or the model reads their weights itself, "

@@ -47,9 +47,19 @@ class Hub(BaseHTTPRequestHandler):
         revision = next(each for each, commit in commits.items() if wanted in (each, commit))
         folder, commit = self.server.revisions[revision], commits[revision]
         if path.startswith("/api"):
+            path_in = folder.joinpath(*file)
             files = [{"rfilename": each.name} for each in folder.iterdir()]
+            tree = [
+                {
+                    "type": "file",
+                    "path": each.name,
+                    "size": each.stat().st_size,
+                    "oid": hashlib.sha1(each.read_bytes()).hexdigest(),
+                }
+                for each in path_in.glob("*.*")
+            ]
             about = {"id": name, "sha": commit, "siblings": files}
-            return self.answer(200, json.dumps([] if kind == "tree" else about).encode())
+            return self.answer(200, json.dumps(tree if kind == "tree" else about).encode())
         if not folder.joinpath(*file).is_file():
             return self.answer(404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
         body = folder.joinpath(*file).read_bytes()
