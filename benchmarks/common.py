@@ -96,8 +96,8 @@ def plan_for(run, setting, dense_prefix="prompt"):
     return plan, None if weights == "16" else weights
 
 
-def cap_memory(gigabytes=14):
-    """Fail with a MemoryError, before the machine runs out."""
+def cap_memory(gigabytes=30):
+    """Fail with a MemoryError. Each mapping of a checkpoint counts, though it takes no memory."""
     resource.setrlimit(resource.RLIMIT_DATA, (gigabytes << 30, gigabytes << 30))
 
 

@@ -28,6 +28,9 @@ def hub_file(name: str, file: str, commit: str | None = None, offline: bool = Fa
     except Exception as error:  # the client's own, its HTTP library's, or the disk's
         missing = errors.RemoteEntryNotFoundError, errors.RepositoryNotFoundError
         is_missing = isinstance(error, (*missing, errors.HFValidationError))
+        is_missing |= (
+            getattr(getattr(error, "response", None), "status_code", 0) == 404
+        )  # a mirror's
         if is_missing and not isinstance(error, errors.GatedRepoError):
             return None
         has_cause = isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__

@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Sequence as Many
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,8 @@ from torch import Tensor
 from sparsecal import __version__
 from sparsecal._hf.calls import causal_output
 from sparsecal._hf.families import family_of
+from sparsecal._hf.layers import weights_in
+from sparsecal._hf.widening import widening
 from sparsecal._masking.resolve import Masking
 from sparsecal._masking.sums import ScoreSums
 from sparsecal._model.batches import Progress, evaluating, replay_of
@@ -39,9 +41,15 @@ def _logits(model: Any, ids: Tensor, kept: Tensor, cache: Any = None) -> Tensor:
     if cache is not None:  # a layer replaces its tensors as it grows, so a copy may share them
         options[causal_output()[1]] = twin = copy.copy(cache)
         twin.layers = list(map(copy.copy, cache.layers))
-    if "logits_to_keep" in parameter_names(model):
-        return model(ids.to(model.device), logits_to_keep=places, **options).logits[0]
-    return model(ids.to(model.device), **options).logits[0, places]
+    with _fast(model):
+        if "logits_to_keep" in parameter_names(model):
+            return model(ids.to(model.device), logits_to_keep=places, **options).logits[0]
+        return model(ids.to(model.device), **options).logits[0, places]
+
+
+def _fast(model: Any) -> AbstractContextManager[Any]:
+    """Widening slows every other operator a little, so a model that is all rounded goes without."""
+    return widening(model) if any(map(weights_in, model.modules())) else nullcontext()
 
 
 class Scorer:
@@ -89,8 +97,9 @@ class Scorer:
                 # The prompt is dense at every sparsity, so it is passed once, into a cache.
                 start, cache = int(scored.kept[0].int().argmax()) if family_of(model) else 0, None
                 if start:
-                    prompt = ids[:, :start].to(model.device)
-                    cache = cache_in(model(prompt, use_cache=True, logits_to_keep=1))
+                    with _fast(model):
+                        prompt = ids[:, :start].to(model.device)
+                        cache = cache_in(model(prompt, use_cache=True, logits_to_keep=1))
                 counting.only = kept = scored.kept[:, start:].to(model.device)
                 for masking, sums in zip(maskings, all_sums, strict=True):
                     with (

@@ -196,9 +196,8 @@ def fulfil(
         note(f"trying {width} weights")
         rounded[width] = _rounded(model, order.rounding(width, scorer.plan(0)), kept)
         label = " but ".join([width, *order.unrounded])
-        with widening(worker):
-            scores = partial(scorer.scores, copy_on(rounded[width], gpu), label)
-            found += candidates(width, scores, order.budget)
+        scores = partial(scorer.scores, copy_on(rounded[width], gpu), label)
+        found += candidates(width, scores, order.budget)
         del scores  # frees the GPU's copy
     if not any(each.is_within for each in found):
         raise InputError(_what_came_closest(found, order))

@@ -199,6 +199,13 @@ def test_a_cpu_without_bf16_takes_our_product_both_ways(family, monkeypatch):
     assert shapes >= {own[::step] for own in weights if max(own) < 100 for step in (1, -1)}
 
 
+@pytest.mark.parametrize("count", range(1, 7))
+def test_a_few_tokens_give_the_dense_product_too(count):
+    x, weight, bias = (torch.randn(*shape).bfloat16() for shape in ((count, 77), (45, 77), (45,)))
+    expected = x.double() @ weight.double().T + bias
+    assert (widening.fast_product(x, weight.T, bias) - expected).norm() < 4e-3 * expected.norm()
+
+
 def rivals(*bits):
     scores = (sparsecal.Evaluation(sparsity=0, kl=at, bits_read=n) for at, n in enumerate(bits))
     return [candidates.Candidate("int8", 0, each, True) for each in scores]
