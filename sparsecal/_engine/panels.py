@@ -171,6 +171,46 @@ add_six, add_two = (_for_this_cpu(emit_block, tokens=n, vnni=simd.HAS_VNNI) for 
 WIDE = COLUMNS.get(simd.REGISTER_LANES, 16)  # this CPU's columns
 
 
+_AHEAD = 8  # how many of a weight's rows further on to prefetch
+
+
+@helper(inline="always")
+def _pair(weights: np.ndarray, at: int, to_next: int) -> np.int32:
+    low, high = np.uint16(weights[np.uint64(at)]), np.uint16(weights[np.uint64(at + to_next)])
+    return np.int32(np.uint32(low) | np.uint32(high) << np.uint32(16))
+
+
+@helper
+def _gather(
+    panel: np.ndarray,
+    weights: np.ndarray,
+    start: int,
+    shape: tuple[int, int],
+    strides: tuple[int, int],
+) -> None:
+    """Copy the floats into a panel's order, reading them as they lie. An odd last is doubled."""
+    (count, outputs), (down, across) = shape, strides
+    if outputs % WIDE:
+        panel.fill(0)
+    for output in range(outputs if down == 1 else 0):
+        source, target = start + output * across, output // WIDE * PAIRS * WIDE + output % WIDE
+        for at in range(0, count, simd.LANES):
+            simd.prefetch(weights, source + _AHEAD * across + at)
+        for pair in range(count // 2):
+            panel[np.uint64(target + pair * WIDE)] = _pair(weights, source + 2 * pair, 1)
+        if count % 2:
+            panel[target + count // 2 * WIDE] = _pair(weights, source + count - 1, 0)
+    for row in range(0, 0 if down == 1 else count, 2):
+        source, to_next = start + row * down, down if row + 1 < count else 0
+        for at in range(0, outputs, simd.LANES):
+            simd.prefetch(weights, source + _AHEAD * down + at)
+            simd.prefetch(weights, source + (_AHEAD + 1) * down + at)
+        for first in range(0, outputs, WIDE):
+            target = first * PAIRS + row // 2 * WIDE
+            for at in range(min(WIDE, outputs - first)):
+                panel[np.uint64(target + at)] = _pair(weights, source + first + at, to_next)
+
+
 @helper(error_model="numpy", fastmath={"contract"})
 def round_floats(
     panel: np.ndarray,
@@ -181,26 +221,22 @@ def round_floats(
     strides: tuple[int, int],
 ) -> None:
     """Make a panel as `emit_panel` does, of 16-bit floats [inputs, outputs] from index `start`."""
-    (count, outputs), (down, across) = shape, strides
-    words, squares = panel.view(weights.dtype), np.empty(2 * WIDE, np.float32)
+    _gather(panel, weights, start, shape, strides)
+    (count, outputs), words = shape, panel.view(weights.dtype)
+    squares, pairs = np.empty(2 * WIDE, np.float32), -(-count // 2)
     for first in range(0, outputs, WIDE):
-        own, columns = words[first * DEPTH :][: DEPTH * WIDE], min(WIDE, outputs - first)
-        if columns < WIDE or count % 2:
-            own.fill(0)
-        for row in range(count):
-            source, target = start + row * down + first * across, row // 2 * 2 * WIDE + row % 2
-            for at in range(columns):
-                own[np.uint64(target + 2 * at)] = weights[np.uint64(source + at * across)]
-        squares.fill(_LEAST_LENGTH**2)
-        for pair in range(-(-count // 2)):
-            for at in range(len(squares)):
-                weight = simd.read(own, pair * 2 * WIDE + at)
-                squares[at] += weight * weight
+        start = first * DEPTH
+        for part in range(0, 2 * WIDE, simd.LANES):
+            total = simd.zeros()
+            for pair in range(pairs):
+                total = simd.add_squares(simd.load(words, start + pair * 2 * WIDE + part), total)
+            simd.store(squares, part, total)
         for at in range(WIDE):
-            worths[first + at] = np.sqrt(squares[2 * at] + squares[2 * at + 1]) / LARGEST
-            squares[2 * at] = squares[2 * at + 1] = 1 / worths[first + at]
-        for pair in range(-(-count // 2)):
-            row_words = own[pair * 2 * WIDE :]
-            for at in range(len(squares)):
-                scaled = simd.read(row_words, at) * squares[at] + np.float32(ROUNDER)
-                row_words[at] = np.float32(scaled).view(np.int32)
+            length = np.sqrt(squares[2 * at] + squares[2 * at + 1] + np.float32(_LEAST_LENGTH**2))
+            worths[first + at] = length / np.float32(LARGEST)
+            squares[2 * at] = squares[2 * at + 1] = np.float32(LARGEST) / length
+        for part in range(0, 2 * WIDE, simd.LANES):
+            units = simd.load(squares, part)
+            for pair in range(pairs):
+                at = start + pair * 2 * WIDE + part
+                simd.store_rounded(words, at, simd.load(words, at), units)

@@ -14,7 +14,7 @@ from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, register_model
 
 from sparsecal._jit.compiling import pointer as pointer
-from sparsecal._jit.vectors import Vectors
+from sparsecal._jit.vectors import ROUNDER, Vectors
 
 LANES = 32  # a cache line of 16-bit weights; LLVM cuts it into the registers that the CPU has
 
@@ -145,6 +145,30 @@ def multiply_add(_: Any, vector: Any, scale: Any, total: Any) -> Any:
         return builder.fadd(product, values[2], flags=["contract"])
 
     return _vector(_vector, types.float32, _vector), generate
+
+
+@intrinsic
+def add_squares(_: Any, vector: Any, total: Any) -> Any:
+    """`vector * vector + total`."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
+        return Vectors(builder, LANES).multiply_add(values[0], *values)
+
+    return _vector(_vector, _vector), generate
+
+
+@intrinsic
+def store_rounded(_: Any, array: Any, index: Any, vector: Any, units: Any) -> Any:
+    """Put the nearest integers to `vector * units` into an array of 16-bit elements."""
+
+    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
+        vectors, words = Vectors(builder, LANES), ir.VectorType(_I16, LANES)
+        rounded = vectors.view(vectors.multiply_add(*values[2:], _VECTOR(ROUNDER)), _I32)
+        first = builder.bitcast(element(context, builder, signature, values), words.as_pointer())
+        builder.store(builder.trunc(rounded, words), first, align=1)
+        return context.get_dummy_value()
+
+    return types.none(array, types.int64, _vector, _vector), generate
 
 
 @intrinsic
