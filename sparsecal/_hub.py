@@ -28,9 +28,8 @@ def hub_file(name: str, file: str, commit: str | None = None, offline: bool = Fa
     except Exception as error:  # the client's own, its HTTP library's, or the disk's
         missing = errors.RemoteEntryNotFoundError, errors.RepositoryNotFoundError
         is_missing = isinstance(error, (*missing, errors.HFValidationError))
-        is_missing |= (
-            getattr(getattr(error, "response", None), "status_code", 0) == 404
-        )  # a mirror's
+        response = getattr(error.__cause__ or error, "response", None)
+        is_missing |= getattr(response, "status_code", 0) == 404  # a mirror may say no more
         if is_missing and not isinstance(error, errors.GatedRepoError):
             return None
         has_cause = isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__

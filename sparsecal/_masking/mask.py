@@ -209,7 +209,8 @@ class Mask(Exact, Visitor):
         return x.clamp(-bound, bound) if self.clips else x
 
     def arguments(self, x: Tensor, rows: Rows) -> dict[str, Tensor]:
-        if rows.is_prompt or not self.second_rows:
+        reads_all = not (self.limits.masks or self.limits.of_mean)
+        if rows.is_prompt or not self.second_rows or reads_all:
             return {}
         size = x.detach().abs()
         if self.second_rows == "mean":

@@ -23,6 +23,7 @@ from sparsecal._shipping.parts import (
     lacks_reply,
     length_of,
     scored_count,
+    shared_length,
     to_calibrate,
 )
 
@@ -117,8 +118,10 @@ def forecast(
 
     scored = [sum(scored_count(model, own) for own in part) for part in parts]
     is_asking = lacks_reply(parts.search[0])
+    shared = shared_length(model, parts.search + parts.confirmation)
     whole = [
-        sum(map(length_of, part)) + n * is_asking for part, n in zip(parts, scored, strict=True)
+        sum(length_of(own) - shared for own in part) + shared + count * is_asking
+        for part, count in zip(parts, scored, strict=True)
     ]
     calibrated = sum(map(length_of, batches)) + scored[0] * is_asking
     # Of several widths, one is searched for sure. The others are often over the budget at once.

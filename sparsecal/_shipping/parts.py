@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from sparsecal._data.template import common_length
 from sparsecal._errors import InputError, warn
+from sparsecal._hf.families import family_of
 from sparsecal._model.batches import (
     Batch,
     check_batches,
@@ -25,7 +27,7 @@ Sequence = dict[str, Any]  # a batch of one, with no padding
 OWN_REPLY_TOKENS = 128
 _SHARES = 3, 4, 8  # of the tokens. One that calibrates takes six passes, and one that searches five
 _MOST_SCORED = 512  # of one sequence: more sequences give a surer error than longer ones
-_MOST_CALIBRATED, _OPENING = 512, 64
+_MOST_CALIBRATED, _OPENING, _QUESTION = 512, 32, 64  # tokens: see `to_calibrate`
 _FEW_TOKENS, _FEW_SEQUENCES = 1000, 8  # scored in one part: with fewer, its error is a guess
 
 
@@ -119,9 +121,9 @@ def divide(model: nn.Module, batches: Iterable[Batch], tokens: int, own_replies:
         at = min(range(3), key=lambda at: (min(len(parts[at]), 2), sizes[at] / _SHARES[at]))
         parts[at].append(own)
         scored = scored_count(model, own)
-        whole = length_of(own) + scored * lacks_reply(own)
+        whole = length_of(own if at else to_calibrate(own)) + scored * lacks_reply(own)
         # A long prompt counts for less, or there would be too few replies to score.
-        sizes[at] += min(whole, max(2 * scored, whole // 4) if at else _MOST_CALIBRATED)
+        sizes[at] += min(whole, max(2 * scored, whole // 4)) if at else whole
     return parts
 
 
@@ -136,11 +138,23 @@ def warn_if_few(model: nn.Module, parts: Parts) -> None:
 
 
 def to_calibrate(sequence: Sequence) -> Sequence:
-    """Of a long one, its opening and its end. Its gradients would take too much memory."""
-    ids = sequence["input_ids"]
-    if length_of(sequence) > _MOST_CALIBRATED:
-        ids = torch.cat([ids[:, :_OPENING], ids[:, _OPENING - _MOST_CALIBRATED :]], 1)
-    return {"input_ids": ids, "use_cache": False}
+    """Without the middle of a long prompt, since only replies are masked."""
+    ids, labelled = sequence["input_ids"], _labelled(sequence)
+    prompt = int(labelled.int().argmax()) if labelled.any() else len(labelled)
+    if prompt > _OPENING + _QUESTION:
+        ids = torch.cat([ids[:, :_OPENING], ids[:, prompt - _QUESTION :]], 1)
+    return {"input_ids": ids[:, :_MOST_CALIBRATED], "use_cache": False}
+
+
+def shared_length(model: nn.Module, sequences: list[Sequence]) -> int:
+    """How many first tokens all their prompts have in common, as of a system prompt."""
+    if not family_of(model):  # its cache may be of any kind
+        return 0
+    prompts = [own["input_ids"] if lacks_reply(own) else prompt_of(model, own) for own in sequences]
+    rows = [each[0].tolist() for each in prompts]
+    return max(
+        common_length(min(rows), max(rows)) - 2, 0
+    )  # the first score needs a token before it
 
 
 def prompt_of(model: nn.Module, sequence: Sequence) -> Tensor:

@@ -5,6 +5,7 @@ import json
 from collections.abc import Sequence as Many
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, replace
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -29,22 +30,36 @@ from sparsecal._run.files import write_json
 from sparsecal._run.plan import PROMPT, Plan, make_plan
 from sparsecal._run.run import Run
 from sparsecal._run.scores import Evaluation
-from sparsecal._shipping.parts import Parts, Sequence, digest
+from sparsecal._shipping.parts import Parts, Sequence, digest, shared_length
 from sparsecal._shipping.spill import Spill, Spilled
 
 _KEPT_SCORES = "scores_of_ship.json"
 
 
-def _logits(model: Any, ids: Tensor, kept: Tensor, cache: Any = None) -> Tensor:
-    """[kept tokens, vocabulary]. `kept` is [1, tokens]."""
-    places, options = kept[0].nonzero()[:, 0].to(model.device), {"use_cache": cache is not None}
-    if cache is not None:  # a layer replaces its tensors as it grows, so a copy may share them
+def _call(model: Any, ids: Tensor, cache: Any, **options: Any) -> Any:
+    """The cache is left as it is: a layer grows into new tensors, so a copy can share the old."""
+    if cache is not None:
         options[causal_output()[1]] = twin = copy.copy(cache)
         twin.layers = list(map(copy.copy, cache.layers))
     with _fast(model):
-        if "logits_to_keep" in parameter_names(model):
-            return model(ids.to(model.device), logits_to_keep=places, **options).logits[0]
-        return model(ids.to(model.device), **options).logits[0, places]
+        return model(ids.to(model.device), **options)
+
+
+def _extended(model: Any, ids: Tensor, cache: Any = None) -> Any:
+    """A cache with these further tokens of a prompt."""
+    return (
+        cache_in(_call(model, ids, cache, use_cache=True, logits_to_keep=1))
+        if ids.numel()
+        else cache
+    )
+
+
+def _logits(model: Any, ids: Tensor, kept: Tensor, cache: Any) -> Tensor:
+    """[kept tokens, vocabulary]. `kept` is [1, tokens]."""
+    places, use_cache = kept[0].nonzero()[:, 0].to(model.device), cache is not None
+    if "logits_to_keep" in parameter_names(model):
+        return _call(model, ids, cache, use_cache=use_cache, logits_to_keep=places).logits[0]
+    return _call(model, ids, cache, use_cache=use_cache).logits[0, places]
 
 
 def _fast(model: Any) -> AbstractContextManager[Any]:
@@ -84,6 +99,8 @@ class Scorer:
         sites, counting = find_sites(model), Tokens(model, PROMPT)
         maskings = [Masking.of(self.plan(target), sites) for target in targets]
         all_sums = [ScoreSums(masking.masks, sites) for masking in maskings]
+        shared = shared_length(model, sequences)  # tokens that are passed once for all sequences
+        opening = lru_cache(partial(_extended, ids=sequences[0]["input_ids"][:, :shared]))
         with evaluating(model), evaluating(self._original):
             for sequence in self._progress(sequences, label):
                 ids, (decoded, counted) = sequence["input_ids"], replay_of(model, sequence)
@@ -91,15 +108,13 @@ class Scorer:
                     counted
                 )
                 if id(sequence) not in self._dense:
-                    logits = _logits(self._original, ids, scored.kept).cpu().contiguous()
-                    self._dense[id(sequence)] = self._spill.put(logits)
+                    rest = ids[:, shared:], scored.kept[:, shared:]
+                    logits = _logits(self._original, *rest, opening(self._original))
+                    self._dense[id(sequence)] = self._spill.put(logits.cpu().contiguous())
                 dense = self._dense[id(sequence)].read().to(model.device)
                 # The prompt is dense at every sparsity, so it is passed once, into a cache.
-                start, cache = int(scored.kept[0].int().argmax()) if family_of(model) else 0, None
-                if start:
-                    with _fast(model):
-                        prompt = ids[:, :start].to(model.device)
-                        cache = cache_in(model(prompt, use_cache=True, logits_to_keep=1))
+                start = int(scored.kept[0].int().argmax()) if family_of(model) else 0
+                cache = _extended(model, ids[:, shared:start], opening(model))
                 counting.only = kept = scored.kept[:, start:].to(model.device)
                 for masking, sums in zip(maskings, all_sums, strict=True):
                     with (

@@ -274,6 +274,7 @@ def test_sharing_the_prompts_pass_gives_the_scores_of_evaluate(family, has_label
     is_reply = torch.arange(24) % 12 >= 7
     batches = [{"input_ids": ids} for ids in tokens(5, 1, seed=3)]
     for own in batches if has_labels else ():
+        own["input_ids"][:, :5] = batches[0]["input_ids"][:, :5]  # as a system prompt
         own["labels"] = own["input_ids"].where(is_reply, -100)
     ours = scorer.Scorer(model, run_of(result), tmp_path, parts.Parts([], batches, []), silent)
     found = ours.scores(rounded_copy(model, "int4+4"), "", "search", [0.1, 0.4])
