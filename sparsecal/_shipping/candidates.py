@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from sparsecal._run.scores import HIGHEST, Budget, Evaluation
@@ -33,6 +34,8 @@ def candidates(width: str, scores: Scores, budget: Budget) -> list[Candidate]:
         budget._replace(errors=n) for n in (_SEARCH_ERRORS, _CONFIRMATION_ERRORS)
     )
     (unmasked,) = scores("search", [0.0])
+    # Otherwise its sparsity would be that of the few layers which have zeros by themselves.
+    unmasked = replace(unmasked, sparsity=unmasked.overall_sparsity or 0.0)
     found = [Candidate(width, 0.0, unmasked, confirming.allows(unmasked))]
     target = _fitted(scores, searching, unmasked) if searching.allows(unmasked) else 0.0
     while target:
