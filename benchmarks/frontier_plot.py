@@ -27,26 +27,25 @@ def draw(ax, figures, styles):
             size = figures[own[0]]["gigabytes"] / figures[PEER]["gigabytes"]
             label = f"{width}, {size:.2f}x the size"
             ax.plot(*zip(*map(place, own), strict=True), label=label, **style)
-        for name in own:
-            ax.annotate(
-                name.partition("@")[2], place(name), (6, -7), color=style["color"], **_SMALL
-            )
+        for rank, name in enumerate(own):  # the lowest label goes below its point, to stay clear
+            label, offset = name.partition("@")[2], (6, 3 if rank else -9)
+            ax.annotate(label, place(name), offset, color=style["color"], **_SMALL)
     ax.plot(*place(PEER), "D", color=axes.BLACK, label=f"llama.cpp's {PEER}")
     ax.axhline(figures[PEER]["kl"], color=axes.GREY, linewidth=0.8)
-    ax.set(xlim=(0.7, 1.7), ylim=(0, 0.13), xlabel=f"decoding speed, against {PEER}")
+    ax.set(xlim=(0.8, 1.75), ylim=(0, 0.13), xlabel=f"decoding, against {PEER}")
     ax.legend(loc="upper left", edgecolor="none", fontsize=8)
     ax.grid(alpha=0.25)
 
 
 def main():
     path, *works = sys.argv[1:]
-    figure = Figure((3 * len(works), 3.9), layout="constrained")
+    figure = Figure((2.5 * len(works), 3.9), layout="constrained")
     panels = figure.subplots(1, len(works), sharey=True, squeeze=False)[0]
     styles = dict(zip(("int4+", "int4+4"), axes.styles(), strict=False))
     for ax, work in zip(panels, works, strict=True):
         stored = json.loads(Path(work, "figures.json").read_bytes())
         draw(ax, stored["of"], styles)
-        ax.set_title(stored["model"].rpartition("/")[2], fontsize=10)
+        ax.set_title(stored["model"].rpartition("/")[2], fontsize=9)
     panels[0].set_ylabel("KL to the original (lower is better)")
     figure.supxlabel(
         "Numbers are sparsities. ik_llama.cpp is faster than the peer here.", fontsize=9

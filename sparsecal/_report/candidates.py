@@ -104,5 +104,7 @@ def plot(frame: pd.DataFrame, max_kl: float, *, ax: "Axes") -> None:
     ax.scatter(chosen["tokens_per_second"], chosen["kl"], label="chosen", **ring)
     ax.margins(0.15)
     ax.set(xlabel="tokens a second", ylabel="KL to the original", xlim=(0, None))
-    ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small")
+    ax.legend(
+        loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small", labelspacing=1
+    )
     series.title(ax, "Loss against speed")

@@ -1,5 +1,6 @@
 """Chooses the next token from its logits, by transformers' rules and in its order."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,12 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 _BLOCK = 256  # tokens. A draw finds its block first, since a running sum over all of them is slow
-_FLOORS = (
-    1e-2,
-    1e-4,
-    1e-7,
-    0,
-)  # of the likeliest token's chance: the filters sort only those above
+# Logarithms of a token's weight. The filters look at those above the first that leaves enough.
+_FLOORS = (-7.0, -12.0, -18.0, -math.inf)
 
 
 @dataclass(frozen=True)
@@ -45,7 +42,8 @@ class Sampler:
         if not np.isfinite(scores[token := int(scores.argmax())]):  # a NaN counts as the largest
             raise ArithmeticError("the model's output is not finite")
         if self._how.temperature:
-            token = self._draw(self.weights(scores, token))
+            tokens, weights = self.chances(scores, float(scores[token]))
+            token = self._draw(weights) if tokens is None else int(tokens[self._pick(weights)])
         self._said[token] += 1
         return token
 
@@ -65,29 +63,30 @@ class Sampler:
         scores[list(self._said)] -= how.presence_penalty + how.frequency_penalty * counts
         return scores
 
-    def weights(self, scores: np.ndarray, likeliest: int) -> np.ndarray:
-        """Each token's chance over that of the likeliest, or 0 where a filter drops it."""
-        weights = scores - scores[likeliest]
-        weights *= np.float32(1 / max(self._how.temperature, 1e-6))
-        np.exp(weights, out=weights)
-        if least := max(self._how.min_p, self._least_kept(weights)):
-            weights *= weights >= least
-        return weights
+    def chances(self, scores: np.ndarray, peak: float) -> tuple[np.ndarray | None, np.ndarray]:
+        """The tokens that pass the filters, or None for all, and their weights. The peak's is 1."""
+        how, temperature = self._how, max(self._how.temperature, 1e-6)
+        top_k = max(how.top_k, 0)
 
-    def _least_kept(self, weights: np.ndarray) -> float:
-        """The lowest weight that passes top-k, and then top-p."""
-        top_k, top_p = self._how.top_k, self._how.top_p
-        if top_k <= 0 and top_p == 1:
-            return 0.0
-        total = weights.sum()
+        def weighed(some: np.ndarray) -> np.ndarray:
+            weights = some - np.float32(peak)
+            weights *= np.float32(1 / temperature)
+            return np.exp(weights, out=weights)
+
+        if not (top_k or how.min_p or how.top_p < 1):
+            return None, weighed(scores)
+        total = weighed(scores).sum() if how.top_p < 1 and not top_k else math.inf
         for floor in _FLOORS:
-            kept = weights[weights > floor]
-            if len(kept) >= top_k if top_k > 0 else kept.sum() >= top_p * total:
+            tokens = np.flatnonzero(scores >= peak + temperature * floor)
+            weights = weighed(scores[tokens])
+            is_enough = len(tokens) >= top_k if top_k else weights.sum() >= how.top_p * total
+            if is_enough or (not top_k and math.exp(floor) <= how.min_p):
                 break
-        kept = np.sort(kept)[::-1][: top_k if top_k > 0 else None]
-        sums = kept.cumsum(dtype=np.float64)
-        wanted = top_p * (sums[-1] if top_k > 0 else total)
-        return float(kept[min(sums.searchsorted(wanted), len(kept) - 1)])
+        ranked = np.sort(weights)[::-1][: top_k or None]
+        sums = ranked.cumsum(dtype=np.float64)
+        last = min(sums.searchsorted(how.top_p * (sums[-1] if top_k else total)), len(ranked) - 1)
+        is_kept = weights >= max(ranked[last], how.min_p)
+        return tokens[is_kept], weights[is_kept]
 
     def _draw(self, weights: np.ndarray) -> int:
         start = _BLOCK * self._pick(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)))

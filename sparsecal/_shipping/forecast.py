@@ -30,10 +30,11 @@ from sparsecal._shipping.parts import (
 _SPARE_BYTES = 300e6  # the kernels, and what the allocator keeps
 _COPIES_OF_LOGITS = 6  # in fp32, while a gradient is taken
 _CALIBRATION_PASSES = 8.0  # as plain passes: counting, gradients, the check and refining
-_SCORING_COST = 1.15  # of a masked pass that counts its zeros, against a plain one
+_SCORING_COST = 1.6  # of a masked pass that counts its zeros, against a plain one
 # Rounding, timing, answering and writing take as long as a plain pass over this many tokens.
-_OTHER_TOKENS, _TOKENS_A_WIDTH = 5000, 1700
+_OTHER_TOKENS, _TOKENS_A_WIDTH = 7000, 1700
 _STEP_TOKENS = 32  # and one step of a batch of replies, as long as this many
+_MOST_PRODUCTS_A_SECOND = 3e11
 _TRIAL_TOKENS = 256
 
 
@@ -127,8 +128,12 @@ def forecast(
     # Of several widths, one is searched for sure. The others are often over the budget at once.
     searches, widths = (1.5, 2) if len(sizes) > 1 else (1, 1)
     masked = widths * whole[1] + searches * (whole[1] + scored[1] + whole[2])
-    tokens = _SCORING_COST * masked + whole[1] + whole[2] + _OTHER_TOKENS + widths * _TOKENS_A_WIDTH
+    tokens = _SCORING_COST * masked + whole[1] + whole[2]
     if not is_calibrated:
         tokens += _CALIBRATION_PASSES * calibrated
         tokens += is_asking * (sum(whole) + _STEP_TOKENS * OWN_REPLY_TOKENS * sum(whole) / 2048)
-    return Forecast(tokens * seconds_a_token, memory, size_of(model))
+    # Rounding and decoding gain nothing from a GPU, or from a CPU's instructions for bf16.
+    size = size_of(model)
+    on_cpu = max(seconds_a_token, size / model.dtype.itemsize / _MOST_PRODUCTS_A_SECOND)
+    others = _OTHER_TOKENS + widths * _TOKENS_A_WIDTH
+    return Forecast(tokens * seconds_a_token + others * on_cpu, memory, size)

@@ -86,14 +86,16 @@ def test_the_chances_are_those_of_transformers(temperature, top_k, top_p, min_p,
     expected = transformers.LogitsProcessorList(steps)(prompt, logits.double()).softmax(-1)[0]
     sampler = Sampler(Sampling(temperature, top_k, top_p, min_p, 1.3), prompt[0].tolist())
     scores = sampler._penalised(logits[0].numpy())
-    weights = sampler.weights(scores, scores.argmax())
+    tokens, kept = sampler.chances(scores, float(scores.max()))
+    weights = kept if tokens is None else np.bincount(tokens, kept, 5000)
     assert np.abs(weights / weights.sum() - expected.numpy()).sum() < 1e-4
 
 
-def test_draws_follow_the_chances():
+@pytest.mark.parametrize("top_k", [0, 5])
+def test_draws_follow_the_chances(top_k):
     logits = np.full(1000, -np.inf, np.float32)
     logits[places := [0, 255, 256, 700, 999]] = np.log(chances := [0.1, 0.4, 0.05, 0.25, 0.2])
-    sampler = Sampler(Sampling(seed=0), [])
+    sampler = Sampler(Sampling(top_k=top_k, seed=0), [])
     counts = np.bincount([sampler.choose(logits) for _ in range(5000)])
     assert counts[places].sum() == 5000 and counts[places] / 5000 == pytest.approx(
         chances, abs=0.02
