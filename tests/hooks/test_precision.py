@@ -5,12 +5,12 @@ from support import by_sort, mlp
 from torch import nn
 
 from sparsecal import InputError, SparsecalWarning, calibrate, evaluate, load
-from sparsecal._model.hooks import Rounding
+from sparsecal._model.hooks import _Narrowing
 from sparsecal._model.tokens import Rows
 
 
 def rounded(values, precision):
-    return Rounding(precision).before(torch.as_tensor(values), Rows()).numpy()
+    return _Narrowing(precision).before(torch.as_tensor(values), Rows()).numpy()
 
 
 def every_value_and_midpoint(dtype):
