@@ -71,7 +71,7 @@ def open_engine(folder: str | Path, in_memory: bool = False) -> Engine:
             raise InputError(f"{folder} was written by a newer sparsecal: upgrade sparsecal")
         if stored["checksums"] != _checksums(folder):
             raise NotCoveredError(f"{folder} has been saved again since its {DESCRIPTION} was")
-        tensors = {}
+        tensors: dict[str, np.ndarray] = {}
         for name, checksum in stored["checksums"].items():
             path = folder / name
             memory = np.fromfile(path, np.uint8) if in_memory else np.memmap(path, np.uint8, "r")

@@ -152,7 +152,7 @@ def add_squares(_: Any, vector: Any, total: Any) -> Any:
     """`vector * vector + total`."""
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
-        return Vectors(builder, LANES).multiply_add(values[0], *values)
+        return Vectors(builder, LANES).multiply_add(values[0], values[0], values[1])
 
     return _vector(_vector, _vector), generate
 
@@ -163,7 +163,7 @@ def store_rounded(_: Any, array: Any, index: Any, vector: Any, units: Any) -> An
 
     def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
         vectors, words = Vectors(builder, LANES), ir.VectorType(_I16, LANES)
-        rounded = vectors.view(vectors.multiply_add(*values[2:], _VECTOR(ROUNDER)), _I32)
+        rounded = vectors.view(vectors.multiply_add(values[2], values[3], _VECTOR(ROUNDER)), _I32)
         first = builder.bitcast(element(context, builder, signature, values), words.as_pointer())
         builder.store(builder.trunc(rounded, words), first, align=1)
         return context.get_dummy_value()

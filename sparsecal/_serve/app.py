@@ -165,6 +165,7 @@ async def _events(job: Job, pieces: Any, writer: Writer, with_usage: bool) -> As
                 tokens += 1
                 if piece.text or piece.chances or piece.finish:
                     yield event(writer.chunk(piece))
+                    await asyncio.sleep(0)  # or a backlog would keep a hang-up from being seen
         if with_usage:
             yield event(writer.usage_chunk(tokens, job.cached_tokens))
         yield "data: [DONE]\n\n"

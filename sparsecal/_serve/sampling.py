@@ -84,7 +84,9 @@ class Sampler:
                 break
         ranked = np.sort(weights)[::-1][: top_k or None]
         sums = ranked.cumsum(dtype=np.float64)
-        last = min(sums.searchsorted(how.top_p * (sums[-1] if top_k else total)), len(ranked) - 1)
+        last = min(
+            int(sums.searchsorted(how.top_p * (sums[-1] if top_k else total))), len(sums) - 1
+        )
         is_kept = weights >= max(ranked[last], how.min_p)
         return tokens[is_kept], weights[is_kept]
 

@@ -27,12 +27,12 @@ from sparsecal._shipping.parts import (
     to_calibrate,
 )
 
-_SPARE_BYTES = 300e6  # the kernels, and what the allocator keeps
+_SPARE_BYTES = 150e6  # the kernels, and what the allocator keeps
 _COPIES_OF_LOGITS = 6  # in fp32, while a gradient is taken
 _CALIBRATION_PASSES = 8.0  # as plain passes: counting, gradients, the check and refining
 _SCORING_COST = 1.6  # of a masked pass that counts its zeros, against a plain one
 # Rounding, timing, answering and writing take as long as a plain pass over this many tokens.
-_OTHER_TOKENS, _TOKENS_A_WIDTH = 7000, 1700
+_OTHER_TOKENS, _TOKENS_A_WIDTH = 6000, 1700
 _STEP_TOKENS = 32  # and one step of a batch of replies, as long as this many
 _MOST_PRODUCTS_A_SECOND = 3e11
 _TRIAL_TOKENS = 256
