@@ -62,7 +62,7 @@ class ScoreSums:
 
     def __init__(self, masks: Mapping[Site, Mask | RuleMask], sites: Sequence[Site]) -> None:
         self.masks, self._layers = masks, [layer for site in sites for layer in site.layers]
-        self._kls: list[np.ndarray] = []  # of every token
+        self._kls: list[float] = []  # of every token
         self._metrics: dict[str, dict[Any, float]] = {}
         self.counters = {site: _ReadCounter(site, mask) for site, mask in masks.items()}
         self.sums: dict[str, float] = Counter()  # type: ignore[assignment]
@@ -96,8 +96,8 @@ class ScoreSums:
         sums, kl = self.sums, 0.0
         pieces = (each.split(_TOKENS_AT_ONCE) for each in (dense, sparse, targets))
         for p, q, target in zip(*pieces, strict=True):
-            self._kls.append(divergences(p, q).cpu().numpy())
-            kl += float(self._kls[-1].sum())
+            self._kls += (own := divergences(p, q)).tolist()
+            kl += own.sum().item()
             sums["agreed"] += (p.argmax(-1) == q.argmax(-1)).sum().item()
             sums["dense_nll"] += nn.functional.cross_entropy(
                 p.float(), target, reduction="sum"
@@ -134,7 +134,7 @@ class ScoreSums:
         kl = sums["kl"] / sums["tokens"]
         figures = {"kl": kl, "top1_agreement": sums["agreed"] / sums["tokens"]}
         with np.errstate(invalid="ignore"):  # at an infinite KL
-            figures["kl_p99"] = float(np.quantile(np.concatenate(self._kls), 0.99))
+            figures["kl_p99"] = float(np.quantile(self._kls, 0.99))
         if sequences > 1:  # a ratio estimator: tokens of one sequence are not independent
             spread = sums["kl*kl"] - 2 * kl * sums["kl*tokens"] + kl * kl * sums["tokens*tokens"]
             variance = max(spread, 0) * sequences / (sequences - 1)

@@ -52,7 +52,7 @@ from sparsecal._shipping.order import (
 )
 from sparsecal._shipping.parts import Parts
 from sparsecal._shipping.scorer import Scorer
-from sparsecal._shipping.spill import activations_spilled, map_rounded_weights
+from sparsecal._shipping.spill import activations_spilled, map_rounded_weights, trimming
 from sparsecal._shipping.write import exportable, write_export
 from sparsecal._sparsify import sparsify
 from sparsecal._tuning.calibrate import calibrate_run
@@ -188,7 +188,7 @@ def fulfil(
             parts = _with_own_replies(worker, parts, tokenizer, kept / REPLIES)
         data.warn_if_few(model, parts)
         run = earlier or _calibrated(worker, parts, named, name, kept)
-    scorer, rounded, found = Scorer(worker, run, kept, parts, progress), {}, list[Candidate]()
+    scorer, rounded, found = Scorer(worker, run, kept, parts, trimming), {}, list[Candidate]()
     for width in fitting:
         if not order.widths and cannot_win(width, found):
             note(f"left out {width}, which would read too many bytes to win")
@@ -338,7 +338,7 @@ def _calibrated(model: Any, parts: Parts, named: str, name: str, folder: Path) -
         "is_brief": True,
     }
     with activations_spilled(model, folder):
-        return calibrate_run(model, batches, settings, output=folder, progress=progress, **options)
+        return calibrate_run(model, batches, settings, output=folder, progress=trimming, **options)
 
 
 def _what_came_closest(found: Sequence[Candidate], order: Order) -> str:

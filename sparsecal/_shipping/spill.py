@@ -2,7 +2,8 @@
 
 import ctypes
 import mmap
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsecal._hf.rounded import row_names
+from sparsecal._progress import progress
 
 _LEAST_BYTES = 1 << 18  # a smaller activation is not worth a trip to the file
 
@@ -81,3 +83,15 @@ def map_rounded_weights(model: nn.Module, folder: Path) -> None:
         for (module, name), spilled in zip(places, written, strict=True):
             old = getattr(module, name)
             setattr(module, name, memory[spilled.offset :][: old.numel()].view(old.shape))
+
+
+def trimming(items: Iterable[Any], label: str) -> Iterator[Any]:
+    """`progress`, which gives freed memory back after each item.
+
+    glibc keeps it otherwise, and small lasting objects split it up, so it grows with the data.
+    """
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+    for item in progress(items, label):
+        yield item
+        if trim:
+            trim(0)
