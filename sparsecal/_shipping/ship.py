@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from sparsecal._data import CALIBRATION_TEXT, SCORING_TEXT, Source, draw_windows
-from sparsecal._errors import InputError, warn
+from sparsecal._errors import InputError, require, warn
 from sparsecal._hf.calls import undo_rescaling
 from sparsecal._hf.placement import Placement, copy_on, gpu_with_room
 from sparsecal._hf.rounding import rounded_copy, size_of
@@ -162,6 +162,7 @@ def fulfil(
 ) -> pd.DataFrame:
     """`ship`, once the model is loaded. `named` says what the batches are."""
     model = _checked(original)
+    require("matplotlib.figure", "plots")  # now, and not once the long work is done
     parts = data.divide(model, batches, order.tokens, order.own_replies)
     sizes, needs = _sizes(order, model), needs_of(model, parts)
     fitting = what_fits(needs, sizes, order.run or order.folder)
