@@ -4,6 +4,7 @@ import copy
 import json
 import pickle
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -223,3 +224,13 @@ def test_the_commands_take_both_flags(cli, checkpoint, tmp_path):
     assert cli("export", run, "--format", "hf", "-o", out, *flags)[0] == 0
     packed = json.loads((out / "config.json").read_text())["quantization_config"]["packed"]
     assert "lm_head" not in packed and packed["model.layers.0.mlp.up_proj"] == "int4+"
+
+
+def test_a_stored_export_and_its_run_open():
+    stored, ids = Path(__file__).parents[1] / "fixtures/version_3_int4_plus", torch.arange(3, 11)
+    expected = torch.from_numpy(np.load(stored / "logits.npy"))
+    assert_nearly_all_close(sparsecal.load_model(stored / "export")(ids[None]).logits[0], expected)
+    engine = open_engine(stored / "export")
+    got = torch.from_numpy(engine.prefill(ids[:4].tolist(), engine.new_cache()))
+    assert_nearly_all_close(got[None], expected[3:4])
+    assert energies(sparsecal.load(stored / "run"))["lm_head"].shape == (32,)
