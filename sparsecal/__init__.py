@@ -25,7 +25,7 @@ if _TYPE_CHECKING:
     from sparsecal._sparsify import sparsify
     from sparsecal._tuning.calibrate import calibrate
 
-__version__ = "0.1.0"
+__version__ = "0.5.0"
 
 # Each name is imported at its first use, so that `sparsecal --help` does not wait for torch.
 _HOMES = {

@@ -26,10 +26,11 @@ from sparsecal._engine.folder import open_engine
 RELEASE = Path(__file__).parent / "fixtures" / "release_5457fc9"
 SECOND_RELEASE = RELEASE.with_name("release_3060e90")
 THIRD_RELEASE = RELEASE.with_name("release_97df950")
+RELEASE_0_4 = RELEASE.with_name("release_e33b47c")
 VERSION_3 = RELEASE.with_name("version_3")
 SURFACES = {
     folder.name: json.loads((folder / "surface.json").read_text())
-    for folder in (RELEASE, THIRD_RELEASE)
+    for folder in (RELEASE, THIRD_RELEASE, RELEASE_0_4)
 }
 # None now stands for these defaults, so that a Plan can tell a given argument from a missing one.
 LEFT_TO_THE_PLAN = {"dense_prefix": "1", "clip": "False"}
@@ -225,3 +226,20 @@ def test_an_export_of_version_3_loads_in_transformers_and_in_the_engine(name):
     engine.prefill(ids[:3], cache := engine.new_cache())
     logits = torch.stack([torch.from_numpy(engine.step(token, cache)) for token in ids[3:]])
     torch.testing.assert_close(logits, stored[name][1:], **CLOSE)
+
+
+@with_objects_of_transformers
+@pytest.mark.parametrize("name", ["plain", "int4+"])
+def test_a_loaded_model_that_release_0_4_pickled_decodes_as_it_did_and_can_be_saved(name, tmp_path):
+    stored = load_file(RELEASE_0_4 / "expected.safetensors")
+    model = torch.load(RELEASE_0_4 / f"{name}.pt", weights_only=False)
+    model.save_pretrained(tmp_path)
+    for opened in (model, sparsecal.load_model(tmp_path, device="cpu")):
+        with torch.no_grad():
+            logits = step_by_step(opened, stored["ids"], fused=True)[0]
+        torch.testing.assert_close(logits, stored[name], **CLOSE)
+
+
+def test_the_changelog_begins_with_this_version():
+    changelog = (Path(__file__).parents[1] / "CHANGELOG.md").read_text()
+    assert re.search(r"^## (\S+)", changelog, re.MULTILINE)[1] == sparsecal.__version__
