@@ -20,6 +20,7 @@ TESTS = (
     "tests/calibration/test_devices.py",
     "tests/decode/test_gpu_step.py",
     "tests/decode/test_second_rows.py::test_on_another_device_it_runs_and_warns_once",
+    "tests/gpu/test_public_calls.py",
     "tests/kernels/test_count.py",
 )
 

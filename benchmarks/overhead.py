@@ -21,8 +21,12 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("kind", choices=["forward", "short", "driven", "training", "peers", "allocate"])
 parser.add_argument("--batches", type=int, default=16)
 parser.add_argument("--rounds", type=int, default=2)
+parser.add_argument("--channels", action="store_true", help="keep the statistics of channels")
+parser.add_argument("--dropout", type=float, default=0.0, help="in attention, while training")
 options = parser.parse_args()
 model, batches = load_model(), windows(options.batches)
+for block in model.train(options.dropout > 0).model.layers:
+    block.self_attn.attention_dropout = options.dropout
 optimiser = torch.optim.AdamW(model.parameters(), lr=1e-6)
 
 
@@ -50,7 +54,7 @@ def batch_by_batch(step):
     for _ in range(options.rounds):
         with tempfile.TemporaryDirectory() as folder:
             start = time.perf_counter()
-            calibrator = sparsecal.Calibrator(model, output=folder)
+            calibrator = sparsecal.Calibrator(model, output=folder, channels=options.channels)
             fixed += time.perf_counter() - start
             for number, batch in enumerate(batches):
                 for is_watched in (number % 2, 1 - number % 2):
@@ -116,7 +120,9 @@ PEERS = {
     "np.partition hooks": lambda: with_hooks(lambda x, k: np.partition(x.numpy(), k)),
 } | ({"NNCF": with_nncf} if importlib.util.find_spec("nncf") else {})
 
-with sparsecal.Calibrator(model):  # loads the compiled kernels, and what torch imports late
+with sparsecal.Calibrator(
+    model, channels=True
+):  # loads the compiled kernels, and what torch imports late
     for batch in (batches * 2)[:2]:
         forward(model, batch)
 if options.kind == "peers":

@@ -1,6 +1,7 @@
 """What sparsecal raises and warns, and asking about libraries without importing them."""
 
 import importlib
+import math
 import re
 import sys
 import warnings
@@ -59,11 +60,15 @@ def check_sparsity(sparsity: float | str) -> float:
     return value
 
 
-def parse_size(text: str) -> int:
-    found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *([a-z]*)", text.strip().lower())
-    if not found or found[2] not in _SIZE_UNITS:
-        raise InputError(f"--max-memory takes a size such as 8GB or 512MiB, not {text!r}")
-    return int(float(found[1]) * _SIZE_UNITS[found[2]])
+def parse_size(size: float | str, what: str) -> int:
+    """Return the bytes of a size, which is a number or a text such as "8GB"."""
+    value = size if isinstance(size, int | float) and not isinstance(size, bool) else math.nan
+    parts = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *([a-z]*)", str(size).strip().lower())
+    if isinstance(size, str) and parts and parts[2] in _SIZE_UNITS:
+        value = float(parts[1]) * _SIZE_UNITS[parts[2]]
+    if not 1 <= value < math.inf:
+        raise InputError(f"{what} must be a size like 500MB or 8GiB, not {size!r}")
+    return int(value)
 
 
 def is_a(value: object, path: str) -> bool:

@@ -23,8 +23,10 @@ if TYPE_CHECKING:
 
 __all__ = ["compare", "distribution", "drift", "firing", "layer_map", "quality", "tradeoff"]
 
-_Tracked = Literal["threshold", "max"]
-_Mapped = Literal["threshold", "max", "sparsity", "outliers"]
+_Compared = Literal["threshold", "max"]
+_Tracked = Literal["threshold", "max", "sparsity", "zeros"]
+_Mapped = Literal["threshold", "max", "sparsity", "zeros", "outliers"]
+_FRACTIONS = {"sparsity": "achieved sparsity", "zeros": "fraction of exact zeros"}
 _METRICS = {
     "perplexity": "perplexity",
     "kl": "KL to the dense model",
@@ -95,7 +97,8 @@ def layer_map(
 
     Args:
         result: A result, or a plan that was made from one.
-        value: "threshold", "max", "sparsity", or "outliers" for the max over the threshold.
+        value: "threshold", "max", "sparsity", "zeros" for the fraction of inputs that are exactly
+            zero, or "outliers" for the max over the threshold.
         ax: The axes to draw on. By default, those of a new figure.
 
     Example:
@@ -104,17 +107,17 @@ def layer_map(
     """
     run = run_of(result)
     _check_choice(value, get_args(_Mapped))
-    if value == "sparsity":
-        run.require_counts("show the achieved sparsity")
+    if value in _FRACTIONS:
+        run.require_counts(f"show the {_FRACTIONS[value]}")
     cells, rows, columns, across = series.grid(layer_frame(run), value)
-    heading = {"outliers": "max over threshold", "sparsity": "achieved sparsity"}.get(value, value)
+    heading = ({"outliers": "max over threshold"} | _FRACTIONS).get(value, value)
     if np.isnan(cells).all():
         raise InputError(f"no layer has a {heading} to plot")
 
     ax = series.prepared(ax)
-    is_log = value != "sparsity" and series.suits_log(cells)
+    is_log = value not in _FRACTIONS and series.suits_log(cells)
     # A fixed scale, or a uniform run's differences in the fourth digit would look like structure.
-    limits = (0, 1) if value == "sparsity" else None
+    limits = (0, 1) if value in _FRACTIONS else None
     norm = "log" if is_log else "linear"
     image = ax.imshow(cells, "viridis", norm, clim=limits, aspect="auto", interpolation="none")
     bar = ax.figure.colorbar(image, ax=ax, pad=0.02)
@@ -195,7 +198,8 @@ def drift(
 
     Args:
         result: A result, or a plan that was made from one.
-        value: "threshold" or "max".
+        value: "threshold", "max", "sparsity", or "zeros" for the fraction of inputs that are
+            exactly zero.
         layers: Globs. More than seven layers are drawn as a median for each kind.
         ax: The axes to draw on. By default, those of a new figure.
 
@@ -207,10 +211,11 @@ def drift(
     run = run_of(result)
     _check_choice(value, get_args(_Tracked))
     frame, history = series.selected(layer_frame(run), layers), run.history.to_frame()
+    history = history.dropna(subset=value)  # Earlier releases kept only the threshold and the max.
     frame = frame[frame.index.isin(history["name"].unique())]
     if frame.empty:
         raise InputError(
-            "there is no history to plot: only a run at its own target has one, "
+            f"there is no history of the {value} to plot: only a run at its own target has one, "
             "not a merged or imported one"
         )
     updates = history.groupby(["step", "name"])  # a slow step is updated more than once
@@ -228,14 +233,19 @@ def drift(
                 *ax.plot(marks, linestyle="", markersize=3.5, alpha=0.6, **style),
             )
         )
-    series.fit_y_scale(ax, drawn)
-    if ax.get_yscale() == "linear":  # from zero, or noise would look like drift
-        ax.set_ylim(0, 1.05 * ax.get_ylim()[1])
+    if value in _FRACTIONS:
+        ax.set_ylim(-0.02, 1.02)
+    else:
+        series.fit_y_scale(ax, drawn)
+        if ax.get_yscale() == "linear":  # from zero, or noise would look like drift
+            ax.set_ylim(0, 1.05 * ax.get_ylim()[1])
     ax.locator_params(axis="x", integer=True, min_n_ticks=1)
-    ax.set_xlabel("step (line: all so far; marks: since the last update)")
-    ax.set_ylabel(value if len(groups) == len(frame) else f"median {value}")
+    recent, heading = run.settings.recent, _FRACTIONS.get(value, value)
+    covered = f"last {recent:,} calls" if recent else "all so far"
+    ax.set_xlabel(f"step (line: {covered}; marks: since the last update)")
+    ax.set_ylabel(heading if len(groups) == len(frame) else f"median {heading}")
     series.legend(ax, handles, list(groups))
-    series.title(ax, f"Drift of the {value}")
+    series.title(ax, f"Drift of the {heading}")
     return ax
 
 
@@ -286,7 +296,7 @@ def quality(
 def compare(
     first: Result | Plan,
     second: Result | Plan,
-    value: _Tracked = "threshold",
+    value: _Compared = "threshold",
     *,
     labels: tuple[str, str] | None = None,
     ax: "Axes | None" = None,
@@ -303,7 +313,7 @@ def compare(
         >>> sparsecal.plots.compare(result, result.with_sparsity(0.7)).get_title()
         'second / first'
     """
-    _check_choice(value, get_args(_Tracked))
+    _check_choice(value, get_args(_Compared))
     runs = run_of(first), run_of(second)
     frame = layer_frame(runs[0]).assign(position=lambda frame: range(len(frame)))
     ours, theirs = frame[value], to_frame(runs[1])[value]

@@ -6,6 +6,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models, and one pytest wor
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
 )
+if os.environ.pop("SPARSECAL_STAND_IN_GPU", None):  # tests/gpu/test_stand_in.py sets it
+    import stand_in_gpu  # noqa: F401
 
 import pytest
 import torch

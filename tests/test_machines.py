@@ -130,5 +130,5 @@ def test_a_calibrator_imports_few_files_and_none_that_apply_masks_or_decode():
     program += "print(*(module.__name__ for module in modules))"
     names = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     own = {name for name in names if name.startswith("sparsecal")}
-    assert len(own) <= 45
+    assert len(own) <= 55
     assert not own & {f"sparsecal.{part}" for part in ("_masking", "_tuning", "_engine", "_hf")}

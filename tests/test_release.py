@@ -61,6 +61,8 @@ def model(expected):
 
 def unless_changed(name, argument, default):
     """Each change has its upgrade step in the changelog."""
+    if argument == "recent":
+        return "'auto'"
     return {("ship", "tokens"): "7500"}.get((name, argument), default)
 
 

@@ -89,7 +89,7 @@ def test_names_stay_text_in_the_page_its_plots_and_a_notebook():
     [
         (lambda: without_counts({"a": 0.5, "b": 0.25}, {"a": 4.0}), 2, "not the counts"),
         (lambda: without_counts({"a": 0.5}, {}), 1, "not the counts"),
-        (lambda: run_on({"a": torch.zeros(4, 8)}), 3, "no threshold is above zero"),
+        (lambda: run_on({"a": torch.zeros(4, 8)}), 5, "no threshold is above zero"),
         (lambda: run_on(names=["a"]), 0, "no layer saw any input"),
     ],
 )

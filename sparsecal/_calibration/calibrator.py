@@ -7,46 +7,41 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from os.path import realpath
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from sparsecal._calibration import distributed
-from sparsecal._calibration.recorder import Recorder
-from sparsecal._calibration.stream import LoopCalls, LoopStream
+from sparsecal._calibration.calls import Switches
+from sparsecal._calibration.loop_hooks import LoopHooks
+from sparsecal._calibration.state import as_state, decode_state, encode_state
+from sparsecal._calibration.stream import LoopStream
 from sparsecal._errors import InputError, name_some, warn
 from sparsecal._model.fingerprint import fingerprint
-from sparsecal._model.hooks import Hooks, forget_compiled_graphs
-from sparsecal._model.sites import Site, find_sites, unwrap
-from sparsecal._model.tokens import Tokens
-from sparsecal._run import state_file
+from sparsecal._model.sites import Site, find_sites
+from sparsecal._model.wrappers import unwrap
 from sparsecal._run.files import PathLike
 from sparsecal._run.layers import (
     Patterns,
     Sparsity,
     as_patterns,
     check_target,
-    skip_reasons,
     warn_of_unused_globs,
 )
-from sparsecal._run.record import Recipe, Record, Settings, check_recent
+from sparsecal._run.record import AUTO_RECENT, Recent, Recipe, Record, Settings, check_recent
 from sparsecal._run.result import Result
 from sparsecal._run.run import Run
 from sparsecal._run.summary import drift_in_words, metrics_of, warn_of_concerns
 from sparsecal._run.writer import Writer
 
-_BLOCK = "recent."  # how the keys of a window's blocks begin, in a state dict
 
-
-def survey(model: nn.Module, settings: Settings) -> tuple[list[Site], dict[str, str], Settings]:
-    """The model's sites, the layers to skip and why, and the settings with the model filled in."""
+def survey(model: nn.Module, settings: Settings) -> tuple[list[Site], Settings]:
+    """Return the model's sites, and the settings with the model's description filled in."""
     sites = find_sites(model)
     if not sites:
         raise InputError(f"{type(model).__name__} has no linear layer to calibrate")
-    names = [layer.name for site in sites for layer in site.layers]
-    skipped = skip_reasons(names, settings.include, settings.exclude)
-    warn_of_unused_globs(settings.sparsity, names)
+    warn_of_unused_globs(settings.sparsity, [layer.name for site in sites for layer in site.layers])
     dtypes = (p.dtype for site in sites for p in site.module.parameters() if p.is_floating_point())
     pretrained = getattr(unwrap(model), "name_or_path", "")
     described = replace(
@@ -56,7 +51,7 @@ def survey(model: nn.Module, settings: Settings) -> tuple[list[Site], dict[str, 
         fingerprint=fingerprint(sites),
         dtype=str(next(dtypes, torch.float32)).removeprefix("torch."),
     )
-    return sites, skipped, described
+    return sites, described
 
 
 class Calibrator:
@@ -70,8 +65,10 @@ class Calibrator:
         overwrite: Replace a run in `output`, once a call of the model has come to its end.
         include: Globs. Measure only the layers that match one.
         exclude: Globs. Do not measure these layers.
-        recent: Keep only about this many last passes, so that the thresholds follow a model that
-            is training. None pools them all.
+        recent: Keep only about this many last forward calls, so that the thresholds follow a
+            model that is training. None pools them all. "auto" pools them all until the model's
+            weights change, and keeps the last 200 from then on.
+        channels: Also keep each input channel's max, RMS and fraction of non-zero tokens.
 
     Example:
         >>> with sparsecal.Calibrator(model, sparsity=0.5, output="runs/a") as calibrator:
@@ -90,33 +87,40 @@ class Calibrator:
         overwrite: bool = False,
         include: Patterns = None,
         exclude: Patterns = None,
-        recent: int | None = None,
+        recent: Recent = "auto",
+        channels: bool = False,
     ) -> None:
-        rank, ranks = distributed.rank_and_size()
+        self._rank, ranks = self._rank_and_size()
         wanted = Settings(
             check_target(sparsity),
             include=as_patterns(include),
             exclude=as_patterns(exclude),
             recipe=Recipe(ranks=ranks),
-            recent=check_recent(recent),
+            channels=bool(channels),
         )
-        sites, skipped, settings = survey(model, wanted)
-        self._recorder, self._tokens = Recorder(sites, skipped), Tokens(model)
-        self._recorder.keep_windows(settings.recent)
+        recent = check_recent(recent)
+        sites, settings = survey(model, wanted)
+        writer = None if output is None else Writer(output, overwrite, self._rank, ranks)
+        self._stream = LoopStream(sites, settings, recent, writer)
+        self._switches = Switches(recent=AUTO_RECENT if recent == "auto" else recent)
         self._has_warned_of_drift = False
-        writer = None if output is None else Writer(output, overwrite, rank, ranks)
         if writer is not None:
             make_way(writer, successor_on=unwrap(model))
             writer.open()
         close_abandoned(unwrap(model))
 
-        passes = LoopCalls(unwrap(model, peft=False), self._recorder, self._tokens)
-        self._stream = LoopStream(self._recorder, settings, writer, passes)
-        hooks = Hooks(self._tokens, self._recorder.counters, passes.on_step)
-        forget_compiled_graphs()
-        self._attachment = Attachment(weakref.ref(unwrap(model)), hooks, self._stream)
+        hooks = LoopHooks(model, sites, self._stream, self._switches)
+        references = weakref.ref(unwrap(model)), weakref.ref(hooks)
+        self._attachment = Attachment(*references, self._stream, self._switches)
         weakref.finalize(self, self._attachment.abandon).atexit = False
-        self._stream.start()
+        self._stream.start(at_exit=self._attachment.close)
+
+    def _rank_and_size(self) -> tuple[int, int]:
+        return distributed.rank_and_size()
+
+    def _snapshot(self) -> Run:
+        self._attachment.look_at_model()
+        return self._stream.with_drift()[0]
 
     def result(self) -> Result:
         """A snapshot of what this process has seen so far.
@@ -127,18 +131,19 @@ class Calibrator:
             ...     calibrator.result().coverage
             1.0
         """
-        run = self._stream.snapshot()
+        run = self._snapshot()
         warn_of_concerns(run)
         return Result(run)
 
     def metrics(self, per_layer: bool = False) -> dict[str, float]:
         """Figures of this process for any logger. It is empty until something has been counted.
 
-        `sparsecal/achieved_sparsity` is what the thresholds give on the last few passes. The first
-        time that this is far from their target, it warns.
+        `sparsecal/achieved_sparsity` is what the thresholds give on the last few forward calls.
+        The first time that this is far from their target, it warns. `sparsecal/zeros` is the
+        fraction of those calls' inputs that were exactly zero.
 
         Args:
-            per_layer: Add each layer's threshold, max value and achieved sparsity.
+            per_layer: Add each layer's threshold, max value, achieved sparsity and zeros.
 
         Example:
             >>> with sparsecal.Calibrator(model) as calibrator:
@@ -148,6 +153,8 @@ class Calibrator:
             0.5
             True
         """
+        if self._stream.recorder.could_use_recent:
+            self._attachment.look_at_model()
         run, drift = self._stream.with_drift()
         if drift.is_far and not self._has_warned_of_drift:
             self._has_warned_of_drift = True
@@ -162,7 +169,7 @@ class Calibrator:
             ...     _ = model(batches[0])
             >>> calibrator.gather().save("runs/all-ranks")
         """
-        run = distributed.pool_ranks(self._stream.snapshot())
+        run = distributed.pool_ranks(self._snapshot())
         warn_of_concerns(run)
         return Result(run)
 
@@ -176,10 +183,9 @@ class Calibrator:
             ...     sparsecal.load("runs/a").thresholds() == calibrator.result().thresholds()
             True
         """
-        if self._recorder.in_own_process():
-            self._stream.note_weights()
-            if sys.exception() is None:
-                self._stream.note_end_of_pass()
+        if self._stream.recorder.in_own_process():
+            self._attachment.look_at_model()
+            self._attachment.end_step()
             self._stream.update(everything=True)
 
     def reset(self) -> None:
@@ -195,8 +201,8 @@ class Calibrator:
             True
         """
         self.flush()
-        self._recorder.restore((), self._recorder.steps)
-        self._stream.passes.forget_kinds()
+        self._stream.reset()
+        self._attachment.forget_steps()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -208,11 +214,11 @@ class Calibrator:
             ...     with calibrator.paused(), torch.no_grad():
             ...         _ = model.eval()(batches[1])
         """
-        self._recorder.pauses += 1
+        self._switches.pauses += 1
         try:
             yield
         finally:
-            self._recorder.pauses -= 1
+            self._switches.pauses -= 1
 
     @contextmanager
     def attention_mask(self, mask: Tensor) -> Iterator[None]:
@@ -228,29 +234,28 @@ class Calibrator:
         """
         if not isinstance(mask, Tensor) or mask.dim() != 2:
             raise InputError("the mask must be a [batch, tokens] tensor, 0 at padding")
-        previous, self._tokens.given_mask = self._tokens.given_mask, mask
+        if (hooks := self._attachment.hooks()) is None:  # it is closed
+            yield
+            return
+        previous, hooks.tokens.given_mask = hooks.tokens.given_mask, mask
         try:
             yield
         finally:
-            self._tokens.given_mask = previous
+            hooks.tokens.given_mask = previous
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """This process's counts, for a training checkpoint. Loads with `weights_only=True`.
+    def state_dict(self) -> dict[str, bytes]:
+        """Return this process's counts, for a training checkpoint.
+
+        It loads with `weights_only=True`, and through `torch.distributed.checkpoint`.
 
         Example:
             >>> with sparsecal.Calibrator(model) as calibrator:
             ...     _ = model(batches[0])
             ...     torch.save({"sparsecal": calibrator.state_dict()}, "checkpoint.pt")
         """
-        run = self._stream.snapshot()
-        state = {"calibration": _encoded(run)}
-        for number, block in self._recorder.committed().recent.items():
-            pairs = zip(run.records, block.histograms(), strict=True)
-            records = tuple(Record(record.layer, seen) for record, seen in pairs)
-            state[f"{_BLOCK}{number}"] = _encoded(Run(records, run.settings))
-        return state
+        return as_state(encode_state(self._snapshot(), self._stream.recorder.blocks()), self._rank)
 
-    def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Replace the counts with those of a checkpoint.
 
         Args:
@@ -264,18 +269,10 @@ class Calibrator:
             >>> after.result().thresholds() == before.result().thresholds()
             True
         """
-        stored = decode_state(state_dict)
-        records, settings = stored.records, stored.settings
-        _check_same_layers(records, self._recorder.committed().records)
-        blocks = {
-            int(key.removeprefix(_BLOCK)): decode_state(state_dict, key).records
-            for key in state_dict
-            if key.startswith(_BLOCK) and settings.recent == self._stream.settings.recent
-        }
-        self._recorder.restore(records, settings.steps, dict(sorted(blocks.items())))
-        self._stream.passes.forget_kinds(were_mixed=bool(settings.recipe.mixed_passes))
-        # It is the same run, though training has moved the weights since it began.
-        self._stream.settings = replace(self._stream.settings, fingerprint=settings.fingerprint)
+        stored, blocks = decode_state(state_dict)
+        _check_same_layers(stored.records, self._snapshot().records)
+        self._stream.restore(stored, blocks)
+        self._attachment.forget_steps()
 
     def close(self) -> None:
         """Remove the hooks, write the last values and free the folder. `result` still works.
@@ -285,12 +282,12 @@ class Calibrator:
             >>> _ = model(batches[0])
             >>> calibrator.close()
         """
-        was_open = self._attachment.has_hooks and self._recorder.in_own_process()
-        if was_open and sys.exception() is None:
-            self._stream.note_end_of_pass()
+        was_open = self._attachment.has_hooks and self._stream.recorder.in_own_process()
+        if was_open:
+            self._attachment.end_step()
         self._attachment.close()
         if was_open:
-            warn_of_concerns(self._stream.snapshot())
+            warn_of_concerns(self._snapshot())
 
     def __enter__(self) -> Self:
         self._attachment.in_with_block = True
@@ -303,16 +300,6 @@ class Calibrator:
             self._attachment.close()
 
 
-def _encoded(run: Run) -> Tensor:
-    return torch.frombuffer(bytearray(state_file.encode(run)), dtype=torch.uint8)
-
-
-def decode_state(state_dict: Mapping[str, Tensor], key: str = "calibration") -> Run:
-    if not isinstance(state_dict.get(key), Tensor):
-        raise InputError(f"this is not a Calibrator's state_dict: it has no {key!r}")
-    return state_file.decode(state_dict[key].cpu().numpy().tobytes(), "the state_dict")
-
-
 def _check_same_layers(stored: Sequence[Record], own: Sequence[Record]) -> None:
     first, second = ({(r.layer, r.skipped is None) for r in records} for records in (stored, own))
     if odd := sorted({layer.name for layer, _ in first ^ second}):
@@ -321,11 +308,15 @@ def _check_same_layers(stored: Sequence[Record], own: Sequence[Record]) -> None:
 
 @dataclass(eq=False)
 class Attachment:
-    """A Calibrator's hooks and stream. They outlive an object that its user has let go of."""
+    """A Calibrator's hooks and stream. They outlive an object that its user has let go of.
+
+    It holds the model and the hooks weakly, and closes the stream when the model is freed.
+    """
 
     model: "weakref.ref[nn.Module]"
-    hooks: Hooks
+    hooks: "weakref.ref[LoopHooks]"
     stream: LoopStream
+    switches: Switches
     thread: int = field(default_factory=threading.get_ident)
     has_hooks: bool = True
     in_with_block: bool = False
@@ -333,12 +324,41 @@ class Attachment:
 
     def __post_init__(self) -> None:
         _OPEN.add(self)
+        self._on_free = weakref.finalize(self.hooks(), self._close_without_model)
+        self._on_free.atexit = False
+
+    def _live_hooks(self) -> LoopHooks | None:
+        return self.hooks() if self.has_hooks and self.stream.recorder.in_own_process() else None
+
+    def look_at_model(self) -> None:
+        """Catch up with any change to the model's layers or weights."""
+        if hooks := self._live_hooks():
+            hooks.follow_model()
+            hooks.note_weights()
+
+    def end_step(self) -> None:
+        """End the step, since the loop has called the Calibrator, unless an error is under way."""
+        if (hooks := self._live_hooks()) and sys.exception() is None:
+            hooks.end_open_step()
+            self.stream.note_end_of_pass()
+
+    def forget_steps(self) -> None:
+        if hooks := self._live_hooks():
+            hooks.forget_steps()
 
     def close(self) -> None:
-        self.stream.note_weights()
-        self._detach()
+        try:
+            if hooks := self._live_hooks():
+                hooks.note_weights()
+        finally:
+            self._detach()
+            _OPEN.discard(self)
+            self.stream.close()
+
+    def _close_without_model(self) -> None:
+        self.has_hooks = False
         _OPEN.discard(self)
-        self.stream.close()
+        self.stream.close_on_thread()
 
     def abandon(self) -> None:
         """Its user has dropped it. It stays open only to write files, until a new one comes."""
@@ -352,9 +372,11 @@ class Attachment:
             self.stream.close_soon()
 
     def _detach(self) -> None:
-        self.has_hooks = False
-        self.stream.recorder.pauses += 1  # a compiled graph may still call in
-        self.hooks.remove()
+        had_hooks, self.has_hooks = self.has_hooks, False
+        self._on_free.detach()
+        self.switches.pauses += 1  # a compiled graph may still call in
+        if had_hooks and (hooks := self.hooks()):
+            hooks.remove()
 
 
 _OPEN: set[Attachment] = set()

@@ -78,7 +78,7 @@ def ignore_captures() -> None:
 
     By default CUDA refuses such calls in every thread, and ends the capture with an error.
     """
-    with suppress(ImportError):  # ROCm has no cuda-bindings
+    with suppress(ImportError):  # torch's wheels for Windows do not bring cuda-bindings
         from cuda.bindings import driver
 
         relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED

@@ -64,6 +64,7 @@ class Ledger:
     # The last few passes. Each block is a snapshot of `seen` from when that block began.
     latest: Window | None = None
     recent: Window | None = None  # each block holds its own counts
+    uses_recent: bool = False  # the thresholds come from `recent`, and not from `seen`
 
     def destination_of(self, step: int) -> tuple[int, ...]:
         """Steps with the same destination can share an entry."""
@@ -83,7 +84,7 @@ class Ledger:
 
     def kept(self) -> tuple[Tally, Tally]:
         """The counts that thresholds come from, and about half of them."""
-        if self.recent is None:
+        if self.recent is None or not self.uses_recent:
             return self.seen, self.half
         half = self._sum(each for number, each in self.recent.blocks.items() if number % 2 == 0)
         return half + self._sum(each for n, each in self.recent.blocks.items() if n % 2), half
@@ -94,17 +95,24 @@ class Ledger:
 
     def _with_pending(self, entries: Sequence[Entry]) -> "Ledger":
         fresh = self._sum(tally for entry in entries for tally in entry.tallies())
-        return replace(self, pending=self.pending + fresh, interval=self.interval + fresh)
+        interval = self.interval + fresh.with_channels({})
+        return replace(self, pending=self.pending + fresh, interval=interval)
 
     def _committed(self, step: int) -> "Ledger":
         counts, latest, recent = self.pending, self.latest, self.recent
         if not counts:
             return self
         if latest and latest.block_of(step) not in latest.blocks:
-            latest = latest.plus(step, self.seen)
-        half = self.half + counts if in_first_half(step) and not recent else self.half
-        windows = latest, recent and recent.plus(step, counts)
-        return Ledger(self.seen + counts, half, self.steps, self._sum(()), self.interval, *windows)
+            latest = latest.plus(step, self.seen.with_channels({}))
+        is_in_half = in_first_half(step) and not self.uses_recent
+        return replace(
+            self,
+            seen=self.seen + counts,
+            half=self.half + counts.with_channels({}) if is_in_half else self.half,
+            pending=self._sum(()),
+            latest=latest,
+            recent=recent and recent.plus(step, counts),
+        )
 
     def _sum(self, tallies: Iterable[Tally]) -> Tally:
         return sum(tallies, Tally.empty(len(self.seen.ends)))

@@ -5,7 +5,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from sparsecal._calibration import distributed
-from sparsecal._calibration.callback import Callback, State
+from sparsecal._calibration.callback import Callback
+from sparsecal._calibration.state import State
 from sparsecal._errors import require, warn
 
 # Lightning comes under two names, and each one's Trainer takes only its own kind of callback.
@@ -20,7 +21,7 @@ class LightningCallback(Callback, *_BASES):  # type: ignore[misc]
     The counts go into each checkpoint, and come back when training resumes from one.
 
     Args:
-        sparsity, output, overwrite, include, exclude, recent: As for `Calibrator`.
+        sparsity, output, overwrite, include, exclude, recent, channels: As for `Calibrator`.
         per_layer: Log each layer's figures too, as `Calibrator.metrics` gives them.
 
     Example:
@@ -42,14 +43,23 @@ class LightningCallback(Callback, *_BASES):  # type: ignore[misc]
 
     _loaded: list[State] | None = None  # each rank's state, from the last checkpoint loaded
 
-    def state_dict(self) -> dict[str, Any]:
-        """Every rank is asked for a checkpoint, and the first one's is saved."""
-        if self._calibrator is None:
-            return {"ranks": self._loaded} if self._loaded else {}
-        return {"ranks": distributed.gather(self._calibrator.state_dict())}
+    def setup(self, trainer: Any, *_: Any, **__: Any) -> None:
+        self._take_prefix(trainer.callbacks)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._loaded = state_dict["ranks"]
+    # Lightning's `state_dict` would need a key that tells two callbacks apart before either knows
+    # its trainer. These two hooks have the trainer.
+
+    def on_save_checkpoint(self, trainer: Any, _: Any, checkpoint: dict[str, Any]) -> None:
+        """Every rank is asked for a checkpoint, and the first one's is saved."""
+        if self._calibrator is not None:
+            checkpoint[self._prefix] = distributed.gather(self._calibrator.state_dict())
+        elif self._loaded:
+            checkpoint[self._prefix] = self._loaded
+
+    def on_load_checkpoint(self, trainer: Any, _: Any, checkpoint: dict[str, Any]) -> None:
+        # Release 0.4.0 kept the states among those of the callbacks.
+        earlier = checkpoint["callbacks"].get("LightningCallback", {}).get("ranks")
+        self._loaded = checkpoint.get(self._prefix, earlier)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         saved, rank = None, trainer.global_rank
@@ -70,7 +80,7 @@ class LightningCallback(Callback, *_BASES):  # type: ignore[misc]
         self._started.end_step(trainer.global_step)
         # Lightning's own monitors ask the same, and it has no public name.
         if trainer._logger_connector.should_update_logs:
-            module.log_dict(self._started.metrics(self._per_layer), batch_size=1)
+            module.log_dict(self._metrics(), batch_size=1)
 
     def on_train_end(self, *_: Any) -> None:
         self._end()

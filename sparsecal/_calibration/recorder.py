@@ -2,12 +2,10 @@
 
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from itertools import count as count_up
 from itertools import takewhile
-from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +18,7 @@ from sparsecal._model.sites import Site
 from sparsecal._model.tokens import Rows, in_backward, row_groups
 from sparsecal._model.visitor import Visitor
 from sparsecal._run.histogram import Histogram
-from sparsecal._run.record import Record
+from sparsecal._run.record import AUTO_RECENT, Recent, Record
 
 _BACKLOG = 3  # entries that may wait for a reader, before a commit adds them up itself
 # The passes that `latest` covers, in two blocks. A block ends with a commit, which on a GPU copies
@@ -29,29 +27,38 @@ _LATEST_ON_CPU, _LATEST_ON_DEVICE = 16, 64
 _RECENT_BLOCKS = 8  # so a window of N passes holds over seven eighths of them, and no older one
 
 
-class _Counter(Visitor):
-    """Hands one site's inputs to the recorder."""
+class Slot(NamedTuple):
+    """Where a recorder keeps one site's statistics. A statistic that is not kept has no places."""
 
-    def __init__(self, places: Places, recorder: "Recorder") -> None:
-        self._places, self._recorder = places, recorder
-        self._handle = register(self)
+    histograms: Places
+    channels: Places
+    in_features: int
+
+
+class Counter(Visitor):
+    """Hands one site's inputs to a recorder, for the forward calls that sparsecal makes itself."""
+
+    def __init__(self, slot: Slot, recorder: "Recorder") -> None:
+        self._slot, self._recorder = slot, recorder
 
     def before(self, x: Tensor, rows: Rows) -> Tensor:
-        if torch.compiler.is_compiling():
-            observe(self._handle, x.detach(), row_groups(rows), rows.unmatched)
-        else:
-            self._recorder.add(self._places, x, row_groups(rows), rows.unmatched)
+        if not in_backward():
+            self._recorder.add(self._slot, x, row_groups(rows), rows.unmatched)
         return x
-
-    def add(self, x: Tensor, group: Tensor | None, unmatched: bool) -> None:
-        self._recorder.add(self._places, x, group, unmatched)
 
 
 class Snapshot(NamedTuple):
     records: list[Record]
     steps: int
     around_latest: tuple[Tally, Tally]  # all counts before the last few passes, and after them
-    recent: Mapping[int, Tally]  # the blocks that the records are the sum of, if they have a window
+    recent: int | None  # the records cover about this many last steps. None is all of them
+
+
+class Blocks(NamedTuple):
+    """The counts of about the last `steps` steps, by the number of their block."""
+
+    steps: int
+    records: Mapping[int, Sequence[Record]]
 
 
 class Recorder:
@@ -62,6 +69,8 @@ class Recorder:
 
     A commit marks all counts so far as whole batches. A caller that commits only between batches
     can save a state that can be resumed, while `everything` still follows a slow batch as it runs.
+
+    A recorder holds no reference to the model, so it can outlive it.
     """
 
     def __init__(
@@ -69,24 +78,24 @@ class Recorder:
         sites: Sequence[Site],
         skipped: Mapping[str, str],
         count_as: torch.dtype | None = None,
+        channels: Collection[str] = (),
     ) -> None:
+        """`channels` names the layers for which it keeps the statistics of each input channel."""
         self.count_as = count_as
         self.steps = 0
-        self.pauses = 0
         self.changed = False
-        self.on_input: Callable[[Places], None] | None = None  # called before each is counted
         self._step = 0  # the one that the tables are counting for
-        self.counters: dict[Site, _Counter] = {}
-        self._blank: list[Record] = []  # one for each layer, with no counts
-        for site in sites:
-            numbered = enumerate(site.layers, len(self._blank))
-            places = tuple(-1 if layer.name in skipped else place for place, layer in numbered)
-            if not site.obstacle and any(place >= 0 for place in places):
-                self.counters[site] = _Counter(places, self)
-            self._blank += [
-                Record(layer, skipped=skipped.get(layer.name), obstacle=site.obstacle)
-                for layer in site.layers
-            ]
+        self._blank = [  # a record for each layer, with no counts
+            Record(layer, skipped=skipped.get(layer.name), obstacle=site.obstacle)
+            for site in sites
+            for layer in site.layers
+        ]
+        places = {record.layer.name: place for place, record in enumerate(self._blank)}
+        self._histogram_places = {name: places[name] for name in places if name not in skipped}
+        self._channel_places = {name: places[name] for name in channels}
+        self._latest_steps = _LATEST_ON_CPU
+        if any(site.device.type != "cpu" for site in self.slots(sites)):
+            self._latest_steps = _LATEST_ON_DEVICE
         self._saw_padding: set[int] = set()
         self._host = HostTables(len(self._blank))
         self._devices: dict[torch.device, DeviceTables] = {}
@@ -96,15 +105,49 @@ class Recorder:
         # Hooks take only the first lock, and no one waits for a device while holding it.
         self._tables_lock, self._ledger_lock = threading.Lock(), threading.Lock()
         self._pid = os.getpid()
-        self._handle = register(self)
 
-    def keep_windows(self, recent: int | None) -> None:
-        """Keep the last few passes apart too, and with `recent` only about that many in all."""
-        on_cpu = all(site.device.type == "cpu" for site in self.counters)
-        few = _LATEST_ON_CPU if on_cpu else _LATEST_ON_DEVICE
-        latest = Window(min(few, recent or few), min(2, recent or 2))
-        window = Window(recent, min(recent, _RECENT_BLOCKS)) if recent else None
-        self._ledger = replace(self._ledger, latest=latest, recent=window)
+    def slots(self, sites: Sequence[Site]) -> dict[Site, Slot]:
+        """Return the slot of each site that has something to count."""
+
+        def places_of(site: Site, known: Mapping[str, int]) -> Places:
+            places = tuple(known.get(layer.name, -1) for layer in site.layers)
+            return places if max(places) >= 0 else ()
+
+        slots = {}
+        for site in sites:
+            histograms = places_of(site, self._histogram_places)
+            channels = places_of(site, self._channel_places)
+            if (histograms or channels) and not site.obstacle:
+                slots[site] = Slot(histograms, channels, site.layers[0].in_features)
+        return slots
+
+    def counters(self, sites: Sequence[Site]) -> dict[Site, Counter]:
+        return {site: Counter(slot, self) for site, slot in self.slots(sites).items()}
+
+    def keep_windows(self, recent: Recent) -> None:
+        """Keep the last few steps apart, to measure drift, and also the last `recent` steps.
+
+        Under "auto", the snapshots cover all steps until `use_recent` is called.
+        """
+        steps = AUTO_RECENT if recent == "auto" else recent
+        latest = Window(min(self._latest_steps, steps or self._latest_steps), min(2, steps or 2))
+        window = Window(steps, min(steps, _RECENT_BLOCKS)) if steps else None
+        uses_recent = isinstance(recent, int)
+        self._ledger = replace(self._ledger, latest=latest, recent=window, uses_recent=uses_recent)
+
+    @property
+    def keeps_channels(self) -> bool:
+        return bool(self._channel_places)
+
+    @property
+    def could_use_recent(self) -> bool:
+        return self._ledger.recent is not None and not self._ledger.uses_recent
+
+    def use_recent(self) -> None:
+        """Let the snapshots cover only the last steps, if those have been kept apart."""
+        if self.could_use_recent:
+            with self._ledger_lock:
+                self._ledger, self.changed = replace(self._ledger, uses_recent=True), True
 
     @property
     def on_cpu(self) -> bool:
@@ -114,46 +157,36 @@ class Recorder:
     def in_own_process(self) -> bool:
         return os.getpid() == self._pid
 
-    def is_counting(self) -> bool:
-        # A forked child must not touch a lock: some thread of the parent may have held it.
-        return not self.pauses and not in_backward() and os.getpid() == self._pid
-
-    def add(self, places: Places, x: Tensor, group: Tensor | None, unmatched: bool) -> None:
+    def add(self, slot: Slot, x: Tensor, group: Tensor | None, unmatched: bool) -> None:
         """Count the input of one site."""
-        if not self.is_counting() or x.numel() == 0 or x.is_meta:
+        if x.numel() == 0 or x.is_meta:
             return
-        if self.on_input:
-            self.on_input(places)
         if type(x) is not Tensor or x.dtype not in LAYOUTS or x.is_nested:
             x = countable(x)
         if self.count_as is not None:
             x = x.detach().to(self.count_as)
-        count = None
-        if not x.is_cpu and (count := choose_count(device := x.device, x.dtype)) is None:
+        on_device = not x.is_cpu and choose_count(x.device, x.dtype) is not None
+        if not (x.is_cpu or on_device):
             x, group = x.detach().cpu(), None if group is None else group.cpu()
         with self._tables_lock:
-            if count is None:
-                self._host.add(places, x, group)
-            else:
-                if device not in self._devices:
-                    self._devices[device] = DeviceTables(len(self._blank), device)
-                self._devices[device].add(places, x, group, count)
+            tables = self._tables_on(x.device) if on_device else self._host
+            if slot.histograms:
+                tables.add(slot.histograms, x, group)
+            if slot.channels and x.shape[-1] == slot.in_features:  # or the layer will refuse x
+                tables.add_channels(slot.channels, x, group)
             if unmatched:
-                self._saw_padding.update(places)
+                self._saw_padding.update(slot.histograms)
         self.changed = True
 
-    def step(self) -> None:
-        """One call of the model has ended."""
-        if torch.compiler.is_compiling():
-            step(self._handle)
-        else:
-            self.on_step()
+    def _tables_on(self, device: torch.device) -> DeviceTables:
+        if device not in self._devices:
+            self._devices[device] = DeviceTables(len(self._blank), device)
+        return self._devices[device]
 
-    def on_step(self) -> None:
-        if self.is_counting():
-            self.steps += 1
-            self.changed = True
-            self.turn_to(self.steps)
+    def end_step(self) -> None:
+        self.steps += 1
+        self.changed = True
+        self.turn_to(self.steps)
 
     def turn_to(self, step: int) -> None:
         """Commit first, if this step belongs to the other half of the data or to a new block."""
@@ -193,24 +226,35 @@ class Recorder:
             self._ledger = replace(self._catch_up(), pending=self._nothing)
             self.steps = self._ledger.steps
 
-    def restore(
-        self,
-        records: Sequence[Record],
-        steps: int,
-        blocks: Mapping[int, Sequence[Record]] | None = None,
-    ) -> None:
-        """Replace all counts with those of `records`, which are the sum of any `blocks`."""
-        given = self._in_own_order(records)
-        seen, half = Tally.of([r.seen for r in given]), Tally.of([r.half for r in given])
-        # Counts that come in no blocks make one, which is older than any to come.
-        tallies = {
-            number: Tally.of([record.seen for record in self._in_own_order(block)])
-            for number, block in (blocks or {-1: records}).items()
-        }
+    def blocks(self) -> Blocks | None:
+        """Return the last steps' counts as of the last commit, if it keeps those apart."""
         with self._ledger_lock:
-            latest = self._ledger.latest and self._ledger.latest._replace(blocks={})
-            recent = self._ledger.recent and self._ledger.recent._replace(blocks=tallies)
-            ledger = Ledger(seen, half, steps, self._nothing, self._nothing, latest, recent)
+            window = self._catch_up().recent
+        if window is None:
+            return None
+        records = {n: self._records(tally, self._nothing) for n, tally in window.blocks.items()}
+        return Blocks(window.passes, records)
+
+    def restore(self, records: Sequence[Record], steps: int, blocks: Blocks | None = None) -> None:
+        """Replace all counts with those of `records`, of which `blocks` are the last steps'."""
+        given = self._in_own_order(records)
+        seen, half = self._tally_of(records), Tally.of([record.half for record in given])
+        with self._ledger_lock:
+            latest, recent = self._ledger.latest, self._ledger.recent
+            # Counts that come in no blocks that fit make one, which is older than any to come.
+            tallies = {-1: seen}
+            if recent and blocks and blocks.steps == recent.passes:
+                tallies = {n: self._tally_of(block) for n, block in sorted(blocks.records.items())}
+            ledger = replace(
+                self._ledger,
+                seen=seen,
+                half=half,
+                steps=steps,
+                pending=self._nothing,
+                interval=self._nothing,
+                latest=latest and latest._replace(blocks={}),
+                recent=recent and recent._replace(blocks=tallies),
+            )
             self._empty_tables(commit=False)
             with self._tables_lock:
                 self._queue, self._ledger = [], ledger
@@ -218,8 +262,15 @@ class Recorder:
                 self.steps, self._step, self.changed = steps, steps, True
 
     def _in_own_order(self, records: Sequence[Record]) -> list[Record]:
-        by_name = {record.layer.name: record for record in records}
-        return [by_name.get(own.layer.name, own) for own in self._blank]
+        """Match records to the layers. Counts of inputs hold whatever a layer's outputs are."""
+        by_input = {(record.layer.name, record.layer.in_features): record for record in records}
+        return [by_input.get((b.layer.name, b.layer.in_features), b) for b in self._blank]
+
+    def _tally_of(self, records: Sequence[Record]) -> Tally:
+        records = self._in_own_order(records)
+        wanted = self._channel_places.values()
+        channels = {place: kept for place in wanted if (kept := records[place].channels)}
+        return Tally.of([record.seen for record in records]).with_channels(channels)
 
     def _empty_tables(self, commit: bool) -> None:
         with self._tables_lock:
@@ -241,41 +292,20 @@ class Recorder:
         return ledger
 
     def _snapshot(self, ledger: Ledger) -> Snapshot:
-        counts = zip(self._blank, *(each.histograms() for each in ledger.kept()), strict=True)
-        records = [
-            replace(blank, seen=seen, half=half, saw_padding=place in self._saw_padding)
-            if seen
+        recent = ledger.recent.passes if ledger.recent and ledger.uses_recent else None
+        return Snapshot(self._records(*ledger.kept()), ledger.steps, ledger.around_latest(), recent)
+
+    def _records(self, counts: Tally, half: Tally) -> list[Record]:
+        histograms = zip(self._blank, counts.histograms(), half.histograms(), strict=True)
+        return [
+            replace(
+                blank,
+                seen=seen,
+                half=in_half,
+                saw_padding=place in self._saw_padding,
+                channels=counts.channels.get(place),
+            )
+            if seen or place in counts.channels
             else blank
-            for place, (blank, seen, half) in enumerate(counts)
+            for place, (blank, seen, in_half) in enumerate(histograms)
         ]
-        blocks = ledger.recent.blocks if ledger.recent else {}
-        return Snapshot(records, ledger.steps, ledger.around_latest(), blocks)
-
-
-# Compiled graphs cannot hold a Python object, so they find theirs by number.
-_LIVE: WeakValueDictionary[int, Any] = WeakValueDictionary()
-_NUMBERS = count_up()
-
-
-def register(target: object) -> Tensor:
-    """The handle by which the operators below find the target, for as long as it lives."""
-    _LIVE[number := next(_NUMBERS)] = target
-    with torch.inference_mode(False):
-        return torch.tensor([number], device="cpu")
-
-
-# A compiler would drop a call that returns nothing, unless it is told that the handle changes.
-@torch.library.custom_op(
-    "sparsecal::observe", mutates_args=("handle",), tags=(torch.Tag.cudagraph_unsafe,)
-)
-def observe(handle: Tensor, x: Tensor, group: Tensor | None, unmatched: bool) -> None:
-    if (counter := _LIVE.get(int(handle))) is not None:
-        counter.add(x, group, unmatched)
-
-
-@torch.library.custom_op(
-    "sparsecal::step", mutates_args=("handle",), tags=(torch.Tag.cudagraph_unsafe,)
-)
-def step(handle: Tensor) -> None:
-    if (recorder := _LIVE.get(int(handle))) is not None:
-        recorder.on_step()

@@ -3,30 +3,27 @@
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.util import Finalize
 
-import torch
-from torch import nn
-
-from sparsecal._calibration.recorder import Recorder, Snapshot
-from sparsecal._calibration.tables import Places, in_background
+from sparsecal._calibration.recorder import Blocks, Recorder, Snapshot
+from sparsecal._calibration.tables import in_background
 from sparsecal._errors import SparsecalWarning, warn
-from sparsecal._model.fingerprint import fingerprint
-from sparsecal._model.tokens import Tokens
+from sparsecal._model.sites import Site
 from sparsecal._run import files
-from sparsecal._run.files import History
-from sparsecal._run.fingerprint import moved_on
-from sparsecal._run.layers import sparsity_of
-from sparsecal._run.record import Settings
+from sparsecal._run.fingerprint import has_moved, moved_on
+from sparsecal._run.history import History, Row
+from sparsecal._run.layers import skip_reasons, sparsity_of
+from sparsecal._run.record import Recent, Settings
 from sparsecal._run.run import Run
 from sparsecal._run.summary import Drift, measure_drift
 from sparsecal._run.writer import Writer
 
 UPDATE_SECONDS = 1.6  # leaves time for the writing, within the promised two
 STATE_SECONDS = 25.0
+_CLOSING_SECONDS = 10.0  # the longest that a garbage collection waits for the last write
 
 
 class Stream(ABC):
@@ -44,12 +41,15 @@ class Stream(ABC):
         self._lock = threading.RLock()
         self._closed, self._last_error = False, ""
 
-    def start(self) -> None:
+    def start(self, at_exit: Callable[[], None] | None = None) -> None:
+        """Start updating the files. When Python exits, `at_exit` runs in place of `close`."""
         if self.writer is not None:
-            self._ticker.start()
+            self._ticker.start(at_exit or self.close)
 
     def as_run(self, snapshot: Snapshot, finished: bool = True) -> Run:
-        settings = replace(self.settings, steps=snapshot.steps, finished=finished)
+        settings = replace(
+            self.settings, steps=snapshot.steps, recent=snapshot.recent, finished=finished
+        )
         return Run(tuple(snapshot.records), settings, self.history)
 
     def update(self, everything: bool = False) -> None:
@@ -61,6 +61,15 @@ class Stream(ABC):
     def close_soon(self) -> None:
         """Leave closing to the thread. Safe wherever the garbage collector may run."""
         self._ticker.stop()
+
+    def close_on_thread(self) -> None:
+        """As `close_soon`, and wait for that.
+
+        The wait is limited, since the garbage collector may interrupt code that holds a lock which
+        the thread needs.
+        """
+        self._ticker.stop()
+        self._ticker.join(_CLOSING_SECONDS)
 
     def close(self) -> None:
         """Write the last values, and free the folder."""
@@ -146,29 +155,35 @@ class Stream(ABC):
             self.failure, self._state_is_stale = None, self._state_is_stale and state is None
 
     def _append_history(self, run: Run) -> None:
-        thresholds, maxima, target = run.thresholds, run.max_values, run.settings.sparsity
+        target, step, rows = run.settings.sparsity, self._history_step(run), []
         assert target is not None
-        rows, step = [], self._history_step(run)
-        for name, seen in self.recorder.take_interval().items():
-            if len(seen.keys) and name in thresholds:
-                interval = seen.threshold(sparsity_of(target, name)), seen.max
-                rows.append((step, name, thresholds[name], maxima[name], *interval))
+        intervals = self.recorder.take_interval()
+        for record in run.records:
+            name = record.layer.name
+            if name in intervals and len(intervals[name].keys) and name in run.thresholds:
+                of_interval = intervals[name].threshold(sparsity_of(target, name)), intervals[name]
+                rows.append(Row.of(step, name, run.thresholds[name], record.seen, *of_interval))
         self.history.append(rows)
 
 
 class Ticker:
-    """Calls `tick` every `seconds`, and `close` once it is stopped or Python exits."""
+    """Calls `tick` every `seconds`, and `close` once it is stopped."""
 
     def __init__(self, seconds: float, tick: Callable[[], None], close: Callable[[], None]) -> None:
         self.seconds, self._tick, self._close = seconds, tick, close
         self._ticked_at = time.monotonic()
         self._stopped = threading.Event()
         self._at_exit: Finalize | None = None
+        self._thread = threading.Thread(target=self._run, name="sparsecal-files", daemon=True)
 
-    def start(self) -> None:
-        threading.Thread(target=self._run, name="sparsecal-files", daemon=True).start()
+    def start(self, at_exit: Callable[[], None]) -> None:
+        self._thread.start()
         # Unlike atexit, this runs in multiprocessing's children, and never in a forked copy.
-        self._at_exit = Finalize(None, self._close, exitpriority=0)
+        self._at_exit = Finalize(None, at_exit, exitpriority=0)
+
+    def join(self, seconds: float) -> None:
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join(seconds)
 
     def due_in(self) -> float:
         return self._ticked_at + self.seconds - time.monotonic()
@@ -195,88 +210,69 @@ class Ticker:
         self._close()
 
 
-class LoopCalls:
-    """Where the loop's forward passes end, and what kinds they were.
-
-    Some loops call the model's layers and never the model, as a LightningModule does. There a pass
-    ends when the layer that began it is called again.
-    """
-
-    def __init__(self, model: nn.Module, recorder: Recorder, tokens: Tokens) -> None:
-        self._model, self._recorder, self._tokens = model, recorder, tokens
-        self._first_layer: Places | None = None
-        self.forget_kinds()
-        recorder.on_input = self._on_input
-
-    def forget_kinds(self, were_mixed: bool = False) -> None:
-        # Plain attributes, which torch.compile can set without compiling again.
-        self._in_eval = self._in_train = were_mixed
-        self._with_grad = self._without_grad = False
-
-    @property
-    def are_mixed(self) -> bool:
-        """Whether both training and evaluation passes were counted."""
-        return (self._in_train and self._in_eval) or (self._with_grad and self._without_grad)
-
-    def end_open_pass(self) -> None:
-        """For a loop that calls only layers: its caller knows that the pass is over."""
-        if self._first_layer is not None:
-            self._first_layer = None
-            self._recorder.on_step()
-
-    def on_step(self) -> None:
-        """A call of the model has ended."""
-        self._recorder.step()
-        if not self._recorder.pauses:
-            self._follow_calls()
-            self._note_mode()
-            if self._model.training and torch.is_grad_enabled():
-                self._with_grad = True
-            elif self._model.training:  # validation by a loop that never calls eval()
-                self._without_grad = True
-
-    def _on_input(self, layer: Places) -> None:
-        if self._tokens.is_open:
-            self._follow_calls()
-            return
-        if layer == self._first_layer:
-            self.end_open_pass()
-        self._first_layer = self._first_layer or layer
-        self._note_mode()
-
-    def _follow_calls(self) -> None:
-        """The loop does call the model, so its calls are the passes."""
-        self._recorder.on_input = self._first_layer = None
-
-    def _note_mode(self) -> None:
-        if self._model.training:
-            self._in_train = True
-        else:
-            self._in_eval = True
-
-
 class LoopStream(Stream):
     """Commits at every update, since it cannot tell where the loop's batches end."""
 
     def __init__(
-        self, recorder: Recorder, settings: Settings, writer: Writer | None, passes: LoopCalls
+        self, sites: Sequence[Site], settings: Settings, recent: Recent, writer: Writer | None
     ) -> None:
-        super().__init__(recorder, settings, writer)
-        self.passes = passes
+        self._recent, self.settings = recent, settings
+        super().__init__(self._new_recorder(sites), settings, writer)
         self.optimizer_step: int | None = None  # a trainer's callback keeps it up to date
         self._between_passes = False
         self._drifted_to: float | None = None
 
-    def as_run(self, snapshot: Snapshot, finished: bool = True) -> Run:
-        run = super().as_run(snapshot, finished)
-        if not self.passes.are_mixed:
-            return run
-        recipe = replace(run.settings.recipe, mixed_passes=True)
-        return replace(run, settings=replace(run.settings, recipe=recipe))
+    def _new_recorder(self, sites: Sequence[Site]) -> Recorder:
+        names = [layer.name for site in sites for layer in site.layers]
+        skipped = skip_reasons(names, self.settings.include, self.settings.exclude)
+        channels = [name for name in names if self.settings.channels and name not in skipped]
+        recorder = Recorder(sites, skipped, channels=channels)
+        recorder.keep_windows(self._recent)
+        return recorder
 
-    def snapshot(self) -> Run:
-        self.note_weights()
-        return self.with_drift()[0]
+    def change_layers(self, sites: Sequence[Site]) -> None:
+        """Count these sites from now on. A layer keeps its counts if its name and inputs stay."""
+        with self._lock:
+            self._append_history(run := self.as_run(self._latest()))
+            blocks, self.recorder = self.recorder.blocks(), self._new_recorder(sites)
+            self.restore(run, blocks)
+
+    def restore(self, run: Run, blocks: Blocks | None) -> None:
+        """Replace the counts, and what is known about them, with those of a saved state."""
+        stored = run.settings
+        if stored.recent:
+            self.recorder.use_recent()
+        self.recorder.restore(run.records, stored.steps, blocks)
+        flags = {"mixed_passes": stored.recipe.mixed_passes, "dropout": stored.recipe.dropout}
+        # It is the same run, though training has moved the weights since it began.
+        self.settings = replace(
+            self.settings,
+            fingerprint=stored.fingerprint,
+            under_masks=stored.under_masks,
+            recipe=replace(self.settings.recipe, **flags),  # type: ignore[arg-type]
+        )
+
+    def reset(self) -> None:
+        recipe = replace(self.settings.recipe, mixed_passes=None, dropout=None)
+        kept = replace(self.settings, steps=self.recorder.steps, under_masks=False, recipe=recipe)
+        self.restore(Run((), kept), None)
+
+    def note_data(self, description: str) -> None:
+        self.settings = replace(self.settings, data=description)
+
+    def note_masks(self) -> None:
+        self.settings = replace(self.settings, under_masks=True)
+
+    def note_in_recipe(self, flag: str) -> None:
+        if not getattr(recipe := self.settings.recipe, flag):
+            self.settings = replace(self.settings, recipe=replace(recipe, **{flag: True}))  # type: ignore[arg-type]
+
+    def note_weights(self, fingerprint: str | None) -> None:
+        """Add the current weights to the fingerprint, so the run also fits the trained model."""
+        if has_moved(self.settings.fingerprint, fingerprint):
+            self.recorder.use_recent()
+        reached = moved_on(self.settings.fingerprint, fingerprint)
+        self.settings = replace(self.settings, fingerprint=reached)
 
     def with_drift(self) -> tuple[Run, Drift]:
         """The counts so far, and what their thresholds give on the last few passes."""
@@ -285,18 +281,11 @@ class LoopStream(Stream):
         self._drifted_to = drift.sparsity if drift.is_far else None
         return run.noting(drifted_to=self._drifted_to), drift
 
-    def note_weights(self) -> None:
-        """Add the current weights to the fingerprint, so the run also fits the trained model."""
-        if not self._closed and self.recorder.in_own_process():
-            reached = moved_on(self.settings.fingerprint, fingerprint(list(self.recorder.counters)))
-            self.settings = replace(self.settings, fingerprint=reached)
-
     def has_counts(self) -> bool:
         return any(record.seen for record in self._latest().records)
 
     def note_end_of_pass(self) -> None:
         """The loop has called `flush` or `close` with no error under way, so a batch has ended."""
-        self.passes.end_open_pass()
         if not (self.recorder.steps or self._between_passes):
             self._between_passes = self.has_counts()
 

@@ -4,7 +4,7 @@ There is one object for each device. The recorder's lock guards every call of `a
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -12,15 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparsecal._calibration.count_channels import add_channels_on_cpu, add_channels_on_device
 from sparsecal._calibration.count_cpu import CpuCount
-from sparsecal._calibration.count_device import Count, count_torch
+from sparsecal._calibration.count_device import choose_count, count_torch
 from sparsecal._calibration.tally import Tally, new_table, read_tables
 from sparsecal._errors import InputError
+from sparsecal._run.channels import FINITE, STATISTICS, ChannelStats
 
 # A site's layers, by their places in the recorder's list. A layer that is skipped has -1.
 Places = tuple[int, ...]
 _CPU = torch.device("cpu")
 _SLAB_ROWS = 64
+_CHANNELS = torch.float64  # the dtype of a table of channels. No histogram is kept for this dtype
 _thread = threading.local()
 
 
@@ -43,6 +46,17 @@ def _set_addresses(addresses: np.ndarray, places: Places, table: Tensor, start: 
     for row, place in enumerate(places):
         if place >= 0:
             addresses[place] = start + 8 * table.shape[1] * row
+
+
+def _tally_of_channels(layers: int, tables: Mapping[Places, np.ndarray]) -> Tally:
+    """Collect the layers that saw input, from tables [a site's layers, STATISTICS, in_features]."""
+    channels = {
+        place: ChannelStats(statistics.copy())
+        for places, table in tables.items()
+        for place, statistics in zip(places, table, strict=True)
+        if place >= 0 and statistics[FINITE].any()
+    }
+    return Tally.empty(layers).with_channels(channels)
 
 
 class _HostDtype:
@@ -74,6 +88,7 @@ class HostTables:
     def __init__(self, layers: int) -> None:
         self._layers = layers
         self._by_dtype: dict[torch.dtype, _HostDtype] = {}
+        self._channels: dict[Places, np.ndarray] = {}
         self._has_counts = False
 
     def add(self, places: Places, x: Tensor, group: Tensor | None) -> None:
@@ -84,7 +99,18 @@ class HostTables:
         self._has_counts = True
         own.count(x, group, table)
 
+    def add_channels(self, places: Places, x: Tensor, group: Tensor | None) -> None:
+        if places not in self._channels:
+            self._channels[places] = np.zeros((len(places), STATISTICS, x.shape[-1]))
+        add_channels_on_cpu(x, group, self._channels[places])
+
     def empty(self, move_to: Callable[[Tally], None]) -> None:
+        if self._channels:
+            tally = _tally_of_channels(self._layers, self._channels)
+            try:
+                move_to(tally)
+            finally:  # even after Ctrl-C, or these values would be taken twice
+                self._channels = {}
         if self._has_counts:
             for own in self._by_dtype.values():
                 read_tables(own.addresses, own.dtype, move_to)
@@ -98,6 +124,8 @@ class Download(NamedTuple):
     arrived: torch.Event
     memory: Tensor  # the tables, end to end
     offsets: dict[torch.dtype, np.ndarray]  # of each layer's row in bytes, plus 1; 0 for none
+    channels: dict[Places, slice]  # where each table of channels lies in `memory`
+    layers: int
 
     def has_arrived(self) -> bool:
         with torch.accelerator.device_index(self.device.index):
@@ -108,6 +136,12 @@ class Download(NamedTuple):
             self.arrived.synchronize()
         for dtype, offsets in self.offsets.items():
             yield read_tables(np.where(offsets, offsets - 1 + self.memory.data_ptr(), 0), dtype)
+        values = self.memory.numpy().view(np.float64)
+        tables = {
+            places: values[span].reshape(len(places), STATISTICS, -1)
+            for places, span in self.channels.items()
+        }
+        yield _tally_of_channels(self.layers, tables)
 
 
 class DeviceTables:
@@ -122,20 +156,30 @@ class DeviceTables:
         self._tables: dict[tuple[Places, torch.dtype], Tensor] = {}
         self._flat: list[Tensor] = []
         self._offsets: dict[torch.dtype, np.ndarray] = {}
+        self._channel_spans: dict[Places, slice] = {}
         self._stream = torch.accelerator.current_stream(device.index)
         self._streams = {self._stream}
         self._side = torch.Stream(device)
         self._has_counts = self._is_in_a_graph = False
 
-    def add(self, places: Places, x: Tensor, group: Tensor | None, count: Count) -> None:
+    def add(self, places: Places, x: Tensor, group: Tensor | None) -> None:
+        # A subclass may have no memory of its own, and only torch's operations can read it.
+        count = choose_count(self._device, x.dtype) if type(x) is Tensor else count_torch
+        assert count is not None
+        count(x, group, self._table_for(places, x.dtype, x.shape[-1]))
+
+    def add_channels(self, places: Places, x: Tensor, group: Tensor | None) -> None:
+        add_channels_on_device(x, group, self._table_for(places, _CHANNELS, x.shape[-1]))
+
+    def _table_for(self, places: Places, dtype: torch.dtype, in_features: int) -> Tensor:
+        """Return a table that is about to be added to, on the current stream."""
         stream = torch.accelerator.current_stream(self._device.index)
         if stream != self._stream or stream.stream_id:  # the default stream, 0, cannot be captured
             self._follow(stream)
-        if (table := self._tables.get((places, x.dtype))) is None:
-            table = self._new_table(places, x.dtype)
+        if (table := self._tables.get((places, dtype))) is None:
+            table = self._new_table(places, dtype, in_features)
         self._has_counts = True
-        # A subclass may have no memory of its own, and only torch's operations can read it.
-        (count if type(x) is Tensor else count_torch)(x, group, table)
+        return table
 
     def _is_capturing(self) -> bool:
         with torch.accelerator.device_index(self._device.index):
@@ -158,10 +202,15 @@ class DeviceTables:
                 self._streams.add(stream)
             self._stream = stream
 
-    def _new_table(self, places: Places, dtype: torch.dtype) -> Tensor:
+    def _new_table(self, places: Places, dtype: torch.dtype, in_features: int) -> Tensor:
         if self._is_capturing():  # each replay would zero the table again
             raise InputError("run the model once under the Calibrator before capturing a graph")
-        table = new_table(len(places), dtype, self._device)
+        if dtype == _CHANNELS:
+            with torch.inference_mode(False):
+                shape = len(places), STATISTICS, in_features
+                table = torch.zeros(shape, dtype=dtype, device=self._device)
+        else:
+            table = new_table(len(places), dtype, self._device)
         for stream in self._streams:
             table.record_stream(stream)
         self._tables[places, dtype] = table
@@ -178,7 +227,7 @@ class DeviceTables:
         if getattr(_thread, "is_background", False):
             if self._is_in_a_graph:
                 return
-            if self._device.type == "cuda":
+            if self._device.type == "cuda" and torch.version.hip is None:
                 from sparsecal._calibration.count_cuda import ignore_captures
 
                 ignore_captures()
@@ -194,7 +243,8 @@ class DeviceTables:
             joined.record_stream(self._side)
             with self._side:
                 memory = joined.to(_CPU, non_blocking=True)  # into pinned memory
-            download = Download(self._device, self._side.record_event(), memory, self._offsets)
+            layout = self._offsets, self._channel_spans, self._layers
+            download = Download(self._device, self._side.record_event(), memory, *layout)
             with self._stream:
                 try:
                     move_to(download)
@@ -212,9 +262,15 @@ class DeviceTables:
             torch.accelerator.synchronize(self._device.index)
 
     def _lay_out(self) -> None:
-        dtypes, start = {dtype for _, dtype in self._tables}, 1
+        """Work out where each table will lie once all are joined as int64."""
+        dtypes = {dtype for _, dtype in self._tables} - {_CHANNELS}
         offsets = {dtype: np.zeros(self._layers, np.int64) for dtype in dtypes}
+        channel_spans, start = {}, 0
         for (places, dtype), table in self._tables.items():
-            _set_addresses(offsets[dtype], places, table, start)
-            start += table.nbytes
-        self._offsets, self._flat = offsets, [table.view(-1) for table in self._tables.values()]
+            if dtype == _CHANNELS:
+                channel_spans[places] = slice(start, start + table.numel())
+            else:
+                _set_addresses(offsets[dtype], places, table, 1 + 8 * start)
+            start += table.numel()
+        self._offsets, self._channel_spans = offsets, channel_spans
+        self._flat = [table.view(-1).view(torch.long) for table in self._tables.values()]

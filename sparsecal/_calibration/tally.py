@@ -10,9 +10,9 @@ you have its bin. NaN and infinities fall in the highest bins. Two more slots en
 """
 
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
@@ -23,6 +23,7 @@ from numba import carray
 from torch import Tensor
 
 from sparsecal._jit.compiling import helper, kernel, pointer
+from sparsecal._run.channels import ChannelStats
 from sparsecal._run.histogram import EMPTY, FP32_SHIFT, Histogram
 
 
@@ -178,6 +179,7 @@ class Tally:
     counts: np.ndarray  # int64
     peaks: np.ndarray  # uint32 [layers]: the fp32 bits of each layer's largest finite magnitude
     nonfinite: np.ndarray  # int64 [layers]
+    channels: Mapping[int, ChannelStats] = field(default_factory=dict)  # by the layer's index
 
     @classmethod
     def empty(cls, layers: int, room: int = 0) -> Self:
@@ -196,7 +198,7 @@ class Tally:
         )
 
     def __bool__(self) -> bool:
-        return bool(self.ends[-1] or self.nonfinite.any())
+        return bool(self.ends[-1] or self.nonfinite.any() or self.channels)
 
     def __add__(self, other: "Tally") -> "Tally":
         if not (self and other):
@@ -207,7 +209,12 @@ class Tally:
         total.counts.resize(total.ends[-1], refcheck=False)
         np.maximum(self.peaks, other.peaks, out=total.peaks)
         np.add(self.nonfinite, other.nonfinite, out=total.nonfinite)
-        return total
+        shared = self.channels.keys() & other.channels.keys()
+        sums = {index: self.channels[index] + other.channels[index] for index in shared}
+        return total.with_channels({**self.channels, **other.channels, **sums})
+
+    def with_channels(self, channels: Mapping[int, ChannelStats]) -> "Tally":
+        return replace(self, channels=channels)
 
     def histograms(self) -> list[Histogram]:
         """One for each layer. They share this tally's memory."""

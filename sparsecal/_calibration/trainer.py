@@ -3,14 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from sparsecal._calibration.callback import Callback
+from sparsecal._calibration.state import as_state
 from sparsecal._errors import InputError, warn
 from sparsecal._model.transformers import CHECKPOINT_PREFIX
 from sparsecal._run.files import PathLike, write_bytes
 from sparsecal._run.layers import Patterns, Sparsity
+from sparsecal._run.record import Recent
 
 
 class CalibrationCallback(Callback, TrainerCallback):
@@ -20,7 +21,7 @@ class CalibrationCallback(Callback, TrainerCallback):
 
     Args:
         trainer: The trainer, since a callback has no other way to reach its loggers.
-        sparsity, output, overwrite, include, exclude, recent: As for `Calibrator`.
+        sparsity, output, overwrite, include, exclude, recent, channels: As for `Calibrator`.
         per_layer: Log each layer's figures too, as `Calibrator.metrics` gives them.
 
     Example:
@@ -45,7 +46,8 @@ class CalibrationCallback(Callback, TrainerCallback):
         overwrite: bool = False,
         include: Patterns = None,
         exclude: Patterns = None,
-        recent: int | None = None,
+        recent: Recent = "auto",
+        channels: bool = False,
         per_layer: bool = False,
     ) -> None:
         if not isinstance(trainer, Trainer):
@@ -57,6 +59,7 @@ class CalibrationCallback(Callback, TrainerCallback):
             include=include,
             exclude=exclude,
             recent=recent,
+            channels=channels,
             per_layer=per_layer,
         )
         self._trainer = trainer
@@ -64,15 +67,19 @@ class CalibrationCallback(Callback, TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        path, saved = _state_file(args, state), None
+        self._take_prefix(self._trainer.callback_handler.callbacks)
+        path, saved = self._state_file(args, state), None
         if state.global_step > 0 and path.exists():
-            saved = safetensors.torch.load_file(path)
+            saved = as_state(path.read_bytes(), args.process_index)
         elif state.global_step > 0:
             warn(f"{path} does not exist, so the counts start afresh")
         self._begin(kwargs["model"], state.global_step, saved)
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._started.begin_step()
+
+    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._started.pause()  # Other callbacks hear of the step's end before this one does.
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self._started.end_step(self._trainer.state.global_step)
@@ -81,22 +88,22 @@ class CalibrationCallback(Callback, TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         is_of_training = "loss" in kwargs["logs"] and self._calibrator is not None
-        if is_of_training and (metrics := self._started.metrics(self._per_layer)):
+        if is_of_training and (metrics := self._metrics()):
             self._trainer.log(metrics)
 
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        path = _state_file(args, state)
+        path = self._state_file(args, state)
+        (data,) = self._started.state_dict().values()
         try:
-            write_bytes(path, safetensors.torch.save(self._started.state_dict()))
+            write_bytes(path, data)
         except OSError as error:
             warn(f"cannot write {path} ({error})")
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._end()
 
-
-def _state_file(args: TrainingArguments, state: TrainerState) -> Path:
-    checkpoint = Path(str(args.output_dir), f"{CHECKPOINT_PREFIX}-{state.global_step}")
-    return checkpoint / f"sparsecal_state_{args.process_index}.safetensors"
+    def _state_file(self, args: TrainingArguments, state: TrainerState) -> Path:
+        checkpoint = Path(str(args.output_dir), f"{CHECKPOINT_PREFIX}-{state.global_step}")
+        return checkpoint / f"{self._prefix}_state_{args.process_index}.safetensors"

@@ -101,7 +101,9 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "export": export.export,
 }
 for _name, _command in _COMMANDS.items():
-    app.command(_name)(_for_typer(_command))
+    # Every argument after a script's name is the script's, even if it looks like one of our flags.
+    _settings = {"allow_interspersed_args": _name != "run"}
+    app.command(_name, context_settings=_settings)(_for_typer(_command))
 
 
 def _print_version(wanted: bool) -> None:

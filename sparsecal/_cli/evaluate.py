@@ -27,7 +27,7 @@ from sparsecal._run.exports import is_export
 from sparsecal._run.files import EVALUATION, SWEEP
 from sparsecal._run.result import Result
 from sparsecal._run.run import Run
-from sparsecal._run.scores import Evaluation, budget_of, write_scores
+from sparsecal._run.scores import Evaluation, budget_of, read_scores, write_scores
 from sparsecal._run.writer import save_run
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def _opened(
     """The run's checkpoint, the batches to score on, and the model."""
     if text.source.name() == run.settings.data:
         warn("this is the text that the run was calibrated on: the scores may be too good")
-    checkpoint = open_checkpoint(run, model, loading.trust_remote_code)
+    checkpoint = open_checkpoint(run, model, loading)
     batches = checkpoint.batches(text.windows(checkpoint, dense_prefix), text.batch_size)
     loading.suit(weights)
     return checkpoint, batches, load_weights(checkpoint, loading)
@@ -110,7 +110,7 @@ def _of_export(
     options = own.config.quantization_config
     if not (original := original or options.get("original")):
         raise InputError(f"{folder} names no model on the Hub: give the original with -m")
-    checkpoint = find_checkpoint(original, loading.trust_remote_code)
+    checkpoint = find_checkpoint(original, loading.trust_remote_code, loading.revision)
     loading.suit(options["weights"])
     reference = load_weights(checkpoint, loading)
     if has_other_weights(find_sites(reference), options.get("fingerprint")):
@@ -195,10 +195,10 @@ def _parse_share(text: str) -> float:
     return budget
 
 
-def _naming(run: Run, model: str) -> Run:
+def _naming(run: Run, checkpoint: "Checkpoint") -> Run:
     """The run, remembering the model that was scored, which `-m` may have named."""
-    recipe = replace(run.settings.recipe, pretrained=True)
-    return replace(run, settings=replace(run.settings, model=model, recipe=recipe))
+    recipe = replace(run.settings.recipe, pretrained=True, revision=checkpoint.revision)
+    return replace(run, settings=replace(run.settings, model=checkpoint.name, recipe=recipe))
 
 
 def _write(found: Scored, rows: list[Row], folder: Path, overwrite: bool, is_own: bool) -> None:
@@ -270,7 +270,7 @@ def sweep(
     weights, unrounded = rounding.weights, rounding.unrounded
     checkpoint, batches, loaded = _opened(result, model, text, loading, weights, dense_prefix)
     masked, reference = with_weights(loaded, None, weights, unrounded, chosen)
-    chosen = _naming(chosen, checkpoint.name)
+    chosen = _naming(chosen, checkpoint)
 
     def score(runs: list[Run]) -> list[Evaluation]:
         shown = progress(batches, f"scoring {runs[0].settings.sparsity}" if budget else "scoring")
@@ -291,6 +291,10 @@ def sweep(
     elif flags or include or exclude or not is_runs_own(result, checkpoint, loaded):
         note("These scores are not stored: they are not those of the run as it stands.")
     else:
+        if (earlier := read_scores(result, SWEEP)) and earlier[0].get("data") != rows[0]["data"]:
+            note(
+                f"This sweep replaces the run's stored one, which was on {earlier[0].get('data')}."
+            )
         write_scores(result, SWEEP, rows)
     best_row = best and rows[scored.index(best)]
     if json:

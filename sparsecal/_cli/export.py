@@ -89,6 +89,7 @@ def export(
         str | None, Option(help="The most for one file of weights, such as 2GB.", metavar="SIZE")
     ] = None,
     trust_remote_code: o.TrustRemoteCode = False,
+    revision: o.Revision = None,
     overwrite: o.Overwrite = False,
     json: o.Json = False,
 ) -> None:
@@ -96,14 +97,15 @@ def export(
     if not run.exists():
         raise InputError(f"{run} does not exist")
     weights = rounding.weights
+    opening = o.Loading(trust_remote_code=trust_remote_code, revision=revision)
     if (weights or max_shard_size) and format != "hf":
         raise InputError(f"--{'weights' if weights else 'max-shard-size'} needs --format hf")
     output = output or (run if run.is_dir() else run.parent) / format
     if format == "mnn":
-        if masking != o.Masking() or model or dtype not in (None, "fp32"):
+        if masking != o.Masking() or model or revision or dtype not in (None, "fp32"):
             raise InputError(
-                "MNN's files hold no model: --clip, --dense-prefix, --include, --exclude, --model "
-                "and --dtype need --format onnx or hf"
+                "MNN's files hold no model: --clip, --dense-prefix, --include, --exclude, --model, "
+                "--revision and --dtype need --format onnx or hf"
             )
         _check_mnn_folder(output, run, overwrite)
         files = _write_mnn(open_run(run, sparsity), output)
@@ -114,16 +116,23 @@ def export(
         from sparsecal._hf.kernels import forecast
         from sparsecal._masking.resolve import resolve_plan
         from sparsecal._model.sites import find_sites
-        from sparsecal._shipping.write import DEFAULT_SHARD_SIZE, check_shard_size, export_hf
+        from sparsecal._shipping.write import DEFAULT_SHARD_SIZE, export_hf, shard_bytes
 
-        check_shard_size(shard_size := max_shard_size or DEFAULT_SHARD_SIZE)
+        shard_bytes(shard_size := max_shard_size or DEFAULT_SHARD_SIZE)
         result = open_run(run, sparsity)
-        checkpoint = open_checkpoint(result, model, trust_remote_code)
+        checkpoint = open_checkpoint(result, model, opening)
         loaded = load_weights(checkpoint, o.Loading(dtype or checkpoint.own_dtype, "cpu"))
+        checkpoint.require_all_weights()
         plan = resolve_plan(result, find_sites(loaded), **vars(masking))
         writing = {"tokenizer": checkpoint.tokenizer, "max_shard_size": shard_size}
         export_hf(
-            loaded, plan, output, weights, unrounded=rounding.unrounded, overwrite=True, **writing
+            loaded,
+            plan,
+            output,
+            weights,
+            unrounded=rounding.unrounded,
+            overwrite=overwrite,
+            **writing,
         )
         note(f"One sequence decodes {forecast(loaded, plan, weights)}.")
         files = [output / name for name in files_of_export(output)]
@@ -133,8 +142,9 @@ def export(
         _check_free(path, overwrite)
         require("onnxscript", "onnx")
         result = open_run(run, sparsity)
-        checkpoint = open_checkpoint(result, model, trust_remote_code)
+        checkpoint = open_checkpoint(result, model, opening)
         loaded = load_weights(checkpoint, o.Loading(dtype or "fp32", "cpu"))
+        checkpoint.require_all_weights()
         note("Tracing the model, which can take minutes.")
 
         from sparsecal._onnx.export import export_onnx
@@ -149,6 +159,7 @@ def export(
 def ship(
     *,
     model: Annotated[str, Option("--model", "-m", help="Hub id or folder.")],
+    revision: o.Revision = None,
     output: Annotated[Path, Option("--output", "-o", help="The folder to write.")],
     max_kl: Annotated[
         float, Option(help="The budget: the mean KL to the original, for each decoded token.")
@@ -187,15 +198,14 @@ def ship(
     )
     if not (text.data or text.dataset):
         note("No -d was given, so the budget holds for the bundled text, and may not for yours.")
-    checkpoint = find_checkpoint(model, trust_remote_code=False)
+    checkpoint = find_checkpoint(model, trust_remote_code=False, revision=revision)
 
     from sparsecal._report.candidates import rows_of
     from sparsecal._shipping.ship import batches_from, fulfil, load_original
 
     batches = batches_from(text.source, checkpoint, tokens, text.seq_len)
     original = load_original(checkpoint, order)
-    named = "own files" if text.data else text.source.describe()  # a file's name may be private
-    frame = fulfil(order, original, checkpoint.tokenizer, batches, named)
+    frame = fulfil(order, original, checkpoint.tokenizer, batches, text.source.describe(), revision)
     if json:
         print_json({"rows": frame.to_dict("records"), "folder": str(output), **frame.attrs})
     if json or dry_run:

@@ -170,8 +170,14 @@ def generate(
         raise InputError("--chat-template-kwargs needs --chat")
     if not is_export(run):
         result = open_run(run, sparsity)
-        checkpoint = open_checkpoint(result, model, loading.trust_remote_code)
-    elif sparsity is not None or model or loading.max_memory or masking != o.Masking():
+        checkpoint = open_checkpoint(result, model, loading)
+    elif (
+        sparsity is not None
+        or model
+        or loading.revision
+        or loading.max_memory
+        or masking != o.Masking()
+    ):
         raise InputError(f"{run} is an export: its model and its plan cannot be changed")
     elif (
         not (dense or rounding.weights)

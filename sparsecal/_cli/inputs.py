@@ -6,6 +6,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import psutil
+
 from sparsecal._cli.options import Loading
 from sparsecal._errors import InputError, check_sparsity, warn
 from sparsecal._progress import note
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 _RUNS = Path("calibration_data", "runs")
+_STAMP = "%Y%m%d-%H%M%S"
 
 
 def open_run(folder: Path, sparsity: float | None = None) -> Run:
@@ -41,11 +44,13 @@ def _silence_transformers() -> None:
     transformers.logging.disable_progress_bar()
 
 
-def find_checkpoint(name: str, trust_remote_code: bool) -> "Checkpoint":
+def find_checkpoint(
+    name: str, trust_remote_code: bool, revision: str | None = None
+) -> "Checkpoint":
     _silence_transformers()
     from sparsecal._hf.checkpoint import Checkpoint
 
-    return Checkpoint(name, trust_remote_code)
+    return Checkpoint(name, trust_remote_code, revision)
 
 
 def open_export_checkpoint(folder: Path) -> "Checkpoint":
@@ -71,13 +76,14 @@ def open_run_or_export(folder: Path, sparsity: float | None = None) -> Run:
     return as_run(open_exported(folder))
 
 
-def open_checkpoint(result: Run, model: str | None, trust_remote_code: bool) -> "Checkpoint":
-    """The model that `-m` names, or else the run's."""
-    if model is not None:
-        return find_checkpoint(model, trust_remote_code)
-    if not result.settings.recipe.pretrained:
+def open_checkpoint(result: Run, model: str | None, loading: Loading) -> "Checkpoint":
+    """Open the model that `-m` and `--revision` name, or else the run's."""
+    settings = result.settings
+    if model is None and not settings.recipe.pretrained:
         raise InputError("this run does not record a Hub id or folder: name its model with -m")
-    return find_checkpoint(result.settings.model, trust_remote_code)
+    name = settings.model if model is None else model
+    revision = loading.revision or (settings.recipe.revision if name == settings.model else None)
+    return find_checkpoint(name, loading.trust_remote_code, revision)
 
 
 def is_other_model(result: Run, checkpoint: "Checkpoint") -> bool:
@@ -91,13 +97,20 @@ def load_weights(checkpoint: "Checkpoint", loading: Loading) -> Any:
     model = checkpoint.load(Placement(loading.dtype, loading.device, loading.max_memory))
     precision = str(model.dtype).removeprefix("torch.")
     details = ", ".join([*checkpoint.notes, f"{precision} on {loading.device or model.device}"])
-    note(f"model: {checkpoint.name}, {details}")
+    revision = f" at {checkpoint.revision}" if checkpoint.revision else ""
+    note(f"model: {checkpoint.name}{revision}, {details}")
     return model
 
 
 def new_folder() -> Path:
-    """A name under calibration_data/runs that is not taken."""
-    stem = time.strftime("%Y%m%d-%H%M%S")
+    """Return a name under calibration_data/runs that is not taken.
+
+    The ranks of torchrun must agree on it, so there it is named for when torchrun started.
+    """
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        started = time.localtime(psutil.Process(os.getppid()).create_time())
+        return _RUNS / f"{time.strftime(_STAMP, started)}-{os.getppid()}"
+    stem = time.strftime(_STAMP)
     names = (stem, f"{stem}-{os.getpid()}")
     return next(_RUNS / name for name in names if not (_RUNS / name).exists())
 

@@ -25,6 +25,9 @@ OtherSparsity = Annotated[
 Model = Annotated[
     str | None, Option("--model", "-m", help="Hub id or folder. By default, the run's.")
 ]
+Revision = Annotated[
+    str | None, Option(help="A branch, tag or commit of the model on the Hub. A run remembers it.")
+]
 TrustRemoteCode = Annotated[
     bool, Option("--trust-remote-code", help="Allow the model's own Python code to run.")
 ]
@@ -119,6 +122,7 @@ class Loading:
         str | None, Option(help="With --device auto: room for weights on each device, such as 8GB.")
     ] = None
     trust_remote_code: TrustRemoteCode = False
+    revision: Revision = None
 
     def suit(self, weights: str | None) -> None:
         """Rounded weights have their kernels on the CPU, so that becomes the default."""

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from sparsecal._cli import options as o
 from sparsecal._cli.console import print_json
@@ -25,10 +25,14 @@ from sparsecal._cli.text import Text
 from sparsecal._errors import InputError
 from sparsecal._progress import is_first_rank, note, progress
 from sparsecal._run.layers import parse_target
-from sparsecal._run.record import Recipe, Settings
+from sparsecal._run.record import Recent, Recipe, Settings
 from sparsecal._run.store import merge as merge_runs
 from sparsecal._run.summary import summary
 from sparsecal._run.writer import save_run
+from sparsecal._script.job import start_script
+
+_USERS_ENVIRONMENT = dict(os.environ)  # from before the command sets any variable of its own
+_FOR_A_SCRIPT = {"sparsity", "output", "include", "exclude", "channels", "recent", "overwrite"}
 
 
 @contextmanager
@@ -48,7 +52,40 @@ def _process_group() -> Iterator[None]:
     dist.destroy_process_group()
 
 
+def _check_script(context: Context, script: str) -> None:
+    refused = [
+        flag.opts[0]
+        for flag in context.command.params
+        if flag.name not in {*_FOR_A_SCRIPT, "script"}
+        and context.get_parameter_source(str(flag.name)).name == "COMMANDLINE"  # type: ignore[union-attr]
+    ]
+    if not os.path.exists(script):  # noqa: PTH110 (it never raises)
+        raise InputError(f"there is no script {script}. To calibrate a checkpoint, name it with -m")
+    if refused:
+        raise InputError(
+            f"{', '.join(refused)} cannot be used with a script, which loads and runs its model "
+            "itself and has stdout to itself. The script's own arguments go after its name"
+        )
+
+
+def _parse_recent(text: str | None) -> Recent:
+    if text in (None, "all"):
+        return None if text else "auto"
+    if not (str(text).isdecimal() and int(str(text))):
+        raise InputError(f"--recent takes a number of forward calls from 1, or all, not {text!r}")
+    return int(str(text))
+
+
 def run(
+    context: Context,
+    script: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[SCRIPT [ARGS]...]",
+            help="A Python script to run, whose models are calibrated. All after it is its own.",
+            show_default=False,
+        ),
+    ] = None,
     *,
     sparsity: Annotated[
         list[str] | None,
@@ -81,6 +118,18 @@ def run(
     simulate: o.Simulate = None,
     include: o.Include = None,
     exclude: o.Exclude = None,
+    channels: Annotated[
+        bool,
+        Option("--channels", help="Also keep each input channel's max, RMS and non-zero fraction."),
+    ] = False,
+    recent: Annotated[
+        str | None,
+        Option(
+            metavar="N|all",
+            help="With a script: keep only its last N forward calls. By default all of them, "
+            "or the last 200 once the weights change.",
+        ),
+    ] = None,
     text: Text,
     loading: o.Loading,
     resume: Annotated[
@@ -89,8 +138,16 @@ def run(
     overwrite: o.Overwrite = False,
     json: o.Json = False,
 ) -> None:
-    """Calibrate a model on text, and write its thresholds."""
+    """Calibrate a checkpoint on text, or the models of a Python script, and write thresholds."""
     target = parse_target(sparsity or ["0.5"])
+    if script:
+        _check_script(context, script[0])
+        check_output(folder := output or new_folder(), overwrite)
+        options: dict[str, Any] = {"sparsity": target, "include": include, "exclude": exclude}
+        options |= {"channels": channels, "recent": _parse_recent(recent), "overwrite": overwrite}
+        start_script(script, folder, options, _USERS_ENVIRONMENT)
+    if recent is not None:
+        raise InputError("--recent needs a script: a checkpoint's weights do not change")
     if resume and (output is None or not output.is_dir()):
         raise InputError("--resume needs -o with the folder of the unfinished run")
     folder = output or new_folder()
@@ -110,12 +167,14 @@ def run(
         refine=refine,
         allocate=allocate,
         correct=correct,
+        channels=channels,
     )
     calibrate.check_request(settings, overwrite=overwrite, resume=resume)
     check_placement(Placement(loading.dtype, loading.device, loading.max_memory))
-    checkpoint = find_checkpoint(model, loading.trust_remote_code)
+    checkpoint = find_checkpoint(model, loading.trust_remote_code, loading.revision)
     windows = text.windows(checkpoint)
     recipe = Recipe(
+        revision=loading.revision,
         samples=len(windows),
         seq_len=windows.length,
         real_tokens=windows.real_tokens,
@@ -144,13 +203,13 @@ def run(
         return
     print_summary(result)
     print(f"\nWrote {folder}", flush=True)
-    if result.settings.refine:
-        note(f"Next: sparsecal eval {folder}")
-    else:
-        note(
-            f"Next: sparsecal eval {folder}. To lose less quality, "
-            "run with --refine, --allocate sensitivity or --correct."
-        )
+    advice = f"Next: sparsecal eval {folder}"
+    if not result.settings.refine:
+        # Allocation draws labels from the model's own logits, and an encoder has none.
+        has_logits = any(record.layer.role == "head" for record in result.records)
+        flags = "--refine, --allocate sensitivity" if has_logits else "--refine"
+        advice += f". To lose less quality, run with {flags} or --correct."
+    note(advice)
 
 
 def merge(

@@ -131,7 +131,7 @@ def compare(
     if json:
         sides = {"a": summary(runs[0]), "b": summary(runs[1]), "notes": found.notes}
         layers = found.layers.head(top).to_dict("index")
-        print_json(sides | {"layers": layers, "file": output and str(output)})
+        print_json(sides | found.crossed | {"layers": layers, "file": output and str(output)})
         return
     rows = []
     for label, (a, b) in ({"run": tuple(map(printable, names))} | found.facts).items():

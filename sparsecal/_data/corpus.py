@@ -259,10 +259,10 @@ def _documents(
         suffix = formats.suffix_of(path)
         if path.is_dir():
             yield from from_dataset(str(path))
-        elif suffix in formats.PLAIN:
+        elif suffix in formats.PLAIN or suffix not in formats.SUFFIXES:
             findings.recognise("plain text")
             yield formats.read_plain(path, source.encoding)
         elif suffix in formats.ARROW:
             yield from from_records(arrow.read_file(path, source.columns))
-        elif suffix in formats.SUFFIXES:
+        else:
             yield from from_records(formats.read_records(path, source.encoding, source.columns))

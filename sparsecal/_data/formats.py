@@ -21,7 +21,26 @@ from sparsecal._errors import InputError
 PLAIN = (".txt", ".md", ".raw")
 ARROW = (".parquet", ".arrow")
 SUFFIXES = (*PLAIN, ".jsonl", ".ndjson", ".json", ".csv", ".tsv", *ARROW)
+SOURCE_CODE = (
+    *(".c", ".cc", ".cpp", ".cs", ".css", ".cu", ".go", ".h", ".hpp", ".java", ".js", ".jsx"),
+    *(".kt", ".lua", ".php", ".py", ".r", ".rb", ".rs", ".scala", ".sh", ".sql", ".swift"),
+    *(".ts", ".tsx"),
+)
+NO_TEXT = (
+    ".doc",
+    ".docx",
+    ".epub",
+    ".ods",
+    ".odt",
+    ".pdf",
+    ".pkl",
+    ".tar",
+    ".xls",
+    ".xlsx",
+    ".zip",
+)
 COMPRESSED = (".gz", ".zst", ".zstd")
+READABLE = f"sparsecal reads text, source code and {', '.join(SUFFIXES)}, each also as .gz or .zst"
 MAX_RECORD = 16_000_000  # characters
 MAX_TITLE = 20  # lines above a table's header
 NO_DELIMITER = "\0"  # with one column, a comma is part of the text
@@ -84,6 +103,10 @@ def open_file(path: Path, mode: str, encoding: str | None = None) -> Iterator[IO
         with opener(path, mode, encoding=codec) as file:
             yield file
     except UnicodeError as error:
+        if suffix_of(path) not in (*SUFFIXES, *SOURCE_CODE):
+            raise InputError(
+                f"{path} is of an unknown type, and is not {encoding or 'UTF-8'} text: {READABLE}"
+            ) from error
         raise InputError(
             f"{path} is not {encoding or 'UTF-8'} text:"
             " name its encoding with --encoding, such as cp1252 or utf-16"

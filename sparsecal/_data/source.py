@@ -8,7 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from sparsecal._data.arrow import is_saved_dataset
-from sparsecal._data.formats import ARROW, PLAIN, SUFFIXES, suffix_of
+from sparsecal._data.formats import (
+    ARROW,
+    NO_TEXT,
+    PLAIN,
+    READABLE,
+    SOURCE_CODE,
+    SUFFIXES,
+    suffix_of,
+)
 from sparsecal._errors import InputError, name_some, require
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -17,7 +25,6 @@ _TEXTS = _IN_WHEEL if _IN_WHEEL.is_dir() else _PACKAGE.parent / "calibration_dat
 CALIBRATION_TEXT = _TEXTS / "calibration.txt"
 SCORING_TEXT = _TEXTS / "scoring.txt"
 _BUNDLED = {CALIBRATION_TEXT: "bundled calibration text", SCORING_TEXT: "bundled scoring text"}
-_READABLE = f"sparsecal reads {', '.join(SUFFIXES)}, each also as .gz or .zst"
 
 
 @dataclass(frozen=True)
@@ -89,12 +96,21 @@ class Source:
         return f"{self.name()}, replies only" if self.assistant_only else self.name()
 
     def files(self) -> list[Path]:
-        """Each file or saved dataset once, in the order given. A folder may add unknown types."""
+        """Return each file or saved dataset to read, once and in the order given."""
+        return [file for file, is_read in self._found() if is_read]
+
+    def unread_files(self) -> list[Path]:
+        """Return the files of unknown type in the folders."""
+        return [file for file, is_read in self._found() if not is_read]
+
+    def _found(self) -> list[tuple[Path, bool]]:
         try:
-            files = [file for path in self.paths for file in _expand(path)]
+            found = [pair for path in self.paths for pair in _expand(path)]
         except OSError as error:
             raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
-        return list({file.resolve(): file for file in files}.values())
+        read = {file.resolve() for file, is_read in found if is_read}
+        once = {file.resolve(): file for file, _ in found}
+        return [(file, place in read) for place, file in once.items()]
 
 
 def _inside(folder: Path, visited: set[Path]) -> Iterator[Path]:
@@ -117,16 +133,21 @@ def _inside(folder: Path, visited: set[Path]) -> Iterator[Path]:
             raise InputError(f"{path} is a link to {path.readlink()}, which does not exist")
 
 
-def _expand(path: Path) -> list[Path]:
+def _expand(path: Path) -> list[tuple[Path, bool]]:
+    """List the files that a path stands for, and whether each is read."""
     if path.is_dir():
         files = list(_inside(path, set()))
-        if not any(file.is_dir() or suffix_of(file) in SUFFIXES for file in files):
-            raise InputError(f"the folder {path} holds no data file: {_READABLE}")
-        return files
+        data = {file for file in files if file.is_dir() or suffix_of(file) in SUFFIXES}
+        code = {file for file in files if suffix_of(file) in SOURCE_CODE}
+        # The script that made a dataset is no part of it, but a repository is mostly its code.
+        read = data | code if len(code) > len(data) else data
+        if not read:
+            raise InputError(f"the folder {path} holds no data file: {READABLE}")
+        return [(file, file in read) for file in files]
     if not path.exists():
         raise InputError(f"{path}: no such file or folder")
     if not path.is_file():
         raise InputError(f"{path} is not a regular file: sampling may read it twice")
-    if suffix_of(path) not in SUFFIXES:
-        raise InputError(f"{path} is of an unknown type: {_READABLE}")
-    return [path]
+    if suffix_of(path) in NO_TEXT:
+        raise InputError(f"{path} is of an unknown type: {READABLE}")
+    return [(path, True)]

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import numpy as np
 
 from sparsecal._data.corpus import Candidate, Corpus, Window
-from sparsecal._data.formats import SUFFIXES, suffix_of
 from sparsecal._data.messages import IGNORED_LABEL
 from sparsecal._data.source import Source
 from sparsecal._errors import InputError, name_some, warn
@@ -80,8 +79,7 @@ def draw_windows(
     source.check()
     if count is not None and count < 1:
         raise InputError(f"--num-samples must be at least 1, not {count}")
-    unread = [f.name for f in source.files() if f.is_file() and suffix_of(f) not in SUFFIXES]
-    if unread:
+    if unread := [file.name for file in source.unread_files()]:
         warn(f"left out files of unknown type: {name_some(unread)}")
     corpus = Corpus(source, tokenizer, length, vocabulary, longest)
     count = min(count or _default_count(corpus), sys.maxsize // 4)

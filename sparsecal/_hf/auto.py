@@ -1,5 +1,6 @@
 """Finding a checkpoint's files, and the class that opens it."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,23 @@ def file_beside(path: Path, file: str, repository: str) -> Path:
     if not path.with_name(file).exists() and snapshots.name == "snapshots":
         find_file(repository, file, revision=path.parent.name, cache_dir=snapshots.parents[1])
     return path.with_name(file)
+
+
+def load_tokenizer(fetch: Callable[[Any, str], Any], name: str) -> Any:
+    """Load a checkpoint's tokenizer through `fetch(tokenizer_class, name)`.
+
+    Where mistral-common is installed, transformers gives Mistral's checkpoints that library's
+    tokenizer. It has no chat template, reads special tokens as plain text and saves no
+    tokenizer.json, so the checkpoint's own tokenizer.json is taken instead.
+    """
+    import transformers
+
+    tokenizer = fetch(transformers.AutoTokenizer, name)
+    return fetch(transformers.TokenizersBackend, name) if is_of_mistral(tokenizer) else tokenizer
+
+
+def is_of_mistral(tokenizer: Any) -> bool:
+    return type(tokenizer).__name__ == "MistralCommonBackend"
 
 
 def opens_as_causal(model: Any) -> bool:

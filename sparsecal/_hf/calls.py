@@ -78,7 +78,9 @@ def causal_output(model: Any = None) -> tuple[Any, str]:
 def example_for(model: Any) -> dict[str, Tensor] | None:
     """None for a model whose input is neither text, an image nor sound."""
     config, name = model.config, model.main_input_name
-    ids = torch.arange(3, 7, device=model.device)[None]
+    # The ends of a vocabulary hold untrained tokens, on which a model's output is chaotic.
+    middle = (getattr(config.get_text_config(), "vocab_size", None) or 8) // 2
+    ids = torch.arange(middle, middle + 4, device=model.device)[None]
     if name == "input_ids":
         shape: tuple[int, ...] = ()
     elif name == "pixel_values":

@@ -16,7 +16,7 @@ from torch import Tensor
 from sparsecal._data.messages import IGNORED_LABEL
 from sparsecal._data.windows import PADDING, Windows
 from sparsecal._errors import InputError, name_some, require, warn
-from sparsecal._hf.auto import find_file, text_class
+from sparsecal._hf.auto import find_file, load_tokenizer, text_class
 from sparsecal._hf.placement import DTYPES, Placement, first_line, is_emulated
 from sparsecal._model.transformers import context_of, forget_tie
 from sparsecal._run.files import as_path
@@ -32,9 +32,14 @@ _GGUF = (
 class Checkpoint:
     """A model's config and tokenizer. The weights, which are slow, wait for `load`."""
 
-    def __init__(self, name: str, trust_remote_code: bool = False) -> None:
-        self.name, self._trust = _located(name), trust_remote_code
-        base = base_of(self.name)
+    def __init__(
+        self, name: str, trust_remote_code: bool = False, revision: str | None = None
+    ) -> None:
+        self.name, self._trust, self.revision = _located(name), trust_remote_code, revision
+        if revision and Path(self.name).is_dir():
+            raise InputError(f"{name} is a folder, and only a model on the Hub has revisions")
+        self._missing: list[str] = []  # the weights that `load` did not find
+        base = base_of(self.name, revision)
         self.is_adapter = base is not None
         self._weights = self.name if base is None else _located(base)
         self.notes: list[str] = []  # what `load` did to the weights, in words
@@ -53,7 +58,12 @@ class Checkpoint:
         self.config: Any = self._whole.get_text_config() if self._needs_images else self._whole
         self.tokenizer: Any = self._find_tokenizer()
 
+    def _revision_of(self, name: str) -> dict[str, str]:
+        """Return the Hub's option for the revision, which does not apply to an adapter's base."""
+        return {"revision": self.revision} if self.revision and name == self.name else {}
+
     def _fetch(self, source: Any, name: str, **options: Any) -> Any:
+        options |= self._revision_of(name)
         try:
             return source.from_pretrained(name, trust_remote_code=self._trust, **options)
         except Exception as error:  # the Hub client, JSON, safetensors: each has its own
@@ -64,7 +74,8 @@ class Checkpoint:
             else:
                 problem = first_line(error)
             what = name if name == self.name else f"{name}, the base of the adapter {self.name}"
-            raise InputError(f"cannot load {what}: {problem}") from error
+            revision = f" at revision {self.revision}" if "revision" in options else ""
+            raise InputError(f"cannot load {what}{revision}: {problem}") from error
 
     @property
     def _needs_images(self) -> bool:
@@ -74,18 +85,19 @@ class Checkpoint:
     def _find_tokenizer(self) -> Any:
         """An adapter's own, or else its base's, with a chat template from wherever there is one."""
         names = list(dict.fromkeys((self.name, self._weights)))
-        owners = (name for name in names[:-1] if find_file(name, "tokenizer_config.json"))
-        tokenizer = self._fetch(transformers.AutoTokenizer, owner := next(owners, self._weights))
-        if type(tokenizer).__name__ == "MistralCommonBackend":
-            # It has no chat template, and reads special tokens in a text as plain letters.
-            tokenizer = self._fetch(transformers.TokenizersBackend, owner)
+        has_own = self.is_adapter and find_file(
+            self.name, "tokenizer_config.json", revision=self.revision
+        )
+        tokenizer = load_tokenizer(self._fetch, self.name if has_own else self._weights)
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # made up from no files
             raise InputError(f"{self.name} has no tokenizer: save one beside the model")
         # Multimodal checkpoints keep the template with their processor, in one of three files.
         for name in names if self.is_adapter or self._whole.sub_configs else ():
             if not getattr(tokenizer, "chat_template", None):
                 with suppress(OSError, ValueError, KeyError):
-                    stored, options = transformers.ProcessorMixin.get_processor_dict(name)
+                    stored, options = transformers.ProcessorMixin.get_processor_dict(
+                        name, **self._revision_of(name)
+                    )
                     tokenizer.chat_template = (options | stored).get("chat_template") or None
         return tokenizer
 
@@ -128,17 +140,26 @@ class Checkpoint:
         elif method not in (None, "compressed-tensors"):  # packed weights cannot be moved later
             options["device_map"] = {"": placement.first_device}
         model, loading = self._fetch(self._class, self._weights, **options)
-        if missing := loading["missing_keys"]:
-            warn(f"{self.name} lacks weights, which are now random: {name_some(sorted(missing))}")
+        self._missing = sorted(loading["missing_keys"])
+        if self._missing:
+            warn(f"{self.name} lacks weights, which are now random: {name_some(self._missing)}")
         if method == "bitsandbytes":
             model = self._unpack_bitsandbytes(model, placement)
         if self.is_adapter:
-            model = merge(model, self.name)
+            model = merge(model, self.name, self.revision)
             self.notes.append(f"merged into {self._weights}")
         if self._needs_images:
             model = model.language_model
         model.name_or_path = self.name  # which a run records
         return model if "device_map" in options else model.to(placement.first_device)
+
+    def require_all_weights(self) -> None:
+        """Refuse, after `load`, to hand on a model of which some weights are random."""
+        if self._missing:
+            raise InputError(
+                f"{self.name} lacks weights, so the model would have random ones in their place: "
+                f"{name_some(self._missing)}. Get the whole checkpoint"
+            )
 
     @property
     def _quantization(self) -> str | None:
@@ -224,9 +245,9 @@ def _located(name: str) -> str:
     return str(path)
 
 
-def base_of(name: str) -> str | None:
+def base_of(name: str, revision: str | None) -> str | None:
     """The checkpoint that the adapter goes on, or None if this is no adapter."""
-    if not (path := find_file(name, "adapter_config.json")):
+    if not (path := find_file(name, "adapter_config.json", revision=revision)):
         return None
     require("peft", "peft")
     if Path(name, "config.json").is_file() and any(Path(name).glob("model*.safetensors")):
@@ -240,19 +261,19 @@ def base_of(name: str) -> str | None:
     return base
 
 
-def merge(model: Any, name: str) -> Any:
+def merge(model: Any, name: str, revision: str | None) -> Any:
     """The base `model` with the adapter added into its weights."""
     peft = require("peft", "peft")
     try:
-        if peft.PeftConfig.from_pretrained(name).is_prompt_learning:
+        if peft.PeftConfig.from_pretrained(name, revision=revision).is_prompt_learning:
             raise ValueError("it learns a prompt, and changes no weight")
-        _fit_vocabulary(model, peft.load_peft_weights(name, device="cpu"))
+        _fit_vocabulary(model, peft.load_peft_weights(name, device="cpu", revision=revision))
         with warnings.catch_warnings(action="ignore"):
             # PEFT only warns of this, and would merge an adapter that does nothing.
             warnings.filterwarnings("error", "Found missing adapter keys")
             head, table = model.get_output_embeddings(), model.get_input_embeddings()
             is_tied = head is not None and head.weight is table.weight
-            tuned = peft.PeftModel.from_pretrained(model, name)
+            tuned = peft.PeftModel.from_pretrained(model, name, revision=revision)
             return _merge_apart(tuned, head) if is_tied else tuned.merge_and_unload()
     except Exception as error:  # PEFT, the Hub client, safetensors: each has its own
         raise InputError(f"cannot merge the adapter {name}: {first_line(error)[:300]}") from error

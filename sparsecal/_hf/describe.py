@@ -50,7 +50,8 @@ def check_family(model: Any) -> Family:
             raise NotCoveredError(f"{name or 'the model'} is a {type(module).__name__}")
         forward = own_forward(module)
         is_ours = type(forward).__module__.startswith("sparsecal.") or module is model
-        if not (forward is None or is_ours or families.has_hub_kernel(module)):
+        is_class_stock = families.is_stock(type(module).forward)
+        if not (is_class_stock and (forward is None or is_ours or families.has_hub_kernel(module))):
             raise NotCoveredError(f"{name or 'the model'} has a forward of its own")
     if attention := families.foreign_attention(model.config.get_text_config()):
         raise NotCoveredError(f"its attention function, {attention!r}, is not transformers' own")

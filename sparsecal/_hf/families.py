@@ -102,6 +102,10 @@ _ACTIVATIONS = {
 }
 
 
+# transformers wraps some of its own forwards through its `kernels` library.
+_STOCK_PACKAGES = ("transformers.", "kernels.", "torch.", "sparsecal.")
+
+
 def _home(model: Any) -> str:
     """The name of the module in which transformers defines this kind of model."""
     folder = model.config.model_type.removesuffix("_text")
@@ -117,6 +121,19 @@ def part(holder: Any, path: str | None, default: Any = None) -> Any:
     """What a path of a `Family` leads to. `default` stands for no path, and for None."""
     found = None if path is None else attrgetter(path)(holder)
     return default if found is None else found
+
+
+def is_stock(function: Any) -> bool:
+    """Say whether a function, and every wrapper around it, is transformers' or torch's own code.
+
+    `functools.wraps` copies a function's name and module, so only its globals tell.
+    """
+    while function is not None:
+        home = getattr(function, "__globals__", {}).get("__name__", "")
+        if not home.startswith(_STOCK_PACKAGES):
+            return False
+        function = getattr(function, "__wrapped__", None)
+    return True
 
 
 def activation_of(module: nn.Module) -> tuple[float, float] | None:
@@ -168,9 +185,7 @@ def attention_function(config: Any) -> Any:
 def foreign_attention(config: Any) -> str | None:
     """Its name, unless it is transformers' own. Another may differ at any length."""
     function = attention_function(config)
-    home = getattr(function, "__module__", None) or ""
-    is_own = function is None or home.startswith("transformers.")
-    return None if is_own else config._attn_implementation
+    return None if is_stock(function) else config._attn_implementation
 
 
 def caps_scores(config: Any) -> bool:

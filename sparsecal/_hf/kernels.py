@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from sparsecal._engine.product import MAX_TOKENS
 from sparsecal._errors import InputError, warn
 from sparsecal._hf import layers
 from sparsecal._hf.describe import check_family, family_obstacle
@@ -18,8 +19,8 @@ from sparsecal._hf.products import FORMATS
 from sparsecal._hf.rounded import row_names
 from sparsecal._masking.masks import Masks, masks_in
 from sparsecal._model.sites import find_sites
-from sparsecal._model.transformers import is_conv1d
-from sparsecal._model.wrappers import unwrap
+from sparsecal._model.transformers import is_conv1d, is_transformers_model
+from sparsecal._model.wrappers import is_under_fsdp, unwrap
 from sparsecal._run.plan import Plan
 from sparsecal._widths import Weights
 
@@ -31,6 +32,11 @@ class Decoding:
 
 
 _FUSED = Decoding("fused step", "its family has one, and it decodes one sequence")
+_TOO_MANY_TOKENS = Decoding(
+    "dense",
+    f"its layers got over {MAX_TOKENS} tokens at once, as with a large batch or no KV cache, and "
+    "so many have too few masked inputs in common",
+)
 _NOT_ON = "they have not been turned on"
 _NOT_YET = "no token has been decoded yet"
 
@@ -43,7 +49,9 @@ class Kernels:
 
     def __init__(self, masks: Masks) -> None:
         self._masks, self._model = masks, unwrap(masks.model)
-        self.last: Decoding | None = None  # of the last token
+        self._last: Decoding | None = None  # of the last token
+        self._has_decoded = self._is_open_token = False
+        self._is_quantized = any(map(row_names, self._model.modules()))
         self._warned_of = {_FUSED}
         self._undo = ExitStack()
         self._gradient_hooks: dict[torch.Tensor, RemovableHandle] = {}
@@ -65,7 +73,22 @@ class Kernels:
                 self._stand_in(self._model, name, NextInputs(self._model, self._step))
         masks.follower = self
 
+    def last_path(self) -> Decoding | None:
+        """Return the path of the last token. How many tokens a layer got shows only afterwards."""
+        is_layered = self._last is None or self._last.path == "layer by layer"
+        if self._is_open_token and is_layered and not self._is_quantized:
+            self._is_open_token = False
+            if self._masks.tokens_at_last_layer > MAX_TOKENS:
+                self._last = _TOO_MANY_TOKENS
+        return self._last
+
     def on_call(self, is_decoding: bool) -> None:
+        # A model with no cache, such as nanoGPT, decodes each token by a call on the whole text.
+        self._has_decoded |= is_decoding
+        is_token = is_decoding or not (self._has_decoded or is_transformers_model(self._model))
+        if self.last_path() is _TOO_MANY_TOKENS and is_token:
+            self._last = None
+        self._is_open_token = is_token
         # Scripts that score often leave gradients on. That alone must not move the weights, which
         # another thread may be decoding with.
         may_train = torch.is_grad_enabled() and (self._model.training or self._has_trained)
@@ -76,7 +99,7 @@ class Kernels:
         if is_decoding and self._obstacle:
             self._note(Decoding("dense", self._obstacle))
         elif is_decoding and self._step is None:
-            reason = family_obstacle(self._model) if self.last is None else self.last.reason
+            reason = family_obstacle(self._model) if self._last is None else self._last.reason
             self._note(Decoding("layer by layer", reason or "the model has a forward of its own"))
 
     def on_train(self) -> None:
@@ -98,7 +121,7 @@ class Kernels:
         if has_changed:
             self._layers, self._modules = _layers_of(model), self._masks.modules
         trained = [weight for weight in model.parameters() if weight.requires_grad]
-        if (is_new and layers.is_sharded(model)) or any(w.grad is not None for w in trained):
+        if (is_new and is_under_fsdp(model)) or any(w.grad is not None for w in trained):
             self._obstacle = "the weights are sharded, or hold gradients"
             return
         served = {module for module in self._layers if _is_on_device(module, on_gpu)}
@@ -146,7 +169,7 @@ class Kernels:
             self._note(Decoding("layer by layer", obstacle) if obstacle else _FUSED)
 
     def _note(self, decoding: Decoding) -> None:
-        self.last = decoding
+        self._last = decoding
         if decoding not in self._warned_of:
             self._warned_of.add(decoding)
             if decoding.path == "dense":
@@ -222,7 +245,7 @@ def decoding(model: nn.Module) -> Decoding:
     # A copy of a loaded model gets its owner and its kernels at its first call.
     if mask.owner and mask.owner.follower is None:
         return Decoding("dense", "the masks were applied without kernels=True")
-    last = mask.owner and mask.owner.follower.last
+    last = mask.owner and mask.owner.follower.last_path()
     return last or Decoding("layer by layer", family_obstacle(unwrap(model)) or _NOT_YET)
 
 

@@ -15,10 +15,12 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from sparsecal._engine.decoder import Matrix
+from sparsecal._hf.families import is_stock
 from sparsecal._hf.products import allocate, multiply
 from sparsecal._masking.mask import take_handed
 from sparsecal._model.experts import run_experts
 from sparsecal._model.transformers import PRODUCTS, has_usual_form, is_conv1d
+from sparsecal._model.wrappers import is_under_fsdp
 
 # For each weight, the tensors of it that state dicts hold, which follow it into another layout.
 _SHARED: WeakIdKeyDictionary = WeakIdKeyDictionary()
@@ -76,6 +78,7 @@ def is_plain_linear(module: nn.Module) -> bool:
     kind, weight = type(module), module._parameters.get("weight")
     return (
         (kind.forward is nn.Linear.forward or (is_conv1d(module) and kind.__name__ == "Conv1D"))
+        and is_stock(kind.forward)
         and type(weight) is nn.Parameter
         and weight.layout is torch.strided
         and weight.is_floating_point()
@@ -124,16 +127,11 @@ def lay_out_for_kernels(module: nn.Module) -> None:
 
 def restore_layouts(model: nn.Module) -> None:
     """Store every plain layer's weight as torch does."""
-    for module in () if is_sharded(model) else model.modules():
+    for module in () if is_under_fsdp(model) else model.modules():
         for weight in weights_in(module):
             if not weight.is_contiguous() and weight.mT.is_contiguous():
                 _flip(weight)
                 weight.grad = None if weight.grad is None else weight.grad.contiguous()
-
-
-def is_sharded(model: nn.Module) -> bool:
-    """Whether FSDP manages any of its weights. During a call, those look like plain ones."""
-    return any("_is_fsdp_managed_module" in vars(module) for module in model.modules())
 
 
 def contiguous_state(model: nn.Module, state: dict[str, Any], *_: Any) -> None:

@@ -84,7 +84,7 @@ class OwnMasks(Masks):
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.dense_prefix, self.handles = state
-        self._lock, self._links, self._on_step = threading.RLock(), [], None
+        self._lock, self._links = threading.RLock(), []
 
 
 def complete_state(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -254,7 +254,8 @@ def replacing_masks(
 def dense_copy(model: Any) -> Any:
     """A copy with no masks, which shares every tensor with the model."""
     twin = rounded_copy(model, None)
-    make_dense(twin)
+    for module in list(twin.modules()):  # a loaded model may be inside a wrapper, such as PEFT's
+        make_dense(module)
     return twin
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from huggingface_hub import constants, metadata_load
 
 from sparsecal._errors import warn
+from sparsecal._hf.auto import load_tokenizer
 from sparsecal._hub import HubError, hub_file
 from sparsecal._model.fingerprint import fingerprint
 from sparsecal._model.sites import find_sites
@@ -98,11 +99,13 @@ class Origin:
                 _add(path, folder)
 
     def _add_tokenizer(self, folder: Path) -> None:
-        from transformers import AutoTokenizer
-
         options = {"trust_remote_code": False, "local_files_only": bool(self._failure)}
+
+        def fetch(tokenizer_class: Any, name: str) -> Any:
+            return tokenizer_class.from_pretrained(name, **options, **self._pinned)
+
         with suppress(OSError, ValueError, TypeError), TemporaryDirectory() as scratch:
-            tokenizer = AutoTokenizer.from_pretrained(self.name, **options, **self._pinned)
+            tokenizer = load_tokenizer(fetch, self.name)
             # Where it finds no files, transformers makes up a tokenizer of special tokens alone.
             if len(tokenizer) > len(tokenizer.all_special_ids):
                 tokenizer.save_pretrained(scratch)

@@ -28,16 +28,20 @@ class Placement:
     def first_device(self) -> torch.device:
         return _device(None if self.device == "auto" else self.device)
 
+    @property
+    def max_bytes(self) -> int | None:
+        return None if self.max_memory is None else parse_size(self.max_memory, "--max-memory")
+
     def fits(self, parameters: int, dtype: torch.dtype) -> bool:
         """Whether memory holds that many weights, with half as much again to work in."""
-        room = parse_size(self.max_memory) if self.max_memory else free_memory()
+        room = self.max_bytes or free_memory()
         return 1.5 * dtype.itemsize * parameters < room
 
     def offloading(self) -> dict[str, Any]:
         """The options of `from_pretrained` for --device auto."""
         rooms = require("accelerate.utils", "offload").get_max_memory()
         if self.max_memory:
-            rooms = dict.fromkeys(rooms, parse_size(self.max_memory))
+            rooms = dict.fromkeys(rooms, self.max_bytes)
         if "cpu" in rooms:  # accelerate knows only the host's memory
             rooms["cpu"] = min(rooms["cpu"], free_memory())
         folder = _offload_directory().name
@@ -69,10 +73,8 @@ def copy_on(model: Any, device: torch.device | None) -> Any:
 
 
 def check_placement(placement: Placement) -> None:
-    if placement.max_memory is not None:
-        parse_size(placement.max_memory)
-        if placement.device != "auto":
-            raise InputError("--max-memory needs --device auto")
+    if placement.max_bytes and placement.device != "auto":
+        raise InputError("--max-memory needs --device auto")
     if placement.device != "auto":
         _device(placement.device)
 

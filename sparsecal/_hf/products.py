@@ -254,9 +254,8 @@ def pack(weight: Tensor, width: Width, chosen: Tensor | None = None) -> tuple[Te
     *experts, outputs, inputs = weight.shape
     weight = (weight if weight.dtype in FORMATS else weight.float()).detach()
     rows = allocate((*experts, *packed_shape(inputs, outputs, width, chosen)), torch.uint8)
-    listed = (
-        torch.arange(rows.shape[-2] - inputs).expand(*experts, -1) if chosen is None else chosen
-    )
+    every_input = torch.arange(rows.shape[-2] - inputs, device="cpu").expand(*experts, -1)
+    listed = every_input if chosen is None else chosen
     parts, like = (rows, weight, listed), FORMATS[weight.dtype]
     scales = [
         rounding.pack_into(own.numpy(), matrix.contiguous(), like, width, seconds.numpy())

@@ -126,7 +126,7 @@ class PackedEmbedding(_Packed):
                 self.embedding_dim, self.num_embeddings, self.width, 0
             )
         # It holds nothing, but casting the model casts it, and the output takes its dtype.
-        self.register_buffer("like", torch.empty(0, dtype=original.weight.dtype), persistent=False)
+        self.register_buffer("like", original.weight.new_empty(0), persistent=False)
 
     def matrix(self) -> Matrix:
         """A token's embedding is one of its outputs."""

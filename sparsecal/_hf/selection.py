@@ -115,9 +115,9 @@ def choose_second_inputs(
     records = _records(every_site, rounding.plan)
     if sites and all(record.energy is None for record in records.values()):
         raise InputError(
-            f"{rounding.weights} needs to know which inputs are large, which only a refined or "
-            "allocated run of this release has measured. Calibrate with --refine or --allocate "
-            "sensitivity (refine=True or allocate='sensitivity'), and give that run itself"
+            f"{rounding.weights} needs to know which input channels are large, which this run has "
+            "not measured. Calibrate with --refine, --allocate sensitivity or --channels (in "
+            "Python, refine=True, allocate='sensitivity' or channels=True), and give that run"
         )
     gains = _gains(sites, records)
     body = [site for site in sites if site.layers[0].role != "head"]

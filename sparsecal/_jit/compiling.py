@@ -79,7 +79,7 @@ class _Cache(FunctionCache):
 @cache
 def _explain_the_wait() -> None:
     logging.getLogger("sparsecal").warning(
-        "sparsecal is compiling its kernels for this CPU. That takes about 20 seconds, and they "
+        "sparsecal is compiling its kernels for this CPU. That takes some seconds, and they "
         "are kept for later runs."
     )
 

@@ -234,6 +234,8 @@ class Mask(Exact, Visitor):
             and not hasattr(forward, "__wrapped__")
             and visitor_of(next(reversed(layer._forward_pre_hooks.values()))) is self
         )
+        if self.owner is not None and not torch.compiler.is_compiling() and not x.is_nested:
+            self.owner.tokens_at_last_layer = x.numel() // max(x.shape[-1], 1)
         if is_left or self.second_rows:
             _handed.last = Handed(layer, self, rows, is_applied=not is_left)
         return x if is_left else self.before(x, rows)
@@ -281,6 +283,10 @@ def build_masks(sites: Sequence[Site], plan: Plan) -> dict[Site, Mask]:
             continue
         if site.obstacle:
             raise InputError(f"{site.layers[0].name} cannot be masked: {site.obstacle}")
+        if any(weight.is_complex() for weight in site.module.parameters()):
+            raise InputError(
+                f"{site.layers[0].name} cannot be masked, since its inputs are complex"
+            )
         values = [(r.threshold, r.max_value, r.sparsity) if r else (None,) * 3 for r in rules]
         bias, zeros = None, np.zeros(site.layers[0].out_features, np.float32)
         if any(rule and rule.packed_bias for rule in rules):

@@ -32,6 +32,7 @@ class Masks(Hooks):
 
     model: Any = None
     follower: Follower | None = None
+    tokens_at_last_layer = 0  # how many the last masked layer got, which decides its kernel
     holder: Any = None  # the `sparsify` that they belong to, which the model so keeps alive
 
     def __init__(

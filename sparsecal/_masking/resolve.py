@@ -14,7 +14,7 @@ from sparsecal._model.fingerprint import has_other_weights
 from sparsecal._model.scopes import decodes_tokens
 from sparsecal._model.sites import Site
 from sparsecal._run.exports import is_export
-from sparsecal._run.files import PathLike
+from sparsecal._run.files import PathLike, as_path
 from sparsecal._run.layers import Layer, Patterns, as_patterns
 from sparsecal._run.plan import (
     DEFAULT_DENSE_PREFIX,
@@ -28,11 +28,12 @@ from sparsecal._run.plan import (
     fit_rules,
     is_rule,
     make_plan,
+    read_plan,
 )
 from sparsecal._run.result import Result, run_of
 from sparsecal._run.run import Run
 
-# A result, a plan, a run's or an export's folder, or {layer name: threshold}.
+# A result, a plan, a run's or an export's folder, a plan's JSON file, or {layer name: threshold}.
 PlanSource = Result | Plan | PathLike | Mapping[str, float]
 
 
@@ -122,6 +123,8 @@ def _opened(source: PlanSource | Run) -> Plan | Run | Mapping[str, float]:
         from sparsecal._hf.loading import open_export  # late, since it is slow to import
 
         return plan_in(open_export(source))
+    if isinstance(source, str | os.PathLike) and (plan := read_plan(as_path(source))):
+        return plan
     if isinstance(source, Result | str | os.PathLike):
         return run_of(source)
     if not isinstance(source, Plan | Run | Mapping):

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from sparsecal._errors import InputError
+from sparsecal._errors import InputError, warn
 from sparsecal._masking.mask import KeepRule
 from sparsecal._masking.masks import require_dense
 from sparsecal._masking.resolve import (
@@ -22,13 +22,20 @@ from sparsecal._model.batches import (
     check_batches,
     evaluating,
     forward,
-    replay_of,
     to_device,
     unpacked,
 )
 from sparsecal._model.hooks import Hooks, check_precision, rounding
-from sparsecal._model.outputs import Scored, is_over_classes, main_output, scored_tokens
-from sparsecal._model.scopes import as_if_decoded
+from sparsecal._model.labels import replay_of
+from sparsecal._model.outputs import (
+    Scored,
+    compared_output,
+    is_over_classes,
+    own_loss,
+    pooled_embedding,
+    scored_tokens,
+)
+from sparsecal._model.scopes import as_if_decoded, is_causal
 from sparsecal._model.sites import find_sites, rounded_to
 from sparsecal._model.tokens import Tokens
 from sparsecal._model.wrappers import unwrap
@@ -60,7 +67,10 @@ def score(
     with evaluating(model), evaluating(reference):
         for batch in unpacked(batches):
             dense = forward(reference, batch)
-            scored, decoded = scored_tokens(reference, batch, main_output(dense)), None
+            expected = compared_output(reference, batch, dense)
+            scored, decoded = scored_tokens(reference, batch, expected), None
+            # A model's own loss covers the prompt too.
+            dense_loss = None if prefix == PROMPT else own_loss(reference, batch, dense)
             if prefix == PROMPT:
                 decoded, counted = replay_of(reference, batch)
                 scored = scored.among(counted)
@@ -76,14 +86,27 @@ def score(
                     as_if_decoded(decoded),
                 ):
                     sparse = forward(model, batch)
-                _compare(sums, reference, main_output(dense), main_output(sparse), scored)
+                _compare(sums, reference, expected, compared_output(model, batch, sparse), scored)
+                sums.add_embeddings(
+                    pooled_embedding(reference, dense), pooled_embedding(model, sparse)
+                )
+                if dense_loss and (loss := own_loss(model, batch, sparse)):
+                    sums.add_own_loss(dense_loss[0], *loss)
                 if metric is not None:
                     sides = (dense, to_device(reference, batch)), (sparse, to_device(model, batch))
-                    examples = (*main_output(dense).shape, 1)[0]
+                    examples = (*expected.shape, 1)[0]
                     sums.add_metric(*(metric(*side) for side in sides), examples=examples)
     if problem:
         raise InputError(problem)
-    return [replace(sums.evaluation(simulate), weights=rounded_to(sites)) for sums in all_sums]
+    scores = [replace(sums.evaluation(simulate), weights=rounded_to(sites)) for sums in all_sums]
+    is_plain_language_model = scored.targets is not None and is_causal(unwrap(model)) is None
+    if is_plain_language_model and scores[0].perplexity is None:
+        warn(
+            "there is no perplexity, since the model returns no loss and its logits cannot be "
+            "matched to next tokens: let it return logits for every position, with labels that are "
+            "the token ids or the ids one position on"
+        )
+    return scores
 
 
 def _checked(reference: nn.Module, model: nn.Module) -> nn.Module:

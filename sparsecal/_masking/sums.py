@@ -21,6 +21,17 @@ from sparsecal._run.layers import mean_shares
 from sparsecal._run.scores import Evaluation
 
 _TOKENS_AT_ONCE = 128  # bounds the [tokens, vocabulary] temporaries
+_SAME_LOSS = 0.02  # relative. A loss in bf16 is within this of the one in fp32
+
+
+def _sum_of_cosines(dense: Tensor, sparse: Tensor) -> float:
+    cosines = torch.cosine_similarity(dense, sparse, eps=1e-30)
+    # Equal rows are alike even where they are all zero, as padding may be.
+    return cosines.where((dense != sparse).any(1), 1).sum().item()
+
+
+def _exp(value: float) -> float:
+    return torch.tensor(value, dtype=torch.float64).exp().item()  # infinite where math.exp raises
 
 
 class _ReadCounter(ZeroCounter):
@@ -86,10 +97,24 @@ class ScoreSums:
             self.sums["error"] += (got - expected).square().sum().item()
             self.sums["norm"] += expected.square().sum().item()
             if not are_logits and expected.shape[1] > 1:
-                cosines = torch.cosine_similarity(expected, got, eps=1e-30)
-                # Equal rows are alike even where they are all zero, as padding may be.
-                self.sums["cosine"] += cosines.where((expected != got).any(1), 1).sum().item()
+                self.sums["cosine"] += _sum_of_cosines(expected, got)
                 self.sums["rows"] += len(expected)
+
+    def add_embeddings(self, dense: Tensor | None, sparse: Tensor | None) -> None:
+        """Add pooled embeddings [batch, ...], whose cosine replaces that of the tokens."""
+        if dense is not None and sparse is not None:
+            pair = (
+                embeddings.flatten(1).float().to(dense.device) for embeddings in (dense, sparse)
+            )
+            self.sums["pooled_cosine"] += _sum_of_cosines(*pair)
+            self.sums["pooled_rows"] += len(dense)
+
+    def add_own_loss(self, dense: float, sparse: float, labels: int) -> None:
+        """Add the mean loss over some labels, as the model itself returned it."""
+        if labels:
+            self.sums["own_dense_nll"] += labels * dense
+            self.sums["own_nll"] += labels * sparse
+            self.sums["own_targets"] += labels
 
     def add_sequence(self, dense: Tensor, sparse: Tensor, targets: Tensor) -> None:
         """Logits [tokens, vocabulary] at the scored tokens of one sequence."""
@@ -139,11 +164,23 @@ class ScoreSums:
             spread = sums["kl*kl"] - 2 * kl * sums["kl*tokens"] + kl * kl * sums["tokens*tokens"]
             variance = max(spread, 0) * sequences / (sequences - 1)
             figures["kl_stderr"] = math.sqrt(variance) / sums["tokens"]
-        if sums["targets"]:
-            for figure, key in (("perplexity", "nll"), ("dense_perplexity", "dense_nll")):
-                mean = torch.tensor(sums[key] / sums["targets"], dtype=torch.float64)
-                figures[figure] = mean.exp().item()  # infinite, where math.exp would raise
         return figures
+
+    def _perplexities(self) -> dict[str, float]:
+        """Take them from the model's own loss if it returns one, and else from its logits."""
+        sums = self.sums
+        own = "own_" if sums["own_targets"] else ""
+        if not (targets := sums[f"{own}targets"]):
+            return {}
+        loss, dense_loss = sums[f"{own}nll"] / targets, sums[f"{own}dense_nll"] / targets
+        of_logits = sums["dense_nll"] / sums["targets"] if sums["targets"] else dense_loss
+        if abs(of_logits - dense_loss) > _SAME_LOSS * max(dense_loss, 1):
+            warn(
+                f"the perplexity is that of the model's own loss, {dense_loss:.4g}. That is not "
+                f"the mean cross-entropy of its logits, {of_logits:.4g}, so it may hold other "
+                "terms, or leave out padding"
+            )
+        return {"perplexity": _exp(loss), "dense_perplexity": _exp(dense_loss)}
 
     def evaluation(self, simulate: str | None) -> Evaluation:
         sums = self.sums
@@ -168,10 +205,12 @@ class ScoreSums:
             for layer, each in zip(site.layers, counter.bits_read(), strict=True)
             if layer in shares
         )
-        figures: dict[str, Any] = self._language_figures()
+        figures: dict[str, Any] = self._language_figures() | self._perplexities()
         if sums["norm"]:
             figures["output_error"] = math.sqrt(sums["error"] / sums["norm"])
-        if sums["rows"]:
+        if sums["pooled_rows"]:
+            figures["cosine"] = sums["pooled_cosine"] / sums["pooled_rows"]
+        elif sums["rows"]:
             figures["cosine"] = sums["cosine"] / sums["rows"]
         if not all(map(math.isfinite, figures.values())):
             warn("the model's output is not finite, so neither are some of its scores")

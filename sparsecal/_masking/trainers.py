@@ -18,15 +18,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from sparsecal._errors import is_a
 from sparsecal._masking.steering import Course
+from sparsecal._model.wrappers import is_under_fsdp
 
-_FSDP = ("torch.distributed.fsdp.FSDPModule", "torch.distributed.fsdp.FullyShardedDataParallel")
 _NUMBERS = count()
-
-
-def _is_sharded(model: nn.Module) -> bool:
-    return any(is_a(module, name) for module in model.modules() for name in _FSDP)
 
 
 class Ranks:
@@ -55,7 +50,7 @@ class Ranks:
     def summed(self, counts: Tensor) -> Tensor:
         """The counts of all ranks. A collective."""
         if self._is_sharded is None:
-            self._is_sharded = _is_sharded(self._model)
+            self._is_sharded = is_under_fsdp(self._model)
         if self._is_sharded:
             dist.all_reduce(counts)
         elif self._ddp is not None and self._went_through_ddp and not self._may_be_uneven():
@@ -144,7 +139,7 @@ class Optimizers:
             # A wrapper, such as accelerate's, has no hooks of its own.
             is_plain = issubclass(type(each), Optimizer) and "param_groups" in vars(each)
             # During a pass, FSDP's modules hold other weights than their optimizer does.
-            if is_plain and (self.includes(each) or _is_sharded(self._model)):
+            if is_plain and (self.includes(each) or is_under_fsdp(self._model)):
                 self._hooks.enter_context(each.register_load_state_dict_post_hook(on_load))
                 on_load(each)
 

@@ -5,17 +5,18 @@ import sys
 from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from inspect import Parameter, signature
+from inspect import Parameter, Signature, signature
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from sparsecal._errors import InputError, is_a
+from sparsecal._errors import InputError, is_a, name_some
 from sparsecal._machine import free_memory
-from sparsecal._model.scopes import IGNORED_LABEL, real_in_packed
+from sparsecal._model.modes import own_calls
+from sparsecal._model.scopes import real_in_packed
 from sparsecal._model.sites import device_of
 from sparsecal._model.tokens import Tokens
 from sparsecal._model.transformers import cache_in, is_transformers_model
@@ -47,58 +48,94 @@ def forward(model: nn.Module, batch: Batch) -> Any:
     # DDP broadcasts buffers on every call, which hangs when ranks have unequal batch counts.
     if is_a(model, "torch.nn.parallel.DistributedDataParallel"):
         model = model.get_submodule("module")
-    args, kwargs = _arguments(model, _copied(to_device(model, batch)))
+    args, kwargs = arguments_of(model, copy_of_batch(to_device(model, batch)))
     if "position_ids" in kwargs and is_transformers_model(unwrap(model)):
         # With a cache, transformers lets each packed document attend to those before it.
         makes_cache = getattr(unwrap(model).config, "use_cache", False) and cache_in(kwargs) is None
         kwargs = {"use_cache": False, **kwargs} if makes_cache else kwargs
-    return model(*args, **kwargs)
+    try:
+        return model(*args, **kwargs)
+    except (TypeError, ValueError, RuntimeError) as error:
+        _explain_how_it_was_passed(error, model, args, kwargs)
+        raise
 
 
-def _copied(batch: Any) -> Any:
+def _explain_how_it_was_passed(error: Exception, model: nn.Module, args: Any, kwargs: Any) -> None:
+    expected = _signature(model)
+    try:
+        names = list(expected.bind(*args, **kwargs).arguments)
+    except TypeError as mismatch:
+        raise InputError(
+            f"a batch does not fit {type(unwrap(model)).__name__}.forward: {mismatch}. Give a "
+            "tensor, a tuple of its arguments, or a mapping with the keys "
+            + name_some(expected.parameters, 8)
+        ) from error
+    if len(args) > 1:
+        error.add_note(f"sparsecal gave the batch's items to the model as {', '.join(names)}.")
+
+
+def _signature(model: nn.Module) -> Signature:
+    return signature(unwrap(model, peft=False).forward)
+
+
+def copy_of_batch(batch: Any) -> Any:
     """A model may write into what it is given, which would spoil the batch for the next pass."""
     if isinstance(batch, Tensor):
         return batch.clone()
     if isinstance(batch, UserDict):  # as a tokenizer returns, and `tree_map_only` does not enter
         twin = copy.copy(batch)
-        twin.data = _copied(batch.data)
+        twin.data = copy_of_batch(batch.data)
         return twin
-    return tree_map_only((Tensor, UserDict), _copied, batch)
+    return tree_map_only((Tensor, UserDict), copy_of_batch, batch)
 
 
-def _arguments(model: nn.Module, batch: Batch) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
-    if isinstance(batch, Mapping):
-        return (), batch
+def arguments_of(model: nn.Module, batch: Batch) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
+    """Return the positional and keyword arguments that a batch stands for."""
     if isinstance(batch, Tensor):
         return (batch,), {}
-    if not isinstance(batch, tuple | list):
+    if not isinstance(batch, Mapping | tuple | list):
         kind = type(batch).__name__
         raise InputError(f"a batch is a tensor, a tuple of arguments or a mapping, not a {kind}")
-    # What the model has no parameter for, such as a DataLoader's labels, is for a loss or metric.
-    kinds = [each.kind for each in signature(unwrap(model, peft=False).forward).parameters.values()]
-    if Parameter.VAR_POSITIONAL in kinds:
+    parameters = _signature(model).parameters.values()
+    positional = [p for p in parameters if p.kind < Parameter.VAR_POSITIONAL]
+    if isinstance(batch, Mapping):
+        # A model such as a SentenceTransformer takes the whole mapping as its one argument.
+        required = [p.name for p in positional if p.default is p.empty]
+        is_argument = len(required) == 1 and all(p.name not in batch for p in parameters)
+        return ((batch,), {}) if is_argument else ((), batch)
+    if any(p.kind == Parameter.VAR_POSITIONAL for p in parameters):
         return tuple(batch), {}
-    return tuple(batch[: sum(kind < Parameter.VAR_POSITIONAL for kind in kinds)]), {}
+    # What the model has no parameter for, such as a DataLoader's labels, is for a loss or metric.
+    count = len(positional)
+    if is_transformers_model(unwrap(model)) and min(count, len(batch)) > 1:
+        # These models have many optional parameters, and none but `labels` takes one class a row.
+        is_label = isinstance(batch[1], Tensor) and batch[1].dim() == 1
+        count = 1 if is_label and positional[1].name != "labels" else count
+    return tuple(batch[:count]), {}
 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode and no gradients; every module gets its own mode back.
+    """Run sparsecal's own forward calls: in eval mode, with no gradients, and uncounted.
 
-    Compiled code runs eagerly, so that it sees hooks come and go with no recompiling.
+    Every module gets its own mode back. Compiled code runs eagerly, so that it sees hooks come and
+    go with no recompiling.
     """
     may_be_compiled = "torch._dynamo" in sys.modules
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
         with (
+            own_calls(),
             torch.no_grad(),
             torch.compiler.set_stance("force_eager") if may_be_compiled else nullcontext(),
         ):
             yield
     finally:
-        for module, training in modes.items():
-            module.training = training
+        # A module may do more in `train` than set its flag, as transformers swaps its kernels.
+        for module, training in modes.items():  # outer modules come first
+            if module.training != training:
+                module.train(training)
 
 
 @contextmanager
@@ -117,46 +154,22 @@ def frozen(model: nn.Module) -> Iterator[None]:
 
 def length_of(model: nn.Module, batch: Batch) -> int | None:
     """How many tokens each sequence of the output has, padding included, if the batch tells."""
-    tokens = Tokens(model).tokens(*_arguments(model, batch))
+    tokens = Tokens(model).tokens(*arguments_of(model, batch))
     return None if tokens is None else tokens.shape[1]
 
 
 def real_tokens(model: nn.Module, batch: Batch, output: Tensor) -> Tensor | None:
     """[batch, tokens] for an output with those axes: False at padding. None if there is none."""
-    real = Tokens(model).real_tokens(*_arguments(model, batch))
+    real = Tokens(model).real_tokens(*arguments_of(model, batch))
     fits = real is not None and output.dim() >= 3 and real.shape == output.shape[:2]
     return real.to(output.device) if real is not None and fits else None
 
 
-class Replay(NamedTuple):
-    """How whole sequences stand for a generation whose prompt is dense. Each is [batch, tokens]."""
-
-    decoded: Tensor  # the tokens that are masked
-    counted: Tensor  # the positions whose output may be scored
-
-
-def replay_of(model: nn.Module, batch: Batch) -> Replay:
-    """The decoded tokens are the labelled ones, as a chat's replies are, or all of a decoder's.
-
-    A sequence whose labels leave nothing out has no prompt of its own, so its first half is one.
-    """
-    context, arguments = Tokens(model), _arguments(model, batch)
-    tokens, real = context.tokens(*arguments), context.real_tokens(*arguments)
-    if tokens is None:
-        raise InputError("a batch needs token ids or embeddings, to tell its prompt from the rest")
-    real = tokens.new_ones(tokens.shape[:2], dtype=torch.bool) if real is None else real
-    if getattr(getattr(unwrap(model), "config", None), "is_encoder_decoder", False):
-        return Replay(real, real)
-    second_half = real & (real.cumsum(1) > real.sum(1, keepdim=True) // 2)
-    labels = batch.get("labels") if isinstance(batch, Mapping) else None
-    if not isinstance(labels, Tensor) or labels.shape != real.shape:
-        return Replay(second_half, second_half)
-    is_labelled = labels != IGNORED_LABEL
-    # Nothing predicts a first token, so some collators leave out its label.
-    has_prompt = (real & ~is_labelled & (real.cumsum(1) > 1)).any(1, keepdim=True)
-    return Replay(
-        torch.where(has_prompt, real & is_labelled, second_half), has_prompt | second_half
-    )
+def input_ids_of(model: nn.Module, batch: Batch) -> Tensor | None:
+    """Return a batch's token ids, which a plain module may take under any name."""
+    if isinstance(batch, Mapping) and "input_ids" not in batch:
+        return token_ids([batch.get(next(iter(_signature(model).parameters), ""))])
+    return token_ids(batch)
 
 
 def token_ids(batch: Batch) -> Tensor | None:

@@ -24,7 +24,7 @@ def _is_sharded(weight: Tensor | None) -> bool:
 
 def forget_compiled_graphs() -> None:
     """A graph that `torch.compile` has already made would go on with the hooks it was made with."""
-    if "torch._dynamo" in sys.modules:
+    if "torch._dynamo" in sys.modules and not torch.compiler.is_compiling():
         torch.compiler.reset()
 
 
@@ -32,17 +32,13 @@ class Hooks:
     """The hooks of some visitors, until `remove` or the end of a `with` block."""
 
     def __init__(
-        self,
-        tokens: Tokens,
-        visitors: Mapping[Site, Visitor],
-        on_step: Callable[[], None] | None = None,
+        self, tokens: Tokens, visitors: Mapping[Site, Visitor], follows_calls: bool = True
     ) -> None:
-        """`on_step` is called when a call of the model has come to its end."""
-        self._on_step = on_step
+        """Without `follows_calls`, the caller tells `tokens` of each call that begins and ends."""
         self.handles: list[RemovableHandle] = []
         self._links: list[RemovableHandle | Handle] = []
         self._link(tokens, visitors)
-        for module, owner in tokens.owners.items():
+        for module, owner in tokens.owners.items() if follows_calls else ():
             self._hook_entry(module, is_first=owner.reads_values)
         for site, visitor in visitors.items():
             if not site.product:
@@ -84,9 +80,7 @@ class Hooks:
         self.tokens.enter(module, args, kwargs)
 
     def leave(self, module: nn.Module, _: Any, output: Any) -> None:
-        is_outermost = self.tokens.leave(module, output)
-        if is_outermost and output is not None and self._on_step:  # None: the call raised
-            self._on_step()
+        self.tokens.leave(module, output)
 
     def remove(self) -> None:
         self._unlink()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsecal._errors import InputError, warn
+from sparsecal._model.modes import in_func_transform
 from sparsecal._model.transformers import (
     CACHE_NAMES,
     MANY,
@@ -205,7 +206,7 @@ NO_SCOPE = Scope()
 
 def _unless_all(rows: Tensor | None, value: bool) -> Tensor | None:
     """None if all equal `value`, which spares every layer work. A GPU is not waited for."""
-    if rows is None or torch.compiler.is_compiling() or not rows.is_cpu:
+    if rows is None or torch.compiler.is_compiling() or not rows.is_cpu or in_func_transform():
         return rows
     return None if bool((rows == value).all()) else rows
 

@@ -153,19 +153,17 @@ class Tokens:
             owner.replay = scope
         self._local.stack = (*stack, (owner, scope))
 
-    def leave(self, module: nn.Module, output: Any) -> bool:
-        """Close the scope, and say whether it was the outermost."""
+    def leave(self, module: nn.Module, output: Any) -> None:
         if in_backward() or len(self._stack) == 0 or (owner := self._owner_of(module)) is None:
-            return False
+            return
         scope = self._stack[-1][1]
-        self._local.stack = stack = self._outside(owner)
+        self._local.stack = self._outside(owner)
         if self.first_dense and torch.is_grad_enabled() and not torch.compiler.is_compiling():
             # Several forward passes may precede one backward. Each puts its own scope back
             # as the gradient reaches it.
             for leaf in tree_leaves(output):
                 if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
                     leaf.register_hook(partial(self._restore, owner, scope))
-        return len(stack) == 0
 
     def rows(self, site: Site, x: Tensor) -> Rows:
         """What is known about the rows of x, which is about to enter the site."""

@@ -33,6 +33,16 @@ def unwrap(model: nn.Module, peft: bool = True) -> nn.Module:
     return model
 
 
+def is_under_fsdp(model: nn.Module) -> bool:
+    """Say whether either version of FSDP manages any of the model's weights."""
+    return any(
+        "_is_fsdp_managed_module" in vars(module)  # this also shows in a part of a sharded model
+        or is_a(module, "torch.distributed.fsdp.FSDPModule")
+        or is_a(module, "torch.distributed.fsdp.FullyShardedDataParallel")
+        for module in model.modules()
+    )
+
+
 def _active_copy(wrapper: Any) -> nn.Module:
     """PEFT keeps a module that it trains whole beside the original, and calls one of them."""
     copies = wrapper.modules_to_save

@@ -15,7 +15,7 @@ from sparsecal import __version__, plots
 from sparsecal._errors import InputError
 from sparsecal._report import candidates, series
 from sparsecal._report.html import fill, render
-from sparsecal._report.tables import LAYER_COLUMNS, Comparison, layer_frame
+from sparsecal._report.tables import LAYER_COLUMNS, Comparison, has_zeros, layer_frame
 from sparsecal._run.result import Result
 from sparsecal._run.run import Run
 from sparsecal._run.scores import Budget
@@ -42,6 +42,12 @@ def _plots(run: Run) -> Iterator[tuple[str, Plot]]:
         "The share of each layer's inputs that is zero after masking.",
         partial(plots.layer_map, result, "sparsity"),
     )
+    if has_zeros(run):
+        yield (
+            "The fraction of each layer's inputs that is exactly zero, before its mask.",
+            partial(plots.layer_map, result, "zeros"),
+        )
+        yield "How those zeros changed during the run.", partial(plots.drift, result, "zeros")
     yield "Inputs of a smaller magnitude are zeroed.", partial(plots.layer_map, result, "threshold")
     yield (
         "Bright layers have outliers, which leave few int8 steps for their other inputs.",

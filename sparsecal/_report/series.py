@@ -1,6 +1,5 @@
 """The numbers and the axes behind the plots."""
 
-import difflib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -38,16 +37,9 @@ class Grid(NamedTuple):
 
 
 def counted_record(run: Run, name: str) -> Record:
-    records = {record.layer.name: record for record in run.records}
-    if name not in records:
-        close = difflib.get_close_matches(str(name), records, n=1, cutoff=0.4)
-        hint = f": did you mean {close[0]!r}?" if close else ""
-        raise InputError(f"the run has no layer {name!r}{hint}")
-    if not records[name].observed:
-        raise InputError(f"{name} has nothing to plot: {records[name].reason}")
-    if not records[name].seen.max:
+    if not (record := run.counted_record(name)).seen.max:
         raise InputError(f"{name} has nothing to plot: every input was zero")
-    return records[name]
+    return record
 
 
 def selected(frame: pd.DataFrame, patterns: Patterns) -> pd.DataFrame:

@@ -9,9 +9,9 @@ import pandas as pd
 
 from sparsecal._errors import name_some, printable
 from sparsecal._run.fingerprint import same_weights
-from sparsecal._run.layers import in_words
-from sparsecal._run.run import Run
-from sparsecal._run.scores import Evaluation, stored_evaluation
+from sparsecal._run.layers import STRAY_ZEROS, in_words
+from sparsecal._run.run import Run, model_wide_sparsity
+from sparsecal._run.scores import Evaluation, stored_evaluations
 from sparsecal._run.summary import to_frame
 
 MOST_KINDS = 24  # more rows than this are no pattern that a reader could use
@@ -62,6 +62,7 @@ LAYER_COLUMNS = {
     "int8_scale": ".4g",
     "count": ",",
     "nonfinite": ",",
+    "zeros": ".3f",
 }
 
 
@@ -100,9 +101,14 @@ def _quality(scores: Evaluation) -> str:
     return ", ".join(parts) or "not finite"
 
 
+def has_zeros(run: Run) -> bool:
+    """Say whether any layer is sparse by itself, as one behind a ReLU is."""
+    return any(r.seen.count and r.seen.zero_fraction > STRAY_ZEROS for r in run.records)
+
+
 def facts(run: Run) -> dict[str, str]:
     """The headline, as {label: one line}. What is not known is left out."""
-    settings, scores = run.settings, stored_evaluation(run)
+    settings = run.settings
     recipe, has_counts = settings.recipe, run.settings.sparsity is not None
     size = f"{settings.steps:,} step{'s' * (settings.steps != 1)}"
     # A merged run keeps the recipe that its parts share, though it has seen all of them.
@@ -110,26 +116,29 @@ def facts(run: Run) -> dict[str, str]:
         size = f"{recipe.samples} x {recipe.seq_len} tokens"
         if recipe.real_tokens:
             size = f"{recipe.real_tokens:,} tokens in {recipe.samples} windows"
-    if settings.recent:
+    if settings.recent and settings.steps > settings.recent * 7 // 8:
         size += f", of which about the last {settings.recent:,} count"
     share = None if run.coverage is None else f"{run.coverage:.1%} of the linear weights"
     parts: dict[str, list[object]] = {  # only the strings among them are shown
-        "model": [run.settings.model, settings.dtype],
+        "model": [run.settings.model, recipe.revision and f"at {recipe.revision}", settings.dtype],
         "data": [settings.data, has_counts and size, not settings.finished and "unfinished"],
         "method": [
             has_counts and settings.method,
             settings.simulate and f"inputs rounded to {settings.simulate}",
         ],
         "sparsity": [_sparsity(run)],
+        "zeros": [has_zeros(run) and f"{run.zero_fraction:.1%} of the inputs are exactly zero"],
         "coverage": [f"{len(run.thresholds)} of {len(run.records)} layers", share],
     }
     if export := run.export:
         parts["weights"] = [export["weights"] or "not rounded", f"{export['bytes'] / 1e6:,.0f} MB"]
         parts["dense prefix"] = [str(export["dense_prefix"]), export["clip"] and "inputs clipped"]
         parts["decodes"] = [export["decodes"]]
-    if scores is not None:
-        parts["quality"] = [_quality(scores)]
-        parts["scored on"] = [
+    evaluations = stored_evaluations(run)
+    for scores in evaluations:
+        which = f" ({scores.data})" if len(evaluations) > 1 else ""
+        parts[f"quality{which}"] = [_quality(scores)]
+        parts[f"scored on{which}"] = [
             scores.data,
             f"{scores.tokens:,} tokens" if scores.tokens else None,
             f"at sparsity {both_shares(scores.sparsity, scores.overall_sparsity)}",
@@ -140,7 +149,7 @@ def facts(run: Run) -> dict[str, str]:
         label: ", ".join(p for p in line if isinstance(p, str) and p)
         for label, line in parts.items()
     }
-    return {label: printable(line) for label, line in lines.items() if line}
+    return {printable(label): printable(line) for label, line in lines.items() if line}
 
 
 def layer_frame(run: Run) -> pd.DataFrame:
@@ -170,7 +179,7 @@ def _span(values: pd.Series, spec: str) -> str:
 
 def kind_table(frame: pd.DataFrame) -> list[list[str]]:
     """A header, and one row for each kind of layer in a `layer_frame`."""
-    rows = [["kind", "layers", "threshold", "sparsity", "max"]]
+    rows = [["kind", "layers", "threshold", "sparsity", "max", "zeros"]]
     for kind, layers in frame.groupby("kind", sort=False):
         observed = layers["threshold"].count()
         rows.append(
@@ -180,9 +189,10 @@ def kind_table(frame: pd.DataFrame) -> list[list[str]]:
                 _span(layers["threshold"], ".3g"),
                 _span(layers["sparsity"], ".2f"),
                 cell(layers["max"].max(), ".4g"),
+                _span(layers["zeros"], ".2f"),
             ]
         )
-    return rows
+    return rows if frame["zeros"].notna().any() else [row[:-1] for row in rows]
 
 
 # The columns of `Comparison.layers`, and their formats.
@@ -192,6 +202,8 @@ _COLUMNS = {
     "ratio": ".3g",
     "sparsity_a": ".3f",
     "sparsity_b": ".3f",
+    "sparsity_a_on_b": ".3f",  # what A's threshold gives on B's histogram
+    "sparsity_b_on_a": ".3f",
 }
 
 
@@ -199,11 +211,13 @@ class Comparison(NamedTuple):
     facts: dict[str, tuple[str, str]]  # settings and scores: {label: (in A, in B)}
     layers: pd.DataFrame  # those with a threshold in both, with the ratio farthest from 1 first
     notes: list[str]
+    crossed: dict[str, float | None]  # the model's `sparsity_a_on_b` and `sparsity_b_on_a`
 
     def layer_table(self, most: int) -> list[list[str]]:
         """A header, and the layers that differ most. Empty if none differs."""
         layers = self.layers[self.layers["ratio"] != 1].head(most)
         header = ["layer", "threshold A", "threshold B", "B / A", "sparsity A", "sparsity B"]
+        header += ["A on B", "B on A"]
         rows = [
             [printable(str(name)), *(cell(row[column], spec) for column, spec in _COLUMNS.items())]
             for name, row in layers.iterrows()
@@ -219,9 +233,25 @@ def compare(first: Run, second: Run) -> Comparison:
     layers = layers.dropna(subset=["threshold_a", "threshold_b"])
     a, b = layers["threshold_a"], layers["threshold_b"]
     layers["ratio"] = (b / a).mask(a == b, 1)
+    crossed = {}
+    for column, source, target in (("a_on_b", first, second), ("b_on_a", second, first)):
+        by_layer, crossed[f"sparsity_{column}"] = _applied(source, target)
+        layers[f"sparsity_{column}"] = pd.Series(by_layer, dtype=float)
+    if any(sparsity is not None for sparsity in crossed.values()):
+        on_b, on_a = (cell(sparsity, ".3f") for sparsity in crossed.values())
+        pairs["on the other's data"] = f"sparsity {on_b} on B's", f"sparsity {on_a} on A's"
     with np.errstate(divide="ignore"):  # a threshold of 0 is infinitely far from any other
         order = np.argsort(-np.abs(np.log(layers["ratio"].to_numpy())), kind="stable")
-    return Comparison(pairs, layers.iloc[order][list(_COLUMNS)], _notes(first, second))
+    return Comparison(pairs, layers.iloc[order][list(_COLUMNS)], _notes(first, second), crossed)
+
+
+def _applied(source: Run, target: Run) -> tuple[dict[str, float], float | None]:
+    """Return the sparsity of one run's thresholds on another's histograms: by layer, and in all."""
+    thresholds = source.thresholds
+    records = [r for r in target.records if r.seen.count and r.layer.name in thresholds]
+    by_layer = {r.layer.name: r.seen.sparsity_at(thresholds[r.layer.name]) for r in records}
+    means = model_wide_sparsity(records, thresholds, source.settings)
+    return by_layer, means.masked if means else None
 
 
 def _notes(first: Run, second: Run) -> list[str]:
@@ -233,7 +263,7 @@ def _notes(first: Run, second: Run) -> list[str]:
             notes.append(f"Only {label} has a threshold for {name_some(alone)}.")
     if same_weights(first.settings.fingerprint, second.settings.fingerprint) is False:
         notes.append("The two were calibrated on different weights.")
-    ours, theirs = stored_evaluation(first), stored_evaluation(second)
-    if ours and theirs and (ours.data, ours.tokens) != (theirs.data, theirs.tokens):
+    ours, theirs = ({(e.data, e.tokens) for e in stored_evaluations(r)} for r in (first, second))
+    if ours and theirs and ours.isdisjoint(theirs):
         notes.append("The two were scored on different text, so their scores cannot be compared.")
     return notes

@@ -48,7 +48,7 @@ def check_destination(folder: Path, overwrite: bool) -> None:
     if folder.exists() and any(not path.name.startswith(STAGING) for path in folder.iterdir()):
         if not (folder / MANIFEST).exists():
             raise InputError(f"{folder} holds files that are no export: choose another folder")
-        if not overwrite:
+        if not (overwrite or _stored(folder).get("unfinished")):
             raise InputError(f"{folder} already holds an export: choose another, or overwrite it")
 
 
@@ -92,9 +92,14 @@ def files_in(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())
 
 
-def mark_folder(folder: Path, files: list[str]) -> None:
-    """`files` are those that sparsecal wrote, and that a later export may replace."""
-    write_json(folder / MANIFEST, {"format": "sparsecal", "version": VERSION, "files": files})
+def mark_folder(folder: Path, files: list[str], unfinished: bool = False) -> None:
+    """Record the files that sparsecal wrote, which a later export may replace.
+
+    An `unfinished` folder is one whose files are being moved in. If that is cut short, the next
+    export replaces it unasked.
+    """
+    manifest = {"format": "sparsecal", "version": VERSION, "files": files}
+    write_json(folder / MANIFEST, manifest | ({"unfinished": True} if unfinished else {}))
 
 
 def read_manifest(path: Path) -> Manifest:

@@ -34,6 +34,11 @@ def moved_on(first: str | None, latest: str | None) -> str | None:
     return ":".join([*first.split(":")[:2], *latest.split(":")[1:]])
 
 
+def has_moved(first: str | None, latest: str | None) -> bool:
+    """Say whether the `latest` weights are known to differ from those that a run began on."""
+    return first is not None and same_weights(":".join(first.split(":")[:2]), latest) is False
+
+
 def same_weights(one: str | None, other: str | None) -> bool | None:
     """Whether two fingerprints are of the same weights, in any dtype. None if they cannot tell."""
     if one is None or other is None:

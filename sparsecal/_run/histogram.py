@@ -3,9 +3,12 @@
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property, lru_cache
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 FP32_SHIFT = 15  # keeps 8 bits of mantissa, so a bin is at most 2**-8 = 0.4% wide
 
@@ -75,12 +78,27 @@ class Histogram:
         bits = max(1, int(np.float32(threshold).view(np.uint32)))
         return int(self.counts[: self.keys.searchsorted(np.uint32(bits))].sum())
 
+    @property
+    def zero_fraction(self) -> float:
+        """The fraction of the values that are zero without any mask."""
+        return int(self.counts[0]) / self.count if self.keys[0] == 0 else 0.0
+
     def sparsity_at(self, threshold: float) -> float:
         return self.zeros_at(threshold) / self.count
 
     @staticmethod
     def bin_of(magnitude: float) -> int:
         return int(np.float32(magnitude).view(np.uint32)) >> FP32_SHIFT
+
+    def to_frame(self) -> "pd.DataFrame":
+        """Return a row for each occupied bin, whose magnitudes lie in [low, high)."""
+        import pandas as pd
+
+        # An exact run splits one bin into its values, and fp16 has finer steps than the bins.
+        next_bin = (self.keys >> FP32_SHIFT) + 1 << FP32_SHIFT
+        high = np.minimum(next_bin, np.append(self.keys[1:], next_bin[-1:])).view(np.float32)
+        columns = {"low": self.edges, "high": high, "count": self.counts}
+        return pd.DataFrame(columns).astype({"low": float, "high": float})
 
     def count_in(self, fp32_bin: int) -> int:
         return int(self.counts[self.keys >> FP32_SHIFT == fp32_bin].sum())

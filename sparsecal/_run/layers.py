@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from sparsecal._errors import InputError, check_sparsity, warn
 
 Role = Literal["linear", "expert", "head", "router", "adapter"]
-_STRAY_ZEROS = 0.01  # rounding makes fewer inputs zero than this
+STRAY_ZEROS = 0.01  # rounding makes fewer inputs zero than this
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Shares(NamedTuple):
 
 def _masks_anything(threshold: float, share: float) -> bool:
     """A threshold of 0 leaves a layer dense, unless its zeros are there already, as after ReLU."""
-    return threshold > 0 or share > _STRAY_ZEROS
+    return threshold > 0 or share > STRAY_ZEROS
 
 
 def mean_shares(found: Mapping[Layer, tuple[float, float]], dense: Iterable[Layer] = ()) -> Shares:
@@ -109,6 +109,11 @@ def check_target(sparsity: Sparsity | Target) -> Target:
     if not pairs or not all(isinstance(p, tuple) and isinstance(p[0], str) for p in pairs):
         raise InputError(f"sparsity must be a number or {{glob: number}}, not {sparsity!r}")
     return tuple((glob, check_sparsity(value)) for glob, value in pairs)
+
+
+def target_from_json(stored: float | list[list[Any]]) -> Target:
+    """Read a target back from JSON, which has turned its tuples into lists."""
+    return check_target(dict(stored) if isinstance(stored, list) else stored)
 
 
 def parse_target(flags: Sequence[str]) -> Target:

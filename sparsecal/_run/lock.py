@@ -22,9 +22,9 @@ def _delete_and_release(lock: FileLock) -> None:
 
 
 @contextmanager
-def taking_turns(folder: Path) -> Iterator[None]:
+def taking_turns(folder: Path, name: str = ".turn.lock") -> Iterator[None]:
     """Run a short block while no other process runs one for this folder."""
-    lock = FileLock(folder / ".turn.lock")
+    lock = FileLock(folder / name)
     lock.acquire(timeout=_TURN_SECONDS, poll_interval=0.005)
     try:
         yield

@@ -47,6 +47,11 @@ def _parse(text: str, path: Path) -> list[tuple[str, Any]]:
         entries = None
     if not isinstance(entries, tuple):
         raise InputError(f"{path} is not a flat JSON object of layer names and numbers")
+    if {"layers", "dense_prefix"} <= dict(entries).keys():
+        raise InputError(
+            f"{path} is a stored plan, and this needs a run. A plan's file is for sparsify, "
+            "evaluate and the exports in Python, and Plan.from_dict reads its JSON"
+        )
     for key, value in entries:
         if not isinstance(value, float) or not 0 <= value < math.inf:
             raise InputError(

@@ -1,11 +1,14 @@
 """The Plan: what to do to each layer of a model. Every back end reads this, and nothing else."""
 
 import base64
+import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from difflib import get_close_matches
 from numbers import Real
+from pathlib import Path
 from typing import Any, Final, Literal, NamedTuple, get_args
 
 import numpy as np
@@ -21,6 +24,7 @@ DEFAULT_DENSE_PREFIX = 1
 MAX_DENSE_PREFIX = 1 << 30
 _VERSION = 2  # the dense prefix of version 1 is always a number
 _BIAS_DTYPE = "<f4"
+_MAX_BYTES = 1 << 30  # of a file. The plan of 30,000 layers with learned biases takes half of this
 NO_RULE = (
     "a rule has no thresholds, which plans, kernels, hold, sweeps and exports need: "
     "calibrate, and pass the result"
@@ -166,6 +170,16 @@ class Plan:
 
 
 Plan.__module__ = "sparsecal"  # the name that pickle stores
+
+
+def read_plan(path: Path) -> Plan | None:
+    """Return the plan that a JSON file holds, or None if the path is anything else."""
+    stored = None
+    with suppress(OSError, ValueError, RecursionError):  # The reader of runs says what is wrong.
+        if path.suffix.lower() == ".json" and path.stat().st_size <= _MAX_BYTES:
+            stored = json.loads(path.read_text("utf-8-sig"))
+    is_plan = isinstance(stored, dict) and isinstance(stored.get("layers"), list)
+    return Plan.from_dict(stored) if stored and is_plan else None
 
 
 def _rule_to_dict(rule: Rule) -> dict[str, Any]:

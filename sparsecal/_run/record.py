@@ -7,10 +7,15 @@ from typing import Literal
 import numpy as np
 
 from sparsecal._errors import InputError
+from sparsecal._run.channels import SUM_OF_SQUARES, ChannelStats, add_channels
 from sparsecal._run.histogram import EMPTY, Histogram
 from sparsecal._run.layers import Layer, Target, in_words
 
 Allocation = Literal["uniform", "sensitivity"]
+# How many of the last forward calls a Calibrator keeps. None keeps all of them. "auto" keeps all
+# of them until the model's weights change, and the last `AUTO_RECENT` from then on.
+Recent = int | Literal["auto"] | None
+AUTO_RECENT = 200
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,8 @@ class Recipe:
     ranks: int | None = None  # how many processes shared the batches
     method: str | None = None  # the method asked for, which an unfinished run has yet to reach
     mixed_passes: bool | None = None  # a Calibrator counted both training and evaluation passes
+    dropout: bool | None = None  # a Calibrator had to count some inputs with dropout on
+    revision: str | None = None  # the branch, tag or commit of a model on the Hub
     # The rest are known only to the command line, which cuts the text into batches itself.
     samples: int | None = None
     seq_len: int | None = None
@@ -55,6 +62,8 @@ class Settings:
     also_masked: tuple[str, ...] = ()  # heads, routers and adapters that this run masks by default
     recent: int | None = None  # the counts are of about this many last passes, and not of all
     drifted_to: float | None = None  # the sparsity of the last few passes, if it is far off
+    channels: bool = False  # the user asked for the statistics of each input channel
+    under_masks: bool = False  # a Calibrator counted while the model had masks on
 
     def masks(self, layer: Layer) -> bool:
         """Whether the layer is masked when no `include` says otherwise."""
@@ -68,14 +77,17 @@ class Settings:
         if self.refined_for is not None:
             refined += f" for {in_words(self.refined_for)}"
         flags = {"exact": self.exact, refined: self.refine, "corrected": self.correct}
+        flags["counted under masks"] = self.under_masks
         return ", ".join([self.allocate, *(name for name, is_on in flags.items() if is_on)])
 
 
-def check_recent(recent: int | None) -> int | None:
-    if recent is None:
-        return None
+def check_recent(recent: Recent) -> Recent:
+    if recent is None or recent == "auto":
+        return recent
     if isinstance(recent, bool) or not isinstance(recent, Integral) or recent < 1:
-        raise InputError(f"recent must be a whole number of passes, from 1, or None: {recent!r}")
+        raise InputError(
+            f"recent must be a whole number of forward calls from 1, 'auto' or None: {recent!r}"
+        )
     return int(recent)
 
 
@@ -90,7 +102,8 @@ class Record:
     sensitivity: float | None = None  # the loss per unit of squared input that is dropped
     bank: str | None = None  # names its group of routed experts, which share one sparsity
     bias: np.ndarray | None = None  # fp32 [out_features]
-    energy: np.ndarray | None = None  # fp32 [in_features]: see _tuning/energy.py
+    channels: ChannelStats | None = None
+    stored_energy: np.ndarray | None = None  # what format version 3 has in place of `channels`
     # Read from files of values, which come before any counts: MNN's, or an unfinished run's.
     stated_threshold: float | None = None
     stated_max: float | None = None
@@ -102,6 +115,11 @@ class Record:
 
     def sparsity_at(self, threshold: float) -> float | None:
         return self.seen.sparsity_at(threshold) if self.seen.count else self.stated_sparsity
+
+    @property
+    def energy(self) -> np.ndarray | None:
+        """The sum of each input channel's squares, by which int4+ chooses its residual rows."""
+        return self.channels.table[SUM_OF_SQUARES] if self.channels else self.stored_energy
 
     @property
     def tokens(self) -> float:
@@ -135,10 +153,9 @@ class Record:
         return abs(zeros / self.half.count - (self.seen.zeros_at(threshold) - zeros) / rest)
 
     def __add__(self, other: "Record") -> "Record":
-        energies = [each.energy for each in (self, other) if each.energy is not None]
         return replace(
             self,
-            energy=np.sum(energies, 0) if energies else None,
+            channels=add_channels(self.channels, other.channels),
             seen=self.seen + other.seen,
             half=self.half + other.half,
             saw_padding=self.saw_padding or other.saw_padding,

@@ -135,6 +135,45 @@ class Result:
         """
         return to_frame(self._run)
 
+    def histogram(self, layer: str) -> "pd.DataFrame":
+        """Return one layer's histogram of input magnitudes, with a row for each occupied bin.
+
+        `count` is the number of inputs x with `low <= |x| < high`. Zeros are in the bin whose
+        `low` is 0. NaN and infinite inputs are in no bin.
+
+        Args:
+            layer: The layer's name.
+
+        Example:
+            >>> bins = result.histogram("lm_head")
+            >>> bool(bins["count"].sum() == result.to_frame().loc["lm_head", "count"])
+            True
+        """
+        self._run.require_counts("give a histogram")
+        return self._run.counted_record(layer).seen.to_frame()
+
+    def channels(self, layer: str) -> "pd.DataFrame":
+        """Return a row for each input channel of one layer. The run needs `channels=True`.
+
+        The columns are `max` (the largest magnitude), `rms` (the root mean square) and `active`
+        (the fraction of tokens where the channel is not zero). NaN and infinities are left out.
+
+        Args:
+            layer: The layer's name.
+
+        Example:
+            >>> measured = sparsecal.calibrate(model, batches, channels=True)
+            >>> measured.channels("model.layers.0.mlp.down_proj").shape
+            (48, 3)
+        """
+        self._run.require_counts("describe its channels")
+        if (channels := self._run.counted_record(layer).channels) is None:
+            raise InputError(
+                f"the run has no statistics of the channels of {layer}: calibrate with "
+                "channels=True, or with --channels"
+            )
+        return channels.to_frame()
+
     def history(self) -> "pd.DataFrame":
         """One row a layer and update: the running values, and those of that interval alone.
 

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from sparsecal._errors import InputError, warn
-from sparsecal._run.files import History
 from sparsecal._run.histogram import EMPTY, Histogram
+from sparsecal._run.history import History
 from sparsecal._run.layers import (
+    Layer,
     Patterns,
     Shares,
     Sparsity,
@@ -129,6 +131,13 @@ def _by_sensitivity(shares: Sequence[_Share], sparsity: float) -> dict[str, floa
     return thresholds
 
 
+def weighted_mean(values: Mapping[Layer, float], settings: Settings) -> float | None:
+    """Average a value over the layers that the run masks, weighted by their numbers of weights."""
+    layers = list(filter(settings.masks, values)) or list(values)
+    weights = sum(layer.weights for layer in layers)
+    return sum(values[layer] * layer.weights for layer in layers) / weights if weights else None
+
+
 def model_wide_sparsity(
     records: Sequence[Record], thresholds: Mapping[str, float], settings: Settings
 ) -> Shares | None:
@@ -194,6 +203,12 @@ class Run:
     def overall_sparsity(self) -> float | None:
         return self._shares.overall if self._shares else None
 
+    @property
+    def zero_fraction(self) -> float | None:
+        """The fraction of inputs that are exactly zero, over the whole model."""
+        fractions = {r.layer: r.seen.zero_fraction for r in self.records if r.seen.count}
+        return weighted_mean(fractions, self.settings)
+
     @cached_property
     def _shares(self) -> Shares | None:
         return model_wide_sparsity(self.records, self.thresholds, self.settings)
@@ -238,7 +253,12 @@ class Run:
         names = [record.layer.name for record in self.records]
         left_out = skip_reasons(names, include, exclude, skip_raster=False)
         records = tuple(
-            Record(r.layer, skipped=left_out[r.layer.name], energy=r.energy)
+            Record(
+                r.layer,
+                skipped=left_out[r.layer.name],
+                channels=r.channels,
+                stored_energy=r.stored_energy,
+            )
             if r.layer.name in left_out
             else r
             for r in self.records
@@ -253,6 +273,17 @@ class Run:
             also_masked=tuple(layer.name for layer in kept if not layer.masked_by_default),
         )
         return Run(records, settings)
+
+    def counted_record(self, name: str) -> Record:
+        """Return the record of the layer with this name, or say why it has no inputs to show."""
+        by_name = {record.layer.name: record for record in self.records}
+        if name not in by_name:
+            closest = get_close_matches(str(name), by_name, n=1, cutoff=0.4)
+            hint = f": did you mean {closest[0]!r}?" if closest else ""
+            raise InputError(f"the run has no layer {name!r}{hint}")
+        if not (record := by_name[name]).seen.count:
+            raise InputError(f"{name} has no counts: {record.reason or 'none were saved yet'}")
+        return record
 
     def require_counts(self, action: str) -> None:
         if self.settings.sparsity is None:

@@ -64,10 +64,17 @@ def _digest(thresholds: Mapping[str, float]) -> str:
 
 
 def write_scores(run: Run, name: str, scores: Any) -> bool:
-    """Keep scores in the folder that the run came from. False if it came from none."""
+    """Keep scores in the folder that the run came from. False if it came from none.
+
+    An evaluation replaces only an earlier one on the same data.
+    """
     if run.folder is None:
         return False
     stored = {"version": _VERSION, "thresholds": _digest(run.thresholds), "scores": scores}
+    if name == files.EVALUATION:
+        data = scores.get("data")
+        others = (old for old in read_scores(run, name) or () if old.get("data") != data)
+        stored["on_other_data"] = list(others)
     # A model that the masks broke scores NaN or infinity, which strict JSON spells null.
     strict = json.loads(json.dumps(stored), parse_constant=lambda _: None)
     files.write_json(run.folder / name, strict)
@@ -75,7 +82,10 @@ def write_scores(run: Run, name: str, scores: Any) -> bool:
 
 
 def read_scores(run: Run, name: str) -> Any:
-    """The stored scores of these very thresholds, or None. A damaged file is only a warning."""
+    """Return the stored scores of these very thresholds, or None. A damaged file only warns.
+
+    They are a sweep's rows, or the evaluation on each data from the oldest to the latest.
+    """
     if run.folder is None or not (path := run.folder / name).exists():
         return None
     try:
@@ -84,8 +94,10 @@ def read_scores(run: Run, name: str) -> Any:
             problem = "was written by a newer sparsecal, and is left out: upgrade sparsecal"
         elif stored["thresholds"] != _digest(run.thresholds):
             return None
+        elif name == files.SWEEP:
+            return _checked_sweep(stored["scores"])
         else:
-            return (_checked_sweep if name == files.SWEEP else _checked)(stored["scores"])
+            return list(map(_checked, [*stored.get("on_other_data", ()), stored["scores"]]))
     except _UNREADABLE as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         problem = f"is damaged, and is left out: {cause}"
@@ -93,11 +105,17 @@ def read_scores(run: Run, name: str) -> Any:
     return None
 
 
+def stored_evaluations(run: Run) -> list[Evaluation]:
+    """Return the evaluation on each data that the run was scored on, with the latest last."""
+    names = {field.name for field in fields(Evaluation)}
+    return [
+        Evaluation(**{name: scores[name] for name in names & scores.keys()})
+        for scores in read_scores(run, files.EVALUATION) or ()
+    ]
+
+
 def stored_evaluation(run: Run) -> Evaluation | None:
-    scores = read_scores(run, files.EVALUATION)
-    if scores is None:
-        return None
-    return Evaluation(**{f.name: scores[f.name] for f in fields(Evaluation) if f.name in scores})
+    return next(reversed(stored_evaluations(run)), None)
 
 
 def remove_stale_scores(run: Run, folder: Path) -> None:
@@ -155,11 +173,14 @@ class Budget(NamedTuple):
         shares = []
         if self.ppl_increase is not None:
             if scores.perplexity is None or scores.dense_perplexity is None:
-                raise InputError("--max-ppl-increase needs a model that has a perplexity")
+                raise InputError("a budget for the perplexity needs a model that has one")
             shares.append((scores.perplexity / scores.dense_perplexity - 1) / self.ppl_increase)
         if self.kl is not None:
             if scores.kl is None:
-                raise InputError("--max-kl needs a language model")
+                raise InputError(
+                    "a budget for the KL needs a language model or a classifier: for this model, "
+                    "score some sparsities and choose by the cosine"
+                )
             shares.append((scores.kl + self.errors * (scores.kl_stderr or 0)) / self.kl)
         return max(math.inf if math.isnan(each) else each for each in shares)
 
@@ -172,9 +193,11 @@ class Budget(NamedTuple):
 
 
 def budget_of(max_kl: float | None, max_ppl_increase: float | None = None) -> Budget | None:
-    for flag, limit in (("--max-kl", max_kl), ("--max-ppl-increase", max_ppl_increase)):
+    for score, limit in (("KL", max_kl), ("perplexity", max_ppl_increase)):
         if limit is not None and not (isinstance(limit, Real) and 0 < limit < math.inf):
-            raise InputError(f"{flag} takes a number above 0, such as 0.05, not {limit!r}")
+            raise InputError(
+                f"a budget for the {score} is a number above 0, such as 0.05, not {limit!r}"
+            )
     return None if max_kl is None and max_ppl_increase is None else Budget(max_kl, max_ppl_increase)
 
 

@@ -12,12 +12,13 @@ import safetensors.numpy
 from isal import isal_zlib
 
 from sparsecal._errors import InputError
+from sparsecal._run.channels import STATISTICS, ChannelStats
 from sparsecal._run.histogram import Histogram
-from sparsecal._run.layers import Layer, Role, check_target
+from sparsecal._run.layers import Layer, Role, target_from_json
 from sparsecal._run.record import Recipe, Record, Settings
 from sparsecal._run.run import Run
 
-VERSION = 3
+VERSION = 4
 MAX_LAYERS = 250_000
 _MAX_BINS = 1 << 17  # a layer fed every dtype, with one bin made exact
 _MAX_ENTRIES = 1 << 31
@@ -61,10 +62,12 @@ def encode(run: Run) -> bytes:
         "keys": _pack(np.diff(np.concatenate(keys))),  # modulo 2**32
         "counts": _pack(np.concatenate([histogram.counts for histogram in histograms])),
     }
-    arrays = {
-        f"{key}.{r.layer.name}": getattr(r, key) for r in records for key in ("bias", "energy")
-    }
-    tensors |= {name: array for name, array in arrays.items() if array is not None}
+    for record in records:
+        channels = record.channels.table if record.channels else None
+        arrays = {"bias": record.bias, "channels": channels, "energy": record.stored_energy}
+        for kind, array in arrays.items():
+            if array is not None:
+                tensors[f"{kind}.{record.layer.name}"] = array
     layers = [
         vars(record.layer)
         | {note: getattr(record, note) for note in _NOTES if getattr(record, note) is not None}
@@ -131,7 +134,7 @@ def _settings_to_dict(settings: Settings) -> dict[str, Any]:
 def _settings(stored: dict[str, Any]) -> Settings:
     for key in ("sparsity", "refined_for"):
         if (target := stored.get(key)) is not None:
-            stored[key] = check_target(dict(target) if isinstance(target, list) else target)
+            stored[key] = target_from_json(target)
     stored.setdefault("weighs_tokens", False)  # version 1
     stored.update(also_masked=tuple(stored.get("also_masked", ())))
     stored.update(include=tuple(stored["include"]), exclude=tuple(stored["exclude"]))
@@ -156,11 +159,15 @@ def _records(layers: list[dict[str, Any]], tensors: dict[str, np.ndarray]) -> It
     for index, layer in enumerate(layers):
         if layer["role"] not in get_args(Role):
             raise ValueError(f"{layer['role']!r} is no kind of layer")
+        channels = tensors.get(f"channels.{layer['name']}")
+        if channels is not None and channels.shape != (STATISTICS, layer["in_features"]):
+            raise ValueError(f"the channels of {layer['name']} do not fit its shape")
         yield Record(
             Layer(*(layer[each.name] for each in fields(Layer))),
             seen=histograms[index],
             half=histograms[len(layers) + index],
             bias=tensors.get(f"bias.{layer['name']}"),
-            energy=tensors.get(f"energy.{layer['name']}"),
+            channels=None if channels is None else ChannelStats(channels),
+            stored_energy=tensors.get(f"energy.{layer['name']}"),
             **{note: layer[note] for note in _NOTES if note in layer},
         )

@@ -12,12 +12,21 @@ from statistics import fmean
 from sparsecal._errors import InputError, name_some, warn
 from sparsecal._run import files, mnn, state_file
 from sparsecal._run.exports import is_export
-from sparsecal._run.files import History, PathLike
+from sparsecal._run.files import PathLike
 from sparsecal._run.fingerprint import same_weights
+from sparsecal._run.history import History
 from sparsecal._run.record import Recipe, Record
 from sparsecal._run.run import Run
 
-_MUST_AGREE = ("sparsity", "dtype", "simulate", "include", "exclude", "also_masked", "recent")
+_MUST_AGREE: tuple[str, ...] = (
+    "sparsity",
+    "dtype",
+    "simulate",
+    "include",
+    "exclude",
+    "also_masked",
+)
+_MUST_AGREE += ("recent", "channels", "under_masks")
 
 
 def differences(one: Run, other: Run) -> list[str]:
@@ -68,8 +77,9 @@ def pool(runs: Sequence[Run]) -> Run:
         for key, value in asdict(settings[0].recipe).items()
         if all(getattr(each.recipe, key) == value for each in settings)
     }
-    if any(each.recipe.mixed_passes for each in settings):
-        shared["mixed_passes"] = True
+    for flag in ("mixed_passes", "dropout"):
+        if any(getattr(each.recipe, flag) for each in settings):
+            shared[flag] = True
     drifts = [each.drifted_to for each in settings]
     merged = replace(
         settings[0],

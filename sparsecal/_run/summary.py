@@ -13,8 +13,8 @@ from sparsecal._errors import name_some, warn
 from sparsecal._run.histogram import Histogram
 from sparsecal._run.layers import Layer, as_given, in_words, match, mean_shares, sparsity_of
 from sparsecal._run.record import Record
-from sparsecal._run.run import Run
-from sparsecal._run.scores import stored_evaluation
+from sparsecal._run.run import Run, weighted_mean
+from sparsecal._run.scores import stored_evaluations
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -64,11 +64,13 @@ def _about_allocation(run: Run) -> Iterator[Concern]:
 
 def drift_in_words(run: Run) -> str:
     settings = run.settings
-    cure = "a smaller recent=" if settings.recent else "recent=N, which keeps the last N passes"
+    cure = "give recent=N, which keeps only the last N forward calls"
+    if settings.recent:
+        cure = f"give recent=N with an N below {settings.recent}"
     return (
-        "the activations have drifted, so many layers now miss their sparsity: on the last passes "
-        f"the model's is {settings.drifted_to:.3f}, and not {run.achieved_sparsity:.3f}. For "
-        f"thresholds that follow training, give {cure}"
+        "the activations have drifted, so many layers now miss their sparsity: on the last forward "
+        f"calls the model's is {settings.drifted_to:.3f}, and not {run.achieved_sparsity:.3f}. For "
+        f"thresholds that follow the model more closely, {cure}"
     )
 
 
@@ -97,10 +99,18 @@ def concerns(run: Run) -> Iterator[Concern]:
     if settings.recipe.mixed_passes:
         yield Concern(
             "training and evaluation passes were pooled: to count the training alone, run "
-            "validation inside `with calibrator.paused():`",
+            "validation inside `with calibrator.paused():`, or use a trainer's callback",
             True,
         )
-
+    if settings.recipe.dropout:
+        yield Concern(
+            "some inputs were counted with dropout on, since their forward call could not be "
+            "repeated in eval mode. The layers behind a dropout may miss their sparsity in use: "
+            "calibrate the trained model in eval mode",
+            True,
+        )
+    if settings.under_masks:
+        yield Concern("the model had masks on, so these are not the dense model's inputs", False)
     if settings.drifted_to is not None:
         yield Concern(drift_in_words(run), True)
 
@@ -146,8 +156,10 @@ def concerns(run: Run) -> Iterator[Concern]:
     )
     yield from _about_allocation(run)
     if settings.allocate == "uniform":
+        # A layer with more exact zeros than its target has them by itself, and that is no fault.
         off = {
-            r: r.seen.sparsity_at(thresholds[name]) - sparsity_of(target, name)
+            r: r.seen.sparsity_at(thresholds[name])
+            - max(sparsity_of(target, name), r.seen.zero_fraction)
             for r in observed
             if match(target, name := r.layer.name)[0] is not None
         }
@@ -169,9 +181,10 @@ _INT8_MAX = 127
 
 def summary(run: Run) -> dict[str, Any]:
     """The headline facts, as JSON values."""
-    settings, evaluation = run.settings, stored_evaluation(run)
+    settings, evaluations = run.settings, list(map(asdict, stored_evaluations(run)))
     return {
         "model": settings.model,
+        "revision": settings.recipe.revision,
         "data": settings.data,
         "dtype": settings.dtype,
         "method": settings.method,
@@ -181,11 +194,13 @@ def summary(run: Run) -> dict[str, Any]:
         "sparsity": as_given(settings.sparsity),
         "achieved_sparsity": run.achieved_sparsity,
         "overall_sparsity": run.overall_sparsity,
+        "zeros": run.zero_fraction,
         "coverage": run.coverage,
         "layers": len(run.records),
         "observed": len(run.thresholds),
         "gap": run.mean_gap,
-        "evaluation": evaluation and asdict(evaluation),
+        "evaluation": evaluations[-1] if evaluations else None,
+        "evaluations": evaluations,
         "warnings": [concern.text for concern in concerns(run)],
     } | dict(run.export or {})
 
@@ -200,6 +215,7 @@ def _row(run: Run, record: Record) -> dict[str, Any]:
         "threshold": threshold,
         "max": largest,
         "sparsity": math.nan if sparsity is None else sparsity,
+        "zeros": seen.zero_fraction if seen.count else math.nan,
         "count": seen.count,
         "nonfinite": seen.nonfinite,
         "status": record.status,
@@ -229,6 +245,7 @@ class Drift(NamedTuple):
     sparsity: float | None  # their mean over the masked layers
     distance: float  # of a masked layer from its sparsity on all the counts, in the mean
     tokens: float
+    zeros: dict[Layer, float]  # the fraction of each layer's last inputs that were exactly zero
 
     @property
     def is_far(self) -> bool:
@@ -237,19 +254,18 @@ class Drift(NamedTuple):
 
 def measure_drift(run: Run, before: Sequence[Histogram], after: Sequence[Histogram]) -> Drift:
     """Each record has a histogram of all its counts `before` the last passes, and `after` them."""
-    shares, distances, tokens = {}, {}, 0.0
+    shares, zeros, distances, tokens = {}, {}, {}, 0.0
     for record, old, new in zip(run.records, before, after, strict=True):
         layer, count = record.layer, new.count - old.count
         if count and (threshold := run.thresholds.get(layer.name)) is not None:
             shares[layer] = (new.zeros_at(threshold) - old.zeros_at(threshold)) / count
+            zeros[layer] = (new.zeros_at(0) - old.zeros_at(0)) / count
             distances[layer] = abs(shares[layer] - record.seen.sparsity_at(threshold))
             tokens = max(tokens, count / layer.in_features)
     if not (masked := list(filter(run.settings.masks, shares)) or list(shares)):
-        return Drift({}, None, 0.0, 0.0)
+        return Drift({}, None, 0.0, 0.0, {})
     means = mean_shares({layer: (run.thresholds[layer.name], shares[layer]) for layer in masked})
-    weights = sum(layer.weights for layer in masked)
-    distance = sum(distances[layer] * layer.weights for layer in masked) / (weights or 1)
-    return Drift(shares, means.masked, distance, tokens)
+    return Drift(shares, means.masked, weighted_mean(distances, run.settings) or 0, tokens, zeros)
 
 
 def metrics_of(run: Run, drift: Drift, per_layer: bool) -> dict[str, float]:
@@ -263,8 +279,10 @@ def metrics_of(run: Run, drift: Drift, per_layer: bool) -> dict[str, float]:
     }
     if drift.sparsity is not None:
         figures |= {"achieved_sparsity": drift.sparsity, "drift": drift.distance}
+        figures["zeros"] = weighted_mean(drift.zeros, run.settings) or 0
     if per_layer:
         figures |= {f"threshold/{name}": value for name, value in run.thresholds.items()}
         figures |= {f"max_value/{name}": value for name, value in run.max_values.items()}
         figures |= {f"achieved_sparsity/{layer.name}": s for layer, s in drift.shares.items()}
+        figures |= {f"zeros/{layer.name}": zeros for layer, zeros in drift.zeros.items()}
     return {f"sparsecal/{name}": float(value) for name, value in figures.items()}

@@ -180,6 +180,10 @@ class Writer:
             self._lock.release()
             raise FileExistsError("another run has appeared there")
 
+    def holds_own_state(self) -> bool:
+        """Say whether this writer has written the folder, and no other has replaced that since."""
+        return self.owns_files and not self._holds_other_state(self.folder)
+
     def _holds_other_state(self, folder: Path) -> bool:
         try:
             state = (folder / files.STATE).read_bytes()
@@ -205,8 +209,10 @@ class Writer:
 def save_run(run: Run, folder: Path, overwrite: bool) -> None:
     """Write a whole folder: the state, the history and any stored scores."""
     with closing(Writer(folder, overwrite).open()) as writer:
-        scores = {name: read_scores(run, name) for name in (files.EVALUATION, files.SWEEP)}
+        evaluations, sweep = read_scores(run, files.EVALUATION), read_scores(run, files.SWEEP)
         writer.write_whole(run)
-        for name, stored in scores.items():
-            if stored is not None:
-                write_scores(replace(run, folder=folder), name, stored)
+        saved = replace(run, folder=folder)
+        for scores in evaluations or ():
+            write_scores(saved, files.EVALUATION, scores)
+        if sweep is not None:
+            write_scores(saved, files.SWEEP, sweep)

@@ -20,6 +20,9 @@ from sparsecal._run.plan import Plan, make_plan, mean_sparsity
 from sparsecal._run.scores import Evaluation, stored_evaluation
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+_PUBLIC_DATA = re.compile(
+    rf"(bundled \w+ text(, )?)+|{_HUB_ID.pattern}( \([^()]*\))?(, replies only)?"
+)
 _FIGURES = {
     "sparsity": ("sparsity of the masked layers", ".3f"),
     "overall_sparsity": ("sparsity of all layers", ".3f"),
@@ -73,7 +76,7 @@ def card(original: Any, origin: Origin, saved: nn.Module, plan: Plan, has_engine
         TUNED_ROW: source and _TUNED[origin.differs_from(original)],
         "sparsity of the masked layers, in calibration": sparsity is not None and f"{sparsity:.3f}",
         "method": settings and settings.method,
-        "calibration data": settings and settings.data and _code(settings.data),
+        "calibration data": settings and settings.data and _public_name(settings.data),
         "masked layers": len(plan.rules),
         "dense tokens at the start of a sequence": str(plan.dense_prefix),
         "inputs clipped": "yes" if plan.clip else "no",
@@ -87,7 +90,7 @@ def card(original: Any, origin: Origin, saved: nn.Module, plan: Plan, has_engine
     head = ModelCardData(library_name="transformers", tags=tags, **metadata).to_yaml()
     lines = ["---", head, "---", "", TITLE, _USE.format(serve=serve), *_table(facts)]
     if scores := _scores_that_hold(original, plan):
-        text = f" on {_code(scores.data)}" if scores.data else ""
+        text = f" on {_public_name(scores.data)}" if scores.data else ""
         rounding = f", with {scores.weights or 'the original'} weights"
         if scores.weights != packed_weights(saved):
             rounding += ". Those are not the weights in this folder"
@@ -123,6 +126,11 @@ def _scores_that_hold(model: nn.Module, plan: Plan) -> Evaluation | None:
     except InputError:  # it has only layers that stay dense by default
         return None
     return stored_evaluation(plan.run) if replace(plan, include=(), exclude=()) == default else None
+
+
+def _public_name(data: str) -> str:
+    """Name only the bundled text and datasets on the Hub, since a file's name may be private."""
+    return _code(data) if _PUBLIC_DATA.fullmatch(data) else "own files"
 
 
 def _table(rows: dict[str, Any]) -> list[str]:

@@ -15,9 +15,9 @@ from sparsecal._hub import hub_file, may_be_id
 from sparsecal._masking.resolve import resolve_plan
 from sparsecal._model.sites import find_sites
 from sparsecal._run.exports import CODE_FILE, is_export
-from sparsecal._run.files import PathLike
+from sparsecal._run.files import PathLike, as_path
 from sparsecal._run.layers import Patterns
-from sparsecal._run.plan import Plan
+from sparsecal._run.plan import Plan, read_plan
 from sparsecal._run.record import Record, Settings
 from sparsecal._run.result import Result, run_of
 from sparsecal._run.run import Run
@@ -62,16 +62,20 @@ def load_model(
 
     from sparsecal._hf.checkpoint import Checkpoint  # late, as it imports transformers
 
+    if isinstance(source, str | os.PathLike):
+        source = read_plan(as_path(source)) or source
     wanted = source if isinstance(source, Plan) else run_of(source)
+    revision = None
     if model is None:
         run = wanted.run if isinstance(wanted, Plan) else wanted
         if run is None or not run.settings.recipe.pretrained:
             raise InputError("this does not record a Hub id or folder: name its model with model=")
-        model = run.settings.model
-    checkpoint = Checkpoint(os.fspath(model), trust_remote_code)
+        model, revision = run.settings.model, run.settings.recipe.revision
+    checkpoint = Checkpoint(os.fspath(model), trust_remote_code, revision)
     # Decoding is bound by memory, so 16-bit weights are best left so, on any CPU.
     precision = checkpoint.own_dtype if dtype == "auto" else dtype
     loaded = checkpoint.load(Placement(precision, device or _default_device(bool(weights))))
+    checkpoint.require_all_weights()
     return sparse_from(loaded, resolve_plan(wanted, find_sites(loaded)), weights, unrounded)
 
 

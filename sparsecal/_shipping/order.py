@@ -82,8 +82,7 @@ def order_of(
         raise InputError(str(error)) from error
     if find_spec("matplotlib") is None:
         raise InputError("ship draws a plot: install sparsecal with its [plots] extra")
-    most = parse_size(max_memory) if isinstance(max_memory, str) else max_memory
-    limits = math.inf if most is None else most, tokens
+    limits = math.inf if max_memory is None else parse_size(max_memory, "the memory limit"), tokens
     return Order(
         own, budget, widths, *limits, kept, overwrite, as_patterns(unrounded), own_replies, dry_run
     )

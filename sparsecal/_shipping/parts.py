@@ -15,12 +15,13 @@ from sparsecal._model.batches import (
     Batch,
     check_batches,
     is_plain_text,
-    replay_of,
     sequences_of,
     token_ids,
 )
+from sparsecal._model.labels import replay_of
 from sparsecal._model.scopes import IGNORED_LABEL
 from sparsecal._model.transformers import context_of
+from sparsecal._shipping.order import DEFAULT_TOKENS
 
 Sequence = dict[str, Any]  # a batch of one, with no padding
 
@@ -116,9 +117,12 @@ def divide(model: nn.Module, batches: Iterable[Batch], tokens: int, own_replies:
         )
     parts, sizes = Parts([], [], []), [0, 0, 0]
     for own in random.Random(0).sample(distinct, len(distinct)):
-        if sum(sizes) >= tokens and min(map(len, parts)) >= 2:
-            break
         at = min(range(3), key=lambda at: (min(len(parts[at]), 2), sizes[at] / _SHARES[at]))
+        if sum(sizes) >= tokens and min(map(len, parts)) >= 2:
+            # Long replies use up the tokens in a few sequences, which give no usable error.
+            if tokens < DEFAULT_TOKENS or _can_confirm(model, parts):
+                break
+            at = 2
         parts[at].append(own)
         scored = scored_count(model, own)
         whole = length_of(own if at else to_calibrate(own)) + scored * lacks_reply(own)
@@ -127,9 +131,14 @@ def divide(model: nn.Module, batches: Iterable[Batch], tokens: int, own_replies:
     return parts
 
 
+def _can_confirm(model: nn.Module, parts: Parts) -> bool:
+    tokens = sum(scored_count(model, own) for own in parts.confirmation)
+    return tokens >= _FEW_TOKENS and len(parts.confirmation) >= _FEW_SEQUENCES
+
+
 def warn_if_few(model: nn.Module, parts: Parts) -> None:
-    tokens, count = sum(scored_count(model, own) for own in parts[2]), len(parts[2])
-    if tokens < _FEW_TOKENS or count < _FEW_SEQUENCES:
+    if not _can_confirm(model, parts):
+        tokens, count = sum(scored_count(model, own) for own in parts[2]), len(parts[2])
         warn(
             f"too few tokens to tell whether the budget holds on other text: the part that "
             f"confirms has {tokens:,} to score in {count} sequences, and should have "

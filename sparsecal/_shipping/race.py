@@ -58,6 +58,11 @@ def _greedy(model: Any, prompts: Sequence[Tensor], tokens: int, **options: Any) 
         "use_cache": True,
     }
     plain |= {"return_dict_in_generate": False, "max_new_tokens": tokens}
+    plain |= {
+        "repetition_penalty": 1.0,
+        "encoder_repetition_penalty": 1.0,
+        "no_repeat_ngram_size": 0,
+    }
     plain |= dict.fromkeys(["max_time", "forced_eos_token_id", "prompt_lookup_num_tokens"])
     with evaluating(model):
         return model.generate(ids, attention_mask=mask, **plain, **options)[:, ids.shape[1] :]

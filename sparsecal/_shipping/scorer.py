@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 from collections.abc import Sequence as Many
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, replace
@@ -19,8 +20,9 @@ from sparsecal._hf.layers import weights_in
 from sparsecal._hf.widening import widening
 from sparsecal._masking.resolve import Masking
 from sparsecal._masking.sums import ScoreSums
-from sparsecal._model.batches import Progress, evaluating, replay_of
+from sparsecal._model.batches import Progress, evaluating
 from sparsecal._model.hooks import Hooks
+from sparsecal._model.labels import replay_of
 from sparsecal._model.outputs import scored_tokens
 from sparsecal._model.scopes import as_if_decoded
 from sparsecal._model.sites import find_sites
@@ -67,6 +69,10 @@ def _fast(model: Any) -> AbstractContextManager[Any]:
     return widening(model) if any(map(weights_in, model.modules())) else nullcontext()
 
 
+def _is_finite(scores: dict[str, Any]) -> bool:
+    return all(math.isfinite(value) for value in scores.values() if isinstance(value, float))
+
+
 class Scorer:
     def __init__(self, original: Any, run: Run, folder: Path, parts: Parts, progress: Progress):
         self._original, self._run, self._parts, self._progress = original, run, parts, progress
@@ -89,8 +95,9 @@ class Scorer:
             label = f"{doing}: {name} at {' and '.join(f'{each:.2f}' for each in new)}"
             for target, scores in zip(new, self._pass(model, new, sequences, label), strict=True):
                 self._kept[keys[target]] = replace(scores, layer_sparsity={})
-            with suppress(ValueError):  # JSON has no place for a score that is not finite
-                write_json(self._path, {key: asdict(each) for key, each in self._kept.items()})
+            stored = {key: asdict(scores) for key, scores in self._kept.items()}
+            # JSON has no place for a score that is not finite, so that one is worked out again.
+            write_json(self._path, {key: s for key, s in stored.items() if _is_finite(s)})
         return [self._kept[keys[target]] for target in targets]
 
     def _pass(

@@ -21,6 +21,7 @@ from torch import nn
 from sparsecal._data import CALIBRATION_TEXT, SCORING_TEXT, Source, draw_windows
 from sparsecal._errors import InputError, require, warn
 from sparsecal._hf.calls import undo_rescaling
+from sparsecal._hf.layers import weights_in
 from sparsecal._hf.placement import Placement, copy_on, gpu_with_room
 from sparsecal._hf.rounding import rounded_copy, size_of
 from sparsecal._hf.selection import Rounding
@@ -30,7 +31,6 @@ from sparsecal._model.batches import Batch
 from sparsecal._model.transformers import context_of, is_causal_language_model
 from sparsecal._progress import note, progress
 from sparsecal._report import candidates as table
-from sparsecal._run.exports import check_destination
 from sparsecal._run.files import STATE, PathLike, write_bytes, write_json
 from sparsecal._run.layers import Patterns
 from sparsecal._run.record import Recipe, Settings
@@ -137,7 +137,9 @@ def ship(
 
 
 def load_original(checkpoint: "Checkpoint", order: Order) -> Any:
-    return checkpoint.load(Placement(checkpoint.own_dtype, order.device))
+    model = checkpoint.load(Placement(checkpoint.own_dtype, order.device))
+    checkpoint.require_all_weights()
+    return model
 
 
 def batches_from(
@@ -158,12 +160,38 @@ def batches_from(
 
 
 def fulfil(
-    order: Order, original: Any, tokenizer: Any, batches: Iterable[Batch], named: str = ""
+    order: Order,
+    original: Any,
+    tokenizer: Any,
+    batches: Iterable[Batch],
+    named: str = "",
+    revision: str | None = None,
 ) -> pd.DataFrame:
     """`ship`, once the model is loaded. `named` says what the batches are."""
     model = _checked(original)
     require("matplotlib.figure", "plots")  # now, and not once the long work is done
     parts = data.divide(model, batches, order.tokens, order.own_replies)
+    run_stages = partial(_run_stages, order, model, tokenizer, parts, named, revision)
+    try:
+        return run_stages(may_take_gpu=True)
+    except torch.OutOfMemoryError:
+        if model.device.type != "cpu":
+            raise
+    # No estimate can promise that a GPU is large enough. All that it has finished is kept.
+    note("the GPU ran out of memory, so the CPU takes over")
+    gc.collect()
+    return run_stages(may_take_gpu=False)
+
+
+def _run_stages(
+    order: Order,
+    model: Any,
+    tokenizer: Any,
+    parts: Parts,
+    named: str,
+    revision: str | None,
+    may_take_gpu: bool,
+) -> pd.DataFrame:
     sizes, needs = _sizes(order, model), needs_of(model, parts)
     fitting = what_fits(needs, sizes, order.run or order.folder)
     if large := sizes.keys() - fitting.keys():
@@ -173,7 +201,8 @@ def fulfil(
     earlier = _finished_run(kept, name)
     note("{} sequences calibrate, {} search and {} confirm".format(*map(len, parts)))
     # The passes run on a GPU, if there is one. The weights are rounded and timed where they are.
-    gpu = gpu_with_room(size_of(model) + needs.memory(max(fitting.values())))
+    room = size_of(model) + needs.memory(max(fitting.values()))
+    gpu = gpu_with_room(room) if may_take_gpu else None
     worker = copy_on(model, gpu)
     with widening(worker):
         note(str(expected := forecast(worker, parts, needs, fitting, earlier is not None)))
@@ -188,7 +217,9 @@ def fulfil(
         if data.lacks_reply(parts.search[0]):
             parts = _with_own_replies(worker, parts, tokenizer, kept / REPLIES)
         data.warn_if_few(model, parts)
-        run = earlier or _calibrated(worker, parts, named, name, kept)
+        run = earlier or _calibrated(
+            worker, parts, named, Recipe(tokens=name, revision=revision), kept
+        )
     scorer, rounded, found = Scorer(worker, run, kept, parts, trimming), {}, list[Candidate]()
     for width in fitting:
         if not order.widths and cannot_win(width, found):
@@ -227,17 +258,23 @@ def fulfil(
     frame.attrs |= {"run": str(kept), "page": str(kept / f"ship-{order.folder.name}.html")}
     _write_page(frame, model, order, method, prompts, answers, tokenizer)
     note(f"writing {order.folder}")
-    check_destination(order.folder, order.overwrite)  # again, since that was minutes ago
     evidence, saved = table.markdown(frame, method), partial(rounded_copy, chosen, None)
-    write_export(model, saved, plan, order.folder, tokenizer, evidence=evidence)
+    write_export(model, saved, plan, order.folder, tokenizer, order.overwrite, evidence=evidence)
     return frame
 
 
 def _rounded(model: Any, rounding: tuple[Any, ...], folder: Path) -> Any:
-    """Its weights go to a file, so that memory holds only the width that is being made."""
-    if rounding[0] is None:  # kernels change how a weight is laid out, so it must share none
-        return copy.deepcopy(model)
-    map_rounded_weights(rounded := rounded_copy(model, *rounding), folder)
+    """Return a quantized copy whose weights are in a file, so that memory holds only one scheme."""
+    rounded = rounded_copy(model, *rounding)
+    map_rounded_weights(rounded, folder)
+    # The kernels transpose a plain layer's weight in place. If the copy shared that weight, the
+    # original would be timed in a layout that makes it several times slower.
+    plain = (weight for module in rounded.modules() for weight in weights_in(module))
+    twins = {weight: copy.deepcopy(weight) for weight in set(plain)}
+    for module in rounded.modules():
+        module._parameters.update(
+            {k: twins[w] for k, w in module._parameters.items() if w in twins}
+        )
     return rounded
 
 
@@ -326,11 +363,9 @@ def _finished_run(folder: Path, name: str) -> Run | None:
     return earlier if earlier.settings.finished else None
 
 
-def _calibrated(model: Any, parts: Parts, named: str, name: str, folder: Path) -> Run:
+def _calibrated(model: Any, parts: Parts, named: str, recipe: Recipe, folder: Path) -> Run:
     """It takes up any unfinished run in the folder."""
-    settings = Settings(
-        _CALIBRATED_AT, data=named, allocate="sensitivity", recipe=Recipe(tokens=name)
-    )
+    settings = Settings(_CALIBRATED_AT, data=named, allocate="sensitivity", recipe=recipe)
     batches = list(map(data.to_calibrate, parts.calibration))
     options: dict[str, Any] = {
         "overwrite": False,

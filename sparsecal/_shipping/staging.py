@@ -15,10 +15,12 @@ from sparsecal._run.exports import (
     CODE_FILE,
     MANIFEST,
     STAGING,
+    check_destination,
     files_in,
     files_of_export,
     mark_folder,
 )
+from sparsecal._run.lock import taking_turns
 
 _STAGED = re.compile(re.escape(STAGING) + "[0-9a-f]{32}")
 # Old weights under one of transformers' own names would be loaded in place of the new ones.
@@ -27,8 +29,11 @@ _ALWAYS_OURS = ("config.json", "generation_config.json", MANIFEST, CODE_FILE)
 
 
 @contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """Yield a new folder, whose files go to `folder` only once all are written."""
+def staged(folder: Path, overwrite: bool = False) -> Iterator[Path]:
+    """Yield a new folder, whose files go to `folder` only once all are written.
+
+    Something else may have been saved there meanwhile, so `folder` is checked at that moment.
+    """
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
     for old in (*folder.parent.glob(f"{STAGING}*"), *folder.glob(f"{STAGING}*")):
@@ -40,11 +45,14 @@ def staged(folder: Path) -> Iterator[Path]:
     with _owning(staging):
         staging.mkdir()
         yield staging
-        if folder.exists():
-            _move_into(folder, staging)
-        else:
+        if not folder.exists():
             mark_folder(staging, files_in(staging))
-            staging.rename(folder)
+            with suppress(OSError):  # It fails if the folder has just appeared with files in it.
+                staging.rename(folder)
+                return
+        with taking_turns(folder, f"{STAGING}move.lock"):
+            check_destination(folder, overwrite)
+            _move_into(folder, staging)
 
 
 @contextmanager
@@ -68,10 +76,13 @@ def _move_into(folder: Path, staging: Path) -> None:
         if not filecmp.cmp(folder / name, staging / name, shallow=False):
             warn(f"{folder / name} was not written by an export, so it is left as it is")
         (staging / name).unlink()
-    mark_folder(staging, new := files_in(staging))
+    new = sorted({*files_in(staging), MANIFEST})
+    mark_folder(staging, sorted({*ours, *new}), unfinished=True)
+    (staging / MANIFEST).replace(folder / MANIFEST)
     # Without its config, which comes back last, nothing loads a mix of old and new files.
     for name in sorted(ours - {MANIFEST}, key=lambda name: name != "config.json"):
         (folder / name).unlink()
-    for name in sorted(new, key=lambda name: name == "config.json"):
+    for name in sorted(set(new) - {MANIFEST}, key=lambda name: name == "config.json"):
         (folder / name).parent.mkdir(exist_ok=True)
         (staging / name).replace(folder / name)
+    mark_folder(folder, new)

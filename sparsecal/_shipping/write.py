@@ -1,7 +1,6 @@
 """Writes a model with its plan as a folder that transformers loads, and tries that folder."""
 
 import gc
-import re
 import shutil
 from bisect import bisect_right
 from collections.abc import Callable
@@ -15,8 +14,8 @@ from torch import nn
 
 from sparsecal._engine.decoder import NotCoveredError, check_shapes
 from sparsecal._engine.folder import DESCRIPTION, Stored, header_of, write_description
-from sparsecal._errors import InputError, is_a, warn
-from sparsecal._hf.auto import opens_as_causal
+from sparsecal._errors import InputError, is_a, parse_size, warn
+from sparsecal._hf.auto import is_of_mistral, opens_as_causal
 from sparsecal._hf.calls import example_for, keeping_weights, undo_rescaling
 from sparsecal._hf.config import options_in, update_config_file
 from sparsecal._hf.describe import Reader
@@ -70,13 +69,13 @@ def export_hf(
         PackedLinear(32 -> 97, int8)
     """
     check_weights(weights, unrounded)
-    check_shard_size(max_shard_size)
+    shard_size = shard_bytes(max_shard_size)
     check_destination(folder := as_path(folder), overwrite)
     original = exportable(model)
     undo_rescaling(original)
     plan = resolve_plan(result, find_sites(original))
     rounded = partial(rounded_copy, dense_copy(original), weights, unrounded, plan)
-    write_export(original, rounded, plan, folder, tokenizer, max_shard_size)
+    write_export(original, rounded, plan, folder, tokenizer, overwrite, shard_size)
     return folder
 
 
@@ -86,6 +85,7 @@ def write_export(
     plan: Plan,
     folder: Path,
     tokenizer: Any,
+    overwrite: bool,
     max_shard_size: int | str = DEFAULT_SHARD_SIZE,
     evidence: str = "",
 ) -> None:
@@ -97,8 +97,8 @@ def write_export(
     vars(saved.config).pop("auto_map", None)
     make_sparse(saved, plan)
     saved.config.name_or_path = ""  # its companions are added below
-    with staged(folder) as staging:
-        if tokenizer is not None:
+    with staged(folder, overwrite) as staging:
+        if tokenizer is not None and not is_of_mistral(tokenizer):  # or the checkpoint's is taken
             tokenizer.save_pretrained(staging)
         origin.add_companions(staging)
         if not any([*staging.glob("tokenizer*"), *staging.glob("*processor_config.json")]):
@@ -125,9 +125,8 @@ def _check_range(model: Any, plan: Plan) -> None:
         )
 
 
-def check_shard_size(size: int | str) -> None:
-    if not (size > 0 if isinstance(size, int) else re.fullmatch(r"(?i)[\d.]*\d ?[KMGT]B", size)):
-        raise InputError(f"a shard's size must be like 500MB or 2GB, not {size!r}")
+def shard_bytes(size: int | str) -> int:
+    return parse_size(size, "the limit for a shard")
 
 
 def _seal(folder: Path, model: Any, original: Any) -> None:
@@ -195,6 +194,7 @@ class _Expected(NamedTuple):
     is_causal: bool
     plan: Plan
     output: torch.Tensor | None
+    buffer_dtypes: dict[str, torch.dtype]
 
 
 def _expected_of(model: Any) -> _Expected:
@@ -210,7 +210,8 @@ def _expected_of(model: Any) -> _Expected:
         raise InputError(
             f"this {type(model).__name__} gives NaN or infinity in {model.dtype}{cure}"
         )
-    return _Expected(type(model), opens_as_causal(model), plan_in(model), output)
+    dtypes = {name: buffer.dtype for name, buffer in model.named_buffers()}
+    return _Expected(type(model), opens_as_causal(model), plan_in(model), output, dtypes)
 
 
 def _try_folder(folder: Path, expected: _Expected) -> None:
@@ -225,5 +226,8 @@ def _try_folder(folder: Path, expected: _Expected) -> None:
         raise InputError(f"{refusal}: {str(error).replace(str(folder), 'its folder')}") from error
     if type(loaded) is expected.kind and plan_in(loaded) != expected.plan:
         raise InputError(f"{refusal}: its thresholds do not load again")
+    # A cast such as `.bfloat16()` also rounds buffers that are not saved, like RoPE's frequencies.
+    for name, buffer in loaded.named_buffers():
+        buffer.data = buffer.to(expected.buffer_dtypes.get(name, buffer.dtype))
     if output is not None and not (_output(loaded) - output).norm() <= _TOLERANCE * output.norm():
         raise InputError(f"{refusal}: it gives other outputs once loaded")

@@ -10,8 +10,8 @@ from torch import nn
 
 from sparsecal._calibration.calibrator import make_way, survey
 from sparsecal._calibration.distributed import rank_and_size
-from sparsecal._errors import InputError, is_a
-from sparsecal._masking.masks import require_dense
+from sparsecal._errors import InputError
+from sparsecal._masking.masks import holds_masks, require_dense
 from sparsecal._model.batches import (
     Batch,
     Progress,
@@ -25,8 +25,9 @@ from sparsecal._model.batches import (
 from sparsecal._model.hooks import check_precision
 from sparsecal._model.outputs import main_output
 from sparsecal._model.sites import Site
+from sparsecal._model.wrappers import is_under_fsdp
 from sparsecal._run.files import PathLike
-from sparsecal._run.layers import Patterns, Sparsity, as_patterns, check_target
+from sparsecal._run.layers import Patterns, Sparsity, as_patterns, check_target, skip_reasons
 from sparsecal._run.record import Allocation, Settings
 from sparsecal._run.result import Result
 from sparsecal._run.run import Run
@@ -62,11 +63,13 @@ def calibrate(
     correct: bool = False,
     simulate: str | None = None,
     distributed: bool = False,
+    channels: bool = False,
 ) -> Result:
     """Run the model over the batches, in eval mode, and return its thresholds.
 
     Args:
-        model: Any module with linear layers. It gets its own mode back afterwards.
+        model: Any module with linear layers, and no masks of `sparsify`. It gets its own mode
+            back afterwards. A loaded model is calibrated without its masks.
         batches: Each is a tensor, a tuple of arguments or a mapping of keyword arguments.
         sparsity: The share of inputs to zero, from 0 to below 1. Or {glob: share}, where a layer
             takes the share of the first glob that matches it.
@@ -83,6 +86,7 @@ def calibrate(
         correct: Learn a bias for each layer that repairs the masks' error, and refine.
         simulate: Round every linear input to "fp16", "bf16" or "bf16-truncate".
         distributed: Pool the batches of all ranks. Every rank must make the call.
+        channels: Also keep each input channel's max, RMS and fraction of non-zero tokens.
 
     Example:
         >>> result = sparsecal.calibrate(model, batches, 0.4, refine=True, output="runs/a")
@@ -98,6 +102,7 @@ def calibrate(
         refine=refine,
         allocate=allocate,
         correct=correct,
+        channels=bool(channels),
     )
     run = calibrate_run(
         model,
@@ -136,15 +141,19 @@ def calibrate_run(
     check_batches(batches)
     if resume and output is None:
         raise InputError("resume needs the output folder of the unfinished run")
-    if settings.refine:
-        require_dense(model, "refining")
+    if isinstance(model, nn.Module) and holds_masks(model):
+        from sparsecal._hf.loaded import dense_copy  # late, since it is slow to import
+
+        model = dense_copy(model)
+    require_dense(model, "calibrating")
     if settings.exact or settings.refine:
         batches = rereadable(batches)
-    sites, skipped, settings = survey(model, settings)
-    if strict and all(layer.name in skipped for site in sites for layer in site.layers):
+    sites, settings = survey(model, settings)
+    names = [layer.name for site in sites for layer in site.layers]
+    skipped = skip_reasons(names, settings.include, settings.exclude)
+    if strict and len(skipped) == len(names):
         raise InputError("include and exclude leave no layer to calibrate")
-    is_sharded = any(is_a(each, "torch.distributed.fsdp.FSDPModule") for each in model.modules())
-    if is_sharded and (settings.correct or settings.allocate != "uniform"):
+    if is_under_fsdp(model) and (settings.correct or settings.allocate != "uniform"):
         raise InputError(
             "allocate and correct need the whole model on each rank, not FSDP's shards"
         )
@@ -155,7 +164,10 @@ def calibrate_run(
 
     # Until the last stage is done, the files hold plain counts of the dense model, and say so.
     plain = replace(settings, exact=False, refine=False, allocate="uniform", correct=False)
-    with DrivenStream(job.new_recorder(), plain, writer, strict) as stream:
+    channels = [name for name in names if settings.channels and name not in skipped]
+    if settings.refine:  # int4+ chooses the residual rows of every layer by its channels
+        channels = names
+    with DrivenStream(job.new_recorder(channels), plain, writer, strict) as stream:
         if writer is not None:
             make_way(writer)
             writer.open(resume)
@@ -225,7 +237,7 @@ def _improve(
         with torch.inference_mode(False), torch.no_grad():
             run = learn_biases(job, run)
     if settings.refine:  # the stages above moved the thresholds, so count again with those masks on
-        masks, run = run, recount(job, run, is_last=True)
+        masks, run = run, recount(job, run)
     return make_exact(job, run, masks) if settings.exact else run
 
 

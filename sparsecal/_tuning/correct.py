@@ -109,7 +109,7 @@ def learn_biases(job: Job, run: Run) -> Run:
             learning = {site: _Learning(mask, biases[site]) for site, mask in masks.items()}
         if (batch := next(batches, None)) is not None:
             dense = main_output(forward(job.model, batch))
-            with job.visiting(recorder.counters, learning), frozen(job.model):
+            with job.visiting(recorder.counters(job.sites), learning), frozen(job.model):
                 sparse = main_output(forward(job.model, batch))
                 error = distances(job, batch, dense, sparse).mean()
                 error.backward(inputs=list(biases.values()))
@@ -118,7 +118,7 @@ def learn_biases(job: Job, run: Run) -> Run:
         optimiser.zero_grad()
         schedule.step()
         if (step + 1) % _STEPS_A_ROUND == 0:
-            latest = with_counts_of(job, run, recorder, {})
+            latest = with_counts_of(job, run, recorder)
     return _with_biases(latest, biases)
 
 

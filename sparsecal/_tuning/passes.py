@@ -1,7 +1,7 @@
 """Passes of a model over its calibration batches."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -25,15 +25,13 @@ from sparsecal._model.sites import Site
 from sparsecal._model.tokens import Rows, Tokens, row_groups
 from sparsecal._model.visitor import Visitor
 from sparsecal._run import files
-from sparsecal._run.files import History
 from sparsecal._run.histogram import EMPTY, FP32_SHIFT, Histogram
-from sparsecal._run.layers import Layer
+from sparsecal._run.history import History, Row
 from sparsecal._run.plan import DEFAULT_DENSE_PREFIX
 from sparsecal._run.record import Settings
 from sparsecal._run.run import Run
 from sparsecal._run.store import differences, read_state
 from sparsecal._run.writer import Writer
-from sparsecal._tuning.energy import EnergyCounter
 
 
 class DrivenStream(Stream):
@@ -70,7 +68,10 @@ class DrivenStream(Stream):
         writer.adopt()
         if stored.settings.finished and source == writer.root:
             return Run(stored.records, stored.settings, _history_up_to(stored), stored.folder)
-        if source == writer.folder and stored.settings.steps:
+        # A run that an earlier release began has no channels for int4+, and starts afresh.
+        has_channels = any(record.channels for record in stored.records)
+        is_whole = has_channels or not self.recorder.keeps_channels
+        if source == writer.folder and stored.settings.steps and is_whole:
             self.recorder.restore(stored.records, stored.settings.steps)
             self.history = _history_up_to(stored)
         return None
@@ -147,7 +148,11 @@ def _history_up_to(run: Run) -> History:
         last = {row[1]: row[2:4] for row in rows}
         now = {name: (value, run.max_values[name]) for name, value in run.thresholds.items()}
         if last != now or not rows or rows[-1][0] < steps:
-            history.append((steps, name, *values, *values) for name, values in now.items())
+            seen = {record.layer.name: record.seen for record in run.records}
+            history.append(
+                Row.of(steps, name, threshold, seen[name], threshold, seen[name])
+                for name, threshold in run.thresholds.items()
+            )
     return history
 
 
@@ -183,10 +188,10 @@ class Job:
         """The masks that `sparsify` would apply by default."""
         return build_masks(self.sites, resolve_plan(source, self.sites))
 
-    def new_recorder(self) -> Recorder:
+    def new_recorder(self, channels: Collection[str] = ()) -> Recorder:
         # Rounded values are counted in their 16-bit type, where the count is exact.
         count_as = {None: None, "fp16": torch.float16}.get(self.simulate, torch.bfloat16)
-        return Recorder(self.sites, self.skipped, count_as)
+        return Recorder(self.sites, self.skipped, count_as, channels)
 
     @contextmanager
     def visiting(
@@ -205,7 +210,7 @@ class Job:
 def count_dense(job: Job, stream: DrivenStream) -> None:
     """The first pass, streamed to files. It starts after the batches that the recorder holds."""
     recorder, committed_at = stream.recorder, time.monotonic()
-    with job.visiting(recorder.counters):
+    with job.visiting(recorder.counters(job.sites)):
         for number, batch in job.numbered("calibrating", start=recorder.steps):
             recorder.turn_to(number)
             forward(job.model, batch)
@@ -220,34 +225,27 @@ def count_dense(job: Job, stream: DrivenStream) -> None:
     recorder.commit()
 
 
-def recount(job: Job, run: Run, is_last: bool = False) -> Run:
-    """Count again with the run's masks on, since masks change what later layers see.
-
-    The last such pass also takes each input's energy, by which int4+ deals out its second rows.
-    """
-    recorder, masks = job.new_recorder(), job.masks(run)
-    meters = {s: EnergyCounter(s, masks.get(s)) for s in job.sites if is_last and not s.obstacle}
-    with job.visiting(recorder.counters, masks), Hooks(Tokens(job.model, job.dense_prefix), meters):
+def recount(job: Job, run: Run) -> Run:
+    """Count again with the run's masks on, since masks change what later layers see."""
+    recorder = job.new_recorder()
+    with job.visiting(recorder.counters(job.sites), job.masks(run)):
         for number, batch in job.numbered("refining"):
             recorder.turn_to(number)
             forward(job.model, batch)
-    energies = {k: v for meter in meters.values() for k, v in meter.by_layer().items()}
-    return with_counts_of(job, run, recorder, energies)
+    return with_counts_of(job, run, recorder)
 
 
-def with_counts_of(
-    job: Job, run: Run, recorder: Recorder, energies: Mapping[Layer, np.ndarray]
-) -> Run:
+def with_counts_of(job: Job, run: Run, recorder: Recorder) -> Run:
     """The run, with the counts that the recorder took behind its masks."""
     recorder.commit()
-    own = tuple(replace(r, energy=energies.get(r.layer)) for r in recorder.committed().records)
+    recounted = job.pool(Run(tuple(recorder.committed().records), run.settings))
     records = []
-    for old, new in zip(run.records, job.pool(Run(own, run.settings)).records, strict=True):
+    for old, new in zip(run.records, recounted.records, strict=True):
         if new.seen.count:  # else the masks rerouted an expert's tokens: its old counts stand
             # The dense prefix is not counted here, and clipping must not cut its large values.
             seen = replace(new.seen, max=max(old.seen.max, new.seen.max))
             old = replace(old, seen=seen, half=new.half)
-        records.append(replace(old, energy=new.energy))
+        records.append(old)
     return run.with_records(records)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from support import mlp, tiny, tokens
 from test_callbacks import ROWS, lightning_parts, loader
 from torch.distributed.device_mesh import init_device_mesh
@@ -39,6 +40,10 @@ def main(folder):
             model(x)
     calibrator.gather().save(folder / f"recent-{rank}")
 
+    dcp.save({"sparsecal": calibrator}, checkpoint_id=folder / "checkpoint")
+    with Calibrator(model, output=folder / "recent-resumed", recent=3) as resumed:
+        dcp.load({"sparsecal": resumed}, checkpoint_id=folder / "checkpoint")
+
     checkpoint = None
     for epochs in (1, 2):
         where = folder / "lightning"
@@ -49,9 +54,11 @@ def main(folder):
     model = tiny("llama")
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh)
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
     with Calibrator(model, output=folder / "fsdp"):
         for ids in share[:2]:
             model(ids, labels=ids).loss.backward()
+            optimizer.step()
 
     experts = SINGLE_TOKENS[rank::2]
     calibrate(tiny("mixtral"), experts, exact=True, distributed=True, output=folder / "experts")

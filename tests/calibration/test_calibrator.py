@@ -61,7 +61,9 @@ def test_ties_are_reported():
     x[:80] = 0
     result = calibrate(one_layer(10), [x])
     assert (result.thresholds(), result.achieved_sparsity) == ({"0": 0.0}, 0.8)
-    assert any("ties" in text for text in result.warnings)
+    assert not any("ties" in text for text in result.warnings)  # those zeros are the model's own
+    x[:80] = 1
+    assert any("ties" in text for text in calibrate(one_layer(10), [x]).warnings)
 
 
 def test_non_finite_values_are_counted_apart_and_the_json_stays_strict(tmp_path):

@@ -41,11 +41,13 @@ class Pretence:
             ),
             "Stream": lambda device: Stream(self, device),
             "cat": self.cat,
+            "long": torch.long,
             "_foreach_zero_": self.zero,
         }
         monkeypatch.setattr(tables, "torch", SimpleNamespace(**parts))
         monkeypatch.setattr(tables, "count_torch", self.count)
-        monkeypatch.setattr(recorder, "choose_count", lambda *_: self.count)
+        for module in (recorder, tables):
+            monkeypatch.setattr(module, "choose_count", lambda *_: self.count)
         monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
 
     def current(self, index):
@@ -127,7 +129,7 @@ def state(calibrator):
     calibrator.flush()
     return [
         (each.keys.tolist(), each.counts.tolist(), each.max)
-        for record in calibrator._recorder.committed().records
+        for record in calibrator._stream.recorder.committed().records
         for each in (record.seen, record.half)
     ]
 
@@ -195,7 +197,7 @@ class TestPretended:
         tables.torch.accelerator.synchronize = lambda _: waits.append(threading.current_thread())
         with Calibrator(model, output=tmp_path) as calibrator, ThreadPoolExecutor(1) as thread:
             model(spread(batches[0]))
-            for own in calibrator._recorder._devices.values():
+            for own in calibrator._stream.recorder._devices.values():
                 own._is_in_a_graph = True
             with monkeypatch.context() as capture:  # a call of the model ends inside the capture
                 capture.setattr(tables.DeviceTables, "_is_capturing", lambda _: True)

@@ -27,7 +27,7 @@ def test_ddp_with_uneven_batches_gives_one_result(runs, name):
     assert_close(load(runs / name), calibrate(tiny("llama"), BATCHES))
 
 
-@pytest.mark.parametrize("name", ["recent", "recent-0", "recent-1"])
+@pytest.mark.parametrize("name", ["recent", "recent-0", "recent-1", "recent-resumed"])
 def test_the_ranks_pool_their_recent_passes(runs, name):
     assert_same(load(runs / name), calibrate(mlp(), ranks.ROWS[-6:]))
 
@@ -39,6 +39,7 @@ def test_each_rank_gets_its_own_counts_back_from_a_lightning_checkpoint(runs):
 
 def test_fsdp2(runs):
     assert_close(load(runs / "fsdp"), calibrate(tiny("llama"), BATCHES[:4]))
+    assert run_of(load(runs / "fsdp")).settings.recent == 200  # It heard the optimizer.
 
 
 @pytest.mark.parametrize("name", ["exact", "idle-rank"])

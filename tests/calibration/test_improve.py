@@ -114,3 +114,15 @@ def test_a_learned_bias_spares_the_dense_prefix(family):
 def test_bad_requests(options, message):
     with pytest.raises(InputError, match=message):
         calibrate(mlp(), [torch.randn(9, 16)], **options)
+
+
+def test_gradients_are_refused_under_the_first_version_of_fsdp():
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    class Wrapper(FullyShardedDataParallel):  # The real one needs ranks and an accelerator.
+        def __init__(self, module):
+            torch.nn.Module.__init__(self)
+            self._fsdp_wrapped_module = module
+
+    with pytest.raises(InputError, match="FSDP"):
+        calibrate(Wrapper(tiny("llama")), tokens(), allocate="sensitivity")

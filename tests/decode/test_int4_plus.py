@@ -31,7 +31,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:no tokenizer"),
     pytest.mark.usefixtures("no_gradients"),
 ]
-IDS = tokens(1, size=1, length=40, seed=5)[0]
+IDS = tokens(1, size=1, length=40, seed=6)[0]
 
 
 def refined(model, sparsity=0.1, **options):
@@ -90,12 +90,11 @@ def test_every_path_gives_what_int4_4_does_with_its_other_second_rows_emptied(
 
 def test_refining_keeps_each_inputs_energy_and_a_plain_run_none(tmp_path):
     model, seen = build(), {}
-    result = refined(model, 0.02, output=tmp_path)
-    name = "model.layers.0.self_attn.q_proj"  # no mask comes before it
-    with hooked(model, lambda own, x: seen.setdefault(own, []).append(x[:, 1:].flatten(0, 1))):
+    refined(model, 0.3, output=tmp_path)
+    name = "model.layers.1.mlp.down_proj"
+    with hooked(model, lambda own, x: seen.setdefault(own, []).append(x.flatten(0, 1))):
         model(torch.cat(tokens()))
-    squares = seen[name][0].square()
-    expected = squares.where(squares >= (11 * result.thresholds()[name]) ** 2, squares / 4).sum(0)
+    expected = seen[name][0].double().square().sum(0)
     assert_close(torch.tensor(energies(sparsecal.load(tmp_path))[name]), expected)
     assert set(energies(sparsecal.calibrate(model, tokens())).values()) == {None}
 

@@ -167,10 +167,10 @@ def doubled(forward):
     ("holder", "name", "patch", "where"),
     [
         (modeling_llama, "apply_rotary_pos_emb", halved_angles, "keys of block 0"),
-        (modeling_llama.LlamaMLP, "forward", doubled, "keys of block 1"),
+        (modeling_llama.LlamaMLP, "forward", doubled, "mlp has a forward of its own"),
     ],
 )
-def test_a_patched_function_fails_the_trial(
+def test_a_patched_function_turns_the_fused_step_off(
     holder, name, patch, where, is_late, dtype, monkeypatch, said
 ):
     model = build()

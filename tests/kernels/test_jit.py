@@ -153,7 +153,7 @@ def test_ctrl_c_at_any_moment_neither_loses_nor_doubles_a_count():
                         work(calibrator)
                 signal.setitimer(signal.ITIMER_REAL, 0)
                 work(calibrator)
-                records = calibrator._recorder.committed().records
+                records = calibrator._stream.recorder.committed().records
                 for record, most, least in zip(records, begun, ended, strict=True):
                     assert record.seen.count / x.numel() in (least, most)
                     assert record.seen.threshold(0.5) == expected[record.layer.name]

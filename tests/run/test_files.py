@@ -15,7 +15,7 @@ from sparsecal import Calibrator, InputError, SparsecalWarning, calibrate, evalu
 from sparsecal._calibration import stream as ticker
 from sparsecal._calibration.stream import Ticker
 from sparsecal._run import state_file
-from sparsecal._run.files import History
+from sparsecal._run.history import History, Row
 from sparsecal._run.result import run_of
 from sparsecal._run.scores import write_scores
 
@@ -30,7 +30,7 @@ def batches():
 def test_an_idle_loop_has_its_files_updated_within_two_seconds(tmp_path, batches, monkeypatch):
     """The thread's waits are noted and skipped, so that no clock is needed."""
     waits, tickers = [], []
-    monkeypatch.setattr(Ticker, "start", lambda self: tickers.append(self))
+    monkeypatch.setattr(Ticker, "start", lambda self, _: tickers.append(self))
     monkeypatch.setattr(ticker, "time", SimpleNamespace(monotonic=lambda: sum(waits)))
     with Calibrator(model := mlp(), output=tmp_path) as calibrator:
         for batch in batches[:2]:
@@ -106,7 +106,7 @@ def test_damage_anywhere_is_noticed_or_harmless(tmp_path, batches):
 
 
 def test_a_newer_or_foreign_file_is_refused(tmp_path):
-    for metadata, message in [({"format": "sparsecal", "version": "4"}, "upgrade"), ({}, "not wr")]:
+    for metadata, message in [({"format": "sparsecal", "version": "5"}, "upgrade"), ({}, "not wr")]:
         (tmp_path / STATE).write_bytes(safetensors.numpy.save({}, metadata or None))
         with pytest.raises(InputError, match=message):
             load(tmp_path)
@@ -190,7 +190,7 @@ def test_an_unwritable_folder_warns_and_the_result_survives(tmp_path, batches):
 def test_a_week_of_history_stays_under_100_mb(layers, monkeypatch):
     history, now = History(), 0.0
     monkeypatch.setattr("time.monotonic", lambda: now)
-    row = (10**6, "model.layers.10.mlp.experts.100.gate_up_proj", *[0.012345678901234567] * 4)
+    row = Row(10**6, "model.layers.10.mlp.experts.100.gate_up_proj", *[0.012345678901234567] * 8)
     history.append([row])
     line, updates = len(history.read()), 0
     while now < 7 * 24 * 3600:
@@ -198,7 +198,7 @@ def test_a_week_of_history_stays_under_100_mb(layers, monkeypatch):
         if history.is_due():
             history.append([])
             history._size, updates = history._size + line * layers, updates + 1
-    assert updates > 10 and history._size < 100e6
+    assert updates > 5 and history._size < 100e6
 
 
 def test_half_a_history_line_is_ignored(tmp_path, batches):

@@ -121,10 +121,10 @@ def test_the_folder_has_a_card_with_scores_and_no_path_text_or_pickle(cli, sourc
     scores = json.loads(cli("eval", run, "-n", 2, "--seq-len", 64, "--json")[1])
     assert cli("export", run, "--format", "hf", "-o", folder)[0] == 0
     card = (folder / "README.md").read_text("utf-8")
-    assert "notes.txt" in card and "uniform" in card and f"{scores['kl']:.4f}" in card
+    assert "own files" in card and "uniform" in card and f"{scores['kl']:.4f}" in card
     for path in folder.iterdir():
         assert path.suffix in (".json", ".safetensors", ".md", ".py", ".jinja")
-        for private in ("swordfish", str(tmp_path.parent)):
+        for private in ("swordfish", "notes.txt", str(tmp_path.parent)):
             assert private.encode() not in path.read_bytes(), path.name
 
 

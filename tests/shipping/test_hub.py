@@ -176,3 +176,25 @@ def test_a_pushed_model_does_not_keep_the_scores_on_the_old_card(model, tmp_path
     sparsecal.load_model(folder).push_to_hub("me/open")
     assert b"0.0123" not in pushed["README.md"] and b"Keep these." in pushed["README.md"]
     assert b"sparsecal.load_model" in pushed["README.md"] and "model.safetensors" in pushed
+
+
+def test_a_run_is_of_the_revision_that_was_named_and_remembers_it(revisions, tmp_path):
+    for name, scale in (("main", 0.1), ("step1000", 0.2)):
+        revisions[name] = chat_checkpoint(tmp_path / name, initializer_range=scale)
+    code = """
+import sys, sparsecal
+from sparsecal._cli import run_command
+def command(line):
+    return run_command([word.replace("DIR", sys.argv[1]) for word in line.split()])
+small = "-n 2 --seq-len 32"
+assert command(f"run -m me/open --revision step1000 -o DIR/hub {small}") == 0
+assert command(f"run -m DIR/step1000 -o DIR/local {small}") == 0
+assert command(f"run -m DIR/step1000 --revision main -o DIR/refused {small}") == 2
+assert command(f"eval DIR/hub {small}") == command("export DIR/hub --format hf -o DIR/out") == 0
+print(sparsecal.load_model(f"{sys.argv[1]}/hub").lm_head.weight.std().item())
+"""
+    assert float(python("-c", code, str(tmp_path)).splitlines()[-1]) == pytest.approx(0.2, abs=0.01)
+    of_hub = sparsecal.load(tmp_path / "hub")
+    assert of_hub.thresholds() == sparsecal.load(tmp_path / "local").thresholds()
+    assert of_hub.evaluation is not None  # which is stored only for the run's own weights
+    assert sparsecal.load_model(tmp_path / "out").lm_head.weight.std().item() > 0.19

@@ -1,0 +1,96 @@
+"""Adds a layer's input to the statistics of its channels, on the CPU or on an accelerator.
+
+Both functions take x [..., in_features] and a float64 table [layers, STATISTICS, in_features],
+which `_run/channels.py` describes. Row r of x goes to layer `group[r]`, or nowhere if that is -1.
+With no `group`, all rows go to layer 0.
+"""
+
+import numpy as np
+import torch
+from numba import carray
+from torch import Tensor
+
+from sparsecal._jit.compiling import helper, kernel, pointer
+from sparsecal._jit.threads import parallel_for
+from sparsecal._run.channels import FINITE, MAX, NONZERO, SUM_OF_SQUARES
+
+_NO_GROUPS = np.empty(0, np.int64)
+_BITS_OF = {torch.float32: np.empty(0, np.uint32), torch.bfloat16: np.empty(0, np.uint16)}
+_VALUES_FOR_A_THREAD = 20_000  # fewer values are not worth starting another thread for
+_LONGEST_RUN = 1 << 30  # rows, so that a 32-bit counter cannot overflow
+
+
+def add_channels_on_cpu(x: Tensor, group: Tensor | None, table: np.ndarray) -> None:
+    x = (x if x.dtype in _BITS_OF else x.detach().float()).contiguous()
+    groups = _NO_GROUPS if group is None else group.long().contiguous().numpy()
+    parts = min(torch.get_num_threads(), 1 + x.numel() // _VALUES_FOR_A_THREAD)
+    _add_channels(x.data_ptr(), _BITS_OF[x.dtype], x.numel() // x.shape[-1], groups, table, parts)
+
+
+@helper
+def _add_run(bits: np.ndarray, start: int, stop: int, table: np.ndarray) -> None:
+    """Add the channels from `start` to `stop` of some rows that all belong to one layer."""
+    largest, nonzero, nonfinite = np.zeros((3, stop - start), np.uint32)
+    squares = table[SUM_OF_SQUARES, start:stop]
+    to_fp32 = np.uint32(32 - 8 * bits.itemsize)  # bf16 is the upper half of fp32
+    for row in range(len(bits)):
+        values = bits[row, start:stop]
+        for i in range(len(values)):
+            magnitude = np.uint32(np.uint32(values[i] << to_fp32) & np.uint32(0x7FFFFFFF))
+            is_nonfinite = magnitude >= np.uint32(0x7F800000)
+            magnitude = np.uint32(0) if is_nonfinite else magnitude
+            largest[i] = max(largest[i], magnitude)  # positive floats sort like their bits
+            nonzero[i] += np.uint32(magnitude != 0)
+            nonfinite[i] += np.uint32(is_nonfinite)
+            squares[i] += np.float64(np.uint32(magnitude).view(np.float32)) ** 2
+    for i in range(stop - start):
+        table[MAX, start + i] = max(table[MAX, start + i], np.uint32(largest[i]).view(np.float32))
+        table[NONZERO, start + i] += nonzero[i]
+        table[FINITE, start + i] += len(bits) - nonfinite[i]
+
+
+@helper
+def _add_parts(
+    begin: int, end: int, parts: int, bits: np.ndarray, groups: np.ndarray, table: np.ndarray
+) -> None:
+    """Add all rows for one thread's part of the channels, so that no two threads share a sum."""
+    rows, channels = bits.shape
+    first = 0
+    while first < rows:
+        layer, last = groups[first] if len(groups) else 0, first + 1
+        while last < min(rows, first + _LONGEST_RUN) and (not len(groups) or groups[last] == layer):
+            last += 1
+        if 0 <= layer < len(table):
+            start, stop = channels * begin // parts, channels * end // parts
+            _add_run(bits[first:last], start, stop, table[layer])
+        first = last
+
+
+@kernel
+def _add_channels(
+    address: int, like: np.ndarray, rows: int, groups: np.ndarray, table: np.ndarray, parts: int
+) -> None:
+    rows = min(rows, len(groups)) if len(groups) else rows
+    bits = carray(pointer(address, like), (rows, table.shape[2]))
+    parallel_for(_add_parts, parts, (parts, bits, groups, table))
+
+
+def add_channels_on_device(x: Tensor, group: Tensor | None, table: Tensor) -> None:
+    """Use only operations whose shapes depend on no value, so that the host never waits."""
+    magnitudes = x.detach().reshape(-1, x.shape[-1]).abs()
+    is_counted = magnitudes.isfinite()
+    if group is not None:
+        is_counted &= (group >= 0)[:, None]
+    magnitudes.masked_fill_(~is_counted, 0)
+    if group is None or len(table) == 1:
+        norms = torch.linalg.vector_norm(magnitudes, dim=0, dtype=table.dtype)
+        table[0, MAX].clamp_(min=magnitudes.amax(0))
+        table[0, SUM_OF_SQUARES].addcmul_(norms, norms)
+        table[0, NONZERO].add_(magnitudes.count_nonzero(0))
+        table[0, FINITE].add_(is_counted.sum(0))
+        return
+    expert, magnitudes = group.clamp(min=0), magnitudes.to(table.dtype)
+    table[:, MAX].scatter_reduce_(0, expert[:, None].expand_as(magnitudes), magnitudes, "amax")
+    table[:, SUM_OF_SQUARES].index_add_(0, expert, magnitudes.square())
+    table[:, NONZERO].index_add_(0, expert, magnitudes.sign())
+    table[:, FINITE].index_add_(0, expert, is_counted.to(table.dtype))
