@@ -19,8 +19,8 @@ from common import interleave, ratio, reloaded, seconds
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import sparsecal
+from sparsecal._calibration.bins import LAYOUTS, new_table
 from sparsecal._calibration.count_device import choose_count, count_torch
-from sparsecal._calibration.tally import LAYOUTS, new_table
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--blocks", type=int, default=32, help="fewer fit a smaller GPU")

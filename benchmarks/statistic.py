@@ -7,19 +7,19 @@ import numpy as np
 import torch
 from common import interleave
 
+from sparsecal._calibration.bins import TableReader, new_table
 from sparsecal._calibration.count_cpu import CpuCount
-from sparsecal._calibration.tally import new_table, read_tables
 
 x = torch.randn(2048, 1536)
 half = x.numel() // 2
 table, count_cpu = new_table(1, x.dtype, x.device), CpuCount(x.dtype)
+reader = TableReader(1, x.dtype)
 inputs = itertools.cycle([x, x.clone()])  # a repeated input would be compared, not counted
 
 
 def ours():
     count_cpu(next(inputs), None, table)
-    tally = read_tables(np.array([table.data_ptr()]), x.dtype, move_to=lambda _: None)
-    return tally.histograms()[0].threshold(0.5)
+    return reader.read(np.array([table.data_ptr()]))[0].threshold(0.5)
 
 
 def one_thread():

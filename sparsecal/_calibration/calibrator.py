@@ -153,9 +153,9 @@ class Calibrator:
             0.5
             True
         """
-        if self._stream.recorder.could_use_recent:
+        if self._stream.observer.could_use_recent:
             self._attachment.look_at_model()
-        run, drift = self._stream.with_drift()
+        run, drift = self._stream.with_drift(with_halves=False)
         if drift.is_far and not self._has_warned_of_drift:
             self._has_warned_of_drift = True
             warn(drift_in_words(run))
@@ -183,7 +183,7 @@ class Calibrator:
             ...     sparsecal.load("runs/a").thresholds() == calibrator.result().thresholds()
             True
         """
-        if self._stream.recorder.in_own_process():
+        if self._stream.observer.in_own_process():
             self._attachment.look_at_model()
             self._attachment.end_step()
             self._stream.update(everything=True)
@@ -253,7 +253,7 @@ class Calibrator:
             ...     _ = model(batches[0])
             ...     torch.save({"sparsecal": calibrator.state_dict()}, "checkpoint.pt")
         """
-        return as_state(encode_state(self._snapshot(), self._stream.recorder.blocks()), self._rank)
+        return as_state(encode_state(self._snapshot(), self._stream.observer.blocks()), self._rank)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Replace the counts with those of a checkpoint.
@@ -282,7 +282,7 @@ class Calibrator:
             >>> _ = model(batches[0])
             >>> calibrator.close()
         """
-        was_open = self._attachment.has_hooks and self._stream.recorder.in_own_process()
+        was_open = self._attachment.has_hooks and self._stream.observer.in_own_process()
         if was_open:
             self._attachment.end_step()
         self._attachment.close()
@@ -328,7 +328,7 @@ class Attachment:
         self._on_free.atexit = False
 
     def _live_hooks(self) -> LoopHooks | None:
-        return self.hooks() if self.has_hooks and self.stream.recorder.in_own_process() else None
+        return self.hooks() if self.has_hooks and self.stream.observer.in_own_process() else None
 
     def look_at_model(self) -> None:
         """Catch up with any change to the model's layers or weights."""
@@ -399,7 +399,7 @@ def make_way(writer: Writer, successor_on: nn.Module | None = None) -> None:
         held = each.stream.writer
         if held is None or realpath(held.root) != realpath(writer.root):
             continue
-        if not each.stream.recorder.in_own_process():
+        if not each.stream.observer.in_own_process():
             continue
         is_rerun = not each.in_with_block and each.thread == threading.get_ident()
         gives_way = each.abandoned or (successor_on is not None and is_rerun)

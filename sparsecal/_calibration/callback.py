@@ -25,7 +25,7 @@ class StepCalibrator(Calibrator):
         options["overwrite"] = options["overwrite"] or continues
         super().__init__(model, **options)
         self._switches.training_only = True
-        self._stream.recorder.use_recent()  # A trainer changes the weights.
+        self._stream.observer.use_recent()  # A trainer changes the weights.
         if continues and (writer := self._stream.writer):
             self._stream.history = History.from_file(writer.folder / HISTORY)
         self._between_steps = ExitStack()

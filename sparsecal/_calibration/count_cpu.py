@@ -14,7 +14,7 @@ import torch
 from numba import carray
 from torch import Tensor
 
-from sparsecal._calibration.tally import BLOCK, LAYOUTS, LOWEST, PEAK, is_occupied, occupied_spans
+from sparsecal._calibration.bins import BLOCK, LAYOUTS, LOWEST, PEAK, is_occupied, occupied_spans
 from sparsecal._jit.compiling import helper, kernel, pointer
 from sparsecal._jit.threads import parallel_for, share_threads_with
 
@@ -152,7 +152,7 @@ def _count_parts(
             if is_copy_counted and not changed:
                 continue
         own = scratch[part]
-        for low, high in occupied_spans(own, shift, infinity):
+        for low, high in occupied_spans(own, own[PEAK], shift, infinity):
             own[low:high] = 0
         own[PEAK] = own[LOWEST] = 0
         _count_rows(bits[first:last], groups[first:last], scratch[part : part + 1], shift, infinity)
@@ -184,7 +184,7 @@ def _add_parts(scratch: np.ndarray, row: np.ndarray, shift: int, infinity: int) 
         row[PEAK] = max(row[PEAK], part[PEAK])
         if part[LOWEST] and not 0 < row[LOWEST] < part[LOWEST]:
             row[LOWEST] = part[LOWEST]
-    zero, finite, nonfinite = occupied_spans(row, shift, infinity)
+    zero, finite, nonfinite = occupied_spans(row, row[PEAK], shift, infinity)
     _add_bins(scratch, row, *zero)
     parallel_for(_add_shares, len(scratch), (scratch, row, *finite))
     _add_bins(scratch, row, *nonfinite)

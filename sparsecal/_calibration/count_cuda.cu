@@ -1,5 +1,5 @@
 // Adds the magnitudes of x [rows, width] to a table [groups, BINS + 2], in one read of x.
-// tally.py describes the table. Defined by the caller: BITS (16 or 32), SHIFT and INFINITY_BITS.
+// bins.py describes the table. Defined by the caller: BITS (16 or 32), SHIFT and INFINITY_BITS.
 //
 // Activations crowd into a few hundred bins, and global atomics on one address queue up. So each
 // block counts the bins from `low` to `low + window` in shared memory, and zeros in a register.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sparsecal._calibration.tally import LAYOUTS
+from sparsecal._calibration.bins import LAYOUTS
 
 SOURCE = Path(__file__).with_suffix(".cu")
 

@@ -1,7 +1,7 @@
 """Chooses how to count on a device, and has the way that needs only torch's own operations.
 
 Every count is a function `(x, group, table)`. It adds the magnitudes of x [..., width] to a table
-(see tally.py). Row r of x goes to row `group[r]` of the table, or nowhere if that is -1; with no
+(see bins.py). Row r of x goes to row `group[r]` of the table, or nowhere if that is -1; with no
 `group`, all go to row 0.
 """
 
@@ -12,7 +12,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from sparsecal._calibration.tally import LAYOUTS, new_table
+from sparsecal._calibration.bins import LAYOUTS, new_table
 from sparsecal._errors import InputError, warn
 
 Count = Callable[[Tensor, Tensor | None, Tensor], None]

@@ -17,8 +17,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 from sparsecal._calibration.calls import Call, CallFilter, Entry, Switches
+from sparsecal._calibration.observer import Slot
 from sparsecal._calibration.operators import TensorCallback, TraceTimeCallback
-from sparsecal._calibration.recorder import Slot
 from sparsecal._calibration.stream import LoopStream
 from sparsecal._model.experts import visitors_at
 from sparsecal._model.fingerprint import fingerprint
@@ -26,7 +26,7 @@ from sparsecal._model.hooks import Hooks, forget_compiled_graphs
 from sparsecal._model.modes import is_being_traced
 from sparsecal._model.sites import Site, find_sites
 from sparsecal._model.tokens import Rows, Tokens, row_groups
-from sparsecal._model.visitor import Hook, Order, Visitor, visitor_of
+from sparsecal._model.visitor import Hook, Order, Visitor, input_of, visitor_of
 from sparsecal._model.wrappers import unwrap, wrapped_child
 from sparsecal._run.record import AUTO_RECENT
 
@@ -39,7 +39,8 @@ class _LoopCounter(Visitor):
 
     def before_layer(self, layer: nn.Module, args: Any, kwargs: Any) -> None:
         if self._calls.wants_input(self._layer):
-            super().before_layer(layer, args, kwargs)
+            x = input_of(args, kwargs)
+            self.before(x, self.rows(x))
 
     def before(self, x: Tensor, rows: Rows) -> Tensor:
         # The inputs of fused experts do not come through `before_layer`.
@@ -87,7 +88,7 @@ class LoopHooks:
         self._known_children = list(chain(*self._children))
         counters = {
             site: _LoopCounter(site.module, self._calls, TensorCallback(partial(self._count, slot)))
-            for site, slot in self._stream.recorder.slots(sites).items()
+            for site, slot in self._stream.observer.slots(sites).items()
         }
         self._layer_hooks = Hooks(self.tokens, counters, follows_calls=False)
         parts = set(_main_parts(self._model, {site.module for site in sites}))
@@ -176,7 +177,7 @@ class LoopHooks:
         if not self._calls.is_in_repeat():
             self._follow_step(slot, x.numel(), is_in_whole_call, has_gradients)
         if not is_repeated:
-            self._stream.recorder.add(slot, x, group, unmatched)
+            self._stream.observer.update(slot, x, group, unmatched)
             if self._calls.has_dropout_on():
                 self._stream.note_in_recipe("dropout")
 
@@ -188,7 +189,7 @@ class LoopHooks:
             self._step_has_gradients |= has_gradients
             self._note_mode(self._modes, self._model.training)
         self._values_in_step += values
-        if has_gradients and not self._stop_listening and self._stream.recorder.could_use_recent:
+        if has_gradients and not self._stop_listening and self._stream.observer.could_use_recent:
             # Nothing leads from a model to its optimizer, and a fused one leaves no mark on the
             # weights that can be read without waiting for the device. So all optimizers are heard.
             handle = register_optimizer_step_post_hook(partial(_after_optimizer_step, ref(self)))
@@ -213,12 +214,12 @@ class LoopHooks:
         elif 2 * self._values_in_step < self._values_in_training_step:
             return  # Sampled tokens are joined, or they would push all training out of `recent`.
         self._values_in_step = 0
-        recorder = self._stream.recorder
-        recorder.end_step()
+        observer = self._stream.observer
+        observer.end_step()
         if self._has_masks():
             self._stream.note_masks()
         # An update by hand shows only in the weights. Reading a GPU's would make the loop wait.
-        if recorder.steps % AUTO_RECENT == 0 and recorder.could_use_recent and recorder.on_cpu:
+        if observer.steps % AUTO_RECENT == 0 and observer.could_use_recent and observer.on_cpu:
             self.note_weights()
 
     def _note_mode(self, modes: set[bool], mode: bool) -> None:
@@ -238,12 +239,12 @@ class LoopHooks:
         self._stream.note_weights(fingerprint(self._sites))
 
     def on_optimizer_step(self, optimizer: Optimizer) -> None:
-        if self._stream.recorder.could_use_recent and optimizer not in self._optimizers:
+        if self._stream.observer.could_use_recent and optimizer not in self._optimizers:
             trained = (weight for group in optimizer.param_groups for weight in group["params"])
             if set(self._model.parameters()).isdisjoint(trained):
                 self._optimizers.add(optimizer)
-            elif self._stream.recorder.in_own_process():
-                self._stream.recorder.use_recent()
+            elif self._stream.observer.in_own_process():
+                self._stream.observer.use_recent()
 
 
 def _main_parts(module: nn.Module, layers: set[nn.Module]) -> Iterator[nn.Module]:

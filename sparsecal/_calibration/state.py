@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from sparsecal._calibration.recorder import Blocks
+from sparsecal._calibration.observer import Blocks
 from sparsecal._errors import InputError
 from sparsecal._run import state_file
 from sparsecal._run.run import Run

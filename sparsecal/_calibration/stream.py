@@ -1,4 +1,4 @@
-"""Turns a recorder's counts into updates of a run's files, while the model runs."""
+"""Turns an observer's counts into updates of a run's files, while the model runs."""
 
 import threading
 import time
@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.util import Finalize
 
-from sparsecal._calibration.recorder import Blocks, Recorder, Snapshot
+from sparsecal._calibration.observer import Blocks, HistogramObserver, Snapshot
 from sparsecal._calibration.tables import in_background
 from sparsecal._errors import SparsecalWarning, warn
 from sparsecal._model.sites import Site
@@ -32,8 +32,10 @@ class Stream(ABC):
     `LoopStream` follows the user's loop, and `DrivenStream` that of `calibrate`.
     """
 
-    def __init__(self, recorder: Recorder, settings: Settings, writer: Writer | None) -> None:
-        self.recorder, self.settings, self.writer = recorder, settings, writer
+    def __init__(
+        self, observer: HistogramObserver, settings: Settings, writer: Writer | None
+    ) -> None:
+        self.observer, self.settings, self.writer = observer, settings, writer
         self.history = History()
         self.failure: OSError | None = None  # of the last update
         self._state_is_stale = False  # counts have come since the state was written
@@ -73,7 +75,7 @@ class Stream(ABC):
 
     def close(self) -> None:
         """Write the last values, and free the folder."""
-        if not self.recorder.in_own_process():
+        if not self.observer.in_own_process():
             return
         with self._lock:
             if not self._closed:
@@ -83,7 +85,7 @@ class Stream(ABC):
                     self._shut()
 
     @abstractmethod
-    def _latest(self) -> Snapshot:
+    def _latest(self, with_halves: bool = True) -> Snapshot:
         """All counts so far."""
 
     @abstractmethod
@@ -113,22 +115,26 @@ class Stream(ABC):
         assert self.writer is not None
         # A warning is raised if the user turns warnings into errors.
         with self._lock, suppress(SparsecalWarning), in_background():
-            is_behind = self.recorder.changed or self.failure or self._state_is_stale
+            is_behind = self.observer.changed or self.failure or self._state_is_stale
             try:
                 if is_behind or self.writer.is_damaged():
                     self.update()
             except SparsecalWarning:
                 raise
             except Exception as error:  # a device's, say. It must not end this thread unseen
-                self.recorder.changed = True
+                self.observer.changed = True
                 if str(error) != self._last_error:
                     self._last_error = str(error)
                     warn(f"the run's files could not be updated, which is tried again: {error}")
 
     def _update(self, everything: bool, last: bool = False, finished: bool = False) -> None:
-        changed, self.recorder.changed = self.recorder.changed, False
+        changed, self.observer.changed = self.observer.changed, False
         has_whole_batch = self._has_whole_batch()  # asked first, so that the counts include it
-        run, writer = self.as_run(self._latest(), finished), self.writer
+        writer, with_state = self.writer, False
+        if writer is not None:
+            is_due = time.monotonic() > writer.state_written_at + STATE_SECONDS
+            with_state = everything or is_due or writer.is_damaged()
+        run = self.as_run(self._latest(with_halves=with_state), finished)
         if writer is not None and not writer.owns_files:
             has_counts = any(record.seen for record in run.records)
             if not has_counts or (not has_whole_batch and writer.would_replace_a_run()):
@@ -137,8 +143,6 @@ class Stream(ABC):
             self._append_history(run)
         if writer is not None:
             self._state_is_stale |= changed
-            is_due = time.monotonic() > writer.state_written_at + STATE_SECONDS
-            with_state = everything or is_due or writer.is_damaged()
             if changed or with_state or self.failure:
                 self._write(run, self._state_of(run) if with_state else None, last)
 
@@ -157,7 +161,7 @@ class Stream(ABC):
     def _append_history(self, run: Run) -> None:
         target, step, rows = run.settings.sparsity, self._history_step(run), []
         assert target is not None
-        intervals = self.recorder.take_interval()
+        intervals = self.observer.take_interval()
         for record in run.records:
             name = record.layer.name
             if name in intervals and len(intervals[name].keys) and name in run.thresholds:
@@ -211,38 +215,38 @@ class Ticker:
 
 
 class LoopStream(Stream):
-    """Commits at every update, since it cannot tell where the loop's batches end."""
+    """Takes all counts for whole batches, since it cannot tell where the loop's batches end."""
 
     def __init__(
         self, sites: Sequence[Site], settings: Settings, recent: Recent, writer: Writer | None
     ) -> None:
         self._recent, self.settings = recent, settings
-        super().__init__(self._new_recorder(sites), settings, writer)
+        super().__init__(self._new_observer(sites), settings, writer)
         self.optimizer_step: int | None = None  # a trainer's callback keeps it up to date
         self._between_passes = False
         self._drifted_to: float | None = None
 
-    def _new_recorder(self, sites: Sequence[Site]) -> Recorder:
+    def _new_observer(self, sites: Sequence[Site]) -> HistogramObserver:
         names = [layer.name for site in sites for layer in site.layers]
         skipped = skip_reasons(names, self.settings.include, self.settings.exclude)
         channels = [name for name in names if self.settings.channels and name not in skipped]
-        recorder = Recorder(sites, skipped, channels=channels)
-        recorder.keep_windows(self._recent)
-        return recorder
+        observer = HistogramObserver(sites, skipped, channels=channels)
+        observer.keep_windows(self._recent)
+        return observer
 
     def change_layers(self, sites: Sequence[Site]) -> None:
         """Count these sites from now on. A layer keeps its counts if its name and inputs stay."""
         with self._lock:
             self._append_history(run := self.as_run(self._latest()))
-            blocks, self.recorder = self.recorder.blocks(), self._new_recorder(sites)
+            blocks, self.observer = self.observer.blocks(), self._new_observer(sites)
             self.restore(run, blocks)
 
     def restore(self, run: Run, blocks: Blocks | None) -> None:
         """Replace the counts, and what is known about them, with those of a saved state."""
         stored = run.settings
         if stored.recent:
-            self.recorder.use_recent()
-        self.recorder.restore(run.records, stored.steps, blocks)
+            self.observer.use_recent()
+        self.observer.restore(run.records, stored.steps, blocks)
         flags = {"mixed_passes": stored.recipe.mixed_passes, "dropout": stored.recipe.dropout}
         # It is the same run, though training has moved the weights since it began.
         self.settings = replace(
@@ -254,7 +258,7 @@ class LoopStream(Stream):
 
     def reset(self) -> None:
         recipe = replace(self.settings.recipe, mixed_passes=None, dropout=None)
-        kept = replace(self.settings, steps=self.recorder.steps, under_masks=False, recipe=recipe)
+        kept = replace(self.settings, steps=self.observer.steps, under_masks=False, recipe=recipe)
         self.restore(Run((), kept), None)
 
     def note_data(self, description: str) -> None:
@@ -270,31 +274,31 @@ class LoopStream(Stream):
     def note_weights(self, fingerprint: str | None) -> None:
         """Add the current weights to the fingerprint, so the run also fits the trained model."""
         if has_moved(self.settings.fingerprint, fingerprint):
-            self.recorder.use_recent()
+            self.observer.use_recent()
         reached = moved_on(self.settings.fingerprint, fingerprint)
         self.settings = replace(self.settings, fingerprint=reached)
 
-    def with_drift(self) -> tuple[Run, Drift]:
+    def with_drift(self, with_halves: bool = True) -> tuple[Run, Drift]:
         """The counts so far, and what their thresholds give on the last few passes."""
-        run = self.as_run(counts := self._latest())
-        drift = measure_drift(run, *(each.histograms() for each in counts.around_latest))
+        run = self.as_run(counts := self._latest(with_halves))
+        drift = measure_drift(run, *counts.around_latest)
         self._drifted_to = drift.sparsity if drift.is_far else None
         return run.noting(drifted_to=self._drifted_to), drift
 
     def has_counts(self) -> bool:
-        return any(record.seen for record in self._latest().records)
+        return any(record.seen for record in self._latest(with_halves=False).records)
 
     def note_end_of_pass(self) -> None:
         """The loop has called `flush` or `close` with no error under way, so a batch has ended."""
-        if not (self.recorder.steps or self._between_passes):
+        if not (self.observer.steps or self._between_passes):
             self._between_passes = self.has_counts()
 
-    def _latest(self) -> Snapshot:
-        self.recorder.commit()
-        return self.recorder.committed()
+    def _latest(self, with_halves: bool = True) -> Snapshot:
+        self.observer.read_tables()
+        return self.observer.snapshot(with_halves=with_halves)
 
     def _has_whole_batch(self) -> bool:
-        return self.recorder.steps > 0
+        return self.observer.steps > 0
 
     def _state_of(self, latest: Run) -> Run:
         return latest.noting(drifted_to=self._drifted_to)
@@ -304,7 +308,7 @@ class LoopStream(Stream):
 
     def _write_last(self) -> None:
         if self.writer is not None:
-            self.with_drift()
+            self.with_drift(with_halves=False)
         self._update(everything=True, last=True, finished=True)
         writer = self.writer
         if writer is None or self.failure:

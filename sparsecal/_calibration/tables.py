@@ -1,25 +1,28 @@
 """The live tables that hooks count into, and how their counts get out.
 
-There is one object for each device. The recorder's lock guards every call of `add` and `empty`.
+There is one object for each device. The observer's lock guards every call of their methods.
 """
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from functools import reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from sparsecal._calibration.bins import LAYOUTS, PEAK, TableReader, new_table
 from sparsecal._calibration.count_channels import add_channels_on_cpu, add_channels_on_device
 from sparsecal._calibration.count_cpu import CpuCount
 from sparsecal._calibration.count_device import choose_count, count_torch
-from sparsecal._calibration.tally import Tally, new_table, read_tables
+from sparsecal._calibration.totals import Extras, Histograms, Statistics, add_histograms
 from sparsecal._errors import InputError
 from sparsecal._run.channels import FINITE, STATISTICS, ChannelStats
+from sparsecal._run.histogram import EMPTY
 
-# A site's layers, by their places in the recorder's list. A layer that is skipped has -1.
+# A site's layers, by their places in the observer's list. A layer that is skipped has -1.
 Places = tuple[int, ...]
 _CPU = torch.device("cpu")
 _SLAB_ROWS = 64
@@ -48,26 +51,34 @@ def _set_addresses(addresses: np.ndarray, places: Places, table: Tensor, start: 
             addresses[place] = start + 8 * table.shape[1] * row
 
 
-def _tally_of_channels(layers: int, tables: Mapping[Places, np.ndarray]) -> Tally:
-    """Collect the layers that saw input, from tables [a site's layers, STATISTICS, in_features]."""
+def _statistics(
+    layers: int, by_dtype: list[Histograms], channel_tables: Mapping[Places, np.ndarray]
+) -> Statistics:
+    """Join one device's tables. A table of channels is [a site's layers, STATISTICS, inputs]."""
+    histograms = reduce(add_histograms, by_dtype) if by_dtype else [EMPTY] * layers
     channels = {
         place: ChannelStats(statistics.copy())
-        for places, table in tables.items()
+        for places, table in channel_tables.items()
         for place, statistics in zip(places, table, strict=True)
         if place >= 0 and statistics[FINITE].any()
     }
-    return Tally.empty(layers).with_channels(channels)
+    return Statistics(histograms, Extras(np.array([seen.max for seen in histograms]), channels))
 
 
 class _HostDtype:
     """The CPU's tables for one dtype."""
 
     def __init__(self, layers: int, dtype: torch.dtype) -> None:
-        self.dtype, self.count = dtype, CpuCount(dtype)
+        self.dtype, self.count, self.reader = dtype, CpuCount(dtype), TableReader(layers, dtype)
         self.addresses = np.zeros(layers, np.int64)  # of each layer's row; 0 for none
         self.tables: dict[Places, Tensor] = {}
         self._slabs: list[Tensor] = []
         self._used = 0  # rows of the last slab
+
+    def reset_peaks(self) -> None:
+        for slab in self._slabs:
+            peaks = slab.numpy()[:, PEAK]
+            peaks[peaks != 0] = 0  # Writing to a page makes it take memory, so unused rows stay.
 
     def new_table(self, places: Places) -> Tensor:
         # Tables are cut from slabs, since mapping memory costs as much as a count.
@@ -102,19 +113,19 @@ class HostTables:
     def add_channels(self, places: Places, x: Tensor, group: Tensor | None) -> None:
         if places not in self._channels:
             self._channels[places] = np.zeros((len(places), STATISTICS, x.shape[-1]))
+        self._has_counts = True
         add_channels_on_cpu(x, group, self._channels[places])
 
-    def empty(self, move_to: Callable[[Tally], None]) -> None:
-        if self._channels:
-            tally = _tally_of_channels(self._layers, self._channels)
-            try:
-                move_to(tally)
-            finally:  # even after Ctrl-C, or these values would be taken twice
-                self._channels = {}
-        if self._has_counts:
-            for own in self._by_dtype.values():
-                read_tables(own.addresses, own.dtype, move_to)
-            self._has_counts = False
+    def read_into(self, readings: MutableMapping[Hashable, Any]) -> None:
+        """If anything has been counted, add a reading, and reset the max values and channels."""
+        if not self._has_counts:
+            return
+        by_dtype: list[Histograms] = [t.reader.read(t.addresses) for t in self._by_dtype.values()]
+        reading = _statistics(self._layers, by_dtype, self._channels)
+        # No Ctrl-C can come between the parts of one assignment, so no channel is taken twice.
+        readings[_CPU], self._channels, self._has_counts = reading, {}, False
+        for tables in self._by_dtype.values():
+            tables.reset_peaks()
 
 
 class Download(NamedTuple):
@@ -125,23 +136,26 @@ class Download(NamedTuple):
     memory: Tensor  # the tables, end to end
     offsets: dict[torch.dtype, np.ndarray]  # of each layer's row in bytes, plus 1; 0 for none
     channels: dict[Places, slice]  # where each table of channels lies in `memory`
+    readers: dict[torch.dtype, TableReader]
     layers: int
 
     def has_arrived(self) -> bool:
         with torch.accelerator.device_index(self.device.index):
             return self.arrived.query()
 
-    def wait(self) -> Iterator[Tally]:
+    def wait(self) -> Statistics:
         with torch.accelerator.device_index(self.device.index):
             self.arrived.synchronize()
-        for dtype, offsets in self.offsets.items():
-            yield read_tables(np.where(offsets, offsets - 1 + self.memory.data_ptr(), 0), dtype)
+        by_dtype: list[Histograms] = [
+            self.readers[dtype].read(np.where(offsets, offsets - 1 + self.memory.data_ptr(), 0))
+            for dtype, offsets in self.offsets.items()
+        ]
         values = self.memory.numpy().view(np.float64)
-        tables = {
+        channel_tables = {
             places: values[span].reshape(len(places), STATISTICS, -1)
             for places, span in self.channels.items()
         }
-        yield _tally_of_channels(self.layers, tables)
+        return _statistics(self.layers, by_dtype, channel_tables)
 
 
 class DeviceTables:
@@ -157,6 +171,8 @@ class DeviceTables:
         self._flat: list[Tensor] = []
         self._offsets: dict[torch.dtype, np.ndarray] = {}
         self._channel_spans: dict[Places, slice] = {}
+        self._readers = {dtype: TableReader(layers, dtype) for dtype in LAYOUTS}
+        self._since_reading: list[Tensor] = []  # the views that each reading resets
         self._stream = torch.accelerator.current_stream(device.index)
         self._streams = {self._stream}
         self._side = torch.Stream(device)
@@ -216,8 +232,15 @@ class DeviceTables:
         self._tables[places, dtype] = table
         return table
 
-    def empty(self, move_to: Callable[[Download], None]) -> None:
-        """Queue one copy of all the tables to the host, and zero them.
+    def clear(self) -> None:
+        """Zero the tables in place, since a captured graph may still count into them."""
+        device = torch.accelerator.device_index(self._device.index)
+        with device, self._apart_from_replays(), self._stream:
+            for table in self._tables.values():
+                table.zero_()
+
+    def read_into(self, readings: MutableMapping[Hashable, Any]) -> None:
+        """Queue one copy of all the tables to the host, and reset the max values and channels.
 
         The model's stream only copies them within the device, which takes microseconds. The slow
         way to the host is left to a stream on the side.
@@ -243,13 +266,13 @@ class DeviceTables:
             joined.record_stream(self._side)
             with self._side:
                 memory = joined.to(_CPU, non_blocking=True)  # into pinned memory
-            layout = self._offsets, self._channel_spans, self._layers
+            layout = self._offsets, self._channel_spans, self._readers, self._layers
             download = Download(self._device, self._side.record_event(), memory, *layout)
             with self._stream:
                 try:
-                    move_to(download)
-                finally:  # even after Ctrl-C, or these counts would be taken twice
-                    torch._foreach_zero_(self._flat)
+                    readings[self._device] = download
+                finally:  # even after Ctrl-C, or the channels would be taken twice
+                    torch._foreach_zero_(self._since_reading)
         self._has_counts = False
 
     @contextmanager
@@ -274,3 +297,7 @@ class DeviceTables:
             start += table.numel()
         self._offsets, self._channel_spans = offsets, channel_spans
         self._flat = [table.view(-1).view(torch.long) for table in self._tables.values()]
+        self._since_reading = [
+            table if dtype == _CHANNELS else table[:, PEAK]
+            for (_, dtype), table in self._tables.items()
+        ]

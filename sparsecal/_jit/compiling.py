@@ -37,7 +37,7 @@ from numba.core.compiler import Compiler
 from numba.extending import intrinsic
 
 # Kernels call helpers across files, but numba's cache looks only at a kernel's own file.
-_FILES = ("_jit/*.py", "_engine/*.py", "_calibration/tally.py")
+_FILES = ("_jit/*.py", "_engine/*.py", "_calibration/bins.py")
 _SOURCES = hashlib.sha256(
     b"".join(
         p.read_bytes() for each in _FILES for p in sorted(Path(__file__).parents[1].glob(each))

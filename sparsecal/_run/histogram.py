@@ -58,6 +58,9 @@ class Histogram:
         keys, counts = _merge(self.keys, self.counts, other.keys, other.counts)
         return Histogram(keys, counts, max(self.max, other.max), self.nonfinite + other.nonfinite)
 
+    def with_max(self, largest: float) -> "Histogram":
+        return Histogram(self.keys, self.counts, largest, self.nonfinite) if self else EMPTY
+
     @cached_property
     def count(self) -> int:
         return int(self.counts.sum())
@@ -70,7 +73,7 @@ class Histogram:
         if sparsity == 0:
             return 0.0
         below = self.counts.cumsum()
-        count = int(below[-1])
+        count = vars(self)["count"] = int(below[-1])  # which spares `count` its sum
         return float(self.edges[below.searchsorted(count - rank_of(sparsity, count), "right")])
 
     def zeros_at(self, threshold: float) -> int:

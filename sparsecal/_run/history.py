@@ -58,6 +58,9 @@ class Row(NamedTuple):
         )
 
 
+_LINE = "{" + ", ".join(f'"{column}": %s' for column in Row._fields) + "}\n"
+
+
 class History:
     """The file's lines. They are kept in memory, so that a damaged file can be written again."""
 
@@ -84,7 +87,11 @@ class History:
         return time.monotonic() - self._appended_at > math.exp(self._size / _BYTES_PER_FOLD)
 
     def append(self, rows: Iterable[Row]) -> None:
-        data = "".join(json.dumps(row._asdict()) + "\n" for row in rows).encode()
+        # This is several times as fast as `json.dumps`, and the same for finite numbers.
+        data = "".join(
+            _LINE % (step, json.dumps(name), *("null" if v is None else v for v in values))
+            for step, name, *values in rows
+        ).encode()
         self._data += data
         self._size += len(data)
         self._appended_at = time.monotonic()

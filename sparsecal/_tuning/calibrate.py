@@ -167,7 +167,7 @@ def calibrate_run(
     channels = [name for name in names if settings.channels and name not in skipped]
     if settings.refine:  # int4+ chooses the residual rows of every layer by its channels
         channels = names
-    with DrivenStream(job.new_recorder(channels), plain, writer, strict) as stream:
+    with DrivenStream(job.new_observer(channels), plain, writer, strict) as stream:
         if writer is not None:
             make_way(writer)
             writer.open(resume)
@@ -175,7 +175,7 @@ def calibrate_run(
         if run is None:
             with evaluating(model):
                 run = _improve(
-                    job, _count(job, stream), settings, loss, stream.recorder.steps, is_brief
+                    job, _count(job, stream), settings, loss, stream.observer.steps, is_brief
                 )
         if rank > 0:
             stream.close()

@@ -105,11 +105,11 @@ def learn_biases(job: Job, run: Run) -> Run:
 
     for step in job.progress(range(steps), "learning biases"):
         if step % _STEPS_A_ROUND == 0:
-            recorder, masks = job.new_recorder(), job.masks(latest)
+            observer, masks = job.new_observer(), job.masks(latest)
             learning = {site: _Learning(mask, biases[site]) for site, mask in masks.items()}
         if (batch := next(batches, None)) is not None:
             dense = main_output(forward(job.model, batch))
-            with job.visiting(recorder.counters(job.sites), learning), frozen(job.model):
+            with job.visiting(observer.counters(job.sites), learning), frozen(job.model):
                 sparse = main_output(forward(job.model, batch))
                 error = distances(job, batch, dense, sparse).mean()
                 error.backward(inputs=list(biases.values()))
@@ -118,7 +118,7 @@ def learn_biases(job: Job, run: Run) -> Run:
         optimiser.zero_grad()
         schedule.step()
         if (step + 1) % _STEPS_A_ROUND == 0:
-            latest = with_counts_of(job, run, recorder)
+            latest = with_counts_of(job, run, observer)
     return _with_biases(latest, biases)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from sparsecal._calibration import distributed
 from sparsecal._calibration.count_device import countable
-from sparsecal._calibration.recorder import Recorder, Snapshot
+from sparsecal._calibration.observer import HistogramObserver, Snapshot
 from sparsecal._calibration.stream import Stream
 from sparsecal._errors import InputError, name_some, warn
 from sparsecal._masking.mask import Mask, build_masks
@@ -35,16 +35,16 @@ from sparsecal._run.writer import Writer
 
 
 class DrivenStream(Stream):
-    """The caller commits between batches. Leaving the `with` block saves those batches.
+    """The caller reads the tables between batches. Leaving the `with` block saves those batches.
 
     If `strict`, a failed write is an error, which waits for `raise_if_failed`.
     """
 
     def __init__(
-        self, recorder: Recorder, settings: Settings, writer: Writer | None, strict: bool
+        self, observer: HistogramObserver, settings: Settings, writer: Writer | None, strict: bool
     ) -> None:
-        super().__init__(recorder, settings, writer)
-        self._strict = strict
+        super().__init__(observer, settings, writer)
+        self._strict, self._is_cut_short = strict, False
 
     def __enter__(self) -> Self:
         return self
@@ -53,7 +53,7 @@ class DrivenStream(Stream):
         self.close()
 
     def resume(self) -> Run | None:
-        """Load the saved counts into the recorder, or return the run if it is finished."""
+        """Load the saved counts into the observer, or return the run if it is finished."""
         writer = self.writer
         assert writer is not None
         folders = (writer.root, writer.folder, *files.rank_folders(writer.root).values())
@@ -63,16 +63,16 @@ class DrivenStream(Stream):
                 raise InputError(f"cannot resume {writer.root}: it has no {files.STATE}")
             return None
         stored = read_state(source)
-        if found := _differences(stored, self.as_run(self.recorder.committed())):
+        if found := _differences(stored, self.as_run(self.observer.snapshot())):
             raise InputError(f"cannot resume {writer.root}: the runs differ in {'; '.join(found)}")
         writer.adopt()
         if stored.settings.finished and source == writer.root:
             return Run(stored.records, stored.settings, _history_up_to(stored), stored.folder)
         # A run that an earlier release began has no channels for int4+, and starts afresh.
         has_channels = any(record.channels for record in stored.records)
-        is_whole = has_channels or not self.recorder.keeps_channels
+        is_whole = has_channels or not self.observer.keeps_channels
         if source == writer.folder and stored.settings.steps and is_whole:
-            self.recorder.restore(stored.records, stored.settings.steps)
+            self.observer.restore(stored.records, stored.settings.steps)
             self.history = _history_up_to(stored)
         return None
 
@@ -89,7 +89,7 @@ class DrivenStream(Stream):
     def end_pass(self, save: bool) -> Run:
         """The counts of the first pass, which are saved if more work follows."""
         with self._lock:
-            run = self.as_run(self.recorder.committed())
+            run = self.as_run(self.observer.snapshot())
             self._append_history(run)
             if save:
                 self._update(everything=True)
@@ -110,20 +110,21 @@ class DrivenStream(Stream):
             finally:
                 self._shut()
 
-    def _latest(self) -> Snapshot:
-        return self.recorder.everything()
+    def _latest(self, with_halves: bool = True) -> Snapshot:
+        self.observer.read_tables(between_batches=False)
+        return self.observer.snapshot(self._is_cut_short, with_halves)
 
     def _has_whole_batch(self) -> bool:
-        return self.recorder.committed().steps > 0
+        return self.observer.whole_steps() > 0
 
     def _state_of(self, latest: Run) -> Run:
         # Part of a first batch is better than nothing; a resumed run starts it afresh.
-        whole = self.recorder.committed()
+        whole = self.observer.snapshot()
         return self.as_run(whole, finished=False) if whole.steps else latest
 
     def _write_last(self) -> None:
-        self.recorder.roll_back()
-        if self.recorder.steps:
+        self._is_cut_short = True  # What was counted of an unfinished batch is left out.
+        if self._has_whole_batch():
             self._update(everything=True, last=True)
 
     def _report(self, failure: OSError) -> None:
@@ -156,7 +157,7 @@ def _history_up_to(run: Run) -> History:
     return history
 
 
-_DEVICE_COMMIT_SECONDS = 1.0
+_DEVICE_READ_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -188,10 +189,10 @@ class Job:
         """The masks that `sparsify` would apply by default."""
         return build_masks(self.sites, resolve_plan(source, self.sites))
 
-    def new_recorder(self, channels: Collection[str] = ()) -> Recorder:
+    def new_observer(self, channels: Collection[str] = ()) -> HistogramObserver:
         # Rounded values are counted in their 16-bit type, where the count is exact.
         count_as = {None: None, "fp16": torch.float16}.get(self.simulate, torch.bfloat16)
-        return Recorder(self.sites, self.skipped, count_as, channels)
+        return HistogramObserver(self.sites, self.skipped, count_as, channels)
 
     @contextmanager
     def visiting(
@@ -208,37 +209,37 @@ class Job:
 
 
 def count_dense(job: Job, stream: DrivenStream) -> None:
-    """The first pass, streamed to files. It starts after the batches that the recorder holds."""
-    recorder, committed_at = stream.recorder, time.monotonic()
-    with job.visiting(recorder.counters(job.sites)):
-        for number, batch in job.numbered("calibrating", start=recorder.steps):
-            recorder.turn_to(number)
+    """The first pass, streamed to files. It starts after the batches that the observer holds."""
+    observer, read_at = stream.observer, time.monotonic()
+    with job.visiting(observer.counters(job.sites)):
+        for number, batch in job.numbered("calibrating", start=observer.steps):
+            observer.begin_step(number)
             forward(job.model, batch)
-            recorder.steps += 1
-            # On a GPU a commit copies every table, so there it is made less often.
-            if recorder.on_cpu or time.monotonic() > committed_at + _DEVICE_COMMIT_SECONDS:
-                recorder.commit()
-                previous, committed_at = committed_at, time.monotonic()
-                if recorder.on_cpu:  # an update would wait for a device: leave it to the thread
-                    stream.update_if_due_within(committed_at - previous)
+            observer.steps += 1
+            # On a GPU a reading copies every table, so there it is taken less often.
+            if observer.on_cpu or time.monotonic() > read_at + _DEVICE_READ_SECONDS:
+                observer.read_tables()
+                previous, read_at = read_at, time.monotonic()
+                if observer.on_cpu:  # an update would wait for a device: leave it to the thread
+                    stream.update_if_due_within(read_at - previous)
             stream.raise_if_failed()
-    recorder.commit()
+    observer.read_tables()
 
 
 def recount(job: Job, run: Run) -> Run:
     """Count again with the run's masks on, since masks change what later layers see."""
-    recorder = job.new_recorder()
-    with job.visiting(recorder.counters(job.sites), job.masks(run)):
+    observer = job.new_observer()
+    with job.visiting(observer.counters(job.sites), job.masks(run)):
         for number, batch in job.numbered("refining"):
-            recorder.turn_to(number)
+            observer.begin_step(number)
             forward(job.model, batch)
-    return with_counts_of(job, run, recorder)
+    return with_counts_of(job, run, observer)
 
 
-def with_counts_of(job: Job, run: Run, recorder: Recorder) -> Run:
-    """The run, with the counts that the recorder took behind its masks."""
-    recorder.commit()
-    recounted = job.pool(Run(tuple(recorder.committed().records), run.settings))
+def with_counts_of(job: Job, run: Run, observer: HistogramObserver) -> Run:
+    """The run, with the counts that the observer took behind its masks."""
+    observer.read_tables()
+    recounted = job.pool(Run(tuple(observer.snapshot().records), run.settings))
     records = []
     for old, new in zip(run.records, recounted.records, strict=True):
         if new.seen.count:  # else the masks rerouted an expert's tokens: its old counts stand

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from sparsecal import Calibrator
-from sparsecal._calibration import recorder, tables
+from sparsecal._calibration import observer, tables
 from sparsecal._calibration.count_device import count_torch
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -46,7 +46,7 @@ class Pretence:
         }
         monkeypatch.setattr(tables, "torch", SimpleNamespace(**parts))
         monkeypatch.setattr(tables, "count_torch", self.count)
-        for module in (recorder, tables):
+        for module in (observer, tables):
             monkeypatch.setattr(module, "choose_count", lambda *_: self.count)
         monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
 
@@ -129,7 +129,7 @@ def state(calibrator):
     calibrator.flush()
     return [
         (each.keys.tolist(), each.counts.tolist(), each.max)
-        for record in calibrator._stream.recorder.committed().records
+        for record in calibrator._stream.observer.snapshot().records
         for each in (record.seen, record.half)
     ]
 
@@ -197,7 +197,7 @@ class TestPretended:
         tables.torch.accelerator.synchronize = lambda _: waits.append(threading.current_thread())
         with Calibrator(model, output=tmp_path) as calibrator, ThreadPoolExecutor(1) as thread:
             model(spread(batches[0]))
-            for own in calibrator._stream.recorder._devices.values():
+            for own in calibrator._stream.observer._devices.values():
                 own._is_in_a_graph = True
             with monkeypatch.context() as capture:  # a call of the model ends inside the capture
                 capture.setattr(tables.DeviceTables, "_is_capturing", lambda _: True)
@@ -223,8 +223,8 @@ class TestPretended:
 
     def test_a_device_that_cannot_count_hands_its_inputs_to_the_cpu(self, monkeypatch):
         """As MPS does. No stream may be touched: there, waiting for one raises."""
-        monkeypatch.setattr(recorder, "choose_count", lambda *_: None)
-        monkeypatch.setattr(recorder, "DeviceTables", None)
+        monkeypatch.setattr(observer, "choose_count", lambda *_: None)
+        monkeypatch.setattr(observer, "DeviceTables", None)
         model, batches = Layers(), steps(3)
         with Calibrator(model) as calibrator:
             for inputs in batches:

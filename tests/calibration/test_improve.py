@@ -122,7 +122,7 @@ def test_gradients_are_refused_under_the_first_version_of_fsdp():
     class Wrapper(FullyShardedDataParallel):  # The real one needs ranks and an accelerator.
         def __init__(self, module):
             torch.nn.Module.__init__(self)
-            self._fsdp_wrapped_module = module
+            self._fsdp_wrapped_module, self.training_state = module, None
 
     with pytest.raises(InputError, match="FSDP"):
         calibrate(Wrapper(tiny("llama")), tokens(), allocate="sensitivity")

@@ -142,6 +142,7 @@ def test_the_callbacks(tmp_path):
 
     def by_transformers(device):
         options = {"learning_rate": 0, "optim": "sgd", "dataloader_pin_memory": False}
+        options["save_strategy"] = "no"
         arguments = TrainingArguments(tmp_path, max_steps=1, use_cpu=device == "cpu", **options)
         rows = [{"input_ids": ids, "labels": ids} for ids in tokens(1, 8)[0]]
         trainer = Trainer(tiny("llama"), arguments, train_dataset=rows)

@@ -13,8 +13,9 @@ from support import by_sort, is_lower_edge
 
 from sparsecal._calibration import count_cpu as cpu_count
 from sparsecal._calibration import count_cuda as cuda_count
+from sparsecal._calibration.bins import LAYOUTS, TableReader, new_table
 from sparsecal._calibration.count_device import choose_count, count_torch
-from sparsecal._calibration.tally import LAYOUTS, Tally, new_table, read_tables
+from sparsecal._calibration.totals import subtract
 from sparsecal._run.histogram import EMPTY, rank_of
 
 
@@ -45,11 +46,9 @@ every_dtype = pytest.mark.parametrize("dtype", LAYOUTS, ids=str)
 
 
 def take(table, dtype):
-    """The histogram of each row, which leaves the table empty."""
+    """The histogram of each row."""
     table = table.cpu()
-    tally = read_tables(np.array([row.data_ptr() for row in table]), dtype, lambda _: None)
-    assert not table[:, :-1].any()
-    return tally
+    return TableReader(len(table), dtype).read(np.array([row.data_ptr() for row in table]))
 
 
 def count(kernel, *tensors, group=None, groups=1):
@@ -58,7 +57,7 @@ def count(kernel, *tensors, group=None, groups=1):
     function, table = make(dtype), new_table(groups, dtype, torch.device(device))
     for x in tensors:
         function(x.to(device), None if group is None else group.to(device), table)
-    found = take(table, dtype).histograms()
+    found = take(table, dtype)
     return found if groups > 1 else found[0]
 
 
@@ -168,8 +167,9 @@ def test_reusing_the_last_counts_never_changes_a_result(dtype, changes):
             elif change == 6:
                 function(torch.rand(96, 1000).to(dtype), None, new_table(1, dtype, x.device))
             function(x, group, tables[turn % 2])
-            (found,) = take(tables[turn % 2], dtype).histograms()
+            (found,) = take(tables[turn % 2], dtype)
             assert listed(found) == listed(count("torch-cpu", x, group=group))
+            tables[turn % 2].zero_()
     finally:
         torch.set_num_threads(before)
 
@@ -181,17 +181,16 @@ def test_a_shared_input_is_counted_once():
     function(x, None, k)
     function._scratch[0, 0] = 7  # counting again would wipe this out
     function(x, None, v)
-    assert take(v, x.dtype).histograms()[0].counts.tolist() == [7, x.numel()]
+    assert take(v, x.dtype)[0].counts.tolist() == [7, x.numel()]
 
 
 @given(sizes=st.lists(st.tuples(st.integers(0, 300), st.integers(0, 300)), min_size=1, max_size=4))
-def test_tallies_add_like_the_histograms_in_them(sizes):
+def test_subtracting_a_histogram_undoes_adding_it(sizes):
     def some(size):
         return count("numba-cpu", torch.randn(1, size).log().bfloat16()) if size else EMPTY
 
-    left, right = ([some(size) for size in side] for side in zip(*sizes, strict=True))
-    total = (Tally.of(left) + Tally.of(right)).histograms()
-    assert list(map(listed, total)) == [listed(a + b) for a, b in zip(left, right, strict=True)]
+    for left, right in (map(some, pair) for pair in sizes):
+        assert listed(subtract(left + right, left).with_max(right.max)) == listed(right)
 
 
 @pytest.mark.skipif("cuda-cuda" not in KERNELS, reason="needs an NVIDIA GPU")

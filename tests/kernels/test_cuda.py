@@ -16,8 +16,8 @@ from emulation import HAS_COMPILER, build, build_kernel
 
 from sparsecal import SparsecalWarning
 from sparsecal._calibration import count_device as counting
+from sparsecal._calibration.bins import LAYOUTS, new_table
 from sparsecal._calibration.count_cuda import SOURCE, CudaCount, compile_cubin, macros
-from sparsecal._calibration.tally import LAYOUTS, new_table
 
 CPU = torch.device("cpu")
 needs_nvrtc = pytest.mark.skipif(

@@ -19,7 +19,7 @@ from numba.core import event
 from torch import nn
 
 import sparsecal
-from sparsecal._calibration.tally import new_table
+from sparsecal._calibration.bins import new_table
 from sparsecal._jit import compiling as jit
 from sparsecal._jit import threads
 from sparsecal._jit.compiling import kernel
@@ -153,7 +153,7 @@ def test_ctrl_c_at_any_moment_neither_loses_nor_doubles_a_count():
                         work(calibrator)
                 signal.setitimer(signal.ITIMER_REAL, 0)
                 work(calibrator)
-                records = calibrator._stream.recorder.committed().records
+                records = calibrator._stream.observer.snapshot().records
                 for record, most, least in zip(records, begun, ended, strict=True):
                     assert record.seen.count / x.numel() in (least, most)
                     assert record.seen.threshold(0.5) == expected[record.layer.name]

@@ -289,8 +289,9 @@ def test_an_idle_rank_waits_for_another_to_replace_the_old_run(folder, old, as_r
     ("first", "second"), [((1, 2), (0, 1)), ((0, 1), (1, 2)), ((1, 2), (1, 2)), ((0, 2), (2, 3))]
 )
 def test_ranks_share_a_folder_only_with_their_own_job(as_rank, first, second):
-    with as_rank(*first, mlp()), pytest.raises(InputError, match="another run is writing"):
-        as_rank(*second, mlp(), overwrite=True)
+    model = mlp()
+    with as_rank(*first, model), pytest.raises(InputError, match="another run is writing"):
+        as_rank(*second, model, overwrite=True)
 
 
 def test_damaged_side_files_are_warnings(folder, old):
