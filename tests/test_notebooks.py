@@ -48,6 +48,7 @@ def count_pictures(notebook):
 def test_a_notebook_runs_in_a_real_kernel(path, tiny_model, tmp_path, monkeypatch):
     ignored = shutil.ignore_patterns("runs")
     shutil.copytree(ROOT / "calibration_data", tmp_path / "calibration_data", ignore=ignored)
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     (tmp_path / "notebooks").mkdir()
     monkeypatch.chdir(tmp_path / "notebooks")
     monkeypatch.setenv("SPARSECAL_NOTEBOOK_SMALL", "1")

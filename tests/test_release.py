@@ -10,6 +10,7 @@ from functools import reduce
 from importlib.metadata import version
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 import typer
@@ -216,6 +217,19 @@ def test_a_run_and_a_calibrator_state_of_version_3_open():
     with sparsecal.Calibrator(tiny("llama", num_hidden_layers=1), 0.15, recent=2) as calibrator:
         calibrator.load_state_dict(torch.load(VERSION_3 / "calibrator_state.pt"))
     assert calibrator.result().thresholds() == stored
+
+
+def test_a_run_and_a_calibrator_state_of_version_4_open_with_their_channels():
+    folder = RELEASE.with_name("run_v4")
+    model = tiny("llama", num_hidden_layers=1)
+    with sparsecal.Calibrator(model, 0.15, recent=2, channels=True) as calibrator:
+        calibrator.load_state_dict(torch.load(folder / "calibrator_state.pt"))
+    run = sparsecal.load(folder / "run")
+    assert run.history()["sparsity"].between(0.14, 0.16).all()
+    channels = pd.read_csv(folder / "channels_of_lm_head.csv", index_col="channel")
+    for result in (run, calibrator.result()):
+        assert result.thresholds() == json.loads((folder / "run" / "thresholds.json").read_text())
+        pd.testing.assert_frame_equal(result.channels("lm_head"), channels)
 
 
 @pytest.mark.parametrize("name", ["plain", "int4+4"])

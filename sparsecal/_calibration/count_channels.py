@@ -17,6 +17,7 @@ from sparsecal._run.channels import FINITE, MAX, NONZERO, SUM_OF_SQUARES
 _NO_GROUPS = np.empty(0, np.int64)
 _BITS_OF = {torch.float32: np.empty(0, np.uint32), torch.bfloat16: np.empty(0, np.uint16)}
 _VALUES_FOR_A_THREAD = 20_000  # fewer values are not worth starting another thread for
+_ROWS_AT_ONCE = 4
 _LONGEST_RUN = 1 << 30  # rows, so that a 32-bit counter cannot overflow
 
 
@@ -28,21 +29,37 @@ def add_channels_on_cpu(x: Tensor, group: Tensor | None, table: np.ndarray) -> N
 
 
 @helper
-def _add_run(bits: np.ndarray, start: int, stop: int, table: np.ndarray) -> None:
-    """Add the channels from `start` to `stop` of some rows that all belong to one layer."""
-    largest, nonzero, nonfinite = np.zeros((3, stop - start), np.uint32)
-    squares = table[SUM_OF_SQUARES, start:stop]
+def _add_rows(
+    bits: np.ndarray, first: int, rows: int, start: int, counters: np.ndarray, squares: np.ndarray
+) -> None:
+    """Add a few rows from `first` on. Each channel's sums are loaded and stored once for all."""
+    largest, nonzero, nonfinite = counters[0], counters[1], counters[2]
     to_fp32 = np.uint32(32 - 8 * bits.itemsize)  # bf16 is the upper half of fp32
-    for row in range(len(bits)):
-        values = bits[row, start:stop]
-        for i in range(len(values)):
-            magnitude = np.uint32(np.uint32(values[i] << to_fp32) & np.uint32(0x7FFFFFFF))
+    values, width = bits.ravel()[first * bits.shape[1] + start :], np.uint64(bits.shape[1])
+    for i in range(len(squares)):
+        peak, nonzeros, nonfinites, total = largest[i], nonzero[i], nonfinite[i], squares[i]
+        for row in range(rows):
+            value = values[np.uint64(row) * width + np.uint64(i)]
+            magnitude = np.uint32(np.uint32(value << to_fp32) & np.uint32(0x7FFFFFFF))
             is_nonfinite = magnitude >= np.uint32(0x7F800000)
             magnitude = np.uint32(0) if is_nonfinite else magnitude
-            largest[i] = max(largest[i], magnitude)  # positive floats sort like their bits
-            nonzero[i] += np.uint32(magnitude != 0)
-            nonfinite[i] += np.uint32(is_nonfinite)
-            squares[i] += np.float64(np.uint32(magnitude).view(np.float32)) ** 2
+            peak = max(peak, magnitude)  # positive floats sort like their bits
+            nonzeros = np.uint32(nonzeros + np.uint32(magnitude != 0))
+            nonfinites = np.uint32(nonfinites + np.uint32(is_nonfinite))
+            total += np.float64(np.uint32(magnitude).view(np.float32)) ** 2
+        largest[i], nonzero[i], nonfinite[i], squares[i] = peak, nonzeros, nonfinites, total
+
+
+@helper
+def _add_run(bits: np.ndarray, start: int, stop: int, table: np.ndarray) -> None:
+    """Add the channels from `start` to `stop` of some rows that all belong to one layer."""
+    counters = np.zeros((3, stop - start), np.uint32)
+    squares, whole = table[SUM_OF_SQUARES, start:stop], len(bits) - len(bits) % _ROWS_AT_ONCE
+    for first in range(0, whole, _ROWS_AT_ONCE):
+        _add_rows(bits, first, _ROWS_AT_ONCE, start, counters, squares)
+    for first in range(whole, len(bits)):
+        _add_rows(bits, first, 1, start, counters, squares)
+    largest, nonzero, nonfinite = counters
     for i in range(stop - start):
         table[MAX, start + i] = max(table[MAX, start + i], np.uint32(largest[i]).view(np.float32))
         table[NONZERO, start + i] += nonzero[i]
