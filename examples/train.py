@@ -2,7 +2,7 @@
 
 This script knows nothing of sparsecal. To calibrate its model as it trains, run
 
-    sparsecal run --sparsity 0.5 -o runs/b examples/train.py --steps 100
+    sparsecal run --sparsity 0.5 -o runs/b examples/train.py --steps 500
 """
 
 import argparse

@@ -67,7 +67,7 @@ def parse_size(size: float | str, what: str) -> int:
     if isinstance(size, str) and parts and parts[2] in _SIZE_UNITS:
         value = float(parts[1]) * _SIZE_UNITS[parts[2]]
     if not 1 <= value < math.inf:
-        raise InputError(f"{what} must be a size like 500MB or 8GiB, not {size!r}")
+        raise InputError(f"{what} must be a size such as 8GB or 512MiB, not {size!r}")
     return int(value)
 
 
