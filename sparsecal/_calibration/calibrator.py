@@ -271,6 +271,10 @@ class Calibrator:
         """
         stored, blocks = decode_state(state_dict)
         _check_same_layers(stored.records, self._snapshot().records)
+        if self._stream.settings.channels and not stored.settings.channels:
+            warn(
+                "the state has no statistics of channels, so those cover only the calls from now on"
+            )
         self._stream.restore(stored, blocks)
         self._attachment.forget_steps()
 

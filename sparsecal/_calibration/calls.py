@@ -1,7 +1,7 @@
 """Decides which forward calls a Calibrator counts. docs/training.md states the rule for users.
 
-A Calibrator counts each forward call that the user's loop makes on real data, once, as the model
-would compute it in eval mode. Under a trainer's callback, the loop is the trainer's training steps.
+A Calibrator counts each forward call that the user's loop makes on real data, once, and without
+its dropout. Under a trainer's callback, the loop is the trainer's training steps.
 """
 
 import os
@@ -15,16 +15,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from sparsecal._calibration.dropout import has_dropout, repeat_in_eval_mode
+from sparsecal._calibration.dropout import dropout_rates, repeat_in_eval_mode
 from sparsecal._model.modes import in_func_transform, is_being_traced, own_caller, own_calls
 from sparsecal._model.tokens import in_backward
-from sparsecal._model.transformers import is_transformers_model
+from sparsecal._model.transformers import is_transformers_model, parameter_names
 from sparsecal._model.wrappers import is_under_fsdp, unwrap
 
 _ALWAYS_REPEATED = 32  # the first calls with dropout, so that a short loop has enough data
-# After those, one call in so many is repeated. The numbers are odd, so that a loop which alternates
-# between two kinds of batch has both counted.
-_STRIDES = (7, 3, 1)
+_SAMPLED_FRACTION = 0.15  # of the later ones. It leaves no gap of more than eight calls.
+_FEWEST_IN_WINDOW = 16  # A short `recent` window gets a larger fraction, to hold this many calls.
+# Multiples of this number spread evenly modulo 1, also along every n-th of them. So the sample
+# covers each batch of a loop that repeats its batches, and draws no random number.
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 @dataclass
@@ -42,11 +44,14 @@ class Entry:
 
     depth: int  # in the tree of modules
     is_whole_call: bool  # a call of it is a step, and not a part of one
-    dropouts: Sequence[nn.Module] = ()  # the modules in it that drop values in training mode
+    dropouts: Sequence[tuple[nn.Module, str | None]] = ()  # its modules, and the name of each rate
     calls_with_dropout: int = 0
 
     def has_dropout_on(self) -> bool:
-        return any(module.training for module in self.dropouts)
+        return any(
+            module.training and (rate is None or getattr(module, rate) > 0)
+            for module, rate in self.dropouts
+        )
 
 
 class Call(NamedTuple):
@@ -56,7 +61,8 @@ class Call(NamedTuple):
     is_whole: bool
     has_gradients: bool  # as it began. Reentrant checkpointing turns them off further in
     is_wanted: bool
-    is_repeated: bool = False  # it has dropout on, and repeats in eval mode stand for it
+    has_dropout: bool
+    is_replaced: bool = False  # a sample of repeats in eval mode is counted in its place
 
 
 class CallFilter:
@@ -69,14 +75,16 @@ class CallFilter:
     def __init__(self, model: nn.Module, switches: Switches) -> None:
         self._model, self._switches = model, switches
         self._thread = threading.local()
-        self._pid = os.getpid()
+        self._pid, self._takes_mask = os.getpid(), "attention_mask" in parameter_names(model)
         self._has_trained = self._was_traced = self._has_failed_to_repeat = False
 
     def read_model(self, entries: Mapping[nn.Module, Entry]) -> None:
         """Note the modules that have dropout, and the parts that are not trained."""
-        dropouts = set(filter(has_dropout, self._model.modules()))
-        for module, entry in entries.items() if dropouts else ():
-            entry.dropouts = list(dropouts.intersection(module.modules()))
+        rates = {
+            module: names for module in self._model.modules() if (names := dropout_rates(module))
+        }
+        for module, entry in entries.items() if rates else ():
+            entry.dropouts = [(m, rate) for m in module.modules() for rate in rates.get(m, ())]
         self._root = entries[self._model]
         # A frozen backbone or a teacher may run without gradients inside a training step.
         parts = () if is_transformers_model(unwrap(self._model)) else self._model.children()
@@ -105,8 +113,11 @@ class CallFilter:
     def is_in_repeat(self) -> bool:
         return own_caller() is self
 
-    def has_dropout_on(self) -> bool:
-        return bool(self._root.dropouts) and not self.is_in_repeat() and self._root.has_dropout_on()
+    def call_around(self) -> Call:
+        """Return the outermost call. A layer that is called by itself is a call of its own."""
+        return self.call or Call(
+            -1, False, torch.is_grad_enabled(), True, self._root.has_dropout_on()
+        )
 
     def begin(self, entry: Entry, module: nn.Module) -> bool:
         """Note that a module is being called, and return whether that is an outermost call."""
@@ -119,9 +130,8 @@ class CallFilter:
         if in_backward() or (call is not None and call.depth < entry.depth):
             return False
         is_wanted = self._wants_call(module)
-        self._thread.call = Call(
-            entry.depth, entry.is_whole_call, torch.is_grad_enabled(), is_wanted
-        )
+        flags = entry.is_whole_call, torch.is_grad_enabled(), is_wanted, entry.has_dropout_on()
+        self._thread.call = Call(entry.depth, *flags)
         return True
 
     def is_outermost(self, entry: Entry) -> bool:
@@ -142,26 +152,41 @@ class CallFilter:
         return torch.is_grad_enabled() and (self._model.training or not self._has_trained)
 
     def repeat_without_dropout(self, entry: Entry, module: nn.Module, *arguments: Any) -> None:
-        """Count a repeat of the call that has just begun in its place, or skip the call.
+        """Count a repeat of the new call in its place, or leave the call out of the sample.
 
-        If it cannot be repeated, it is counted as it is, and `has_dropout_on` then tells.
+        Once a loop has had dropout, its calls in eval mode are sampled too, or each of them would
+        weigh as much as several training calls. A call that cannot be repeated is counted as it is.
         """
         call = self.call
-        if not (call and call.is_wanted and self.is_on()):
+        if not (call and call.is_wanted and self.is_on()) or self._has_failed_to_repeat:
             return
-        if self._has_failed_to_repeat or not _can_repeat(module):
+        if call.has_dropout and not _can_repeat(module):
             return
-        calls, entry.calls_with_dropout = entry.calls_with_dropout, entry.calls_with_dropout + 1
+        number, entry.calls_with_dropout = entry.calls_with_dropout, entry.calls_with_dropout + 1
         window = self._switches.recent
-        stride = next(n for n in _STRIDES if n == 1 or window is None or 8 * n <= window)
-        if calls < _ALWAYS_REPEATED or calls % stride == 0:
+        fraction = max(_SAMPLED_FRACTION, _FEWEST_IN_WINDOW / window) if window else 1
+        is_sampled = number < _ALWAYS_REPEATED or number * _GOLDEN_RATIO % 1 < fraction
+        if is_sampled and call.has_dropout:
             # The real call comes next, and raises any error that is the user's to see.
             is_done = False
             with suppress(Exception), own_calls(self):
+                self._thread.call = call._replace(has_dropout=False)
                 repeat_in_eval_mode(module, *arguments)
                 is_done = True
             self._has_failed_to_repeat = not is_done
-        self._thread.call = call._replace(is_repeated=not self._has_failed_to_repeat)
+        is_replaced = (call.has_dropout or not is_sampled) and not self._has_failed_to_repeat
+        self._thread.call = call._replace(is_replaced=is_replaced)
+
+    def has_unseen_mask(self) -> bool:
+        """Say whether the model got a mask through `model.forward(...)`, which skips hooks."""
+        if not self._takes_mask or torch.compiler.is_compiling():
+            return False
+        frames = (frame for frame, _ in traceback.walk_stack(None))
+        arguments = (frame.f_locals for frame in frames if frame.f_code.co_name == "forward")
+        return any(
+            names.get("self") is self._model and names.get("attention_mask") is not None
+            for names in arguments
+        )
 
 
 def _can_repeat(module: nn.Module) -> bool:

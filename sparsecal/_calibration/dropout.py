@@ -5,38 +5,53 @@ layer too. No correction of the counts can undo this, so the call is made once m
 """
 
 import copy
+import inspect
 import random
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
-from torch.utils._pytree import tree_map
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
 
 from sparsecal._model.sites import device_of
 
-_LARGEST_STATE = 1 << 16  # values. A larger tensor is taken for a weight or a constant
+_GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 
 
-def has_dropout(module: nn.Module) -> bool:
-    """Say whether this module itself, apart from its children, drops values in training mode."""
+def dropout_rates(module: nn.Module) -> list[str | None]:
+    """Name the attributes that hold this module's own dropout rates. None is a rate in its code."""
     if isinstance(module, _DropoutNd):
-        return module.p > 0
-    rates = [rate for name, rate in vars(module).items() if "drop" in name and type(rate) is float]
-    if rates:
-        return max(rates) > 0
-    # Otherwise only its code tells, as in `F.dropout(x, 0.5, self.training)`.
-    names = getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
-    return "training" in names and any("dropout" in n and not hasattr(module, n) for n in names)
+        return ["p"]
+    rates = [name for name, rate in vars(module).items() if "drop" in name and type(rate) is float]
+    # A method such as `F.dropout(x, 0.5, self.training)` reads no rate, and no dropout module.
+    has_fixed_rate = any(
+        not any(name in rates and "path" not in name for name in names)
+        and any("dropout" in name and not hasattr(module, name) for name in names)
+        for names in _names_in_training_code(type(module))  # type: ignore[arg-type]
+    )
+    return [None] if has_fixed_rate else list(rates)
+
+
+@cache
+def _names_in_training_code(module_class: type) -> list[tuple[str, ...]]:
+    """List the names that each method uses, for the methods that read `self.training`."""
+    members = (member for base in module_class.__mro__ for member in vars(base).values())
+    methods = map(inspect.unwrap, filter(inspect.isfunction, members))
+    names = (method.__code__.co_names for method in methods if inspect.isfunction(method))
+    return [used for used in names if "training" in used]
 
 
 def repeat_in_eval_mode(module: nn.Module, args: Any, kwargs: Any) -> None:
-    """Run the module's `forward` with no dropout and no gradients, and leave no trace of that."""
+    """Run the module's `forward` with no dropout and no gradients, and then restore its state."""
     device = device_of(module)
-    with torch.no_grad(), _random_state_kept(device), _in_eval_mode_with_copied_state(module):
+    with torch.no_grad(), _random_state_kept(device), _in_eval_mode_with_state_kept(module):
         args, kwargs = tree_map(_copy_of_argument, (args, kwargs))
         # Autocast would keep this call's cast weights, which have no gradients, for the real call.
         was_caching = torch.is_autocast_cache_enabled()
@@ -48,7 +63,7 @@ def repeat_in_eval_mode(module: nn.Module, args: Any, kwargs: Any) -> None:
 
 
 def _copy_of_argument(value: Any) -> Any:
-    """A forward call may write into its arguments, as it does into a KV cache."""
+    """Copy an argument, since a forward call may write into it, as it does into a KV cache."""
     if isinstance(value, Tensor):
         return value.clone()
     return value if isinstance(value, nn.Module) else copy.deepcopy(value)
@@ -67,23 +82,63 @@ def _random_state_kept(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def _in_eval_mode_with_copied_state(model: nn.Module) -> Iterator[None]:
-    """Give each module copies of its attributes, since a forward call may keep state in those."""
-    originals = {module: dict(vars(module)) for module in model.modules()}
+def _in_eval_mode_with_state_kept(model: nn.Module) -> Iterator[None]:
+    """Undo whatever a forward call does to the modules' attributes, as MoCo does to its queue."""
+    originals, writes = {module: dict(vars(module)) for module in model.modules()}, _WriteLog()
     try:
         for module, attributes in originals.items():
-            vars(module).update(_copy_of_state(attributes), training=False)
-        yield
+            state = {name: value for name, value in attributes.items() if "_hooks" not in name}
+            vars(module).update(_copy_of_state(state, writes), training=False)
+        with writes:
+            yield
     finally:
+        writes.undo()
         for module, attributes in originals.items():
             for name in vars(module).keys() - attributes.keys():
                 del vars(module)[name]
             vars(module).update(attributes)
 
 
-def _copy_of_state(value: Any) -> Any:
-    if type(value) is dict:
-        return {key: _copy_of_state(item) for key, item in value.items()}
-    if type(value) is Tensor and value.numel() <= _LARGEST_STATE:
-        return value.clone()
-    return value.copy() if type(value) in (list, set) else value
+def _copy_of_state(value: Any, writes: "_WriteLog") -> Any:
+    """Copy containers and random generators. Tensors may be large, so they are only watched."""
+    if isinstance(value, Tensor):
+        writes.watch(value)
+    elif isinstance(value, _GENERATORS):
+        return copy.deepcopy(value)
+    elif isinstance(value, dict | list | deque | set | np.ndarray):
+        value = copy.copy(value)
+        if isinstance(value, dict | list | deque):
+            for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+                value[key] = _copy_of_state(item, writes)
+    return value
+
+
+class _WriteLog(TorchDispatchMode):
+    """Saves the old values whenever an operator writes into the memory of a watched tensor."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._watched: list[tuple[Tensor, Tensor]] = []  # each tensor, and an alias of its data
+        self._storages: set[int] = set()
+        self._overwritten: list[tuple[Tensor, Tensor]] = []
+
+    def watch(self, tensor: Tensor) -> None:
+        if tensor.layout is torch.strided:
+            self._watched.append((tensor, tensor.data))
+            self._storages.add(tensor.untyped_storage()._cdata)
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for index, parameter in enumerate(op._schema.arguments if op._schema.is_mutable else ()):
+            if parameter.is_write:
+                value = args[index] if index < len(args) else kwargs.get(parameter.name)
+                for tensor in tree_leaves(value):
+                    if tensor is not None and tensor.untyped_storage()._cdata in self._storages:
+                        self._overwritten.append((tensor, tensor.clone()))
+        return op(*args, **kwargs or {})
+
+    def undo(self) -> None:
+        for tensor, old_values in reversed(self._overwritten):
+            tensor.data.copy_(old_values)
+        for tensor, data in self._watched:
+            if tensor.untyped_storage()._cdata != data.untyped_storage()._cdata:
+                tensor.data = data  # The call has assigned to `.data`.

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
-from sparsecal._calibration.calls import Call, CallFilter, Entry, Switches
+from sparsecal._calibration.calls import CallFilter, Entry, Switches
 from sparsecal._calibration.observer import Slot
 from sparsecal._calibration.operators import TensorCallback, TraceTimeCallback
 from sparsecal._calibration.stream import LoopStream
@@ -45,9 +45,11 @@ class _LoopCounter(Visitor):
     def before(self, x: Tensor, rows: Rows) -> Tensor:
         # The inputs of fused experts do not come through `before_layer`.
         if rows.expert is None or self._calls.wants_input(self._layer):
-            call = self._calls.call or Call(0, False, torch.is_grad_enabled(), is_wanted=True)
-            flags = rows.unmatched, call.is_whole, call.has_gradients, call.is_repeated
-            self._count(x, row_groups(rows), *flags)
+            call, unmatched = self._calls.call_around(), rows.unmatched
+            if call.depth and rows.real is None:
+                unmatched |= self._calls.has_unseen_mask()
+            flags = call.is_whole, call.has_gradients, call.has_dropout, call.is_replaced
+            self._count(x, row_groups(rows), unmatched, *flags)
         return x
 
 
@@ -142,7 +144,10 @@ class LoopHooks:
             self.tokens.enter(module, args, kwargs)
         # `hold` would take the repeat's zeros for those of training.
         may_repeat = is_outermost and not torch.compiler.is_compiling()
-        if may_repeat and entry.has_dropout_on() and not self._has_masks():
+        has_dropout = may_repeat and (
+            entry.calls_with_dropout or self._calls.call_around().has_dropout
+        )
+        if has_dropout and not self._has_masks():
             self._calls.repeat_without_dropout(entry, module, args, kwargs)
 
     def _after_success(self, entry: Entry, *_: Any) -> None:
@@ -170,15 +175,16 @@ class LoopHooks:
         unmatched: bool,
         is_in_whole_call: bool,
         has_gradients: bool,
-        is_repeated: bool,
+        has_dropout: bool,
+        is_replaced: bool,
     ) -> None:
         if not self._calls.is_on():
             return
         if not self._calls.is_in_repeat():
             self._follow_step(slot, x.numel(), is_in_whole_call, has_gradients)
-        if not is_repeated:
+        if not is_replaced:
             self._stream.observer.update(slot, x, group, unmatched)
-            if self._calls.has_dropout_on():
+            if has_dropout:
                 self._stream.note_in_recipe("dropout")
 
     def _follow_step(self, slot: Slot, values: int, is_whole: bool, has_gradients: bool) -> None:

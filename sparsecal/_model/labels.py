@@ -1,5 +1,6 @@
 """Finds a batch's labels, and the tokens of it that generation would decode."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,8 +11,10 @@ from sparsecal._errors import InputError
 from sparsecal._model.batches import Batch, arguments_of, input_ids_of
 from sparsecal._model.scopes import IGNORED_LABEL
 from sparsecal._model.tokens import Tokens
-from sparsecal._model.transformers import is_transformers_model
+from sparsecal._model.transformers import is_transformers_model, parameter_names
 from sparsecal._model.wrappers import unwrap
+
+_LABEL_NAME = re.compile(r"^(\w+_)?(labels?|targets?|tgt|y|yb)(_ids)?$")
 
 
 class Labels(NamedTuple):
@@ -26,7 +29,7 @@ def find_labels(model: nn.Module, batch: Batch, shape: Sequence[int]) -> Labels 
     """Return a batch's labels for tokens of this shape, and how they line up with its token ids.
 
     They are its `labels`. For a model from outside transformers, they may also be any other tensor
-    that repeats the token ids, under any name or in a tuple.
+    that repeats the token ids, or that the model takes under a name such as `targets`.
     """
     if isinstance(batch, Tensor):
         return None
@@ -35,15 +38,17 @@ def find_labels(model: nn.Module, batch: Batch, shape: Sequence[int]) -> Labels 
     if ids is not None and not is_transformers_model(unwrap(model)):
         key_of_ids = next(key for key in items if items[key] is ids)
         keys += [key for key in items if key != key_of_ids]
+    names_by_position: dict[Any, str] = dict(enumerate(parameter_names(unwrap(model))))
     for key in keys:
         values = items.get(key)
         if not isinstance(values, Tensor) or values.shape != tuple(shape):
             continue
         are_next_tokens = None
+        is_named = bool(_LABEL_NAME.search(str(names_by_position.get(key, key))))
         if ids is not None and ids.shape == values.shape and not values.is_floating_point():
             values = values.long().where(values >= 0, IGNORED_LABEL)  # nanoGPT ignores -1
             are_next_tokens = _are_next_tokens(values, ids, is_named=key == "labels")
-        if key == "labels" or are_next_tokens is not None:
+        if is_named or are_next_tokens is not None:
             reach_model = isinstance(key, str) or key < len(arguments_of(model, batch)[0])
             return Labels(values, are_next_tokens, reach_model)
     return None

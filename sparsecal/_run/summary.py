@@ -70,7 +70,7 @@ def drift_in_words(run: Run) -> str:
     return (
         "the activations have drifted, so many layers now miss their sparsity: on the last forward "
         f"calls the model's is {settings.drifted_to:.3f}, and not {run.achieved_sparsity:.3f}. For "
-        f"thresholds that follow the model more closely, {cure}"
+        f"thresholds that follow the model more closely, {cure} (for a script, --recent N)"
     )
 
 
@@ -99,7 +99,8 @@ def concerns(run: Run) -> Iterator[Concern]:
     if settings.recipe.mixed_passes:
         yield Concern(
             "training and evaluation passes were pooled: to count the training alone, run "
-            "validation inside `with calibrator.paused():`, or use a trainer's callback",
+            "validation inside a Calibrator's `with calibrator.paused():`, or use a trainer's "
+            "callback",
             True,
         )
     if settings.recipe.dropout:

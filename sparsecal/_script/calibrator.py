@@ -1,11 +1,14 @@
 """The Calibrator that one of a script's models gets."""
 
+import hashlib
 import os
 from pathlib import Path
 
 from torch import nn
 
 from sparsecal._calibration.calibrator import Calibrator
+from sparsecal._model.fingerprint import fingerprint
+from sparsecal._model.sites import find_sites
 from sparsecal._model.wrappers import unwrap
 from sparsecal._run.layers import target_from_json
 from sparsecal._script.job import Job
@@ -13,7 +16,11 @@ from sparsecal._script.job import Job
 
 class ScriptCalibrator(Calibrator):
     def __init__(self, model: nn.Module, job: Job) -> None:
-        folder = job.claim_folder(type(unwrap(model)).__name__, self._rank_and_size()[0])
+        # The ranks' copies of one model have the same layers, and start with the same weights.
+        sites = find_sites(model)
+        identity = repr(([site.layers for site in sites], fingerprint(sites)))
+        digest, rank = hashlib.sha256(identity.encode()).hexdigest(), self._rank_and_size()[0]
+        folder = job.claim_folder(type(unwrap(model)).__name__, digest, rank)
         options = dict(job.options)
         options["sparsity"] = target_from_json(options["sparsity"])
         super().__init__(model, output=folder, **options)
@@ -33,4 +40,5 @@ class ScriptCalibrator(Calibrator):
         return is_watching
 
     def finish(self) -> None:
+        self._attachment.end_step()
         self._attachment.close()

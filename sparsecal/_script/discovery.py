@@ -7,7 +7,11 @@ import gc
 import logging
 import sys
 import threading
-from collections import defaultdict
+import traceback
+from collections import OrderedDict, defaultdict
+from collections.abc import Hashable
+from contextlib import ExitStack
+from itertools import product
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
@@ -36,9 +40,23 @@ class ModelFinder:
         self._module_class = sys.modules["torch.nn.modules.module"].Module
         self._call_impl = self._module_class._call_impl
         self._module_class._call_impl = self
+        # `torch.compile` must not take `__get__` for a function of the script's, and compile it.
+        frames = sys.modules["torch._C"]._dynamo.eval_frame
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        frames.set_code_exec_strategy(ModelFinder.__get__.__code__, skip)
 
     def __get__(self, module: "nn.Module | None", owner: Any = None) -> Any:
-        if module is not None and module not in self._seen:
+        # `torch.compile` first looks `_call_impl` up in plain Python, and then traces the lookup.
+        # torch cannot list the layers of a module that has no hash, such as a dataclass.
+        is_traced = (
+            "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
+        )
+        if (
+            not is_traced
+            and isinstance(module, Hashable)
+            and module is not None
+            and module not in self._seen
+        ):
             with self._lock:
                 self._meet(module)
         return self._call_impl.__get__(module, owner)
@@ -55,6 +73,9 @@ class ModelFinder:
 
         # Such a call would not be counted, so the model waits for its next one.
         if is_being_traced() or own_caller() is not None or _has_lazy_weights(module):
+            return
+        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+        if "torch.jit._recursive" in callers:  # It reads all of a module's attributes.
             return
         model = module
         try:
@@ -83,7 +104,32 @@ class ModelFinder:
             return
         if len(self._calibrators) == MOST_MODELS:
             raise InputError(f"a process gets at most {MOST_MODELS} runs")
+        if not self._calibrators:
+            _hide_hooks_from_torchscript()
         self._calibrators.append(ScriptCalibrator(model, self._job))
+
+
+def _hide_hooks_from_torchscript() -> None:
+    """Let the script call `torch.jit.script`, which would try to compile a Calibrator's hooks."""
+    from torch.jit import _recursive
+
+    from sparsecal._model.visitor import Hook, inert
+
+    create_script_module = _recursive.create_script_module
+
+    def without_hooks(model: "nn.Module", *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as restore:
+            for module, name in product(model.modules(), ("_forward_pre_hooks", "_forward_hooks")):
+                hooks = vars(module).get(name, {})
+                restore.callback(vars(module).update, {name: hooks} if hooks else {})
+                if hooks:
+                    others = ((k, h) for k, h in hooks.items() if not isinstance(h, Hook))
+                    vars(module)[name] = OrderedDict(
+                        item for item in others if item[1] is not inert
+                    )
+            return create_script_module(model, *args, **kwargs)
+
+    _recursive.create_script_module = without_hooks  # type: ignore[assignment]
 
 
 def _has_lazy_weights(module: "nn.Module") -> bool:
@@ -100,7 +146,7 @@ def _whole_model(part: "nn.Module", module_class: type) -> "nn.Module":
     gc.collect()  # A model that was dropped could still look like a parent.
     parents = defaultdict(list)
     for candidate in gc.get_objects():
-        if issubclass(type(candidate), module_class):
+        if issubclass(type(candidate), module_class) and candidate.__hash__ is not None:
             for child in vars(candidate).get("_modules", {}).values():
                 parents[id(child)].append(candidate)
     ancestors, waiting = {}, [part]

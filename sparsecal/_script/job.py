@@ -5,7 +5,8 @@ import os
 import subprocess
 import sys
 import tempfile
-from itertools import count
+from contextlib import suppress
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -20,7 +21,7 @@ class Job(NamedTuple):
     script: str
     output: str
     options: dict[str, Any]  # for each Calibrator
-    claims: str  # a temporary folder, with an empty file for each run and rank
+    claims: str  # a temporary folder, where the processes list their models
     started: float  # by the file system's clock
 
     @classmethod
@@ -29,38 +30,62 @@ class Job(NamedTuple):
         job = stored and cls(*json.loads(stored))
         return job if job and Path(job.claims).is_dir() else None  # or the job has ended
 
-    def claim_folder(self, class_name: str, rank: int) -> Path:
-        """Return `output` for a rank's first model, and a folder inside it for each later one."""
-        numbered = (f"{class_name}-{number}" for number in count(2))
-        name = ""
-        while not self._create(f"{rank}.{name}"):
-            name = next(numbered) if name else class_name
+    def claim_folder(self, class_name: str, identity: str, rank: int) -> Path:
+        """Return `output` for the job's first model, and a folder inside it for each later one.
+
+        Models of different ranks share a folder if they have the same `identity`.
+        """
+        from filelock import FileLock
+
+        with FileLock(Path(self.claims, "models.lock")):
+            models = self._models()  # each folder's name, with its identity and its ranks
+            shared = (
+                name
+                for name, (known, ranks) in models.items()
+                if known == identity and rank not in ranks
+            )
+            names = chain(["", class_name], (f"{class_name}-{number}" for number in count(2)))
+            name = next(chain(shared, (name for name in names if name not in models)))
+            models.setdefault(name, [identity, []])[1].append(rank)
+            Path(self.claims, "models.tmp").write_text(json.dumps(models))
+            Path(self.claims, "models.tmp").replace(Path(self.claims, "models.json"))
         return Path(self.output, name)
 
-    def _create(self, claim: str) -> bool:
-        try:
-            Path(self.claims, claim).touch(exist_ok=False)
-        except FileExistsError:
-            return False
-        return True
+    def _models(self) -> dict[str, Any]:
+        path = Path(self.claims, "models.json")
+        return json.loads(path.read_text()) if path.exists() else {}
 
     def claimed_folders(self) -> list[Path]:
         """List the folders of all processes' models, in the order of their first calls."""
-        claims = sorted(Path(self.claims).glob("[0-9]*"), key=lambda path: path.stat().st_mtime_ns)
-        names = dict.fromkeys(["", *(claim.name.partition(".")[2] for claim in claims)])
-        return [Path(self.output, name) for name in names] if claims else []
+        return [Path(self.output, name) for name in self._models()]
 
     def become_reporter(self) -> bool:
-        """Return True in the job's first process alone, which prints the summary."""
-        return self._create("reporter")
+        """Return True in the first process of the node's first rank, which sums the runs up."""
+        with suppress(FileExistsError):
+            if os.environ.get("LOCAL_RANK", "0") == "0":
+                Path(self.claims, "reporter").touch(exist_ok=False)
+                return True
+        return False
+
+
+def _new_claims() -> Path:
+    """Make the job's temporary folder. The ranks that one torchrun has started share it."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return Path(tempfile.mkdtemp(prefix="sparsecal-"))
+    import psutil
+
+    launcher, restarts = psutil.Process().parent(), os.environ.get("TORCHELASTIC_RESTART_COUNT")
+    name = f"sparsecal-{launcher.pid}-{launcher.create_time()}-{restarts}"
+    (claims := Path(tempfile.gettempdir(), name)).mkdir(0o700, exist_ok=True)
+    return claims
 
 
 def start_script(
     command: list[str], output: Path, options: dict[str, Any], environment: dict[str, str]
 ) -> NoReturn:
     """Replace this process with a Python that runs the script, which is `command[0]`."""
-    claims = tempfile.mkdtemp(prefix="sparsecal-")
-    job = Job(command[0], str(output.absolute()), options, claims, Path(claims).stat().st_mtime)
+    claims = _new_claims()
+    job = Job(command[0], str(output.absolute()), options, str(claims), claims.stat().st_mtime)
     paths = filter(None, [str(_STARTUP), environment.get("PYTHONPATH")])
     environment = environment | {
         JOB_VARIABLE: json.dumps(job),

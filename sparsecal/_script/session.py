@@ -8,6 +8,7 @@ import sys
 import time
 import warnings
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -45,29 +46,38 @@ class Session:
                 self._finder.close()
             if self._reporter != os.getpid():
                 return
-            folders = self._job.claimed_folders()
-            shutil.rmtree(self._job.claims, ignore_errors=True)
-            if os.environ.get("RANK", "0") == "0":
-                with redirect_stdout(sys.__stderr__):
-                    _print_runs(self._job, folders)
+            try:
+                if os.environ.get("RANK", "0") == "0":
+                    with redirect_stdout(sys.__stderr__):
+                        _print_runs(self._job)
+            finally:
+                shutil.rmtree(self._job.claims, ignore_errors=True)
 
 
-def _print_runs(job: Job, folders: list[Path]) -> None:
-    if not folders:
+def _print_runs(job: Job) -> None:
+    if not job.claimed_folders():
         print(f"sparsecal: no model with a linear layer ran in {job.script}, so no run was written")
         return
     from sparsecal._cli.show import print_summary
     from sparsecal._run.files import STATE
-    from sparsecal._run.store import load_run
+    from sparsecal._run.store import load_run, read_state
+    from sparsecal._run.writer import save_run
 
     deadline = time.monotonic() + _WAIT_FOR_RANKS
-    for folder in folders:
-        while any(folder.glob(".writer-*.lock")) and time.monotonic() < deadline:
-            time.sleep(0.1)
+    while any(Path(job.output).rglob(".writer-*.lock")) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    for folder in job.claimed_folders():
         states = [*folder.glob(STATE), *folder.glob(f"rank-*/{STATE}")]
         if any(state.stat().st_mtime >= job.started for state in states):
+            run = load_run(folder)
+            if not run.settings.finished and all(
+                read_state(s.parent).settings.finished for s in states
+            ):
+                # Only some of the ranks ran this model, so none of them has pooled the run.
+                run = replace(run, settings=replace(run.settings, finished=True))
+                save_run(run, folder, overwrite=True)
             print()
-            print_summary(load_run(folder))
+            print_summary(run)
             print(f"\nsparsecal wrote {folder}")
         else:
             print(f"\nsparsecal: no whole forward call was counted, so {folder} was not written")

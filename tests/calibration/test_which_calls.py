@@ -1,5 +1,7 @@
 """Which forward calls a Calibrator counts, and how it follows a model that changes."""
 
+import collections
+import contextlib
 import copy
 import gc
 import random
@@ -142,7 +144,76 @@ def test_repeating_a_call_without_dropout_changes_nothing_in_the_training():
 
     (calibrator, watched), (_, plain) = train(True), train(False)
     torch.testing.assert_close(watched, plain, rtol=0, atol=0)
-    assert calls_counted(calibrator.result(), "first") == 32 + 4  # and then one call in seven
+    assert calls_counted(calibrator.result(), "first") == 32 + 4  # and then about one call in seven
+
+
+class Momentum(nn.Module):
+    """Changes its state in each of the ways that MoCo and its relatives do."""
+
+    def __init__(self):
+        super().__init__()
+        self.online, self.target = Noisy("module"), mlp().requires_grad_(False)
+        self.register_buffer("queue", torch.zeros(1 << 17))
+        self.generator, self.history = torch.Generator().manual_seed(0), collections.deque()
+
+    def forward(self, x):
+        self.target[0].weight.data = 0.9 * self.target[0].weight.data
+        self.target[2].weight.data.mul_(0.9)
+        torch._foreach_add_([self.queue[:4]], 1)
+        self.history.append(torch.rand((), generator=self.generator))
+        return self.online(x).sum() + self.target(x).sum()
+
+
+def test_a_repeat_leaves_weights_buffers_and_generators_as_they_were():
+    def train(is_calibrated):
+        model = Momentum()
+        with Calibrator(model) if is_calibrated else contextlib.nullcontext():
+            losses = [model(x) for x in batches(16)]
+        return losses, model.state_dict(), list(model.history)
+
+    torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("form", ["helper", "raised later"])
+def test_dropout_is_found_outside_forward_and_when_it_is_turned_on_later(form):
+    class Net(nn.Sequential):
+        drop_path = 0.0
+
+        @torch.autocast("cpu", enabled=False)
+        def forward(self, x):
+            return self[2](self.encode(x))
+
+        def encode(self, x):
+            return self[1](self[0](x))
+
+    class WithHelper(Net):
+        def encode(self, x):
+            return nn.functional.dropout(self[0](x), 0.5, self.training)
+
+    model = (WithHelper if form == "helper" else Net)(mlp()[0], nn.Dropout(0.0), mlp()[2])
+    with Calibrator(model) as calibrator:
+        model[1].p = 0.5 if form == "raised later" else 0.0
+        for x in batches(16):
+            model(x)
+    assert_same(calibrator.result(), calibrate(model, batches(16)))
+
+
+@pytest.mark.filterwarnings("ignore:training and evaluation", "ignore:two halves")
+@pytest.mark.parametrize("recent", [200, None])
+def test_the_sample_of_calls_covers_a_cycle_of_batches_and_validation_evenly(recent):
+    model = nn.Sequential(nn.Linear(16, 16), nn.Dropout(0.5), nn.Linear(16, 16))
+    with Calibrator(model, recent=recent) as calibrator:
+        for step in range(420):  # Each batch is one value, and the seventh is for validation.
+            model.train(step % 7 < 6)(torch.full((ROWS, 16), 1.0 + step % 7))
+    calls = calibrator.result().histogram("0")["count"] / (ROWS * 16)
+    assert len(calls) == 7 and (calls.between(1, 8) if recent else calls == 60).all()
+
+
+def test_a_mask_that_no_hook_can_see_is_warned_of():
+    model, batch = tiny("bert"), padded([tokens()[0][0], tokens()[1][0, :5]])
+    with Calibrator(model.base_model) as calibrator:
+        model.base_model.forward(**batch)
+    assert any("padding was counted" in text for text in calibrator.result().warnings)
 
 
 def test_a_transformers_model_with_dropout_and_padding():

@@ -73,7 +73,7 @@ def test_the_script_cannot_tell_that_python_did_not_start_it(script, tmp_path, m
 
 def test_each_model_gets_a_whole_run_from_its_first_call(script):
     path = script("""
-        import copy, gc, sys, torch
+        import copy, dataclasses, sys, torch
         from support import mlp, padded, tiny, tokens
 
         def collate(rows):  # A model that runs in a worker is no model of the loop's.
@@ -91,6 +91,11 @@ def test_each_model_gets_a_whole_run_from_its_first_call(script):
             step = torch.compile(lambda x: late(x).sum(), backend="eager", fullgraph=True)
             for x in DATA:
                 step(x)
+            compiled = torch.compile(mlp(4), backend="eager", fullgraph=True)
+            for x in DATA:
+                compiled(x)
+            torch.jit.script(model), torch.jit.script(mlp()), torch.jit.trace(model, x)
+            dataclasses.dataclass(type("Loss", (torch.nn.MSELoss,), {}), init=False)()(x, x)
             sys.exit(7)
     """)
     done = run(*COMMAND, "-s", "*.2=0.1", "-s", "0.3", "--channels", "-o", "run", path)
@@ -99,12 +104,12 @@ def test_each_model_gets_a_whole_run_from_its_first_call(script):
     with pytest.warns(UserWarning, match="matches no"), Calibrator(t5, target) as expected:
         t5.generate(**padded([tokens()[0][0], tokens()[1][0, :5]]), max_new_tokens=3)
     assert_same(load("run"), expected.result())
-    for seed, name in enumerate(["Sequential", "Sequential-2", "Sequential-3"], 1):
+    for seed, name in enumerate(["Sequential", "Sequential-2", "Sequential-3", "Sequential-4"], 1):
         assert f"run/{name}\n" in done.stderr
         maxima = calibrate(mlp(seed), BATCHES).max_values()
         assert list(load(f"run/{name}").max_values().values()) == list(maxima.values())
         assert list(counts(load(f"run/{name}")).values()) == [120 * 16, 120 * 24]
-    assert done.stderr.count("sparsecal wrote") == 4 and len(load("run").channels("lm_head")) == 32
+    assert done.stderr.count("sparsecal wrote") == 5 and len(load("run").channels("lm_head")) == 32
 
 
 def test_a_script_with_no_model_says_so_and_keeps_the_old_run(script, tmp_path):
@@ -118,6 +123,7 @@ def test_a_script_with_no_model_says_so_and_keeps_the_old_run(script, tmp_path):
 
 def test_ranks_of_torchrun_pool_one_run_with_a_trainer_inside(script, tmp_path):
     path = script("""
+        import os
         from support import tiny, tokens
         from transformers import Trainer, TrainingArguments
 
@@ -125,6 +131,9 @@ def test_ranks_of_torchrun_pool_one_run_with_a_trainer_inside(script, tmp_path):
         options = {"per_device_train_batch_size": 2, "num_train_epochs": 1, "learning_rate": 0}
         arguments = TrainingArguments("out", use_cpu=True, save_strategy="no", **options)
         Trainer(tiny("llama"), arguments, train_dataset=rows).train()
+        # Each rank then scores a model of its own, and the two must not be pooled.
+        other = tiny("llama", seed=1 + int(os.environ["RANK"]))
+        other(tokens()[0])
     """)
     torchrun("-m", "sparsecal", "run", "--channels", path)
     (folder,) = tmp_path.glob("calibration_data/runs/*")
@@ -132,6 +141,11 @@ def test_ranks_of_torchrun_pool_one_run_with_a_trainer_inside(script, tmp_path):
     assert_close(load(folder), expected)
     pooled, alone = (result.channels("lm_head").values for result in (load(folder), expected))
     assert pooled == pytest.approx(alone, rel=1e-4)
+    others = [load(path) for path in folder.glob("LlamaForCausalLM*/thresholds.json")]
+    maxima = [calibrate(tiny("llama", seed=seed), tokens()[:1]).max_values() for seed in (1, 2)]
+    assert sorted(other.max_values()["lm_head"] for other in others) == pytest.approx(
+        sorted(values["lm_head"] for values in maxima)
+    )
 
 
 def test_the_processes_that_lightning_starts_are_calibrated_too(script, monkeypatch):

@@ -171,3 +171,10 @@ def test_decoding_says_dense_when_the_layers_get_too_many_tokens_for_a_kernel():
             llama.generate(tokens(1, size)[0], min_new_tokens=2, max_new_tokens=2)
             llama(tokens()[0])  # Scoring is no decoding.
             assert sparsecal.decoding(llama).path == path
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("batch", [(X, X.flip(1)), {"idx": X, "targets": X.flip(1)}])
+def test_targets_of_any_other_task_give_the_models_own_perplexity(batch):
+    dense, *_ = perplexities(model := GPT(), batch)
+    assert dense == pytest.approx(of_logits(model, X.flip(1)), rel=1e-5)
