@@ -302,7 +302,7 @@ def test_shards_replace_one_file_and_the_reverse(cli, source, tmp_path):
         assert (len(list(run.glob("hf/*.safetensors*"))) > 1) == sharded
         sparsecal.load_model(run / "hf")
     status, _, err = cli("export", run, "--format", "hf", "--overwrite", "--max-shard-size", "big")
-    assert status == 2 and "like 500MB" in err
+    assert status == 2 and "such as 8GB" in err
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
