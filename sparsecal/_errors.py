@@ -1,6 +1,5 @@
 """What sparsecal raises and warns, and asking about libraries without importing them."""
 
-import importlib
 import math
 import re
 import sys
@@ -10,6 +9,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+IGNORED_LABEL = -100  # transformers' label for a token that is not scored
 _SIZE_UNITS = {"": 1, "b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "tb": 1e12}
 _SIZE_UNITS |= {"kib": 2**10, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 
@@ -24,6 +24,11 @@ class SparsecalWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, SparsecalWarning, stacklevel=3)
+
+
+def one_line(error: BaseException) -> str:
+    """Return an error's message as one line of a length that fits into another message."""
+    return " ".join(str(error).split())[:400] or type(error).__name__
 
 
 def name_some(names: Iterable[str], most: int = 4) -> str:
@@ -41,7 +46,7 @@ def printable(text: str) -> str:
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or name the extra that brings it."""
     try:
-        return importlib.import_module(module)
+        return import_module(module)
     except ImportError as error:
         raise InputError(
             f"this needs {module}: install sparsecal with its [{extra}] extra"

@@ -1,8 +1,11 @@
 """One file of a folder or of a Hub repository, with the Hub's own reason if it cannot be had."""
 
+import re
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from sparsecal._errors import InputError
+from sparsecal._errors import InputError, one_line
 
 
 class HubError(InputError):
@@ -15,16 +18,22 @@ def may_be_id(name: object) -> bool:
     return len(parts) == 2 and not Path(parts[0]).exists()
 
 
-def hub_file(name: str, file: str, commit: str | None = None, offline: bool = False) -> Path | None:
-    """Its local path, or None if there is no such file or repository."""
+def hub_file(name: str, file: str, revision: str | None = None, **options: Any) -> Path | None:
+    """Return a file's local path, or None if there is no such file or repository.
+
+    The options are those of `hf_hub_download`.
+    """
     from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache  # slow to import
 
     if Path(name).is_dir():
         return Path(name, file) if Path(name, file).is_file() else None
     try:
-        if commit and (known := try_to_load_from_cache(name, file, revision=commit)):
+        is_commit = re.fullmatch("[0-9a-f]{40}", revision or "")  # whose files never change
+        if is_commit and (
+            known := try_to_load_from_cache(name, file, options.get("cache_dir"), revision)
+        ):
             return Path(known) if isinstance(known, str) else None  # or it is known to be missing
-        return Path(hf_hub_download(name, file, revision=commit, local_files_only=offline))
+        return Path(hf_hub_download(name, file, revision=revision, **options))
     except Exception as error:  # the client's own, its HTTP library's, or the disk's
         missing = errors.RemoteEntryNotFoundError, errors.RepositoryNotFoundError
         is_missing = isinstance(error, (*missing, errors.HFValidationError))
@@ -33,7 +42,14 @@ def hub_file(name: str, file: str, commit: str | None = None, offline: bool = Fa
         if is_missing and not isinstance(error, errors.GatedRepoError):
             return None
         has_cause = isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__
-        reason = " ".join(str(has_cause or error).split())[:400]
+        reason = one_line(has_cause or error)
         raise HubError(
             f"{name} is no folder here, and the Hub does not give it: {reason}"
         ) from error
+
+
+def optional_file(name: str, file: str, revision: str | None = None, **options: Any) -> Path | None:
+    """Return what `hub_file` does, or None if the Hub cannot be asked."""
+    with suppress(HubError):
+        return hub_file(name, file, revision, **options)
+    return None

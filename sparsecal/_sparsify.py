@@ -6,7 +6,7 @@ from typing import Any, Self
 from torch import nn
 
 from sparsecal._errors import InputError
-from sparsecal._hf.calls import cache_turned_on
+from sparsecal._hf.calls import turn_cache_on
 from sparsecal._masking.hold import Hold
 from sparsecal._masking.mask import KeepRule
 from sparsecal._masking.masks import (
@@ -45,7 +45,7 @@ class Sparsified:
             if kernels and attached:
                 from sparsecal._hf.kernels import Kernels
 
-                undo.enter_context(cache_turned_on(unwrap(model)))
+                undo.callback(turn_cache_on(unwrap(model)))
                 undo.callback((running := Kernels(attached)).remove)
                 running.turn_on()
             if self._hold:

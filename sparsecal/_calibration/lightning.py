@@ -8,6 +8,7 @@ from sparsecal._calibration import distributed
 from sparsecal._calibration.callback import Callback
 from sparsecal._calibration.state import State
 from sparsecal._errors import require, warn
+from sparsecal.hf import states_in_old_lightning_checkpoint
 
 # Lightning comes under two names, and each one's Trainer takes only its own kind of callback.
 _PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
@@ -57,9 +58,7 @@ class LightningCallback(Callback, *_BASES):  # type: ignore[misc]
             checkpoint[self._prefix] = self._loaded
 
     def on_load_checkpoint(self, trainer: Any, _: Any, checkpoint: dict[str, Any]) -> None:
-        # Release 0.4.0 kept the states among those of the callbacks.
-        earlier = checkpoint["callbacks"].get("LightningCallback", {}).get("ranks")
-        self._loaded = checkpoint.get(self._prefix, earlier)
+        self._loaded = checkpoint.get(self._prefix, states_in_old_lightning_checkpoint(checkpoint))
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         saved, rank = None, trainer.global_rank

@@ -10,6 +10,7 @@ from sparsecal._calibration.observer import Blocks
 from sparsecal._errors import InputError
 from sparsecal._run import state_file
 from sparsecal._run.run import Run
+from sparsecal.hf import files_in_old_state
 
 _RUN, _BLOCK, _RANK = "calibration", "recent.", "rank-"
 State = Mapping[str, Any]
@@ -48,11 +49,8 @@ def decode_state(state: State) -> tuple[Run, Blocks | None]:
 
 def _files_in(state: State) -> dict[str, bytes]:
     data = next((state[key] for key in state if str(key).startswith(_RANK)), None)
-    if not isinstance(data, bytes):  # Before release 0.5.0, the state was the tensors themselves.
-        keys = [key for key in state if str(key).startswith((_RUN, _BLOCK))]
-        return {
-            key: state[key].cpu().numpy().tobytes() for key in keys if hasattr(state[key], "cpu")
-        }
+    if not isinstance(data, bytes):
+        return files_in_old_state(state, (_RUN, _BLOCK))
     try:
         return {key: array.tobytes() for key, array in safetensors.numpy.load(data).items()}
     except safetensors.SafetensorError as error:

@@ -27,7 +27,14 @@ from sparsecal._run.exports import is_export
 from sparsecal._run.files import EVALUATION, SWEEP
 from sparsecal._run.result import Result
 from sparsecal._run.run import Run
-from sparsecal._run.scores import Evaluation, budget_of, read_scores, write_scores
+from sparsecal._run.scores import (
+    FIGURES,
+    Evaluation,
+    budget_of,
+    formatted,
+    read_scores,
+    write_scores,
+)
 from sparsecal._run.writer import save_run
 
 if TYPE_CHECKING:
@@ -67,34 +74,15 @@ def described(
     return replace(scores, data=text.source.describe(), bits_read=bits)
 
 
-def _rows(scores: Evaluation) -> list[tuple[str, str]]:
-    from sparsecal._report.tables import both_shares
-
-    rows = [("sparsity", both_shares(scores.sparsity, scores.overall_sparsity, ".4f"))]
-    if scores.bits_read is not None:
-        rows.append(("bits read a weight", f"{scores.bits_read:.2f}"))
-    if scores.perplexity and scores.dense_perplexity:
-        increase = scores.perplexity / scores.dense_perplexity - 1
-        rows.append(("dense perplexity", f"{scores.dense_perplexity:.2f}"))
-        rows.append(("sparse perplexity", f"{scores.perplexity:.2f} ({increase:+.1%})"))
-    if scores.kl is not None:
-        error = "" if scores.kl_stderr is None else f" +- {scores.kl_stderr:.4f}"
-        rows.append(("KL to dense", f"{scores.kl:.4f}{error}"))
-        rows.append(("KL, 99th percentile", f"{scores.kl_p99:.3f}"))
-        rows.append(("top-1 agreement", f"{scores.top1_agreement:.1%}"))
-    if scores.output_error is not None:
-        rows.append(("output error", f"{scores.output_error:.4f}"))
-    if scores.cosine is not None:
-        rows.append(("cosine to dense", f"{scores.cosine:.4f}"))
-    return rows
-
-
 def _print(scores: Evaluation, as_json: bool, layers: bool) -> None:
     if as_json:
         print_json(asdict(scores))
     else:
         shares = scores.layer_sparsity.items() if layers else ()
-        print_table([*((name, f"{share:.4f}") for name, share in shares), *_rows(scores)], left=2)
+        print_table(
+            [*((name, f"{share:.4f}") for name, share in shares), *formatted(scores).items()],
+            left=2,
+        )
 
 
 def _of_export(
@@ -168,20 +156,7 @@ def evaluate(
 Row = dict[str, Any]
 Scored = tuple[Run, Evaluation]
 
-_COLUMNS = {
-    "target": "g",
-    "allocate": "",
-    "sparsity": ".3f",
-    "overall_sparsity": ".3f",
-    "bits_read": ".2f",
-    "perplexity": ".2f",
-    "dense_perplexity": ".2f",
-    "kl": ".4f",
-    "kl_p99": ".3f",
-    "top1_agreement": ".1%",
-    "output_error": ".4f",
-    "cosine": ".4f",
-}
+_COLUMNS = {"target": "g", "allocate": ""} | {name: style for name, (_, style) in FIGURES.items()}
 
 
 def _parse_share(text: str) -> float:
@@ -210,7 +185,7 @@ def _write(found: Scored, rows: list[Row], folder: Path, overwrite: bool, is_own
 
 
 def _print_rows(rows: list[Row]) -> None:
-    columns = [column for column in _COLUMNS if column in rows[0]]
+    columns = [column for column in _COLUMNS if column in rows[0] and column != "kl_stderr"]
     if all(abs(row["overall_sparsity"] - row["sparsity"]) < 5e-4 for row in rows):
         columns.remove("overall_sparsity")
     cells = ([format(row[column], _COLUMNS[column]) for column in columns] for row in rows)

@@ -18,10 +18,10 @@ from sparsecal._cli.text import Data
 from sparsecal._errors import InputError, require, warn
 from sparsecal._progress import note
 from sparsecal._run.exports import check_destination, files_of_export
-from sparsecal._run.files import MAX_VALUES, STATE, THRESHOLDS, rank_folders
+from sparsecal._run.files import MAX_VALUES, STATE, THRESHOLDS, as_path, rank_folders
 from sparsecal._run.result import Result
 from sparsecal._run.run import Run
-from sparsecal._shipping.order import DEFAULT_MAX_KL, DEFAULT_TOKENS, order_of
+from sparsecal._shipping.order import DEFAULT_MAX_KL, DEFAULT_TOKENS, ShipConfig
 
 _ONNX_FILE = "model.onnx"
 
@@ -193,8 +193,17 @@ def ship(
     json: o.Json = False,
 ) -> None:
     """Export the fastest form of a model that stays within a budget, with the evidence."""
-    order = order_of(
-        output, max_kl, weights, max_memory, tokens, run, overwrite, unrounded, own_replies, dry_run
+    order = ShipConfig(
+        as_path(output),
+        max_kl,
+        weights or (),
+        tuple(unrounded or ()),
+        max_memory,
+        tokens,
+        run=run and as_path(run),
+        own_replies=own_replies,
+        overwrite=overwrite,
+        dry_run=dry_run,
     )
     if not (text.data or text.dataset):
         note("No -d was given, so the budget holds for the bundled text, and may not for yours.")

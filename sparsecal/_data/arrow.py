@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from sparsecal._data.columns import find_columns, missing_column
-from sparsecal._data.formats import READ_SIZE, Entry, one_line, open_file, suffix_of
-from sparsecal._errors import InputError, name_some, require
+from sparsecal._data.formats import READ_SIZE, Entry, open_file, suffix_of
+from sparsecal._errors import InputError, name_some, one_line, require
 
 _ROWS_AT_ONCE = 64
 

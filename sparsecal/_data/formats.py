@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from sparsecal._data.columns import REPLY_MASKS, find_columns, is_known, is_readable, missing_column
-from sparsecal._errors import InputError
+from sparsecal._errors import InputError, one_line
 
 PLAIN = (".txt", ".md", ".raw")
 ARROW = (".parquet", ".arrow")
@@ -81,10 +81,6 @@ def read_records(path: Path, encoding: str | None, wanted: tuple[str, ...]) -> I
             yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
         else:
             yield from chain(head, records)
-
-
-def one_line(error: Exception) -> str:
-    return " ".join(str(error).split())[:300] or type(error).__name__
 
 
 @contextmanager

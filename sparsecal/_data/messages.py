@@ -10,7 +10,7 @@ from typing import Any
 
 from sparsecal._data.columns import ENVELOPES, REPLY_MASKS
 from sparsecal._data.documents import Findings, Message, Tokens
-from sparsecal._errors import InputError
+from sparsecal._errors import IGNORED_LABEL, InputError
 
 _ROLE_NAMES = {
     "system": ("system", "developer"),
@@ -195,9 +195,6 @@ def _is_envelope(name: str, value: Any) -> bool:
         return True
     is_response = inner.get("object") == "response"
     return is_response or any(isinstance(inner.get(key), kind) for key, kind in _SIGNS.items())
-
-
-IGNORED_LABEL = -100
 
 
 def read_tokens(value: Any, row: Mapping[str, Any], where: str) -> Tokens | str:

@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import numpy as np
 
 from sparsecal._data.corpus import Candidate, Corpus, Window
-from sparsecal._data.messages import IGNORED_LABEL
 from sparsecal._data.source import Source
-from sparsecal._errors import InputError, name_some, warn
+from sparsecal._errors import IGNORED_LABEL, InputError, name_some, warn
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 Array = Any
+# Each activation is `x * sigmoid(linear * x + cubic * x**3)`, with these two numbers.
+SILU, GELU = (1.0, 0.0), (1.5957691216057308, 0.07135481627260025)
 
 
 class NotCoveredError(Exception):

@@ -2,21 +2,14 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from sparsecal._engine.cache import KVCache
-from sparsecal._engine.decoder import Decoder, Norm, NotCoveredError, check_shapes
-from sparsecal._engine.gpu_kernels import TOKEN, Matrix, Scratch, attend, project
-
-_SILU = 1.0, 0.0
-
-
-def _matrices(*layers: Any) -> list[Matrix]:
-    return [Matrix._make(getattr(each, name) for name in Matrix._fields) for each in layers]
+from sparsecal._engine.decoder import SILU, Decoder, Norm, NotCoveredError, check_shapes
+from sparsecal._engine.gpu_kernels import TOKEN, Scratch, attend, project
 
 
 def _plain(norm: Norm | None) -> tuple[Tensor, float] | None:
@@ -31,7 +24,7 @@ class GpuEngine:
         self.decoder, size = decoder, decoder.head_size
         shapes = {(b.out.inputs, b.mlp.down[0].inputs, b.mlp.activation) for b in decoder.blocks}
         (q, inner, activation), *others = shapes
-        if others or activation != _SILU:
+        if others or activation != SILU:
             raise NotCoveredError("on a GPU, its blocks must be of one shape, and use SiLU")
         width, logits = decoder.head.inputs, decoder.head.outputs
         with torch.inference_mode(False):
@@ -55,13 +48,12 @@ class GpuEngine:
         for index, block in enumerate(decoder.blocks):
             before_attention, on_q, on_k, _, before_mlp, _ = map(_plain, block.norms)
             turn, on_heads = None if block.rope is None else self._turn, (on_q, on_k)
-            project(qkv, hidden, _matrices(*block.qkv), scratch, before_attention)
+            project(qkv, hidden, block.qkv, scratch, before_attention)
             attend(attended, qkv, on_heads, turn, block.scaling, index, values, scratch)
-            project(hidden, attended, _matrices(block.out), scratch, residual=True)
-            project(gate_and_up, hidden, _matrices(*block.mlp.gate_up), scratch, before_mlp)
-            down = _matrices(*block.mlp.down)
-            project(hidden, gate_and_up, down, scratch, gated=True, residual=True)
-        project(self._logits, hidden, _matrices(decoder.head), scratch, _plain(decoder.norm))
+            project(hidden, attended, [block.out], scratch, residual=True)
+            project(gate_and_up, hidden, block.mlp.gate_up, scratch, before_mlp)
+            project(hidden, gate_and_up, block.mlp.down, scratch, gated=True, residual=True)
+        project(self._logits, hidden, [decoder.head], scratch, _plain(decoder.norm))
 
     def run(self, tokens: Sequence[int], cache: KVCache, turns: Tensor, dense: int) -> Tensor:
         """As `Engine.run`, with the turns and the logits on the GPU."""

@@ -14,6 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sparsecal._engine.decoder import Matrix
+
 COLUMNS = 128  # outputs in a tile, which is what one program of a product works on
 _ROWS, _STEPS = 64, 4  # it loads this many rows at once, this many times
 _TOKENS, _SPLITS = 64, 8  # attention loads this many tokens at once, in this many programs a head
@@ -25,14 +27,20 @@ TOKEN, DENSE, PLACES = map(tl.constexpr, range(3))
 KEYS, VALUES, CAPACITY, SLOT, FIRST, PLACE_SIZE = map(tl.constexpr, range(6))
 
 
-class Matrix(NamedTuple):
-    """One linear layer, with its weight as contiguous `rows` [inputs, outputs]."""
+class _Operand(NamedTuple):
+    """The fields of a `Matrix` that the kernel reads."""
 
     rows: Tensor
-    bias: Tensor | None
-    learned_bias: Tensor | None
+    bias: Tensor
+    learned_bias: Tensor
     threshold: float
     bound: float
+
+
+def _operand(matrix: Matrix) -> _Operand:
+    # Triton 3.6 takes no None inside a tuple, so another tensor stands there, and is not read.
+    values = (getattr(matrix, name) for name in _Operand._fields)
+    return _Operand._make(matrix.rows if value is None else value for value in values)
 
 
 class Scratch:
@@ -159,8 +167,7 @@ def project(
     _project[tiles, spans, len(matrices)](
         out,
         x,
-        # Triton 3.6 takes no None inside a tuple, so another tensor stands there, and is not read.
-        tuple(Matrix._make(m.rows if each is None else each for each in m) for m in matrices),
+        tuple(map(_operand, matrices)),
         *(norm or (None, 0.0)),
         scratch.call,
         scratch.squares,

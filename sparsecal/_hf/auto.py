@@ -1,26 +1,7 @@
 """Finding a checkpoint's files, and the class that opens it."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
-
-
-def find_file(name: Any, file: str, **hub_options: Any) -> str | None:
-    """The local path of a file of a folder or Hub repository, if it has one."""
-    from transformers.utils import cached_file
-
-    try:
-        return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub_options)
-    except (OSError, ValueError):  # no such model, which loading its config will report
-        return None
-
-
-def file_beside(path: Path, file: str, repository: str) -> Path:
-    """Another file of the same folder. From the Hub, it is fetched at the same revision."""
-    snapshots = path.parent.parent  # CACHE/REPOSITORY/snapshots/COMMIT/FILE
-    if not path.with_name(file).exists() and snapshots.name == "snapshots":
-        find_file(repository, file, revision=path.parent.name, cache_dir=snapshots.parents[1])
-    return path.with_name(file)
 
 
 def load_tokenizer(fetch: Callable[[Any, str], Any], name: str) -> Any:

@@ -2,9 +2,10 @@
 
 import copy
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,22 +49,12 @@ def bare_forward(model: Any, **arguments: Any) -> Any:
     return type(model).forward(twin, **arguments)
 
 
-def turn_cache_on(model: Any) -> None:
-    """Training leaves `use_cache: false` in a checkpoint, which makes each token a whole pass."""
-    if getattr(getattr(model, "generation_config", None), "use_cache", None) is False:
-        model.generation_config.use_cache = True
-
-
-@contextmanager
-def cache_turned_on(model: Any) -> Iterator[None]:
-    config = getattr(model, "generation_config", None)
-    was_off = getattr(config, "use_cache", None) is False
-    turn_cache_on(model)
-    try:
-        yield
-    finally:
-        if config is not None and was_off:
-            config.use_cache = False
+def turn_cache_on(model: Any) -> Callable[[], None]:
+    """Turn on a KV cache that training has left off, and return a function that undoes this."""
+    if getattr(config := getattr(model, "generation_config", None), "use_cache", None) is not False:
+        return lambda: None
+    config.use_cache = True  # type: ignore[union-attr]
+    return partial(setattr, config, "use_cache", False)
 
 
 def causal_output(model: Any = None) -> tuple[Any, str]:

@@ -13,12 +13,12 @@ import torch
 import transformers
 from torch import Tensor
 
-from sparsecal._data.messages import IGNORED_LABEL
 from sparsecal._data.windows import PADDING, Windows
-from sparsecal._errors import InputError, name_some, require, warn
-from sparsecal._hf.auto import find_file, load_tokenizer, text_class
-from sparsecal._hf.placement import DTYPES, Placement, first_line, is_emulated
-from sparsecal._model.transformers import context_of, forget_tie
+from sparsecal._errors import IGNORED_LABEL, InputError, name_some, one_line, require, warn
+from sparsecal._hf.auto import load_tokenizer, text_class
+from sparsecal._hf.placement import DTYPES, Placement, is_emulated
+from sparsecal._hub import optional_file
+from sparsecal._model.transformers import context_of, forget_lost_ties
 from sparsecal._run.files import as_path
 
 DEFAULT_SEQ_LEN = 512
@@ -72,7 +72,7 @@ class Checkpoint:
             if "trust_remote_code" in str(error):
                 problem = "it runs its own code, which needs --trust-remote-code"
             else:
-                problem = first_line(error)
+                problem = one_line(error)
             what = name if name == self.name else f"{name}, the base of the adapter {self.name}"
             revision = f" at revision {self.revision}" if "revision" in options else ""
             raise InputError(f"cannot load {what}{revision}: {problem}") from error
@@ -85,7 +85,7 @@ class Checkpoint:
     def _find_tokenizer(self) -> Any:
         """An adapter's own, or else its base's, with a chat template from wherever there is one."""
         names = list(dict.fromkeys((self.name, self._weights)))
-        has_own = self.is_adapter and find_file(
+        has_own = self.is_adapter and optional_file(
             self.name, "tokenizer_config.json", revision=self.revision
         )
         tokenizer = load_tokenizer(self._fetch, self.name if has_own else self._weights)
@@ -247,7 +247,7 @@ def _located(name: str) -> str:
 
 def base_of(name: str, revision: str | None) -> str | None:
     """The checkpoint that the adapter goes on, or None if this is no adapter."""
-    if not (path := find_file(name, "adapter_config.json", revision=revision)):
+    if not (path := optional_file(name, "adapter_config.json", revision=revision)):
         return None
     require("peft", "peft")
     if Path(name, "config.json").is_file() and any(Path(name).glob("model*.safetensors")):
@@ -276,7 +276,7 @@ def merge(model: Any, name: str, revision: str | None) -> Any:
             tuned = peft.PeftModel.from_pretrained(model, name, revision=revision)
             return _merge_apart(tuned, head) if is_tied else tuned.merge_and_unload()
     except Exception as error:  # PEFT, the Hub client, safetensors: each has its own
-        raise InputError(f"cannot merge the adapter {name}: {first_line(error)[:300]}") from error
+        raise InputError(f"cannot merge the adapter {name}: {one_line(error)}") from error
 
 
 def _merge_apart(tuned: Any, head: Any) -> Any:
@@ -290,7 +290,7 @@ def _merge_apart(tuned: Any, head: Any) -> Any:
     for config in (model.config, model.config.get_text_config()):
         config.tie_word_embeddings = is_same
     if not is_same:
-        forget_tie(model, head)
+        forget_lost_ties(model)
     return model
 
 

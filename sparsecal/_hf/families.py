@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
-from sparsecal._engine.decoder import Rope
+from sparsecal._engine.decoder import GELU, SILU, Rope
 from sparsecal._errors import is_a
 
 # Before attention, after attention, before the MLP and after the MLP.
@@ -92,13 +92,11 @@ FAMILIES = {
     "mixtral": Family("MixtralForCausalLM", "every block"),
 }
 
-# Each is `x * sigmoid(linear * x + cubic * x**3)`, with these two numbers.
-_SILU, _GELU = (1.0, 0.0), (1.5957691216057308, 0.07135481627260025)
 _ACTIVATIONS = {
-    "torch.nn.modules.activation.SiLU": _SILU,
-    "transformers.activations.SiLUActivation": _SILU,
-    "transformers.activations.GELUTanh": _GELU,
-    "transformers.activations.NewGELUActivation": _GELU,
+    "torch.nn.modules.activation.SiLU": SILU,
+    "transformers.activations.SiLUActivation": SILU,
+    "transformers.activations.GELUTanh": GELU,
+    "transformers.activations.NewGELUActivation": GELU,
 }
 
 

@@ -29,6 +29,7 @@ from sparsecal._model.visitor import visitor_of
 from sparsecal._model.wrappers import join, plain_modules
 from sparsecal._run.exports import METHOD, VERSION
 from sparsecal._run.plan import Plan
+from sparsecal.hf import stored_guard_shape
 
 _PLAN_OPTIONS = ("dense_prefix", "clip", "include", "exclude", "simulate")
 
@@ -104,8 +105,10 @@ def complete_state(model: Any, state: dict[str, Any], prefix: str, *_: Any) -> N
         state.update(masks)
     if masks_of(model) and (key := prefix + (guard := options_in(model.config)["guard"])) in state:
         weight = dict(model.named_parameters()).get(guard)
-        # A file's has one more value, or in version 2 of the format one more axis.
-        if weight is not None and state[key].shape in ((weight.numel() + 1,), (*weight.shape, 1)):
+        versions = 2, VERSION  # The state may have been read from a file of either.
+        if weight is not None and state[key].shape in (
+            stored_guard_shape(weight.shape, v) for v in versions
+        ):
             state[key] = state[key].flatten()[: weight.numel()].view(weight.shape)
 
 

@@ -21,10 +21,8 @@ from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from sparsecal._data.formats import one_line
 from sparsecal._engine.folder import header_of
-from sparsecal._errors import InputError, name_some
-from sparsecal._hf.auto import file_beside, find_file
+from sparsecal._errors import InputError, name_some, one_line
 from sparsecal._hf.loaded import make_sparse, plan_in, slot_of
 from sparsecal._hf.placement import DTYPES
 from sparsecal._hf.products import allocate
@@ -35,15 +33,20 @@ from sparsecal._masking.mask import Mask
 from sparsecal._model.sites import find_sites
 from sparsecal._model.transformers import WEIGHTS_FILE_KEY, forget_lost_ties
 from sparsecal._run.exports import (
-    MANIFEST,
     METHOD,
     check_folder_version,
     check_version,
     checksum,
-    read_manifest,
 )
 from sparsecal._run.files import PathLike, as_path
 from sparsecal._run.plan import Plan
+from sparsecal.hf import (
+    has_int16_scales,
+    model_type_of,
+    prefetch_version_1_plan,
+    stored_guard_shape,
+    upgrade_export_options,
+)
 
 
 class StoredOptions(QuantizationConfigMixin):
@@ -53,7 +56,7 @@ class StoredOptions(QuantizationConfigMixin):
         vars(self).update(options)
 
 
-_HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "revision", "subfolder", "token")
+_HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
 
 
 class SparsecalConfig(PreTrainedConfig):
@@ -65,9 +68,7 @@ class SparsecalConfig(PreTrainedConfig):
     def from_pretrained(cls, name: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         hub_options = {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}
         stored, kwargs = cls.get_config_dict(name, **kwargs)
-        if stored.get("model_type") == METHOD:  # version 1, whose plan is in a file of its own
-            # Fetched now, since later steps of loading are not given the user's Hub token.
-            find_file(name, MANIFEST, **hub_options)
+        prefetch_version_1_plan(stored, str(name), **hub_options)
         return cls.from_dict(stored, **kwargs | {"name_or_path": name})
 
     @classmethod
@@ -82,7 +83,7 @@ class SparsecalConfig(PreTrainedConfig):
             for key in config_dict
             if key not in ("auto_map", WEIGHTS_FILE_KEY)
         }
-        plain["model_type"] = options.get("family", plain["model_type"])
+        plain["model_type"] = model_type_of(config_dict)
         return type(AutoConfig.for_model(plain["model_type"])).from_dict(plain, **kwargs)
 
 
@@ -95,7 +96,6 @@ class Quantizer(HfQuantizer):
 
     requires_calibration = True  # so it only loads, and never quantises
     is_trainable = False
-    _plan: Plan | None = None  # of version 1, which holds no masks among its tensors
 
     @property
     def options(self) -> dict[str, Any]:
@@ -124,10 +124,8 @@ class Quantizer(HfQuantizer):
         check_version(options.get("version"), name)
         if files and (snapshot := files[0].parent).parent.name == "snapshots":
             model.config._commit_hash = snapshot.name  # a saved copy takes its tokenizer from there
-        if options["version"] == 1:
-            manifest = read_manifest(file_beside(files[0], MANIFEST, name))
-            self._plan = manifest.plan
-            options |= vars(manifest) | {"masks": [], "biased": [], "guard": None}
+        if files:
+            upgrade_export_options(options, files[0], name)
         sealed = options.get("checksums")  # only an export has them, and reading every file is slow
         if sealed is not None and sealed != {file.name: checksum(file) for file in files}:
             raise InputError(f"{name} is damaged: its weights are not those exported")
@@ -139,7 +137,7 @@ class Quantizer(HfQuantizer):
         stored_masks = sum(tensor.endswith("_mask.thresholds") for tensor in shapes)
         # A model that was made shallower and saved still lists the layers that it had.
         fits = stored_masks == len(own["masks"] if is_whole else listed)
-        fits &= bool(own["masks"] or self._plan)
+        fits &= bool(own["masks"] or options.get("plan"))
         options |= own
         try:
             self._add_modules(model)
@@ -153,11 +151,11 @@ class Quantizer(HfQuantizer):
             )
         if options["guard"]:
             guard = model.get_parameter(options["guard"])
-            self._guard_shape, padded = guard.shape, (guard.numel() + 1,)
-            if options["version"] == 2:
-                guard.data = guard.data.unsqueeze(-1)
-            elif padded in shapes.values():  # the class's own `save_pretrained` writes no guard
-                guard.data = guard.new_empty(padded)
+            self._guard_shape = guard.shape
+            stored_shape = stored_guard_shape(guard.shape, options["version"])
+            # The class's own `save_pretrained` writes no guard.
+            if stored_shape in shapes.values():
+                guard.data = guard.new_empty(stored_shape)
         forget_lost_ties(model)
 
     def _add_modules(self, model: Any) -> None:
@@ -188,7 +186,7 @@ class Quantizer(HfQuantizer):
             if isinstance(module, Exact):
                 module.show_as_buffers()
                 for key, bits in module.to("meta").named_buffers(recurse=False):
-                    if options["version"] < 3 and key.endswith("scales"):
+                    if has_int16_scales(options["version"]) and key.endswith("scales"):
                         module._buffers[key] = bits.view(torch.int16)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
@@ -207,7 +205,8 @@ class Quantizer(HfQuantizer):
                 if (mapped := getattr(module, name)).is_cpu:  # into huge pages
                     setattr(module, name, allocate(mapped.shape, torch.uint8).copy_(mapped))
                     release(mapped)
-        make_sparse(model, self._plan or plan_in(model, self.options))
+        plan = self.options.get("plan")
+        make_sparse(model, Plan.from_dict(plan) if plan else plan_in(model, self.options))
         return model
 
 

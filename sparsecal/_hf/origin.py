@@ -75,7 +75,9 @@ class Origin:
         """Once the Hub has failed, only the cache is asked."""
         try:
             return (
-                hub_file(self.name, name, self.commit, bool(self._failure)) if self.name else None
+                hub_file(self.name, name, self.commit, local_files_only=bool(self._failure))
+                if self.name
+                else None
             )
         except HubError as error:
             self._failure = self._failure or error

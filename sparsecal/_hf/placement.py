@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from sparsecal._errors import InputError, parse_size, require
+from sparsecal._errors import InputError, one_line, parse_size, require
 from sparsecal._machine import free_memory
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -86,11 +86,7 @@ def _device(name: str | None) -> torch.device:
         torch.zeros(1, device=name).cpu()
         return torch.device(name)
     except (RuntimeError, AssertionError, ImportError, ValueError) as error:
-        raise InputError(f"cannot use --device {name}: {first_line(error)}") from error
-
-
-def first_line(error: Exception) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise InputError(f"cannot use --device {name}: {one_line(error)}") from error
 
 
 @cache

@@ -88,11 +88,6 @@ class PackedLinear(_Packed):
         features = self.in_features, self.out_features
         return self._matrix(inputs, features, self._parameters["bias"])
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        if "bits" in state:  # pickled by release 3060e90
-            state["weights"] = f"int{state.pop('bits')}"
-        super().__setstate__(state)
-
     def __getattr__(self, name: str) -> Any:
         if name == "weight":
             raise _NoWeightError(

@@ -140,16 +140,26 @@ def _packed(name: str, weight: Tensor, weights: Weights, chosen: Tensor | None) 
     return rows.to(device), scales.to(device), None if chosen is None else chosen.to(device)
 
 
+def needs_rounding(model: Any, weights: Weights | None, unrounded: Patterns) -> bool:
+    """Say whether the model still has to be quantized. Raise if it is quantized another way."""
+    if (scheme := packed_weights(model)) and (unrounded or weights not in (None, scheme)):
+        wanted = "unrounded" if unrounded else weights
+        raise InputError(
+            f"the model's weights are {scheme} already, and cannot become {wanted}: "
+            "start from the checkpoint's"
+        )
+    return bool(weights and not scheme)
+
+
 def rounded_copy(
     model: Any, weights: Weights | None, unrounded: Patterns = None, plan: Plan | None = None
 ) -> Any:
     """A copy of the model with that `Rounding`. It shares every tensor that is not rounded."""
-    if (own := packed_weights(model)) and (unrounded or weights not in (None, own)):
-        raise InputError(f"the model's weights are {own} already: start from the checkpoint's")
+    is_wanted = needs_rounding(model, weights, unrounded)
     rounded = (m.exact_tensors().values() for m in model.modules() if row_names(m))
     tensors = chain(model.parameters(), model.buffers(), *rounded)
     twin = copy.deepcopy(model, {id(tensor): tensor for tensor in tensors})
-    if weights and not own:
+    if weights and is_wanted:
         pack_model(twin, Rounding(weights, unrounded, plan))
     return twin
 

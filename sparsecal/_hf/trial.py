@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from sparsecal._engine.decoder import Decoder, NotCoveredError
+from sparsecal._engine.decoder import Decoder, Matrix, NotCoveredError
 from sparsecal._engine.engine import Engine
+from sparsecal._errors import one_line
 from sparsecal._hf.caches import SharedCache, substituting
 from sparsecal._hf.calls import bare_forward, causal_output
 from sparsecal._hf.describe import Reader
@@ -37,8 +38,7 @@ def tried_engine(model: Any, reader: Reader, tokens: Tokens, on_gpu: bool) -> An
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
             return _tried_on_gpu(model, reader, tokens)
     except Exception as error:  # Triton, CUDA and a patched model have many kinds
-        reason = " ".join(str(error).split())[-300:]
-        raise NotCoveredError(f"the step failed its trial: {reason}") from error
+        raise NotCoveredError(f"the step failed its trial: {one_line(error)}") from error
 
 
 def _tried_on_gpu(model: Any, reader: Reader, tokens: Tokens) -> Any:
@@ -104,12 +104,17 @@ def _first_fault(errors: list[float], decoder: Decoder) -> str | None:
 
 
 def _check_mask(decoder: Decoder) -> None:
-    from sparsecal._engine.gpu_kernels import Matrix, Scratch, project
+    from sparsecal._engine.gpu_kernels import Scratch, project
 
     rows = decoder.blocks[0].qkv[0].rows
     x = torch.arange(len(rows), dtype=torch.float32, device=rows.device).sin()
     got = x.new_empty(rows.shape[1])
-    project(got, x, [Matrix(rows, None, None, 0.5, 0.75)], Scratch(rows.device, len(rows), 0))
+    project(
+        got,
+        x,
+        [Matrix(len(rows), rows, threshold=0.5, bound=0.75)],
+        Scratch(rows.device, len(rows), 0),
+    )
     masked = x.where(x.abs() >= 0.5, 0).clamp(-0.75, 0.75)
     if not _error(got, (masked[:, None] * rows).sum(0)) <= _PRODUCT_TOLERANCE:
         raise ArithmeticError("its masked product is wrong")

@@ -6,6 +6,8 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
+from sparsecal.hf import upgrade_module_state
+
 
 class Exact(nn.Module):
     """Its `EXACT` tensors are plain attributes, since tools do arithmetic on all buffers.
@@ -58,6 +60,7 @@ class Exact(nn.Module):
         return super()._apply(fn, recurse)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        upgrade_module_state(state)
         super().__setstate__(state)
         self.take_from_buffers()  # where earlier releases kept them
         for name in self.EXACT:

@@ -1,7 +1,7 @@
 """Holds each layer at its sparsity while the model trains."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Self
@@ -10,8 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
-from torch.utils.hooks import RemovableHandle
 
 from sparsecal._errors import InputError, name_some, warn
 from sparsecal._masking.mask import Mask
@@ -20,61 +18,29 @@ from sparsecal._masking.trainers import Optimizers, Ranks
 from sparsecal._masking.zeros import ZeroCounter
 from sparsecal._model.hooks import Hooks
 from sparsecal._model.sites import Site
-from sparsecal._model.tokens import Rows, Tokens, in_backward
+from sparsecal._model.tokens import Rows, Tokens, in_backward, on_backward
 from sparsecal._model.visitor import Hook
 from sparsecal._model.wrappers import unwrap
 from sparsecal._run.plan import Plan
 
 
-class TrainingCalls:
-    """A pass is one call of the model, or of a part of it that is called from outside.
+class _TrainingHooks(Hooks):
+    """Counts zeros, and tells a `Hold` where each outermost forward call begins and ends."""
 
-    It is a training pass if the model is in training mode and gradients are on as it begins.
-    """
+    def __init__(self, hold: "Hold", tokens: Tokens) -> None:
+        self._hold = hold
+        super().__init__(tokens, hold.counters)
 
-    def __init__(
-        self,
-        model: nn.Module,
-        on_begin: Callable[[bool], None],
-        replay: Callable[[], Callable[[Tensor], None]],
-    ) -> None:
-        """`replay` is called as a pass ends. What it returns runs as backward reaches that pass."""
-        self._model, self._on_begin, self._replay = model, on_begin, replay
-        self._local = threading.local()
+    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        super().enter(module, args, kwargs)
+        if self.tokens.depth == 1 and not in_backward():
+            self._hold.on_call()
 
-    def attach(self, entries: Iterable[nn.Module]) -> list[RemovableHandle]:
-        handles = []
-        for number, module in enumerate(entries):
-            begin, end = Hook(self._begin, number), Hook(self._end, number)
-            handles.append(module.register_forward_pre_hook(begin))
-            handles.append(module.register_forward_hook(end, always_call=True))
-        return handles
-
-    def counted(self, x: Tensor, _: Rows) -> Tensor | None:
-        """A layer's input, if this is a training pass."""
-        is_open = getattr(self._local, "outermost", None) is not None
-        # Reentrant checkpointing turns gradients off inside a pass.
-        is_training = self._local.is_training if is_open else self._is_training()
-        return x if is_training and not in_backward() else None
-
-    def _is_training(self) -> bool:
-        return self._model.training and torch.is_grad_enabled()
-
-    def _begin(self, number: int, *_: Any) -> None:
-        outermost = getattr(self._local, "outermost", None)
-        # Outer modules have lower numbers. After Ctrl-C, the last pass may still seem open.
-        if not in_backward() and (outermost is None or number <= outermost):
-            self._local.outermost, self._local.is_training = number, self._is_training()
-            self._on_begin(self._local.is_training)
-
-    def _end(self, number: int, _: nn.Module, __: Any, output: Any) -> None:
-        if in_backward() or number != getattr(self._local, "outermost", None):
-            return
-        self._local.outermost = None
-        if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            for leaf in tree_leaves(output):
-                if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
-                    leaf.register_hook(self._replay())
+    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        is_outermost = self.tokens.depth == 1 and not in_backward()
+        super().leave(module, args, output)
+        if is_outermost and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            on_backward(output, self._hold.replay())
 
 
 _PASSES_WITHOUT_OPTIMIZER = 16  # after so many with no optimizer's step, each pass is a step
@@ -114,8 +80,8 @@ class Hold:
         self._course = self._steering.start(thresholds)
         self._shown = thresholds  # those that the masks were last given
 
-        self._calls = TrainingCalls(self._model, self._on_pass, self._replay)
-        self.counters = {site: ZeroCounter(site, self._calls.counted) for site in masks}
+        self._thread = threading.local()  # It says whether the open forward call is training.
+        self.counters = {site: ZeroCounter(site, self._if_training) for site in masks}
         self._ranks = Ranks(model)
         self._optimizers = Optimizers(model, by_name, targets)
         self._undo = ExitStack()
@@ -127,10 +93,8 @@ class Hold:
 
     def __enter__(self) -> Self:
         self._undo.enter_context(self._optimizers.listening(self))
-        self._undo.enter_context(Hooks(self._tokens, self.counters))
-        on_load = self._model.register_load_state_dict_pre_hook(Hook(self._on_load))
-        for handle in (on_load, *self._calls.attach(self._tokens.owners)):
-            self._undo.enter_context(handle)
+        self._undo.enter_context(_TrainingHooks(self, self._tokens))
+        self._undo.enter_context(self._model.register_load_state_dict_pre_hook(Hook(self._on_load)))
         for mask in self._masks.values():
             mask.is_training = True
             self._undo.callback(setattr, mask, "is_training", False)
@@ -182,7 +146,16 @@ class Hold:
                 "calibrate this model"
             )
 
-    def _on_pass(self, is_training: bool) -> None:
+    def _is_training(self) -> bool:
+        return self._model.training and torch.is_grad_enabled()
+
+    def _if_training(self, x: Tensor, _: Rows) -> Tensor | None:
+        # Reentrant checkpointing turns gradients off inside a call, so its beginning decides.
+        is_training = self._thread.is_training if self._tokens.depth else self._is_training()
+        return x if is_training and not in_backward() else None
+
+    def on_call(self) -> None:
+        self._thread.is_training = is_training = self._is_training()
         is_shared = is_training and self._ranks.note_pass()
         if torch.compiler.is_compiling():
             return
@@ -259,7 +232,7 @@ class Hold:
             for mask, own in zip(self._masks.values(), parts, strict=True):
                 mask.set_thresholds(own)
 
-    def _replay(self) -> Callable[[Tensor], None]:
+    def replay(self) -> Callable[[Tensor], None]:
         """Gradient checkpointing must repeat a pass with the thresholds that it had."""
         thresholds = self._shown
         return lambda _: self._show(thresholds) if self._is_on else None

@@ -68,6 +68,11 @@ _DERIVED = {"is_training", "rows_of", "owner", "_limits", "_read_at", "_views"}
 _handed = threading.local()
 
 
+def _map_nested(function: Callable[..., Tensor], x: Tensor, *arguments: Any) -> Tensor:
+    parts = [function(part, *arguments) for part in x.unbind()]
+    return torch.nested.as_nested_tensor(parts, layout=x.layout)
+
+
 def _zeroed(x: Tensor, threshold: float | Tensor, dense: Tensor | None) -> Tensor:
     """Zero every magnitude below the threshold, outside the dense rows."""
     if isinstance(threshold, Tensor) or torch.compiler.is_compiling():
@@ -191,8 +196,7 @@ class Mask(Exact, Visitor):
 
     def before(self, x: Tensor, rows: Rows) -> Tensor:
         if x.is_nested:
-            parts = [self.before(part, rows) for part in x.unbind()]
-            return torch.nested.as_nested_tensor(parts, layout=x.layout)
+            return _map_nested(self.before, x, rows)
         limits = self.limits
         threshold: Any
         bound: Any
@@ -261,8 +265,7 @@ class Mask(Exact, Visitor):
 def add_bias(y: Tensor, bias: Tensor, rows: Rows) -> Tensor:
     """Add each layer's row of `bias` [layers, outputs] to its masked tokens."""
     if y.is_nested:
-        parts = [add_bias(part, bias, rows) for part in y.unbind()]
-        return torch.nested.as_nested_tensor(parts, layout=y.layout)
+        return _map_nested(add_bias, y, bias, rows)
     bias = bias.to(y)[0 if rows.expert is None else rows.expert]
     return y + bias if rows.dense is None else y + bias * ~rows.dense[..., None]
 
@@ -325,8 +328,7 @@ class RuleMask(Visitor):
 
     def before(self, x: Tensor, rows: Rows) -> Tensor:
         if x.is_nested:
-            parts = [self.before(part, rows) for part in x.unbind()]
-            return torch.nested.as_nested_tensor(parts, layout=x.layout)
+            return _map_nested(self.before, x, rows)
         wanted = rows.maskable
         if rows.expert is not None and not all(self.chosen):
             is_chosen = torch.tensor(self.chosen, device=x.device)[rows.expert]

@@ -58,7 +58,7 @@ class Masks(Hooks):
         if not torch.compiler.is_compiling():
             if getattr(module.forward, "is_next_token", False):
                 return  # `generate` goes on with the fused step, which needs no scope
-            is_inner = self.model not in (None, module) and self.tokens.is_open
+            is_inner = self.model not in (None, module) and self.tokens.depth > 0
             if not (is_inner or in_backward()):
                 self.catch_up(module, is_decoding(args, kwargs))
         elif self.model is None:

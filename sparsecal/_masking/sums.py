@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sparsecal._errors import InputError, warn
+from sparsecal._errors import IGNORED_LABEL, InputError, warn
 from sparsecal._masking.mask import Mask, RuleMask
 from sparsecal._masking.zeros import ZeroCounter
 from sparsecal._model.outputs import divergences
-from sparsecal._model.scopes import IGNORED_LABEL
 from sparsecal._model.sites import Site
 from sparsecal._model.tokens import Rows
 from sparsecal._model.visitor import Visitor

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sparsecal._errors import InputError
+from sparsecal._errors import IGNORED_LABEL, InputError
 from sparsecal._model.batches import Batch, arguments_of, input_ids_of
-from sparsecal._model.scopes import IGNORED_LABEL
 from sparsecal._model.tokens import Tokens
 from sparsecal._model.transformers import is_transformers_model, parameter_names
 from sparsecal._model.wrappers import unwrap

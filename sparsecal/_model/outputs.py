@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from sparsecal._errors import InputError, warn
+from sparsecal._errors import IGNORED_LABEL, InputError, warn
 from sparsecal._model.batches import Batch, input_ids_of, real_tokens
 from sparsecal._model.labels import find_labels
-from sparsecal._model.scopes import IGNORED_LABEL, is_causal
+from sparsecal._model.scopes import is_causal
 from sparsecal._model.sites import vocabulary_sizes
 from sparsecal._model.transformers import is_transformers_model
 from sparsecal._model.wrappers import unwrap

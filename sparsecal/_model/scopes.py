@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from sparsecal._errors import InputError, warn
+from sparsecal._errors import IGNORED_LABEL, InputError, warn
 from sparsecal._model.modes import in_func_transform
 from sparsecal._model.transformers import (
     CACHE_NAMES,
@@ -177,7 +177,6 @@ def decoded_among(tokens: Tensor, arguments: Arguments, is_prompt: bool) -> Tens
 _TORCH_MASKS = ("tgt_key_padding_mask", "src_key_padding_mask")
 _MEMORY_MASKS = ("encoder_attention_mask", "encoder_hidden_states_mask")
 _PATCH_AREAS = (1, 4, 16, 64, 256)
-IGNORED_LABEL = -100
 
 
 class Scope(NamedTuple):

@@ -5,7 +5,7 @@ decoder around it, so hooks on those keep a stack of scopes for the layers to co
 """
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -27,6 +27,13 @@ _TRACKER = ModuleTracker()
 def in_backward() -> bool:
     """Whether this call is gradient checkpointing's second one."""
     return not torch.compiler.is_compiling() and _TRACKER.is_bw
+
+
+def on_backward(output: Any, hook: Callable[[Tensor], None]) -> None:
+    """Call the hook when a backward pass reaches any tensor of a forward call's output."""
+    for leaf in tree_leaves(output):
+        if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
+            leaf.register_hook(hook)
 
 
 class Rows(NamedTuple):
@@ -108,9 +115,9 @@ class Tokens:
         return getattr(self._local, "stack", ())
 
     @property
-    def is_open(self) -> bool:
-        """Whether this thread is inside a call of the model."""
-        return len(self._stack) > 0
+    def depth(self) -> int:
+        """How many calls of the model and of its parts this thread is inside."""
+        return len(self._stack)
 
     @contextmanager
     def all_dense(self) -> Iterator[None]:
@@ -161,9 +168,7 @@ class Tokens:
         if self.first_dense and torch.is_grad_enabled() and not torch.compiler.is_compiling():
             # Several forward passes may precede one backward. Each puts its own scope back
             # as the gradient reaches it.
-            for leaf in tree_leaves(output):
-                if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
-                    leaf.register_hook(partial(self._restore, owner, scope))
+            on_backward(output, partial(self._restore, owner, scope))
 
     def rows(self, site: Site, x: Tensor) -> Rows:
         """What is known about the rows of x, which is about to enter the site."""

@@ -140,21 +140,20 @@ def context_of(config: Any) -> int:
 
 
 def forget_lost_ties(model: nn.Module) -> None:
-    """transformers lists the weights that are tied, and would look for those that are packed."""
+    """Drop each pair from transformers' list of tied weights that is no longer one parameter.
+
+    transformers would look for a weight that has been quantized, or not save one that was untied.
+    """
     for module in filter(is_transformers_model, model.modules()):
-        names = {name for name, _ in module.named_parameters(remove_duplicate=False)}
+        weights = dict(module.named_parameters(remove_duplicate=False))
         ties: Any = getattr(module, "all_tied_weights_keys", {})
-        kept = {target: source for target, source in ties.items() if {target, source} <= names}
+        kept = {
+            a: b
+            for a, b in ties.items()
+            if {a, b} <= weights.keys() and (weights[a].is_meta or weights[a] is weights[b])
+        }
         if kept != ties:
             vars(module).update(all_tied_weights_keys=kept, _tied_weights_keys=kept or None)
-
-
-def forget_tie(model: nn.Module, head: nn.Module) -> None:
-    """The head has its own weight now, which transformers must save, and never tie again."""
-    for module in filter(is_transformers_model, model.modules()):
-        own = {f"{name}.weight" for name, each in module.named_modules() if each is head}
-        ties: Any = getattr(module, "all_tied_weights_keys", {})
-        module.all_tied_weights_keys = {k: v for k, v in ties.items() if own.isdisjoint((k, v))}  # type: ignore[assignment]
 
 
 Features = tuple[int, int]  # inputs, outputs

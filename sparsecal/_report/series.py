@@ -137,15 +137,8 @@ def firing_shares(rates: Mapping[str, Any], patterns: Patterns) -> pd.DataFrame:
 
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, less the faint yellow.
-BLUE, ORANGE, GREEN, RED, PINK, SKY, BLACK = COLOURS = (
-    "#0072B2",
-    "#E69F00",
-    "#009E73",
-    "#D55E00",
-    "#CC79A7",
-    "#56B4E9",
-    "#000000",
-)
+COLOURS = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000"
+BLUE, ORANGE, _, RED, _, SKY, BLACK = COLOURS
 GREY = "#666666"
 MOST_SERIES = len(COLOURS)
 SIZE = (6.0, 3.8)  # inches

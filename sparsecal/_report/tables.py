@@ -11,7 +11,7 @@ from sparsecal._errors import name_some, printable
 from sparsecal._run.fingerprint import same_weights
 from sparsecal._run.layers import STRAY_ZEROS, in_words
 from sparsecal._run.run import Run, model_wide_sparsity
-from sparsecal._run.scores import Evaluation, stored_evaluations
+from sparsecal._run.scores import Evaluation, formatted, stored_evaluations
 from sparsecal._run.summary import to_frame
 
 MOST_KINDS = 24  # more rows than this are no pattern that a reader could use
@@ -86,18 +86,14 @@ def _sparsity(run: Run) -> str:
 
 
 def _quality(scores: Evaluation) -> str:
-    parts = []
-    if scores.dense_perplexity:
-        sparse = "not finite" if scores.perplexity is None else f"{scores.perplexity:.2f}"
-        parts.append(f"perplexity {sparse} (dense {scores.dense_perplexity:.2f})")
-    if scores.kl is not None:
-        parts.append(f"KL {scores.kl:.3g}")
-    if scores.top1_agreement is not None:
-        parts.append(f"top-1 agreement {scores.top1_agreement:.0%}")
-    if scores.output_error is not None:
-        parts.append(f"output error {scores.output_error:.3g}")
-    if scores.cosine is not None:
-        parts.append(f"cosine {scores.cosine:.3g}")
+    """Return the main scores in a line that fits a terminal, so with short labels."""
+    labels = {"perplexity": "perplexity", "dense_perplexity": "dense", "kl": "KL"}
+    labels |= {"top1_agreement": "top-1 agreement", "output_error": "error", "cosine": "cosine"}
+    parts = (
+        f"{label} {text}"
+        for name, label in labels.items()
+        for text in formatted(scores, [name]).values()
+    )
     return ", ".join(parts) or "not finite"
 
 

@@ -1,8 +1,6 @@
 """sparsecal.json: what marks a folder as an exported model. docs/formats.md has the format."""
 
 import json
-import zlib
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,31 +8,13 @@ from isal import isal_zlib
 
 from sparsecal._errors import InputError
 from sparsecal._run.files import PathLike, as_path, write_json
-from sparsecal._run.plan import Plan
-from sparsecal._widths import Weights
+from sparsecal.hf import VERSION_1_FILES
 
 METHOD = "sparsecal"  # the `quant_method` in an exported config
 MANIFEST = "sparsecal.json"
 CODE_FILE = "configuration_sparsecal.py"
 STAGING = ".sparsecal-unfinished-"  # how the folder of an export that is being written begins
 VERSION = 3
-_VERSION_1_FILES = [
-    *("README.md", "generation_config.json", "chat_template.jinja", "merges.txt"),
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt"),
-    *("special_tokens_map.json", "added_tokens.json"),
-]
-_MAX_BYTES = 1 << 30  # the plan of 30,000 layers with learned biases takes half of this
-
-
-@dataclass(frozen=True)
-class Manifest:
-    """What the file holds in version 1. Since then, the weights and the config hold it."""
-
-    plan: Plan
-    packed: dict[str, Weights]  # the width of each layer with rounded weights
-    tied: dict[str, str]  # for each embedding that reads a packed head, that head
-    values: int  # how many numbers the model's state holds
-    checksums: dict[str, str]  # the CRC-32 of each file of weights
 
 
 def is_export(folder: PathLike) -> bool:
@@ -83,7 +63,7 @@ def _stored(folder: Path) -> dict[str, Any]:
 def files_of_export(folder: Path) -> list[str]:
     """The files that an earlier export wrote there. Version 1 kept no list of them."""
     stored = _stored(folder)
-    return _VERSION_1_FILES if stored.get("version") == 1 else stored.get("files", [])
+    return VERSION_1_FILES if stored.get("version") == 1 else stored.get("files", [])
 
 
 def files_in(folder: Path) -> list[str]:
@@ -100,21 +80,3 @@ def mark_folder(folder: Path, files: list[str], unfinished: bool = False) -> Non
     """
     manifest = {"format": "sparsecal", "version": VERSION, "files": files}
     write_json(folder / MANIFEST, manifest | ({"unfinished": True} if unfinished else {}))
-
-
-def read_manifest(path: Path) -> Manifest:
-    """Of version 1."""
-    try:
-        if path.stat().st_size > _MAX_BYTES:
-            raise ValueError(f"it is larger than {_MAX_BYTES:,} bytes")
-        stored = json.loads(path.read_bytes())
-        check_version(stored["version"], path)
-        if stored.pop("crc32") != f"{zlib.crc32(json.dumps(stored, sort_keys=True).encode()):08x}":
-            raise ValueError("its checksum does not match")
-        packed: Any = {name: f"int{bits}" for name, bits in stored["packed"].items()}
-        rest = (stored[key] for key in ("tied", "values", "checksums"))
-        return Manifest(Plan.from_dict(stored["plan"]), packed, *rest)
-    except InputError:
-        raise
-    except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
-        raise InputError(f"{path} is damaged: {error}") from error

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from numbers import Real
@@ -57,6 +57,29 @@ class Evaluation:
     bits_read: float | None = None
     """For each weight of the masked layers, while decoding. Steps and second rows are included."""
     layer_sparsity: dict[str, float] = field(default_factory=dict, repr=False)
+
+
+# The label and the format of each figure of an `Evaluation`, wherever it is shown.
+FIGURES = {
+    "sparsity": ("sparsity of the masked layers", ".3f"),
+    "overall_sparsity": ("sparsity of all layers", ".3f"),
+    "bits_read": ("bits read for each weight", ".2f"),
+    "perplexity": ("perplexity", ".2f"),
+    "dense_perplexity": ("dense perplexity", ".2f"),
+    "kl": ("KL to the dense model", ".4f"),
+    "kl_stderr": ("its standard error", ".4f"),
+    "kl_p99": ("99th percentile of the tokens' KL", ".3f"),
+    "top1_agreement": ("top-1 agreement", ".1%"),
+    "output_error": ("output error", ".4f"),
+    "cosine": ("cosine to the dense output", ".4f"),
+    "tokens": ("tokens scored", ","),
+}
+
+
+def formatted(scores: Evaluation, names: Iterable[str] = FIGURES) -> dict[str, str]:
+    """Return {label: text} for each of the named figures that the scores have."""
+    figures = ((*FIGURES[name], getattr(scores, name)) for name in names)
+    return {label: format(value, style) for label, style, value in figures if value is not None}
 
 
 def _digest(thresholds: Mapping[str, float]) -> str:
@@ -207,12 +230,17 @@ class Found(NamedTuple):
 
 
 def search(
-    score: Callable[[float], Evaluation], budget: Budget, first: float = 0.3, most: float = HIGHEST
+    score: Callable[[float], Evaluation],
+    budget: Budget,
+    first: float = 0.3,
+    most: float = HIGHEST,
+    enough: float = 1.0,
 ) -> Found:
     """The highest whole percent within the budget, in about four scorings.
 
     A loss grows about exponentially with the sparsity, so each guess follows a line through the
-    logarithms of the last two.
+    logarithms of the last two. It starts at `first`, and ends early at a target that uses at least
+    the fraction `enough` of the budget.
     """
     tried: dict[int, Evaluation] = {}
     low, high, guess = 0, round(100 * most) + 1, round(100 * first)
@@ -221,6 +249,8 @@ def search(
         tried[percent] = score(percent / 100)
         low, high = (percent, high) if budget.allows(tried[percent]) else (low, percent)
         points = [(at, budget.share_used(each)) for at, each in tried.items()]
+        if enough < points[-1][1] <= 1:
+            break
         found = _crossing(points[-2:]) if len(tried) < _GUESSES else None
         guess = (low + high) // 2 if found is None else math.floor(found)
     return Found({percent / 100: tried[percent] for percent in sorted(tried)}, low / 100)

@@ -17,6 +17,7 @@ from sparsecal._run.histogram import Histogram
 from sparsecal._run.layers import Layer, Role, target_from_json
 from sparsecal._run.record import Recipe, Record, Settings
 from sparsecal._run.run import Run
+from sparsecal.hf import upgrade_run_settings
 
 VERSION = 4
 MAX_LAYERS = 250_000
@@ -135,9 +136,8 @@ def _settings(stored: dict[str, Any]) -> Settings:
     for key in ("sparsity", "refined_for"):
         if (target := stored.get(key)) is not None:
             stored[key] = target_from_json(target)
-    stored.setdefault("weighs_tokens", False)  # version 1
-    stored.update(also_masked=tuple(stored.get("also_masked", ())))
-    stored.update(include=tuple(stored["include"]), exclude=tuple(stored["exclude"]))
+    stored = upgrade_run_settings(stored)
+    stored.update({key: tuple(stored[key]) for key in ("also_masked", "include", "exclude")})
     stored.update(recipe=Recipe(**stored["recipe"]))
     return Settings(**stored)
 

@@ -1,23 +1,22 @@
 """Finds the highest sparsity within the budget for one width of weights, from a few scores."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
-from sparsecal._run.scores import HIGHEST, Budget, Evaluation
+from sparsecal._run.scores import Budget, Evaluation, search
 from sparsecal._widths import WIDTHS
 
-# (a part of the data, some targets) -> their scores
-Scores = Callable[[str, Sequence[float]], list[Evaluation]]
+# Scores one target on the split of the data that has this name.
+Scores = Callable[[str, float], Evaluation]
 
 # How many standard errors a KL must lie below the budget. The search takes the highest target that
 # passes, so its own scores flatter that target, and it leaves more room.
 _SEARCH_ERRORS, _CONFIRMATION_ERRORS = 2.0, 1.0
 # What the masks add to the KL grows as a power of the sparsity. These are for a first guess.
 _USUAL_POWER, _USUAL_TARGET, _USUAL_KL = 3.0, 0.25, 0.04
-_MOST_FITS = 4
-_NEAR = 1.15  # a fit is trusted within this factor of a target that was scored
+_ENOUGH = 0.88  # of the budget. A target that uses this much is within a point or two of the best
 _MOST_GAINED = 0.15  # sparsity, by weights that lose nothing. int8 has gained 0.07 on int4+4
 
 
@@ -33,50 +32,17 @@ def candidates(width: str, scores: Scores, budget: Budget) -> list[Candidate]:
     searching, confirming = (
         budget._replace(errors=n) for n in (_SEARCH_ERRORS, _CONFIRMATION_ERRORS)
     )
-    (unmasked,) = scores("search", [0.0])
+    unmasked = scores("search", 0.0)
     # Otherwise its sparsity would be that of the few layers which have zeros by themselves.
     unmasked = replace(unmasked, sparsity=unmasked.overall_sparsity or 0.0)
     found = [Candidate(width, 0.0, unmasked, confirming.allows(unmasked))]
-    target = _fitted(scores, searching, unmasked) if searching.allows(unmasked) else 0.0
-    while target:
-        (confirmed,) = scores("confirmation", [target])
-        if confirming.allows(confirmed):
-            return [*found, Candidate(width, target, confirmed, True)]
-        lower = _crossing(
-            {target: confirming.share_used(confirmed)}, confirming.share_used(unmasked)
-        )
-        target = _whole_percent(min(lower, target - 0.01))
-    return found
-
-
-def _fitted(scores: Scores, budget: Budget, unmasked: Evaluation) -> float:
-    floor, shares = budget.share_used(unmasked), dict[float, float]()
-    guess = _USUAL_TARGET * ((1 - floor) * (budget.kl or 0) / _USUAL_KL) ** (1 / _USUAL_POWER)
-    wanted = sorted({_whole_percent(min(guess, 0.6) * each) or 0.01 for each in (0.9, 1.15)})
-    for _ in range(_MOST_FITS):
-        shares |= zip(wanted, map(budget.share_used, scores("search", wanted)), strict=True)
-        target = _whole_percent(_crossing(shares, floor))
-        if not target or any(1 / _NEAR <= target / each <= _NEAR for each in shares):
-            break
-        wanted = [target]
-    return target
-
-
-def _crossing(shares: Mapping[float, float], floor: float) -> float:
-    """The target that uses the whole budget, by the two scored ones that come nearest to that.
-
-    `shares` has each target's share of the budget, of which `floor` is the rounding's.
-    """
-    added = {at: max(share - floor, 1e-9) / max(1 - floor, 1e-9) for at, share in shares.items()}
-    nearest, *others = sorted(added, key=lambda at: abs(math.log(added[at])))
-    power = _USUAL_POWER
-    if others and math.isfinite(added[others[0]]):
-        power = math.log(added[others[0]] / added[nearest]) / math.log(others[0] / nearest)
-    return nearest * min(max(added[nearest] ** (-1 / min(max(power, 1.5), 8)), 1 / 3), 3)
-
-
-def _whole_percent(target: float) -> float:
-    return max(math.floor(100 * min(target, HIGHEST) + 1e-6), 0) / 100
+    if not searching.allows(unmasked):
+        return found
+    spare_kl = (1 - searching.share_used(unmasked)) * (budget.kl or 0)
+    guess = min(_USUAL_TARGET * (spare_kl / _USUAL_KL) ** (1 / _USUAL_POWER), 0.6)
+    best = search(partial(scores, "search"), searching, guess, enough=_ENOUGH).best
+    tried, best = search(partial(scores, "confirmation"), confirming, best, best, _ENOUGH)
+    return [*found, Candidate(width, best, tried[best], True)] if best else found
 
 
 def cannot_win(width: str, found: Sequence[Candidate]) -> bool:

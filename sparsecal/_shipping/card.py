@@ -17,25 +17,12 @@ from sparsecal._hf.rounding import packed_weights
 from sparsecal._model.fingerprint import has_other_weights
 from sparsecal._model.sites import find_sites
 from sparsecal._run.plan import Plan, make_plan, mean_sparsity
-from sparsecal._run.scores import Evaluation, stored_evaluation
+from sparsecal._run.scores import Evaluation, formatted, stored_evaluation
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _PUBLIC_DATA = re.compile(
     rf"(bundled \w+ text(, )?)+|{_HUB_ID.pattern}( \([^()]*\))?(, replies only)?"
 )
-_FIGURES = {
-    "sparsity": ("sparsity of the masked layers", ".3f"),
-    "overall_sparsity": ("sparsity of all layers", ".3f"),
-    "bits_read": ("bits read for each weight", ".2f"),
-    "kl": ("KL to the dense model", ".4f"),
-    "kl_p99": ("99th percentile of the tokens' KL", ".3f"),
-    "top1_agreement": ("top-1 agreement", ".1%"),
-    "perplexity": ("perplexity", ".2f"),
-    "dense_perplexity": ("perplexity of the dense model", ".2f"),
-    "output_error": ("output error", ".4f"),
-    "cosine": ("cosine to the dense output", ".4f"),
-    "tokens": ("tokens scored", ","),
-}
 _TUNED = {True: "yes", False: "no", None: "not known"}
 _USE = """
 It needs the sparsecal package, which skips the weights of inputs near zero while decoding.
@@ -95,8 +82,7 @@ def card(original: Any, origin: Origin, saved: nn.Module, plan: Plan, has_engine
         if scores.weights != packed_weights(saved):
             rounding += ". Those are not the weights in this folder"
         lines += ["", SCORES_HEADING, "", f"Measured against the dense model{text}{rounding}.", ""]
-        figures = ((getattr(scores, key), *each) for key, each in _FIGURES.items())
-        lines += _table({label: value and format(value, style) for value, label, style in figures})
+        lines += _table(formatted(scores))
     return "\n".join(lines) + "\n"
 
 

@@ -29,11 +29,12 @@ from sparsecal._shipping.parts import (
 
 _SPARE_BYTES = 150e6  # the kernels, and what the allocator keeps
 _COPIES_OF_LOGITS = 6  # in fp32, while a gradient is taken
-_CALIBRATION_PASSES = 8.0  # as plain passes: counting, gradients, the check and refining
-_SCORING_COST = 1.6  # of a masked pass that counts its zeros, against a plain one
-# Rounding, timing, answering and writing take as long as a plain pass over this many tokens.
-_OTHER_TOKENS, _TOKENS_A_WIDTH = 6000, 1700
-_STEP_TOKENS = 32  # and one step of a batch of replies, as long as this many
+# The work on one token, counted in plain forward passes.
+_CALIBRATION_PASSES = 8.0  # histograms, gradients, the check of the allocation, and refining
+_SCORING_PASSES = 2.5  # for each scheme, and beside one pass of the original
+_OWN_REPLY_PASSES = 3.0
+# Quantizing, timing, answering and writing take as long as a plain pass over this many tokens.
+_OTHER_TOKENS = 9000
 _MOST_PRODUCTS_A_SECOND = 3e11
 _TRIAL_TOKENS = 256
 
@@ -117,23 +118,14 @@ def forecast(
             forward(model, {"input_ids": own, "use_cache": False})[0].flatten()[0].item()
     seconds_a_token = (time.perf_counter() - start) / ids.numel()
 
-    scored = [sum(scored_count(model, own) for own in part) for part in parts]
-    is_asking = lacks_reply(parts.search[0])
-    shared = shared_length(model, parts.search + parts.confirmation)
-    whole = [
-        sum(length_of(own) - shared for own in part) + shared + count * is_asking
-        for part, count in zip(parts, scored, strict=True)
-    ]
-    calibrated = sum(map(length_of, batches)) + scored[0] * is_asking
-    # Of several widths, one is searched for sure. The others are often over the budget at once.
-    searches, widths = (1.5, 2) if len(sizes) > 1 else (1, 1)
-    masked = widths * whole[1] + searches * (whole[1] + scored[1] + whole[2])
-    tokens = _SCORING_COST * masked + whole[1] + whole[2]
+    scored = parts.search + parts.confirmation
+    shared, reply = shared_length(model, scored), OWN_REPLY_TOKENS * lacks_reply(scored[0])
+    # With several schemes, about two are scored in full. The others are soon out.
+    passes = 1 + _SCORING_PASSES * min(len(sizes), 2) + (_OWN_REPLY_PASSES if reply else 0)
+    tokens = passes * sum(length_of(sequence) - shared + reply for sequence in scored)
     if not is_calibrated:
-        tokens += _CALIBRATION_PASSES * calibrated
-        tokens += is_asking * (sum(whole) + _STEP_TOKENS * OWN_REPLY_TOKENS * sum(whole) / 2048)
-    # Rounding and decoding gain nothing from a GPU, or from a CPU's instructions for bf16.
+        tokens += _CALIBRATION_PASSES * sum(length_of(batch) + reply for batch in batches)
+    # Quantizing and decoding gain nothing from a GPU, or from a CPU's instructions for bf16.
     size = size_of(model)
     on_cpu = max(seconds_a_token, size / model.dtype.itemsize / _MOST_PRODUCTS_A_SECOND)
-    others = _OTHER_TOKENS + widths * _TOKENS_A_WIDTH
-    return Forecast(tokens * seconds_a_token + others * on_cpu, memory, size)
+    return Forecast(tokens * seconds_a_token + _OTHER_TOKENS * on_cpu, memory, size)

@@ -9,7 +9,7 @@ from sparsecal._errors import InputError
 from sparsecal._hf.kernels import forecast
 from sparsecal._hf.loaded import make_dense, make_sparse, plan_in
 from sparsecal._hf.placement import DTYPES, Placement
-from sparsecal._hf.rounding import pack_model, packed_weights, release, size_of
+from sparsecal._hf.rounding import needs_rounding, pack_model, packed_weights, release, size_of
 from sparsecal._hf.selection import Rounding
 from sparsecal._hub import hub_file, may_be_id
 from sparsecal._masking.resolve import resolve_plan
@@ -103,12 +103,11 @@ def load_export(
     from sparsecal._hf.loading import open_export  # late, as it imports transformers
 
     model = open_export(source, dtype)
-    if (own := packed_weights(model)) and (unrounded or weights not in (None, own)):
-        wanted = "unrounded" if unrounded else weights
-        raise InputError(f"{source} holds {own} weights, which cannot become {wanted}")
-    if weights and not own:
+    if needs_rounding(model, weights, unrounded):
         sparse_from(model, plan_in(model), weights, unrounded)
-    return model.to(Placement(device=device or _default_device(bool(weights or own))).first_device)
+    return model.to(
+        Placement(device=device or _default_device(bool(packed_weights(model)))).first_device
+    )
 
 
 def as_run(model: Any) -> Run:

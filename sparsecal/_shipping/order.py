@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from sparsecal._errors import InputError, parse_size
 from sparsecal._run.exports import check_destination
-from sparsecal._run.files import PathLike, as_path, check_writable, holds_run
-from sparsecal._run.layers import Patterns, as_patterns
+from sparsecal._run.files import check_writable, holds_run
+from sparsecal._run.layers import Patterns
 from sparsecal._run.plan import Plan
-from sparsecal._run.scores import Budget, budget_of
+from sparsecal._run.scores import budget_of
 from sparsecal._widths import WIDTHS
 
 DEFAULT_MAX_KL = 0.03
@@ -23,17 +24,39 @@ REPLIES = "replies.json"  # in the run's folder
 _MOST_TOKENS = 1_000_000
 
 
-class Order(NamedTuple):
+@dataclass
+class ShipConfig:
+    """The arguments of `ship`, which describes them. Making one checks them."""
+
     folder: Path
-    budget: Budget
-    widths: tuple[str, ...]  # empty for the default
-    max_bytes: float
+    max_kl: float
+    widths: Sequence[str]  # empty for the default
+    unrounded: tuple[str, ...]
+    max_memory: int | str | None
     tokens: int
     run: Path | None
-    overwrite: bool
-    unrounded: tuple[str, ...]
     own_replies: bool
+    overwrite: bool
     dry_run: bool
+
+    def __post_init__(self) -> None:
+        if (budget := budget_of(self.max_kl)) is None:
+            raise InputError("ship needs a budget, such as max_kl=0.05")
+        self.budget, self.widths = budget, tuple(dict.fromkeys(self.widths))
+        if unknown := [name for name in self.widths if name not in (*WIDTHS, UNROUNDED)]:
+            raise InputError(
+                f"weights must be {', '.join(WIDTHS)} or {UNROUNDED}, not {unknown[0]!r}"
+            )
+        if not (isinstance(self.tokens, int) and 1 <= self.tokens <= _MOST_TOKENS):
+            raise InputError(
+                f"tokens must be a whole number up to {_MOST_TOKENS:,}, not {self.tokens!r}"
+            )
+        self.folder, self.run = self.folder.resolve(), self.run and self.run.resolve()
+        _check_folders(self.folder, self.run, self.overwrite)
+        if find_spec("matplotlib") is None:
+            raise InputError("ship draws a plot: install sparsecal with its [plots] extra")
+        limit = self.max_memory
+        self.max_bytes = math.inf if limit is None else parse_size(limit, "the memory limit")
 
     def rounding(self, width: str, plan: Plan | None = None) -> tuple[Any, Patterns, Plan | None]:
         """The arguments of `rounded_copy` for one of its widths."""
@@ -45,44 +68,15 @@ class Order(NamedTuple):
         return None if self.widths == (UNROUNDED,) else "cpu"
 
 
-def order_of(
-    folder: PathLike,
-    max_kl: float,
-    weights: str | Sequence[str] | None,
-    max_memory: int | str | None,
-    tokens: int,
-    run: PathLike | None,
-    overwrite: bool,
-    unrounded: Patterns,
-    own_replies: bool,
-    dry_run: bool,
-) -> Order:
-    if (budget := budget_of(max_kl)) is None:
-        raise InputError("ship needs a budget, such as max_kl=0.05")
-    widths = tuple(dict.fromkeys([weights] if isinstance(weights, str) else weights or ()))
-    if unknown := [each for each in widths if each not in (*WIDTHS, UNROUNDED)]:
-        raise InputError(f"weights must be {', '.join(WIDTHS)} or {UNROUNDED}, not {unknown[0]!r}")
-    if not (isinstance(tokens, int) and 1 <= tokens <= _MOST_TOKENS):
-        raise InputError(f"tokens must be a whole number up to {_MOST_TOKENS:,}, not {tokens!r}")
-    own, kept = as_path(folder).resolve(), None if run is None else as_path(run).resolve()
-    if own.name == RUNS or (kept and (kept.is_relative_to(own) or own.is_relative_to(kept))):
+def _check_folders(folder: Path, run: Path | None, overwrite: bool) -> None:
+    if folder.name == RUNS or (run and (run.is_relative_to(folder) or folder.is_relative_to(run))):
         raise InputError("the run's page shows your text, so keep the run apart from the folder")
-    if (
-        kept
-        and kept.exists()
-        and not (holds_run(kept) or (kept / REPLIES).exists())
-        and (kept.is_file() or any(kept.glob("[!.]*")))
-    ):
-        raise InputError(f"{kept} holds files that are no run: choose another place for the run")
-    check_destination(own, overwrite)
+    has_files = run and (run.is_file() or any(run.glob("[!.]*")))
+    if run and has_files and not (holds_run(run) or (run / REPLIES).exists()):
+        raise InputError(f"{run} holds files that are no run: choose another place for the run")
+    check_destination(folder, overwrite)
     try:
-        check_writable(own)
-        check_writable(kept or own.parent / RUNS)
+        check_writable(folder)
+        check_writable(run or folder.parent / RUNS)
     except OSError as error:
         raise InputError(str(error)) from error
-    if find_spec("matplotlib") is None:
-        raise InputError("ship draws a plot: install sparsecal with its [plots] extra")
-    limits = math.inf if max_memory is None else parse_size(max_memory, "the memory limit"), tokens
-    return Order(
-        own, budget, widths, *limits, kept, overwrite, as_patterns(unrounded), own_replies, dry_run
-    )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsecal._data.template import common_length
-from sparsecal._errors import InputError, warn
+from sparsecal._errors import IGNORED_LABEL, InputError, warn
 from sparsecal._hf.families import family_of
 from sparsecal._model.batches import (
     Batch,
@@ -19,7 +19,6 @@ from sparsecal._model.batches import (
     token_ids,
 )
 from sparsecal._model.labels import replay_of
-from sparsecal._model.scopes import IGNORED_LABEL
 from sparsecal._model.transformers import context_of
 from sparsecal._shipping.order import DEFAULT_TOKENS
 

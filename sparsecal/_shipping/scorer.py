@@ -3,7 +3,6 @@
 import copy
 import json
 import math
-from collections.abc import Sequence as Many
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, replace
 from functools import lru_cache, partial
@@ -33,7 +32,7 @@ from sparsecal._run.plan import PROMPT, Plan, make_plan
 from sparsecal._run.run import Run
 from sparsecal._run.scores import Evaluation
 from sparsecal._shipping.parts import Parts, Sequence, digest, shared_length
-from sparsecal._shipping.spill import Spill, Spilled
+from sparsecal._shipping.spill import on_disk
 
 _KEPT_SCORES = "scores_of_ship.json"
 
@@ -76,8 +75,8 @@ def _is_finite(scores: dict[str, Any]) -> bool:
 class Scorer:
     def __init__(self, original: Any, run: Run, folder: Path, parts: Parts, progress: Progress):
         self._original, self._run, self._parts, self._progress = original, run, parts, progress
-        self._spill, self._path = Spill(folder), folder / _KEPT_SCORES
-        self._dense: dict[int, Spilled] = {}  # the original's logits, by the id of their sequence
+        self._path = folder / _KEPT_SCORES
+        self._dense: dict[int, Tensor] = {}  # the original's logits, by the id of their sequence
         self._kept: dict[str, Evaluation] = {}
         with suppress(OSError, ValueError, TypeError, AttributeError):  # they are made again
             stored = json.loads(self._path.read_bytes())
@@ -86,26 +85,23 @@ class Scorer:
     def plan(self, target: float) -> Plan:
         return make_plan(self._run.with_sparsity(target), dense_prefix=PROMPT)
 
-    def scores(self, model: Any, name: str, part: str, targets: Many[float]) -> list[Evaluation]:
+    def scores(self, model: Any, name: str, part: str, target: float) -> Evaluation:
         """`name` says how the model is rounded. No score is worked out twice."""
         sequences = getattr(self._parts, part)
-        keys = {target: f"{__version__} {digest(sequences)} {name} {target}" for target in targets}
-        if new := [target for target in keys if keys[target] not in self._kept]:
-            doing = "searching" if part == "search" else "confirming"
-            label = f"{doing}: {name} at {' and '.join(f'{each:.2f}' for each in new)}"
-            for target, scores in zip(new, self._pass(model, new, sequences, label), strict=True):
-                self._kept[keys[target]] = replace(scores, layer_sparsity={})
+        if (key := f"{__version__} {digest(sequences)} {name} {target}") not in self._kept:
+            label = f"{'searching' if part == 'search' else 'confirming'}: {name} at {target:.2f}"
+            self._kept[key] = replace(
+                self._pass(model, target, sequences, label), layer_sparsity={}
+            )
             stored = {key: asdict(scores) for key, scores in self._kept.items()}
             # JSON has no place for a score that is not finite, so that one is worked out again.
             write_json(self._path, {key: s for key, s in stored.items() if _is_finite(s)})
-        return [self._kept[keys[target]] for target in targets]
+        return self._kept[key]
 
-    def _pass(
-        self, model: Any, targets: list[float], sequences: list[Sequence], label: str
-    ) -> list[Evaluation]:
+    def _pass(self, model: Any, target: float, sequences: list[Sequence], label: str) -> Evaluation:
         sites, counting = find_sites(model), Tokens(model, PROMPT)
-        maskings = [Masking.of(self.plan(target), sites) for target in targets]
-        all_sums = [ScoreSums(masking.masks, sites) for masking in maskings]
+        masking = Masking.of(self.plan(target), sites)
+        sums = ScoreSums(masking.masks, sites)
         shared = shared_length(model, sequences)  # tokens that are passed once for all sequences
         opening = lru_cache(partial(_extended, ids=sequences[0]["input_ids"][:, :shared]))
         with evaluating(model), evaluating(self._original):
@@ -117,18 +113,17 @@ class Scorer:
                 if id(sequence) not in self._dense:
                     rest = ids[:, shared:], scored.kept[:, shared:]
                     logits = _logits(self._original, *rest, opening(self._original))
-                    self._dense[id(sequence)] = self._spill.put(logits.cpu().contiguous())
-                dense = self._dense[id(sequence)].read().to(model.device)
+                    self._dense[id(sequence)] = on_disk(logits.cpu(), self._path.parent)
+                dense = self._dense[id(sequence)].to(model.device)
                 # The prompt is dense at every sparsity, so it is passed once, into a cache.
                 start = int(scored.kept[0].int().argmax()) if family_of(model) else 0
                 cache = _extended(model, ids[:, shared:start], opening(model))
                 counting.only = kept = scored.kept[:, start:].to(model.device)
-                for masking, sums in zip(maskings, all_sums, strict=True):
-                    with (
-                        masking.applied(model),
-                        Hooks(counting, sums.counters),
-                        as_if_decoded(decoded[:, start:]),
-                    ):
-                        sparse = _logits(model, ids[:, start:], kept, cache)
-                    sums.add_sequence(dense, sparse, scored.targets[scored.kept].to(model.device))
-        return [sums.evaluation(None) for sums in all_sums]
+                with (
+                    masking.applied(model),
+                    Hooks(counting, sums.counters),
+                    as_if_decoded(decoded[:, start:]),
+                ):
+                    sparse = _logits(model, ids[:, start:], kept, cache)
+                sums.add_sequence(dense, sparse, scored.targets[scored.kept].to(model.device))
+        return sums.evaluation(None)

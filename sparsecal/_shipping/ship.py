@@ -31,8 +31,8 @@ from sparsecal._model.batches import Batch
 from sparsecal._model.transformers import context_of, is_causal_language_model
 from sparsecal._progress import note, progress
 from sparsecal._report import candidates as table
-from sparsecal._run.files import STATE, PathLike, write_bytes, write_json
-from sparsecal._run.layers import Patterns
+from sparsecal._run.files import STATE, PathLike, as_path, write_bytes, write_json
+from sparsecal._run.layers import Patterns, as_patterns
 from sparsecal._run.record import Recipe, Settings
 from sparsecal._run.run import Run
 from sparsecal._run.store import load_run
@@ -47,8 +47,7 @@ from sparsecal._shipping.order import (
     REPLIES,
     RUNS,
     UNROUNDED,
-    Order,
-    order_of,
+    ShipConfig,
 )
 from sparsecal._shipping.parts import Parts
 from sparsecal._shipping.scorer import Scorer
@@ -112,8 +111,18 @@ def ship(
         >>> frame["weights"].tolist(), int(frame["chosen"].sum())
         (['original', 'int8', 'int8'], 1)
     """
-    order = order_of(
-        folder, max_kl, weights, max_memory, tokens, run, overwrite, unrounded, own_replies, dry_run
+    widths = [weights] if isinstance(weights, str) else weights or ()
+    order = ShipConfig(
+        as_path(folder),
+        max_kl,
+        widths,
+        as_patterns(unrounded),
+        max_memory,
+        tokens,
+        run=None if run is None else as_path(run),
+        own_replies=own_replies,
+        overwrite=overwrite,
+        dry_run=dry_run,
     )
     from sparsecal._hf.checkpoint import Checkpoint  # late, as it imports transformers
 
@@ -136,7 +145,7 @@ def ship(
     return fulfil(order, original, tokenizer, batches, source.describe())
 
 
-def load_original(checkpoint: "Checkpoint", order: Order) -> Any:
+def load_original(checkpoint: "Checkpoint", order: ShipConfig) -> Any:
     model = checkpoint.load(Placement(checkpoint.own_dtype, order.device))
     checkpoint.require_all_weights()
     return model
@@ -160,7 +169,7 @@ def batches_from(
 
 
 def fulfil(
-    order: Order,
+    order: ShipConfig,
     original: Any,
     tokenizer: Any,
     batches: Iterable[Batch],
@@ -184,7 +193,7 @@ def fulfil(
 
 
 def _run_stages(
-    order: Order,
+    order: ShipConfig,
     model: Any,
     tokenizer: Any,
     parts: Parts,
@@ -281,7 +290,7 @@ def _rounded(model: Any, rounding: tuple[Any, ...], folder: Path) -> Any:
 def _write_page(
     frame: pd.DataFrame,
     model: Any,
-    order: Order,
+    order: ShipConfig,
     method: str,
     prompts: Sequence[torch.Tensor],
     answers: list[list[race.Answer]],
@@ -322,7 +331,7 @@ def _checked(model: Any) -> Any:
     return model
 
 
-def _sizes(order: Order, model: Any) -> dict[str, int]:
+def _sizes(order: ShipConfig, model: Any) -> dict[str, int]:
     """The widths to try, and the bytes of each."""
     on_cpu = model.device.type == "cpu"
     widths = order.widths or (DEFAULT_WIDTHS if on_cpu else (UNROUNDED,))
@@ -377,7 +386,7 @@ def _calibrated(model: Any, parts: Parts, named: str, recipe: Recipe, folder: Pa
         return calibrate_run(model, batches, settings, output=folder, progress=trimming, **options)
 
 
-def _what_came_closest(found: Sequence[Candidate], order: Order) -> str:
+def _what_came_closest(found: Sequence[Candidate], order: ShipConfig) -> str:
     closest = min(found, key=lambda each: order.budget.share_used(each.scores))
     kl = table.with_error(closest.scores.kl, closest.scores.kl_stderr)
     return (

@@ -36,6 +36,7 @@ from sparsecal._run.plan import Plan
 from sparsecal._shipping.card import card, hub_id
 from sparsecal._shipping.staging import staged
 from sparsecal._widths import Weights, check_weights
+from sparsecal.hf import drop_old_quantizer
 
 DEFAULT_SHARD_SIZE = "50GB"
 
@@ -92,8 +93,7 @@ def write_export(
     """`rounded` makes the copy to save. `evidence` is a further part of the card."""
     _check_range(original, plan)
     saved, origin = rounded(), Origin.of(original)
-    for holder, key in ((saved, "hf_quantizer"), (saved.config, "quantization_config")):
-        vars(holder).pop(key, None)  # a pickle of release 3060e90 has them
+    drop_old_quantizer(saved)
     vars(saved.config).pop("auto_map", None)
     make_sparse(saved, plan)
     saved.config.name_or_path = ""  # its companions are added below

@@ -70,7 +70,7 @@ def test_a_plain_export_can_be_rounded_while_loading_and_a_rounded_one_cannot(
     loaded = sparsecal.load_model(exported(), "int4")
     assert_close(loaded(IDS).logits, logits_with_hooks(model, plan, "int4"), **CLOSE)
     loaded.save_pretrained(tmp_path / "int4", max_shard_size="20KB")
-    with pytest.raises(InputError, match="holds int4 weights"):
+    with pytest.raises(InputError, match="weights are int4 already"):
         sparsecal.load_model(tmp_path / "int4", "int8")
 
 

@@ -145,7 +145,6 @@ def test_the_auto_classes(tmp_path):
     assert (
         not auto.opens_as_causal(tiny("t5")) and auto.text_class(transformers.ViTConfig()) is None
     )
-    assert auto.find_file(tmp_path, "config.json") and not auto.find_file(tmp_path, "LICENSE")
 
 
 @pytest.mark.parametrize("family", ["llama", "t5", "vit", "wav2vec2"])
