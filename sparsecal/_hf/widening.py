@@ -14,7 +14,6 @@ from torch.utils._pytree import tree_map_only
 
 from sparsecal._engine import prompt
 from sparsecal._engine.decoder import Matrix
-from sparsecal._engine.dots import FEW, dot_products
 from sparsecal._hf.placement import is_emulated
 from sparsecal._hf.products import FORMATS, is_plain_bias, prompt_product, widened_product
 
@@ -30,15 +29,6 @@ def fast_product(x: Tensor, rows: Tensor, bias: Tensor | None = None) -> Tensor:
     inputs, outputs = rows.shape
     is_plain = (rows.is_contiguous() or rows.T.is_contiguous()) and is_plain_bias(bias, x, outputs)
     if is_plain and x.numel() * outputs and x.dtype in FORMATS and prompt.takes(FORMATS[x.dtype]):
-        if len(x) <= FEW and rows.T.is_contiguous():
-            y = x.new_empty(len(x), outputs, dtype=torch.float32)
-            dot_products(
-                y.numpy(),
-                x.detach().float().contiguous().numpy(),
-                FORMATS[x.dtype],
-                rows.data_ptr(),
-            )
-            return (y if bias is None else y + bias).to(x.dtype)
         return prompt_product(x, Matrix(inputs, rows, None, bias))
     return widened_product(x, rows, bias)
 
