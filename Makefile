@@ -24,7 +24,7 @@ gpu-check:
 # as in constraints.txt, since another build is gigabytes; `make lowest KEEP=` lowers it too.
 LOWEST ?= .venv-lowest
 KEEP ?= constraints.txt
-QUICK ?= tests/cli tests/data tests/display tests/onnx_export tests/checkpoints tests/kernels tests/run tests/test_release.py
+QUICK ?= tests/cli tests/data tests/engine tests/hf/test_checkpoints.py tests/jit tests/onnx_export tests/report tests/run tests/test_release.py
 lowest:
 	test -x $(LOWEST)/bin/pip || $(PYTHON) -m venv $(LOWEST)
 	$(LOWEST)/bin/python .ci/lowest.py $(KEEP) > $(LOWEST)/pins.txt

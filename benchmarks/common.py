@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import sparsecal
 from sparsecal._data import CALIBRATION_TEXT, Source, draw_windows
-from sparsecal._hf.widening import widening
-from sparsecal._shipping.race import Stopwatch
+from sparsecal._hf.quantization.upcast import upcasting
+from sparsecal._shipping.generation import Stopwatch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 WINDOW = 256  # tokens, where the models are large
@@ -69,7 +69,7 @@ def load_model(name=MODEL):
 
 
 def load_original(name):
-    """In 16 bits, with its files mapped. Run it under `widening`."""
+    """In 16 bits, with its files mapped. Run it under `upcasting`."""
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).eval()
 
 
@@ -83,7 +83,7 @@ def windows(count, path=CALIBRATION_TEXT, name=MODEL, length=512):
 def run_in(work, name, text, samples=8):
     """The folder of a run that is allocated at 0.25. It is made if it is not there."""
     if not (folder := work / "run").exists():
-        with widening(model := load_original(name)):
+        with upcasting(model := load_original(name)):
             batches = windows(samples, text, name, WINDOW)
             sparsecal.calibrate(model, batches, 0.25, allocate="sensitivity", output=folder)
     return folder

@@ -14,9 +14,10 @@ import torch
 from common import cpu_name, interleave
 
 from sparsecal._engine.decoder import Matrix
-from sparsecal._hf.products import allocate, pack, prompt_product, sparse_product
-from sparsecal._hf.widening import fast_product
-from sparsecal._widths import WIDTHS
+from sparsecal._hf.quantization.matmul import prefill_matmul, sparse_matmul
+from sparsecal._hf.quantization.packing import allocate, pack
+from sparsecal._hf.quantization.upcast import fast_matmul
+from sparsecal._schemes import SCHEMES
 
 POOL_BYTES, ROUNDS, SPARSITY = 300e6, 9, 0.28
 
@@ -43,12 +44,12 @@ def measure(inputs, outputs, width, counts):
     few = matrices[: 1 + int(3e8 // weight.numel()) // 8]
     contenders = {
         "read": memory.view(torch.float32).sum,
-        "dense": partial(each_of, sparse_product, x[:1], matrices),
-        "masked": partial(each_of, sparse_product, x[:1], masked),
+        "dense": partial(each_of, sparse_matmul, x[:1], matrices),
+        "masked": partial(each_of, sparse_matmul, x[:1], masked),
         "fp32": partial(each_of, torch.mm, x, [weight.T] * len(few)),
-        "bf16": partial(each_of, fast_product, x.bfloat16(), [weight.bfloat16().T] * len(few)),
+        "bf16": partial(each_of, fast_matmul, x.bfloat16(), [weight.bfloat16().T] * len(few)),
     }
-    contenders |= {n: partial(each_of, prompt_product, x[:n].bfloat16(), few) for n in counts}
+    contenders |= {n: partial(each_of, prefill_matmul, x[:n].bfloat16(), few) for n in counts}
     times = {name: np.array(each[1:]) for name, each in interleave(contenders, ROUNDS).items()}
     kept = (1 - SPARSITY) * inputs / len(matrices[0].rows)
     products = weight.numel() * len(few) / 1e9
@@ -80,7 +81,7 @@ def main():
     print("shape", "width", *columns, sep=" | ")
     for shape in flags.shapes:
         for width in flags.widths:
-            cells = measure(*map(int, shape.split("x")), WIDTHS[width], flags.tokens)
+            cells = measure(*map(int, shape.split("x")), SCHEMES[width], flags.tokens)
             print(shape, width, *cells, sep=" | ", flush=True)
 
 

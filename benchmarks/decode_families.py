@@ -17,10 +17,10 @@ import transformers
 from common import LLAMA_1B, cpu_name, decode, random_model, ratio
 
 import sparsecal
-from sparsecal._hf import fused
-from sparsecal._hf.rounding import rounded_copy
-from sparsecal._shipping.load import sparse_from
-from sparsecal._shipping.race import decoded_sparsity
+from sparsecal._cli.generate_stats import decoded_sparsity
+from sparsecal._hf.acceleration import fused
+from sparsecal._hf.quantization.quantize_model import quantized_copy
+from sparsecal._shipping.load_model import sparse_from
 
 PROMPT, TOKENS = torch.arange(3, 27)[None], 24
 
@@ -71,7 +71,7 @@ def gain(families, rounds):
 def layers(families, rounds):
     for family in families:
         dense, result = calibrated(family)
-        sparse = sparse_from(rounded_copy(dense, None), result.plan(), "int8")
+        sparse = sparse_from(quantized_copy(dense, None), result.plan(), "int8")
         speeds = speeds_of({"dense": dense, "sparse": sparse}, rounds)
         against = f"{ratio(speeds['sparse'], speeds['dense'])} dense bf16's"
         path = sparsecal.decoding(sparse).path
@@ -84,11 +84,11 @@ def trial(families, _):
         seconds.append(time.perf_counter() - start)
         return step
 
-    fused.tried_engine = partial(timed, fused.tried_engine)
+    fused.checked_engine = partial(timed, fused.checked_engine)
     for family in families:
         model, result = calibrated(family)
         for weights in (None, "int4+4"):
-            own, seconds = rounded_copy(model, weights), []
+            own, seconds = quantized_copy(model, weights), []
             for _ in range(3):  # the first may compile
                 with sparsecal.sparsify(own, result, kernels=True):
                     decode(own, PROMPT, 2)

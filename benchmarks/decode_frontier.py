@@ -26,9 +26,9 @@ from peer import convert, importance, instructions, llama_cpp
 
 import sparsecal
 from sparsecal._engine.engine import Engine
-from sparsecal._hf.describe import Reader
-from sparsecal._hf.loaded import own_masks
-from sparsecal._hf.widening import widening
+from sparsecal._hf.acceleration.to_decoder import DecoderConverter
+from sparsecal._hf.quantization.upcast import upcasting
+from sparsecal._hf.serialization.sparse_model import own_masks
 
 HALF, TOKENS, PROMPTS = WINDOW // 2, 25, (16, 128)
 
@@ -96,7 +96,9 @@ class Contenders:
         if "@" not in name:
             return self.peer(name).speed
         model = self.model(name)
-        return partial(engine_speed, Engine(Reader(model, own_masks(model), "prompt").decoder))
+        return partial(
+            engine_speed, Engine(DecoderConverter(model, own_masks(model), "prompt").decoder)
+        )
 
     def gigabytes(self, name):
         path = self.path(name)
@@ -150,7 +152,7 @@ def main():
 
     original, cut = load_original(flags.model), partial(windows, name=flags.model, length=WINDOW)
     texts = [each["input_ids"] for each in cut(flags.windows, flags.scored_text)]
-    with widening(original):
+    with upcasting(original):
         samples = cut(flags.samples, flags.text)
         imatrix = stored(flags.work / "imatrix.pt", lambda: importance(original, samples))
         dense = stored(

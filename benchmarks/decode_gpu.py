@@ -17,7 +17,7 @@ from common import interleave, ratio, reloaded
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import sparsecal
-from sparsecal._shipping.race import decoded_sparsity
+from sparsecal._cli.generate_stats import decoded_sparsity
 
 PROMPT, TOKENS = 8, 200
 

@@ -14,7 +14,7 @@ with tempfile.TemporaryDirectory() as empty_cache:
     from common import cpu_name, decode, random_model, seconds
 
     import sparsecal
-    from sparsecal._hf.rounding import pack_model
+    from sparsecal._hf.quantization.quantize_model import pack_model
 
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
     model, ids = random_model("llama", num_hidden_layers=1, **sizes), torch.arange(3, 27)[None]

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from sparsecal._report import series as axes
+from sparsecal._report import series
 
 PEER = "Q4_K_M"
 _SMALL = {"textcoords": "offset points", "fontsize": 8}
@@ -30,8 +30,8 @@ def draw(ax, figures, styles):
         for rank, name in enumerate(own):  # the lowest label goes below its point, to stay clear
             label, offset = name.partition("@")[2], (6, 3 if rank else -9)
             ax.annotate(label, place(name), offset, color=style["color"], **_SMALL)
-    ax.plot(*place(PEER), "D", color=axes.BLACK, label=f"llama.cpp's {PEER}")
-    ax.axhline(figures[PEER]["kl"], color=axes.GREY, linewidth=0.8)
+    ax.plot(*place(PEER), "D", color=series.BLACK, label=f"llama.cpp's {PEER}")
+    ax.axhline(figures[PEER]["kl"], color=series.GREY, linewidth=0.8)
     ax.set(xlim=(0.8, 1.75), ylim=(0, 0.13), xlabel=f"decoding, against {PEER}")
     ax.legend(loc="upper left", edgecolor="none", fontsize=8)
     ax.grid(alpha=0.25)
@@ -41,7 +41,7 @@ def main():
     path, *works = sys.argv[1:]
     figure = Figure((2.5 * len(works), 3.9), layout="constrained")
     panels = figure.subplots(1, len(works), sharey=True, squeeze=False)[0]
-    styles = dict(zip(("int4+", "int4+4"), axes.styles(), strict=False))
+    styles = dict(zip(("int4+", "int4+4"), series.styles(), strict=False))
     for ax, work in zip(panels, works, strict=True):
         stored = json.loads(Path(work, "figures.json").read_bytes())
         draw(ax, stored["of"], styles)

@@ -18,10 +18,10 @@ from sparsecal._cli.console import print_table
 ROOT = Path(__file__).parent.parent
 TESTS = (
     "tests/calibration/test_devices.py",
-    "tests/decode/test_gpu_step.py",
-    "tests/decode/test_second_rows.py::test_on_another_device_it_runs_and_warns_once",
+    "tests/hf/test_gpu_step.py",
+    "tests/hf/test_residual_rows.py::test_on_another_device_it_runs_and_warns_once",
     "tests/gpu/test_public_calls.py",
-    "tests/kernels/test_count.py",
+    "tests/calibration/test_count.py",
 )
 
 

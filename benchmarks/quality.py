@@ -9,7 +9,7 @@ from pathlib import Path
 from common import MODEL, load_model, windows
 
 import sparsecal
-from sparsecal._masking.score import score_runs
+from sparsecal._masking.scoring import score_runs
 from sparsecal._run.result import run_of
 
 METHODS = {

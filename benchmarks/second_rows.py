@@ -17,8 +17,8 @@ import transformers
 from common import cap_memory, load_original, plan_for, run_in, windows
 
 import sparsecal
-from sparsecal._hf.rounding import rounded_copy
-from sparsecal._hf.widening import widening
+from sparsecal._hf.quantization.quantize_model import quantized_copy
+from sparsecal._hf.quantization.upcast import upcasting
 from sparsecal._masking import mask
 
 SETTINGS = ["int4@0.25", "int4+@0.28", "int4+4@0.28"]
@@ -31,7 +31,7 @@ def main():
     parser.add_argument("text", help="to calibrate on")
     parser.add_argument("scored_texts", nargs="+")
     parser.add_argument("--settings", nargs="+", default=SETTINGS)
-    parser.add_argument("--multiples", nargs="+", type=float, default=[mask.SECOND_MULTIPLE])
+    parser.add_argument("--multiples", nargs="+", type=float, default=[mask.RESIDUAL_MULTIPLE])
     parser.add_argument("--head-multiples", nargs="+", type=float, default=[mask.HEAD_MULTIPLE])
     parser.add_argument("--windows", type=int, default=6)
     flags = parser.parse_args()
@@ -45,7 +45,7 @@ def main():
     original, reference = load_original(flags.model), load_original(flags.model)
     reference.forward = cache(reference.forward)  # every setting meets the same batches
     rounded = cache(
-        lambda weights: rounded_copy(original, weights, plan=sparsecal.load(run).plan())
+        lambda weights: quantized_copy(original, weights, plan=sparsecal.load(run).plan())
     )
     print("text | setting | multiple | head's multiple | sparsity | bits read | KL")
     for text in flags.scored_texts:
@@ -55,8 +55,8 @@ def main():
         for setting in flags.settings:
             plan, weights = plan_for(run, setting)
             for multiples in product(flags.multiples, flags.head_multiples):
-                mask.SECOND_MULTIPLE, mask.HEAD_MULTIPLE = multiples
-                with widening(reference):
+                mask.RESIDUAL_MULTIPLE, mask.HEAD_MULTIPLE = multiples
+                with upcasting(reference):
                     found = sparsecal.evaluate(rounded(weights), plan, batches, reference=reference)
                 cells = f"{found.sparsity:.3f}", f"{found.bits_read:.2f}"
                 kl = f"{found.kl:.4f} +- {found.kl_stderr:.4f}"

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from sparsecal._errors import InputError, check_sparsity
+from sparsecal._errors import InputError
 from sparsecal._masking.mask import KeepRule, Mask, no_mask
-from sparsecal._masking.masks import holds_masks, require_dense
+from sparsecal._masking.mask_hooks import holds_masks, require_dense
 from sparsecal._masking.resolve import (
     Masking,
     PlanSource,
@@ -18,17 +18,19 @@ from sparsecal._masking.resolve import (
     resolve_masking,
     resolve_plan,
 )
-from sparsecal._masking.score import Metric, score, score_runs
+from sparsecal._masking.scoring import Metric, score, score_runs
 from sparsecal._model.batches import Batch, check_batches
-from sparsecal._model.sites import Site, find_sites
+from sparsecal._model.hook_points import HookPoint, find_hook_points
+from sparsecal._run.budget import Budget, budget_of, search
+from sparsecal._run.evaluation import Evaluation
 from sparsecal._run.files import PathLike
 from sparsecal._run.layers import Patterns
 from sparsecal._run.plan import DensePrefix, Plan, is_rule, make_plan, options_of
 from sparsecal._run.record import Allocation
 from sparsecal._run.result import Result, run_of
 from sparsecal._run.run import Run
-from sparsecal._run.scores import Budget, Evaluation, budget_of, search
-from sparsecal._widths import Weights, check_weights
+from sparsecal._schemes import Weights, check_weights
+from sparsecal._utils import check_sparsity
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -80,19 +82,21 @@ def evaluate(
     if result is None and (clip or include or exclude):
         raise InputError("clip, include and exclude shape the masks, so they need a result")
     if result is None and reference is not None and holds_masks(model):
-        from sparsecal._hf.loaded import taken_apart  # late, since numba is slow to import
+        from sparsecal._hf.serialization.sparse_model import (
+            split_model_and_plan,  # late, since numba is slow to import
+        )
 
-        model, result = taken_apart(model)
+        model, result = split_model_and_plan(model)
     options = {"dense_prefix": dense_prefix, "clip": clip, "include": include, "exclude": exclude}
     if result is not None and not is_rule(result):  # its fingerprint is of the unrounded weights
-        result = replace(resolve_plan(result, find_sites(model), **options), fingerprint=None)  # type: ignore[arg-type]
+        result = replace(resolve_plan(result, find_hook_points(model), **options), fingerprint=None)  # type: ignore[arg-type]
     plan = result if isinstance(result, Plan) else None
     model, reference = with_weights(model, reference, weights, unrounded, plan)
-    sites = find_sites(model)
+    hook_points = find_hook_points(model)
     if result is None:
-        masking = Masking(_no_masks(sites), check_prefix(dense_prefix, sites))
+        masking = Masking(_no_masks(hook_points), check_prefix(dense_prefix, hook_points))
     else:
-        masking = resolve_masking(result, sites, **options)
+        masking = resolve_masking(result, hook_points, **options)
     simulate = simulate or masking.simulate
     found = score(model, [masking], batches, metric=metric, simulate=simulate, reference=reference)
     return found[0]
@@ -108,17 +112,25 @@ def with_weights(
     """The model to mask, and the one to score it against: None if that is the same."""
     if weights is None:
         return model, reference
-    from sparsecal._hf.rounding import rounded_copy  # late, since its kernels are slow to import
+    from sparsecal._hf.quantization.quantize_model import (
+        quantized_copy,  # late, since its kernels are slow to import
+    )
 
     require_dense(model, "scoring")
     plan = make_plan(source) if isinstance(source, Run) else source
-    return rounded_copy(model, weights, unrounded, plan), model if reference is None else reference
+    return quantized_copy(
+        model, weights, unrounded, plan
+    ), model if reference is None else reference
 
 
-def _no_masks(sites: Sequence[Site]) -> Mapping[Site, Mask]:
+def _no_masks(hook_points: Sequence[HookPoint]) -> Mapping[HookPoint, Mask]:
     """Thresholds of 0, so that the zeros that the model has by itself are counted."""
-    usual = (site for site in sites if site.layers[0].masked_by_default and not site.obstacle)
-    return {site: no_mask(len(site.layers)) for site in usual}
+    usual = (
+        hook_point
+        for hook_point in hook_points
+        if hook_point.layers[0].masked_by_default and not hook_point.unsupported_reason
+    )
+    return {hook_point: no_mask(len(hook_point.layers)) for hook_point in usual}
 
 
 TARGETS = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7)

@@ -5,7 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sparsecal._errors import InputError, one_line
+from sparsecal._errors import InputError
+from sparsecal._utils import one_line
 
 
 class HubError(InputError):

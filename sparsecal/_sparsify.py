@@ -6,17 +6,17 @@ from typing import Any, Self
 from torch import nn
 
 from sparsecal._errors import InputError
-from sparsecal._hf.calls import turn_cache_on
+from sparsecal._hf.acceleration.generate_calls import turn_cache_on
 from sparsecal._masking.hold import Hold
 from sparsecal._masking.mask import KeepRule
-from sparsecal._masking.masks import (
-    Masks,
+from sparsecal._masking.mask_hooks import (
+    AttachedMasks,
     holds_masks,
     masks_in,
 )
 from sparsecal._masking.resolve import Masking, PlanSource, resolve_masking
+from sparsecal._model.hook_points import find_hook_points
 from sparsecal._model.hooks import forget_compiled_graphs
-from sparsecal._model.sites import find_sites
 from sparsecal._model.wrappers import unwrap
 from sparsecal._run.layers import Patterns
 from sparsecal._run.plan import NO_RULE, DensePrefix, Plan
@@ -37,16 +37,27 @@ class Sparsified:
             undo.callback(forget_compiled_graphs)
             own = masks
             if plan and holds_masks(model):
-                from sparsecal._hf.loaded import replacing_masks  # late: numba is slow to import
+                from sparsecal._hf.serialization.sparse_model import (
+                    replacing_masks,  # late: numba is slow to import
+                )
 
                 taken = undo.enter_context(replacing_masks(model, masks, plan, kernels, hold))
-                own, kernels = {site: masks[site] for site in masks if site not in taken}, False
-            attached = undo.enter_context(Masks(model, own, masking.dense_prefix)) if own else None
+                own, kernels = (
+                    {
+                        hook_point: masks[hook_point]
+                        for hook_point in masks
+                        if hook_point not in taken
+                    },
+                    False,
+                )
+            attached = (
+                undo.enter_context(AttachedMasks(model, own, masking.dense_prefix)) if own else None
+            )
             if kernels and attached:
-                from sparsecal._hf.kernels import Kernels
+                from sparsecal._hf.acceleration.switch import KernelSwitch
 
                 undo.callback(turn_cache_on(unwrap(model)))
-                undo.callback((running := Kernels(attached)).remove)
+                undo.callback((running := KernelSwitch(attached)).remove)
                 running.turn_on()
             if self._hold:
                 undo.enter_context(self._hold)
@@ -130,7 +141,7 @@ def sparsify(
         raise InputError("hold is for training and kernels for decoding: give only one of them")
     masking = resolve_masking(
         result,
-        find_sites(model),
+        find_hook_points(model),
         dense_prefix=dense_prefix,
         clip=clip,
         include=include,

@@ -13,26 +13,34 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sparsecal._errors import InputError, forwarding
+from sparsecal._errors import InputError
 from sparsecal._hub import optional_file
+from sparsecal._utils import forwarding
 
 __getattr__ = forwarding(
     __name__,
     {
-        "SparsecalConfig": "_hf.loading",
+        "SparsecalConfig": "_hf.serialization.hf_quantizer",
         "Mask": "_masking.mask",
-        **dict.fromkeys(["PackedEmbedding", "PackedExperts", "PackedLinear"], "_hf.rounded"),
-        **dict.fromkeys(["OwnMasks", "complete_state", "save_guarded"], "_hf.loaded"),
-        **dict.fromkeys(["contiguous_state", "experts_forward", "linear_forward"], "_hf.layers"),
-        **dict.fromkeys(["inert", "make_inert"], "_model.visitor"),
-        **dict.fromkeys(["marked", "upload_without_scores"], "_hf.config"),
+        **dict.fromkeys(
+            ["PackedEmbedding", "PackedExperts", "PackedLinear"], "_hf.quantization.packed_layers"
+        ),
+        **dict.fromkeys(
+            ["OwnMasks", "complete_state", "save_guarded"], "_hf.serialization.sparse_model"
+        ),
+        **dict.fromkeys(
+            ["contiguous_state", "experts_forward", "linear_forward"],
+            "_hf.acceleration.float_layers",
+        ),
+        **dict.fromkeys(["inert", "make_inert"], "_model.layer_hook"),
+        **dict.fromkeys(["marked", "upload_without_scores"], "_hf.serialization.saved_config"),
         # Of release 97df950.
-        "Runtime": "_hf.loaded:OwnMasks",
-        "dense_forward": "_hf.layers:linear_forward",
-        **dict.fromkeys(["narrow_state", "widen_state"], "_model.visitor:inert"),
+        "Runtime": "_hf.serialization.sparse_model:OwnMasks",
+        "dense_forward": "_hf.acceleration.float_layers:linear_forward",
+        **dict.fromkeys(["narrow_state", "widen_state"], "_model.layer_hook:inert"),
         # Of release 3060e90.
-        "_Quantizer": "_hf.loading:Quantizer",
-        "_QuantizationConfig": "_hf.loading:StoredOptions",
+        "_Quantizer": "_hf.serialization.hf_quantizer:Quantizer",
+        "_QuantizationConfig": "_hf.serialization.hf_quantizer:StoredOptions",
     },
 )
 _GONE = (

@@ -362,7 +362,7 @@ def firing(
         >>> sparsecal.plots.firing(rates, "*mlp*").get_xlabel()
         'share of the input channels'
     """
-    shares = series.firing_shares(rates, layers)
+    shares = series.firing_fractions(rates, layers)
     ax, left, rows = series.prepared(ax), np.zeros(len(shares)), np.arange(len(shares))
     for band, colour in zip(shares, _FIRING_COLOURS, strict=True):
         ax.barh(rows, shares[band], left=left, color=colour, label=band)

@@ -12,8 +12,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from sparsecal._errors import InputError, check_sparsity
+from sparsecal._errors import InputError
 from sparsecal._masking.mask import KeepRule
+from sparsecal._utils import check_sparsity
 
 __all__ = ["n_of_m", "top_k"]
 

@@ -9,7 +9,7 @@ from support import inputs_of, masked_by_hand, tiny, tokens
 from torch.nn.functional import silu
 
 import sparsecal
-from sparsecal._hf.calls import causal_output
+from sparsecal._hf.acceleration.generate_calls import causal_output
 
 CACHE_NAME = causal_output()[1]
 LONG = {"max_position_embeddings": 1024}
@@ -74,7 +74,7 @@ def own_thresholds(model):
     seen = inputs_of(model, tokens())
     experts = {
         f"{name}.{expert}.{product}": least * (1 + expert % 3)
-        for name, module in banks(model).items()
+        for name, module in expert_groups(model).items()
         for expert in range(1, len(module.down_proj))  # the first stays dense
         for product, least in (("gate_up_proj", 0.25), ("down_proj", 0.05))
     }
@@ -85,7 +85,7 @@ def own_thresholds(model):
     }
 
 
-def banks(model):
+def expert_groups(model):
     return {name: each for name, each in model.named_modules() if name.endswith(".experts")}
 
 
@@ -105,11 +105,11 @@ def all_masked_by_hand(model, thresholds, prefix=1):
                 out[token] += share * product("down_proj", expert, silu(gate) * up, token)
         return out
 
-    for name, module in banks(model).items():
+    for name, module in expert_groups(model).items():
         module.forward = partial(forward, name, module)
     with masked_by_hand(model, thresholds, prefix):
         yield
-    for module in banks(model).values():
+    for module in expert_groups(model).values():
         del module.forward
 
 

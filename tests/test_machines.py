@@ -72,7 +72,7 @@ VERSION_1 = {  # Docker mounts the container's own group at the top
     [("0::/pod/job", VERSION_2), ("3:memory:/docker/a\n2:cpu,cpuacct:/docker/a", VERSION_1)],
 )
 def test_the_limits_of_a_container_are_found(own, files, container, monkeypatch):
-    from sparsecal._hf.placement import Placement
+    from sparsecal._hf.checkpoints.placement import Placement
 
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 64)
     monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: range(64))

@@ -30,7 +30,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 def test_ship_a_chat_model_and_then_fine_tune_it(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "calibration_data" / "chats", tmp_path / "work"))
-    monkeypatch.setattr("sparsecal._shipping.race._MOST_ROUNDS", 1)
+    monkeypatch.setattr("sparsecal._shipping.benchmark._MOST_ROUNDS", 1)
     model = str(chat_checkpoint(tmp_path / "model"))
     for line in SHIP.splitlines():
         status, out, err = cli(*(model if w == CHAT_MODEL else w for w in shlex.split(line)[1:]))

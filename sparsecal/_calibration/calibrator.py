@@ -13,14 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from sparsecal._calibration import distributed
-from sparsecal._calibration.calls import Switches
+from sparsecal._calibration.call_filter import Switches
 from sparsecal._calibration.loop_hooks import LoopHooks
 from sparsecal._calibration.state import as_state, decode_state, encode_state
 from sparsecal._calibration.stream import LoopStream
-from sparsecal._errors import InputError, name_some, warn
+from sparsecal._errors import InputError, warn
 from sparsecal._model.fingerprint import fingerprint
-from sparsecal._model.sites import Site, find_sites
+from sparsecal._model.hook_points import HookPoint, find_hook_points
 from sparsecal._model.wrappers import unwrap
+from sparsecal._run.drift import metrics_of
 from sparsecal._run.files import PathLike
 from sparsecal._run.layers import (
     Patterns,
@@ -32,26 +33,34 @@ from sparsecal._run.layers import (
 from sparsecal._run.record import AUTO_RECENT, Recent, Recipe, Record, Settings, check_recent
 from sparsecal._run.result import Result
 from sparsecal._run.run import Run
-from sparsecal._run.summary import drift_in_words, metrics_of, warn_of_concerns
-from sparsecal._run.writer import Writer
+from sparsecal._run.summary import drift_in_words, warn_of_concerns
+from sparsecal._run.writer import RunWriter
+from sparsecal._utils import name_some
 
 
-def survey(model: nn.Module, settings: Settings) -> tuple[list[Site], Settings]:
+def inspect_model(model: nn.Module, settings: Settings) -> tuple[list[HookPoint], Settings]:
     """Return the model's sites, and the settings with the model's description filled in."""
-    sites = find_sites(model)
-    if not sites:
+    hook_points = find_hook_points(model)
+    if not hook_points:
         raise InputError(f"{type(model).__name__} has no linear layer to calibrate")
-    warn_of_unused_globs(settings.sparsity, [layer.name for site in sites for layer in site.layers])
-    dtypes = (p.dtype for site in sites for p in site.module.parameters() if p.is_floating_point())
+    warn_of_unused_globs(
+        settings.sparsity, [layer.name for hook_point in hook_points for layer in hook_point.layers]
+    )
+    dtypes = (
+        p.dtype
+        for hook_point in hook_points
+        for p in hook_point.module.parameters()
+        if p.is_floating_point()
+    )
     pretrained = getattr(unwrap(model), "name_or_path", "")
     described = replace(
         settings,
         model=pretrained or type(unwrap(model)).__name__,
         recipe=replace(settings.recipe, pretrained=bool(pretrained)),
-        fingerprint=fingerprint(sites),
+        fingerprint=fingerprint(hook_points),
         dtype=str(next(dtypes, torch.float32)).removeprefix("torch."),
     )
-    return sites, described
+    return hook_points, described
 
 
 class Calibrator:
@@ -99,17 +108,17 @@ class Calibrator:
             channels=bool(channels),
         )
         recent = check_recent(recent)
-        sites, settings = survey(model, wanted)
-        writer = None if output is None else Writer(output, overwrite, self._rank, ranks)
-        self._stream = LoopStream(sites, settings, recent, writer)
+        hook_points, settings = inspect_model(model, wanted)
+        writer = None if output is None else RunWriter(output, overwrite, self._rank, ranks)
+        self._stream = LoopStream(hook_points, settings, recent, writer)
         self._switches = Switches(recent=AUTO_RECENT if recent == "auto" else recent)
         self._has_warned_of_drift = False
         if writer is not None:
-            make_way(writer, successor_on=unwrap(model))
+            close_previous_calibrator(writer, successor_on=unwrap(model))
             writer.open()
         close_abandoned(unwrap(model))
 
-        hooks = LoopHooks(model, sites, self._stream, self._switches)
+        hooks = LoopHooks(model, hook_points, self._stream, self._switches)
         references = weakref.ref(unwrap(model)), weakref.ref(hooks)
         self._attachment = Attachment(*references, self._stream, self._switches)
         weakref.finalize(self, self._attachment.abandon).atexit = False
@@ -393,7 +402,7 @@ def close_abandoned(model: nn.Module) -> None:
             each.close()
 
 
-def make_way(writer: Writer, successor_on: nn.Module | None = None) -> None:
+def close_previous_calibrator(writer: RunWriter, successor_on: nn.Module | None = None) -> None:
     """Close an earlier Calibrator that holds this folder, if its user has no more need of it.
 
     That is one which the user has let go of. For a new Calibrator on the model `successor_on`, it

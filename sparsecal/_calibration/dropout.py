@@ -20,7 +20,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from sparsecal._model.sites import device_of
+from sparsecal._model.hook_points import device_of
 
 _GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 

@@ -16,22 +16,28 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
-from sparsecal._calibration.calls import CallFilter, Entry, Switches
+from sparsecal._calibration.call_filter import CallFilter, EntryPoint, Switches
 from sparsecal._calibration.observer import Slot
 from sparsecal._calibration.operators import TensorCallback, TraceTimeCallback
 from sparsecal._calibration.stream import LoopStream
-from sparsecal._model.experts import visitors_at
+from sparsecal._model.experts import layer_hooks_at
 from sparsecal._model.fingerprint import fingerprint
-from sparsecal._model.hooks import Hooks, forget_compiled_graphs
+from sparsecal._model.hook_points import HookPoint, find_hook_points
+from sparsecal._model.hooks import AttachedHooks, forget_compiled_graphs
+from sparsecal._model.layer_hook import (
+    HookCallable,
+    HookPriority,
+    LayerHook,
+    input_of,
+    layer_hook_of,
+)
 from sparsecal._model.modes import is_being_traced
-from sparsecal._model.sites import Site, find_sites
-from sparsecal._model.tokens import Rows, Tokens, row_groups
-from sparsecal._model.visitor import Hook, Order, Visitor, input_of, visitor_of
+from sparsecal._model.tokens import RowInfo, TokenTracker, row_groups
 from sparsecal._model.wrappers import unwrap, wrapped_child
 from sparsecal._run.record import AUTO_RECENT
 
 
-class _LoopCounter(Visitor):
+class _LoopCounter(LayerHook):
     """Hands one site's inputs on, if they belong to a call that counts."""
 
     def __init__(self, layer: nn.Module, calls: CallFilter, count: TensorCallback) -> None:
@@ -42,7 +48,7 @@ class _LoopCounter(Visitor):
             x = input_of(args, kwargs)
             self.before(x, self.rows(x))
 
-    def before(self, x: Tensor, rows: Rows) -> Tensor:
+    def before(self, x: Tensor, rows: RowInfo) -> Tensor:
         # The inputs of fused experts do not come through `before_layer`.
         if rows.expert is None or self._calls.wants_input(self._layer):
             call, unmatched = self._calls.call_around(), rows.unmatched
@@ -61,18 +67,18 @@ class LoopHooks:
     """
 
     def __init__(
-        self, model: nn.Module, sites: list[Site], stream: LoopStream, switches: Switches
+        self, model: nn.Module, hook_points: list[HookPoint], stream: LoopStream, switches: Switches
     ) -> None:
         self._wrapped, self._model = model, unwrap(model, peft=False)
         self._stream, self._switches = stream, switches
         self._calls = CallFilter(self._model, switches)
-        self._entries: dict[nn.Module, Entry] = {}
+        self._entries: dict[nn.Module, EntryPoint] = {}
         self._entry_handles: list[RemovableHandle] = []
         self._end_whole_call = TensorCallback(self._on_whole_call)
         self._follow = TraceTimeCallback(self._follow_if_on)
         self._optimizers: WeakSet[Optimizer] = WeakSet()  # those that train another model
         self._stop_listening: Callable[[], object] | None = None
-        self._attach(sites)
+        self._attach(hook_points)
         self.forget_steps()
 
     def forget_steps(self) -> None:
@@ -84,32 +90,34 @@ class LoopHooks:
         for entry in self._entries.values():
             entry.calls_with_dropout = 0
 
-    def _attach(self, sites: list[Site]) -> None:
-        self._sites, self.tokens = sites, Tokens(self._model)
+    def _attach(self, hook_points: list[HookPoint]) -> None:
+        self._hook_points, self.tokens = hook_points, TokenTracker(self._model)
         self._children = [module._modules.values() for module in self._model.modules()]
         self._known_children = list(chain(*self._children))
         counters = {
-            site: _LoopCounter(site.module, self._calls, TensorCallback(partial(self._count, slot)))
-            for site, slot in self._stream.observer.slots(sites).items()
+            hook_point: _LoopCounter(
+                hook_point.module, self._calls, TensorCallback(partial(self._count, slot))
+            )
+            for hook_point, slot in self._stream.observer.slots(hook_points).items()
         }
-        self._layer_hooks = Hooks(self.tokens, counters, follows_calls=False)
-        parts = set(_main_parts(self._model, {site.module for site in sites}))
+        self._layer_hooks = AttachedHooks(self.tokens, counters, follows_calls=False)
+        parts = set(_main_parts(self._model, {hook_point.module for hook_point in hook_points}))
         for name, module in self._model.named_modules():
             owner = self.tokens.owners.get(module)
             if (owner or module in parts) and module not in self._entries:
-                self._entries[module] = Entry(len(name and name.split(".")), owner is not None)
+                self._entries[module] = EntryPoint(len(name and name.split(".")), owner is not None)
                 self._hook_entry(module, is_first=owner is not None and owner.reads_values)
         self._calls.read_model(self._entries)
         forget_compiled_graphs()
 
     def _hook_entry(self, module: nn.Module, is_first: bool) -> None:
         entry = self._entries[module]
-        before = Hook(self._before_call, entry)
+        before = HookCallable(self._before_call, entry)
         self._entry_handles += [
             module.register_forward_pre_hook(before, with_kwargs=True, prepend=is_first),
             # If the call raises, torch calls only the second of these two.
-            module.register_forward_hook(Hook(self._after_success, entry)),
-            module.register_forward_hook(Hook(self._after_call, entry), always_call=True),
+            module.register_forward_hook(HookCallable(self._after_success, entry)),
+            module.register_forward_hook(HookCallable(self._after_call, entry), always_call=True),
         ]
 
     def _follow_if_on(self) -> None:
@@ -120,11 +128,11 @@ class LoopHooks:
         """Move the hooks to any layers that have been added or replaced."""
         if list(chain(*self._children)) == self._known_children:
             return
-        if sites := find_sites(self._wrapped):
+        if hook_points := find_hook_points(self._wrapped):
             given_mask = self.tokens.given_mask
             self._layer_hooks.remove()
-            self._stream.change_layers(sites)
-            self._attach(sites)
+            self._stream.change_layers(hook_points)
+            self._attach(hook_points)
             self.tokens.given_mask, self._first_layer = given_mask, None
             self.note_weights()
 
@@ -136,7 +144,7 @@ class LoopHooks:
             handle.remove()
         del self._end_whole_call, self._follow  # They refer back to this object, and so the model.
 
-    def _before_call(self, entry: Entry, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def _before_call(self, entry: EntryPoint, module: nn.Module, args: Any, kwargs: Any) -> None:
         is_outermost = self._calls.begin(entry, module)
         if is_outermost:
             self._follow()  # The compiler traces again whenever a layer has been replaced.
@@ -150,7 +158,7 @@ class LoopHooks:
         if has_dropout and not self._has_masks():
             self._calls.repeat_without_dropout(entry, module, args, kwargs)
 
-    def _after_success(self, entry: Entry, *_: Any) -> None:
+    def _after_success(self, entry: EntryPoint, *_: Any) -> None:
         call = self._calls.call
         if (
             call is not None
@@ -160,7 +168,7 @@ class LoopHooks:
         ):
             self._end_whole_call(None, None, call.has_gradients)
 
-    def _after_call(self, entry: Entry, module: nn.Module, _: Any, output: Any) -> None:
+    def _after_call(self, entry: EntryPoint, module: nn.Module, _: Any, output: Any) -> None:
         if not is_being_traced():
             self.tokens.leave(module, output)
             self._calls.end(entry)
@@ -234,15 +242,20 @@ class LoopHooks:
             self._stream.note_in_recipe("mixed_passes")
 
     def _has_masks(self) -> bool:
-        visitors = chain.from_iterable(
-            visitors_at(site.module) if site.product else map(visitor_of, hooks.values())
-            for site in self._sites
-            if len(hooks := site.module._forward_pre_hooks) > 1 or site.product
+        layer_hooks = chain.from_iterable(
+            layer_hooks_at(hook_point.module)
+            if hook_point.projection
+            else map(layer_hook_of, hooks.values())
+            for hook_point in self._hook_points
+            if len(hooks := hook_point.module._forward_pre_hooks) > 1 or hook_point.projection
         )
-        return any(visitor is not None and visitor.order == Order.MASK for visitor in visitors)
+        return any(
+            layer_hook is not None and layer_hook.order == HookPriority.MASK
+            for layer_hook in layer_hooks
+        )
 
     def note_weights(self) -> None:
-        self._stream.note_weights(fingerprint(self._sites))
+        self._stream.note_weights(fingerprint(self._hook_points))
 
     def on_optimizer_step(self, optimizer: Optimizer) -> None:
         if self._stream.observer.could_use_recent and optimizer not in self._optimizers:

@@ -11,20 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparsecal._calibration.bin_tables import DeviceTables, Download, HostTables, Places
 from sparsecal._calibration.bins import LAYOUTS
 from sparsecal._calibration.count_device import choose_count, countable
-from sparsecal._calibration.tables import DeviceTables, Download, HostTables, Places
 from sparsecal._calibration.totals import (
     Extras,
     Histograms,
+    RecentWindow,
     Statistics,
     Totals,
-    Window,
     subtract_histograms,
 )
-from sparsecal._model.sites import Site
-from sparsecal._model.tokens import Rows, in_backward, row_groups
-from sparsecal._model.visitor import Visitor
+from sparsecal._model.hook_points import HookPoint
+from sparsecal._model.layer_hook import LayerHook
+from sparsecal._model.tokens import RowInfo, in_backward, row_groups
 from sparsecal._run.histogram import Histogram
 from sparsecal._run.record import AUTO_RECENT, Recent, Record
 
@@ -43,13 +43,13 @@ class Slot(NamedTuple):
     in_features: int
 
 
-class Counter(Visitor):
+class Counter(LayerHook):
     """Hands one site's inputs to an observer, in the forward calls that sparsecal makes itself."""
 
     def __init__(self, slot: Slot, observer: "HistogramObserver") -> None:
         self._slot, self._observer = slot, observer
 
-    def before(self, x: Tensor, rows: Rows) -> Tensor:
+    def before(self, x: Tensor, rows: RowInfo) -> Tensor:
         if not in_backward():
             self._observer.update(self._slot, x, row_groups(rows), rows.unmatched)
         return x
@@ -96,7 +96,7 @@ class HistogramObserver:
 
     def __init__(
         self,
-        sites: Sequence[Site],
+        hook_points: Sequence[HookPoint],
         skipped: Mapping[str, str],
         count_as: torch.dtype | None = None,
         channels: Collection[str] = (),
@@ -111,14 +111,18 @@ class HistogramObserver:
         self.steps, self.changed = 0, False
         self._count_as, self._step = count_as, 0  # `_step` is the one that is being counted
         self._blank = [  # a record for each layer, with no counts
-            Record(layer, skipped=skipped.get(layer.name), obstacle=site.obstacle)
-            for site in sites
-            for layer in site.layers
+            Record(
+                layer,
+                skipped=skipped.get(layer.name),
+                unsupported_reason=hook_point.unsupported_reason,
+            )
+            for hook_point in hook_points
+            for layer in hook_point.layers
         ]
         places = {record.layer.name: place for place, record in enumerate(self._blank)}
         self._histogram_places = {name: places[name] for name in places if name not in skipped}
         self._channel_places = {name: places[name] for name in channels}
-        on_cpu = all(site.device.type == "cpu" for site in self.slots(sites))
+        on_cpu = all(hook_point.device.type == "cpu" for hook_point in self.slots(hook_points))
         self._latest_steps = _LATEST_ON_CPU if on_cpu else _LATEST_ON_DEVICE
         self._host = HostTables(len(self._blank))
         self._devices: dict[torch.device, DeviceTables] = {}
@@ -133,23 +137,25 @@ class HistogramObserver:
         self._tables_lock, self._totals_lock = threading.Lock(), threading.Lock()
         self._pid = os.getpid()
 
-    def slots(self, sites: Sequence[Site]) -> dict[Site, Slot]:
+    def slots(self, hook_points: Sequence[HookPoint]) -> dict[HookPoint, Slot]:
         """Return the slot of each site that has something to count."""
 
-        def places_of(site: Site, known: Mapping[str, int]) -> Places:
-            places = tuple(known.get(layer.name, -1) for layer in site.layers)
+        def places_of(hook_point: HookPoint, known: Mapping[str, int]) -> Places:
+            places = tuple(known.get(layer.name, -1) for layer in hook_point.layers)
             return places if max(places) >= 0 else ()
 
         slots = {}
-        for site in sites:
-            histograms = places_of(site, self._histogram_places)
-            channels = places_of(site, self._channel_places)
-            if (histograms or channels) and not site.obstacle:
-                slots[site] = Slot(histograms, channels, site.layers[0].in_features)
+        for hook_point in hook_points:
+            histograms = places_of(hook_point, self._histogram_places)
+            channels = places_of(hook_point, self._channel_places)
+            if (histograms or channels) and not hook_point.unsupported_reason:
+                slots[hook_point] = Slot(histograms, channels, hook_point.layers[0].in_features)
         return slots
 
-    def counters(self, sites: Sequence[Site]) -> dict[Site, Counter]:
-        return {site: Counter(slot, self) for site, slot in self.slots(sites).items()}
+    def counters(self, hook_points: Sequence[HookPoint]) -> dict[HookPoint, Counter]:
+        return {
+            hook_point: Counter(slot, self) for hook_point, slot in self.slots(hook_points).items()
+        }
 
     def keep_windows(self, recent: Recent) -> None:
         """Keep the last few steps apart, to measure drift, and also the last `recent` steps.
@@ -157,8 +163,10 @@ class HistogramObserver:
         Under "auto", the snapshots cover all steps until `use_recent` is called.
         """
         steps = AUTO_RECENT if recent == "auto" else recent
-        latest = Window(min(self._latest_steps, steps or self._latest_steps), min(2, steps or 2))
-        window = Window(steps, min(steps, _RECENT_BLOCKS)) if steps else None
+        latest = RecentWindow(
+            min(self._latest_steps, steps or self._latest_steps), min(2, steps or 2)
+        )
+        window = RecentWindow(steps, min(steps, _RECENT_BLOCKS)) if steps else None
         self._totals = self._whole = replace(self._totals, latest=latest, recent=window)
         self._uses_recent = isinstance(recent, int)
 

@@ -8,18 +8,18 @@ from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.util import Finalize
 
+from sparsecal._calibration.bin_tables import in_background
 from sparsecal._calibration.observer import Blocks, HistogramObserver, Snapshot
-from sparsecal._calibration.tables import in_background
 from sparsecal._errors import SparsecalWarning, warn
-from sparsecal._model.sites import Site
+from sparsecal._model.hook_points import HookPoint
 from sparsecal._run import files
-from sparsecal._run.fingerprint import has_moved, moved_on
-from sparsecal._run.history import History, Row
+from sparsecal._run.drift import Drift, measure_drift
+from sparsecal._run.history import History, HistoryRow
 from sparsecal._run.layers import skip_reasons, sparsity_of
 from sparsecal._run.record import Recent, Settings
 from sparsecal._run.run import Run
-from sparsecal._run.summary import Drift, measure_drift
-from sparsecal._run.writer import Writer
+from sparsecal._run.same_weights import has_moved, moved_on
+from sparsecal._run.writer import RunWriter
 
 UPDATE_SECONDS = 1.6  # leaves time for the writing, within the promised two
 STATE_SECONDS = 25.0
@@ -29,11 +29,11 @@ _CLOSING_SECONDS = 10.0  # the longest that a garbage collection waits for the l
 class Stream(ABC):
     """Decides what to write, and when. With no writer, only a history is kept, in memory.
 
-    `LoopStream` follows the user's loop, and `DrivenStream` that of `calibrate`.
+    `LoopStream` follows the user's loop, and `BatchStream` that of `calibrate`.
     """
 
     def __init__(
-        self, observer: HistogramObserver, settings: Settings, writer: Writer | None
+        self, observer: HistogramObserver, settings: Settings, writer: RunWriter | None
     ) -> None:
         self.observer, self.settings, self.writer = observer, settings, writer
         self.history = History()
@@ -166,7 +166,9 @@ class Stream(ABC):
             name = record.layer.name
             if name in intervals and len(intervals[name].keys) and name in run.thresholds:
                 of_interval = intervals[name].threshold(sparsity_of(target, name)), intervals[name]
-                rows.append(Row.of(step, name, run.thresholds[name], record.seen, *of_interval))
+                rows.append(
+                    HistoryRow.of(step, name, run.thresholds[name], record.seen, *of_interval)
+                )
         self.history.append(rows)
 
 
@@ -218,27 +220,31 @@ class LoopStream(Stream):
     """Takes all counts for whole batches, since it cannot tell where the loop's batches end."""
 
     def __init__(
-        self, sites: Sequence[Site], settings: Settings, recent: Recent, writer: Writer | None
+        self,
+        hook_points: Sequence[HookPoint],
+        settings: Settings,
+        recent: Recent,
+        writer: RunWriter | None,
     ) -> None:
         self._recent, self.settings = recent, settings
-        super().__init__(self._new_observer(sites), settings, writer)
+        super().__init__(self._new_observer(hook_points), settings, writer)
         self.optimizer_step: int | None = None  # a trainer's callback keeps it up to date
         self._between_passes = False
         self._drifted_to: float | None = None
 
-    def _new_observer(self, sites: Sequence[Site]) -> HistogramObserver:
-        names = [layer.name for site in sites for layer in site.layers]
+    def _new_observer(self, hook_points: Sequence[HookPoint]) -> HistogramObserver:
+        names = [layer.name for hook_point in hook_points for layer in hook_point.layers]
         skipped = skip_reasons(names, self.settings.include, self.settings.exclude)
         channels = [name for name in names if self.settings.channels and name not in skipped]
-        observer = HistogramObserver(sites, skipped, channels=channels)
+        observer = HistogramObserver(hook_points, skipped, channels=channels)
         observer.keep_windows(self._recent)
         return observer
 
-    def change_layers(self, sites: Sequence[Site]) -> None:
+    def change_layers(self, hook_points: Sequence[HookPoint]) -> None:
         """Count these sites from now on. A layer keeps its counts if its name and inputs stay."""
         with self._lock:
             self._append_history(run := self.as_run(self._latest()))
-            blocks, self.observer = self.observer.blocks(), self._new_observer(sites)
+            blocks, self.observer = self.observer.blocks(), self._new_observer(hook_points)
             self.restore(run, blocks)
 
     def restore(self, run: Run, blocks: Blocks | None) -> None:

@@ -86,7 +86,7 @@ class Statistics(NamedTuple):
     extras: Extras
 
 
-class Block(NamedTuple):
+class WindowBlock(NamedTuple):
     """Some consecutive steps of a window."""
 
     number: int
@@ -94,19 +94,19 @@ class Block(NamedTuple):
     extras: Extras
 
 
-class Window(NamedTuple):
+class RecentWindow(NamedTuple):
     """The last `steps` steps, in `size` blocks. A new block pushes out the oldest."""
 
     steps: int
     size: int
-    blocks: tuple[Block, ...] = ()
+    blocks: tuple[WindowBlock, ...] = ()
 
     def block_of(self, step: int) -> int:
         return step * self.size // self.steps
 
-    def extended(self, step: int, before: Histograms, extras: Extras) -> "Window":
+    def extended(self, step: int, before: Histograms, extras: Extras) -> "RecentWindow":
         """Add what was counted in a step, given the histograms from before that."""
-        blocks, newest = self.blocks, Block(self.block_of(step), before, extras)
+        blocks, newest = self.blocks, WindowBlock(self.block_of(step), before, extras)
         if blocks and blocks[-1].number == newest.number:
             blocks, newest = blocks[:-1], blocks[-1]._replace(extras=blocks[-1].extras + extras)
         return self._replace(blocks=(*blocks, newest)[-self.size :])
@@ -118,12 +118,12 @@ class Window(NamedTuple):
             for block, end in zip(self.blocks, ends, strict=False)
         }
 
-    def restored(self, now: Histograms, blocks: Mapping[int, Statistics]) -> "Window":
+    def restored(self, now: Histograms, blocks: Mapping[int, Statistics]) -> "RecentWindow":
         """Return the window whose `by_block(now)` gives these blocks."""
-        restored: list[Block] = []
+        restored: list[WindowBlock] = []
         for number in sorted(blocks, reverse=True):
             now = subtract_histograms(now, blocks[number].histograms)
-            restored.insert(0, Block(number, now, blocks[number].extras))
+            restored.insert(0, WindowBlock(number, now, blocks[number].extras))
         return self._replace(blocks=tuple(restored))
 
 
@@ -136,8 +136,8 @@ class Totals:
     all: Statistics
     half: Histograms  # of the spans of the first half that have ended
     half_start: Histograms | None = None  # where such a span began, if one is under way
-    latest: Window | None = None  # the last few steps, on which drift is measured
-    recent: Window | None = None  # the steps that the thresholds may follow
+    latest: RecentWindow | None = None  # the last few steps, on which drift is measured
+    recent: RecentWindow | None = None  # the steps that the thresholds may follow
 
     def period_of(self, step: int) -> tuple[int, ...]:
         """Return a key that changes between two steps only if the tables must be read there."""
@@ -170,13 +170,13 @@ class Totals:
             return self.half
         return add_histograms(self.half, subtract_histograms(self.all.histograms, self.half_start))
 
-    def in_window(self, window: Window) -> Statistics:
+    def in_window(self, window: RecentWindow) -> Statistics:
         if not window.blocks:
             return self.all  # Nothing has been counted.
         histograms = subtract_histograms(self.all.histograms, window.blocks[0].start)
         return Statistics(histograms, reduce(add, (block.extras for block in window.blocks)))
 
-    def half_of_window(self, window: Window) -> Histograms:
+    def half_of_window(self, window: RecentWindow) -> Histograms:
         blocks = window.by_block(self.all.histograms).items()
         every_other: Iterable[Histograms] = (b.histograms for n, b in blocks if n % 2 == 0)
         return reduce(add_histograms, every_other, [EMPTY] * len(self.half))

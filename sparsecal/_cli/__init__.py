@@ -16,7 +16,15 @@ import typer
 from typer.core import TyperGroup
 
 from sparsecal import __version__
-from sparsecal._cli import evaluate, export, generate, run, serve, show
+from sparsecal._cli import (
+    eval_command,
+    export_command,
+    generate_command,
+    serve_command,
+    ship_command,
+    show_command,
+)
+from sparsecal._cli import run_command as run
 from sparsecal._cli.console import TRACEBACK_VARIABLE, explain
 from sparsecal._errors import InputError, SparsecalWarning
 from sparsecal._machine import cpu_quota
@@ -89,16 +97,16 @@ def _for_typer(command: Callable[..., None]) -> Callable[..., None]:
 
 _COMMANDS: dict[str, Callable[..., None]] = {
     "run": run.run,
-    "show": show.show,
-    "compare": show.compare,
+    "show": show_command.show,
+    "compare": show_command.compare,
     "merge": run.merge,
-    "eval": evaluate.evaluate,
-    "sweep": evaluate.sweep,
-    "report": show.report,
-    "ship": export.ship,
-    "serve": serve.serve,
-    "generate": generate.generate,
-    "export": export.export,
+    "eval": eval_command.evaluate,
+    "sweep": eval_command.sweep,
+    "report": show_command.report,
+    "ship": ship_command.ship,
+    "serve": serve_command.serve,
+    "generate": generate_command.generate,
+    "export": export_command.export,
 }
 for _name, _command in _COMMANDS.items():
     # Every argument after a script's name is the script's, even if it looks like one of our flags.

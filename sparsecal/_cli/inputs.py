@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from sparsecal._cli.options import Loading
-from sparsecal._errors import InputError, check_sparsity, warn
+from sparsecal._cli.options import LoadingFlags
+from sparsecal._errors import InputError, warn
 from sparsecal._progress import note
-from sparsecal._run.exports import is_export
+from sparsecal._run.export_manifest import is_export
 from sparsecal._run.files import check_free, check_writable
 from sparsecal._run.run import Run
 from sparsecal._run.store import load_run
+from sparsecal._utils import check_sparsity
 
 if TYPE_CHECKING:
-    from sparsecal._hf.checkpoint import Checkpoint
+    from sparsecal._hf.checkpoints.checkpoint import Checkpoint
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 _RUNS = Path("calibration_data", "runs")
@@ -48,19 +49,21 @@ def find_checkpoint(
     name: str, trust_remote_code: bool, revision: str | None = None
 ) -> "Checkpoint":
     _silence_transformers()
-    from sparsecal._hf.checkpoint import Checkpoint
+    from sparsecal._hf.checkpoints.checkpoint import Checkpoint
 
     return Checkpoint(name, trust_remote_code, revision)
 
 
 def open_export_checkpoint(folder: Path) -> "Checkpoint":
-    import_module("sparsecal._hf.loading")  # transformers then needs no code from the folder
+    import_module(
+        "sparsecal._hf.serialization.hf_quantizer"
+    )  # transformers then needs no code from the folder
     return find_checkpoint(str(folder), trust_remote_code=False)
 
 
 def open_exported(folder: Path, dtype: str = "auto") -> Any:
     _silence_transformers()
-    from sparsecal._hf.loading import open_export
+    from sparsecal._hf.serialization.hf_quantizer import open_export
 
     return open_export(folder, dtype)
 
@@ -71,12 +74,12 @@ def open_run_or_export(folder: Path, sparsity: float | None = None) -> Run:
         return open_run(folder, sparsity)
     if sparsity is not None:
         raise InputError(f"{folder} is an export: its sparsity cannot be changed")
-    from sparsecal._shipping.load import as_run
+    from sparsecal._shipping.load_model import as_run
 
     return as_run(open_exported(folder))
 
 
-def open_checkpoint(result: Run, model: str | None, loading: Loading) -> "Checkpoint":
+def open_checkpoint(result: Run, model: str | None, loading: LoadingFlags) -> "Checkpoint":
     """Open the model that `-m` and `--revision` name, or else the run's."""
     settings = result.settings
     if model is None and not settings.recipe.pretrained:
@@ -90,9 +93,9 @@ def is_other_model(result: Run, checkpoint: "Checkpoint") -> bool:
     return bool(result.settings.recipe.pretrained) and checkpoint.name != result.settings.model
 
 
-def load_weights(checkpoint: "Checkpoint", loading: Loading) -> Any:
+def load_weights(checkpoint: "Checkpoint", loading: LoadingFlags) -> Any:
     """Load the weights, and say where they are."""
-    from sparsecal._hf.placement import Placement
+    from sparsecal._hf.checkpoints.placement import Placement
 
     model = checkpoint.load(Placement(loading.dtype, loading.device, loading.max_memory))
     precision = str(model.dtype).removeprefix("torch.")

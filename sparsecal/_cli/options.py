@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, BadParameter, Option
 
-from sparsecal import _widths as widths
+from sparsecal import _schemes
 from sparsecal._data.messages import template_options
 from sparsecal._errors import InputError
 from sparsecal._run.plan import MAX_DENSE_PREFIX, PROMPT, check_dense_prefix
@@ -73,7 +73,7 @@ DensePrefix = Annotated[
     ),
 ]
 Weights = Annotated[
-    widths.Weights | None,
+    _schemes.Weights | None,
     Option(help="Round the weights, for the CPU. By default, they stay as they are stored."),
 ]
 Unrounded = Annotated[
@@ -83,16 +83,16 @@ Unrounded = Annotated[
 
 
 @dataclass
-class Rounding:
+class QuantizationFlags:
     weights: Weights = None
     unrounded: Unrounded = None
 
     def __post_init__(self) -> None:
-        widths.check_weights(self.weights, self.unrounded)
+        _schemes.check_weights(self.weights, self.unrounded)
 
 
 @dataclass
-class Masking:
+class MaskFlags:
     """The options of a plan."""
 
     clip: Annotated[bool, Option("--clip", help="Also clamp inputs to their max values.")] = False
@@ -102,7 +102,7 @@ class Masking:
 
 
 @dataclass
-class Loading:
+class LoadingFlags:
     """How to hold the model's weights."""
 
     dtype: Annotated[

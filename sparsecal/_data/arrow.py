@@ -10,7 +10,8 @@ from typing import IO, Any
 
 from sparsecal._data.columns import find_columns, missing_column
 from sparsecal._data.formats import READ_SIZE, Entry, open_file, suffix_of
-from sparsecal._errors import InputError, name_some, one_line, require
+from sparsecal._errors import InputError
+from sparsecal._utils import name_some, one_line, require
 
 _ROWS_AT_ONCE = 64
 

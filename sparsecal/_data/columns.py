@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from functools import lru_cache
 
-from sparsecal._errors import InputError, name_some
+from sparsecal._errors import InputError
+from sparsecal._utils import name_some
 
 # Within each group, the first column that holds a value is the one that is read.
 CHATS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue")

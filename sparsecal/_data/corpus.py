@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from sparsecal._data import arrow, formats
-from sparsecal._data.documents import Chat, Example, Findings, Passage, Tokens
+from sparsecal._data.documents import Chat, Example, Findings, Passage, TokenizedExample
 from sparsecal._data.layouts import read_record
 from sparsecal._data.messages import check_vocabulary
 from sparsecal._data.source import Source
@@ -25,7 +25,7 @@ MIN_BLOCK = 4096  # characters
 _DAY = datetime(2026, 1, 15, 12)
 
 # A window of prose, or an example, which is tokenized only if it is chosen.
-Candidate = np.ndarray | Example
+WindowCandidate = np.ndarray | Example
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Corpus:
 
     def candidates(
         self, tokens: Iterable[list[int] | Example] | None = None
-    ) -> Iterator[Candidate]:
+    ) -> Iterator[WindowCandidate]:
         """The examples and consecutive windows, of the whole source unless `tokens` is given."""
         ids: list[int] = []
         for more in self.tokens() if tokens is None else tokens:
@@ -121,11 +121,11 @@ class Corpus:
         """Some tokenizers mark the start of a text, so a throwaway word takes that mark."""
         return self.encode("a" + block)[len(self.word) :] if block[0] == " " else self.encode(block)
 
-    def window(self, candidate: Candidate) -> Window:
+    def window(self, candidate: WindowCandidate) -> Window:
         """An example from its start, as far as it fits."""
         if isinstance(candidate, np.ndarray):
             return Window(candidate)
-        if isinstance(candidate, Tokens):
+        if isinstance(candidate, TokenizedExample):
             ids, is_reply = candidate.ids, candidate.is_reply
             if ids[: len(self.prefix)] != self.prefix:
                 self.findings.warnings.add("some rows of token ids lack the model's BOS")
@@ -143,7 +143,7 @@ class Corpus:
         return self.source.marks_prompts and isinstance(example, Chat) and not _has_reply(example)
 
     def _checked(self, example: Example) -> Example:
-        if isinstance(example, Tokens):
+        if isinstance(example, TokenizedExample):
             check_vocabulary(example, self.vocabulary or len(self.template.tokenizer))
         return example
 

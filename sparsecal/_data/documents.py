@@ -25,7 +25,7 @@ class Passage:
 
 
 @dataclass(frozen=True)
-class Tokens:
+class TokenizedExample:
     """A row that is already tokenized, without its padding."""
 
     where: str
@@ -34,7 +34,7 @@ class Tokens:
 
 
 # An example has a start that matters, so it gets a window to itself.
-Example = Chat | Passage | Tokens
+Example = Chat | Passage | TokenizedExample
 
 
 @dataclass

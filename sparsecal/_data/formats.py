@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from sparsecal._data.columns import REPLY_MASKS, find_columns, is_known, is_readable, missing_column
-from sparsecal._errors import InputError, one_line
+from sparsecal._errors import InputError
+from sparsecal._utils import one_line
 
 PLAIN = (".txt", ".md", ".raw")
 ARROW = (".parquet", ".arrow")

@@ -9,8 +9,9 @@ from itertools import compress
 from typing import Any
 
 from sparsecal._data.columns import ENVELOPES, REPLY_MASKS
-from sparsecal._data.documents import Findings, Message, Tokens
-from sparsecal._errors import IGNORED_LABEL, InputError
+from sparsecal._data.documents import Findings, Message, TokenizedExample
+from sparsecal._errors import InputError
+from sparsecal._utils import IGNORED_LABEL
 
 _ROLE_NAMES = {
     "system": ("system", "developer"),
@@ -197,7 +198,7 @@ def _is_envelope(name: str, value: Any) -> bool:
     return is_response or any(isinstance(inner.get(key), kind) for key, kind in _SIGNS.items())
 
 
-def read_tokens(value: Any, row: Mapping[str, Any], where: str) -> Tokens | str:
+def read_tokens(value: Any, row: Mapping[str, Any], where: str) -> TokenizedExample | str:
     """The ids without their padding, and which of them the row marks as replies."""
     ids = _integers(value)
     if ids is None:
@@ -213,10 +214,10 @@ def read_tokens(value: Any, row: Mapping[str, Any], where: str) -> Tokens | str:
             is_reply = [mark != off for mark in compress(marks, is_real)]
             break
     ids = list(compress(ids, is_real))
-    return Tokens(where, ids, is_reply) if ids else ""
+    return TokenizedExample(where, ids, is_reply) if ids else ""
 
 
-def check_vocabulary(row: Tokens, size: int) -> None:
+def check_vocabulary(row: TokenizedExample, size: int) -> None:
     for token in (min(row.ids), max(row.ids)):
         if not 0 <= token < size:
             raise InputError(

@@ -17,7 +17,8 @@ from sparsecal._data.formats import (
     SUFFIXES,
     suffix_of,
 )
-from sparsecal._errors import InputError, name_some, require
+from sparsecal._errors import InputError
+from sparsecal._utils import name_some, require
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 _IN_WHEEL = _PACKAGE / "_texts"

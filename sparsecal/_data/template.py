@@ -11,7 +11,8 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 from sparsecal._data.documents import Chat, Findings, Message, Passage
-from sparsecal._errors import InputError, one_line
+from sparsecal._errors import InputError
+from sparsecal._utils import one_line
 
 Span = tuple[int, int]  # of characters: start and end
 

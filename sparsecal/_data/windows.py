@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 
-from sparsecal._data.corpus import Candidate, Corpus, Window
+from sparsecal._data.corpus import Corpus, Window, WindowCandidate
 from sparsecal._data.source import Source
-from sparsecal._errors import IGNORED_LABEL, InputError, name_some, warn
+from sparsecal._errors import InputError, warn
+from sparsecal._utils import IGNORED_LABEL, name_some
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -112,9 +113,9 @@ def _draw(items: Iterable[T], count: int, rng: random.Random) -> list[T]:
     return heapq.nsmallest(count, items, key=lambda _: rng.random())
 
 
-def _random(corpus: Corpus, count: int, rng: random.Random) -> list[Candidate]:
+def _random(corpus: Corpus, count: int, rng: random.Random) -> list[WindowCandidate]:
     """One window from each of some random pieces, so that the others are never tokenized."""
-    chosen: list[Candidate] = []
+    chosen: list[WindowCandidate] = []
     pieces = _draw(corpus.pieces(), 2 * count + 8, rng)  # with spares for those that fall short
     for piece in pieces if len(pieces) >= count else []:
         if isinstance(piece, str):
@@ -128,7 +129,7 @@ def _random(corpus: Corpus, count: int, rng: random.Random) -> list[Candidate]:
     return _draw(corpus.candidates(), count, rng)  # a short text, where every window may be needed
 
 
-def _even(corpus: Corpus, count: int) -> list[Candidate]:
+def _even(corpus: Corpus, count: int) -> list[WindowCandidate]:
     import torch
 
     total = sum(1 for _ in corpus.candidates())

@@ -9,8 +9,8 @@ import numpy as np
 
 from sparsecal._jit import simd
 from sparsecal._jit.compiling import helper
+from sparsecal._jit.pool import run_on_pool
 from sparsecal._jit.simd import LANES
-from sparsecal._jit.team import deal
 
 _SPAN = 256  # tokens: a span's scores and values stay in the nearest caches
 
@@ -140,7 +140,7 @@ def attend(
     values: np.ndarray,
     first: int,
     last: int,
-    team: np.ndarray,
+    pool: np.ndarray,
 ) -> None:
     """Attention of `queries` over the cached tokens from `first` to before `last`.
 
@@ -152,7 +152,7 @@ def attend(
     mixed = np.empty((kv_heads * spans, group, values.shape[2]), np.float32)
     softmax = np.empty((kv_heads * spans, group, 2), np.float32)
     work = mixed, softmax, queries, scaling, keys, values, first, last
-    deal(team, _attend_spans, len(mixed), work)
+    run_on_pool(pool, _attend_spans, len(mixed), work)
     out.fill(0)
     for head in range(kv_heads):
         tasks = range(head * spans, (head + 1) * spans)

@@ -33,8 +33,8 @@ class Matrix(NamedTuple):
     learned_bias: Array | None = None  # fp32. A dense token gets neither this nor the mask
     threshold: float = 0.0
     bound: float = float("inf")
-    second_threshold: float = 0.0  # an input reads its second row from this magnitude on
-    second_of_mean: float = 0.0  # or else from this many times its token's mean magnitude
+    residual_threshold: float = 0.0  # an input reads its second row from this magnitude on
+    residual_mean_factor: float = 0.0  # or else from this many times its token's mean magnitude
     second_inputs: Array | None = None  # int32: those that have a second row, if only some do
 
     @property

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from sparsecal._engine import prompt
-from sparsecal._engine.cache import KVCache
+from sparsecal._engine import gemm
 from sparsecal._engine.decoder import Block, Decoder, Matrix, Norm, address_of, check_shapes
-from sparsecal._engine.product import records_of
+from sparsecal._engine.gemv import records_of
+from sparsecal._engine.kv_cache import KVCache
 from sparsecal._engine.step import BLOCK, ENDS, NORM, run_tokens
 from sparsecal._errors import InputError
 from sparsecal._jit import simd
@@ -39,7 +39,7 @@ class Engine:
         sizes = address_of(table), decoder.kv_heads, decoder.head_size
         scales = decoder.embedding_scale, decoder.logit_scale, decoder.logit_cap
         self._like = simd.FORMATS[decoder.dtype]
-        self.has_prompt_kernel = prompt.takes(self._like)
+        self.has_prefill_kernel = gemm.takes(self._like)
         self.has_experts = any(block.mlp.router for block in decoder.blocks)
         self._tables = (
             np.array([(*sizes, *scales)], ENDS),
@@ -77,41 +77,41 @@ class Engine:
         """
         if not len(tokens):
             raise InputError("a prompt needs at least one token")
-        prefix, turns = self.decoder.dense_prefix, self._turns(cache.tokens, len(tokens))
+        prefix, cos_sin = self.decoder.dense_prefix, self._cos_sin(cache.tokens, len(tokens))
         dense = len(tokens) if prefix == "prompt" else prefix - cache.tokens
-        return self.run(tokens, cache, turns, dense, is_prompt=True, with_logits=is_last)
+        return self.run(tokens, cache, cos_sin, dense, is_prompt=True, with_logits=is_last)
 
     def step(self, token: int, cache: KVCache) -> np.ndarray:
         """Add one decoded token to the cache, and return the fp32 logits that follow it."""
         prefix = self.decoder.dense_prefix
         dense = (1 if prefix == "prompt" else prefix) - cache.tokens
-        return self.run([token], cache, self._turns(cache.tokens, 1), dense)
+        return self.run([token], cache, self._cos_sin(cache.tokens, 1), dense)
 
     def run(
         self,
         tokens: Sequence[int],
         cache: KVCache,
-        turns: np.ndarray,
+        cos_sin: np.ndarray,
         dense: int,
         is_prompt: bool = False,
         with_logits: bool = True,
     ) -> np.ndarray:
         """Add tokens to the cache, and return the logits that follow the last one.
 
-        `turns` has RoPE's cosines and sines, as fp32 [tokens, ropes, 2, pairs]. The first `dense`
+        `cos_sin` has RoPE's cosines and sines, as fp32 [tokens, ropes, 2, pairs]. The first `dense`
         tokens are not masked.
         """
         self._check(tokens)  # all of them first, so that a refusal leaves the cache as it was
         logits = np.empty(self.decoder.head.outputs if with_logits else 0, np.float32)
         # None is a type of its own, so numba compiles the prompt's product only where it is used.
-        prompt_from = (1 if is_prompt else prompt.FEWEST_TOKENS) if self.has_prompt_kernel else None
+        prompt_from = (1 if is_prompt else gemm.FEWEST_TOKENS) if self.has_prefill_kernel else None
         for first in range(0, len(tokens), _TOKENS_AT_ONCE):
             part = slice(first, first + _TOKENS_AT_ONCE)
             own, out = (
                 np.array(tokens[part], np.int64),
                 logits[: 0 if part.stop < len(tokens) else None],
             )
-            work = own, turns[part], max(dense - first, 0), cache.places(len(own)), out
+            work = own, cos_sin[part], max(dense - first, 0), cache.places(len(own)), out
             run_tokens(thread_count(), self._like, *self._tables, *work, prompt_from)
             cache.advance(len(own))
         return logits
@@ -120,7 +120,7 @@ class Engine:
         if not 0 <= min(tokens) <= max(tokens) < self.decoder.vocabulary:
             raise IndexError("a token is outside the model's vocabulary")
 
-    def _turns(self, position: int, count: int) -> np.ndarray:
+    def _cos_sin(self, position: int, count: int) -> np.ndarray:
         """RoPE's cosines and sines."""
         if position + count > self.decoder.context:
             raise InputError(f"the model's context is {self.decoder.context:,} tokens")

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsecal._engine.cache import KVCache
 from sparsecal._engine.decoder import SILU, Decoder, Norm, NotCoveredError, check_shapes
 from sparsecal._engine.gpu_kernels import TOKEN, Scratch, attend, project
+from sparsecal._engine.kv_cache import KVCache
 
 
 def _plain(norm: Norm | None) -> tuple[Tensor, float] | None:
@@ -41,7 +41,7 @@ class GpuEngine:
         decoder, scratch, hidden = self.decoder, self._scratch, self._hidden
         qkv, attended, gate_and_up = self._qkv, self._attended, self._gate_and_up
         table = decoder.head.rows.T if decoder.embedding is None else decoder.embedding
-        values = cache.shelves[0].values
+        values = cache.cache_groups[0].values
         hidden.copy_(table.index_select(0, scratch.call[TOKEN.value, None])[0])
         scratch.squares.zero_()[0].copy_(hidden.square().sum())
 
@@ -55,14 +55,14 @@ class GpuEngine:
             project(hidden, gate_and_up, block.mlp.down, scratch, gated=True, residual=True)
         project(self._logits, hidden, [decoder.head], scratch, _plain(decoder.norm))
 
-    def run(self, tokens: Sequence[int], cache: KVCache, turns: Tensor, dense: int) -> Tensor:
+    def run(self, tokens: Sequence[int], cache: KVCache, cos_sin: Tensor, dense: int) -> Tensor:
         """As `Engine.run`, with the turns and the logits on the GPU."""
         if not 0 <= tokens[0] < self.decoder.vocabulary:
             raise IndexError("a token is outside the model's vocabulary")
         call = torch.from_numpy(np.concatenate([[tokens[0], dense > 0], cache.places().ravel()]))
         with self._lock:
             self._scratch.call.copy_(call)
-            self._turn.copy_(turns.flatten())
+            self._turn.copy_(cos_sin.flatten())
             cache.advance()
             if not self._logits.is_cuda:  # under Triton's interpreter
                 self._launch(cache)

@@ -10,20 +10,20 @@ import numpy as np
 from numba import carray
 
 from sparsecal._engine.attention import attend, exp, exponentiate, scale_and_cap, total_of
-from sparsecal._engine.cache import CAPACITY, FIRST, KEYS, SLOT, VALUES
-from sparsecal._engine.product import (
+from sparsecal._engine.gemm import FEWEST_TOKENS, prefill_gemm
+from sparsecal._engine.gemv import (
     MAX_TOKENS,
     convert,
-    input_of,
+    input_of_row,
     mask_inputs,
     packed_rows,
     project,
 )
-from sparsecal._engine.prompt import FEWEST_TOKENS, multiply_prompt
+from sparsecal._engine.kv_cache import CAPACITY, FIRST, KEYS, SLOT, VALUES
 from sparsecal._engine.tiles import BF16, stored_weight
 from sparsecal._jit import simd
 from sparsecal._jit.compiling import helper, kernel
-from sparsecal._jit.team import SIZE, deal, lead, new_team
+from sparsecal._jit.pool import SIZE, new_pool, parallel_region, run_on_pool
 
 
 def _record(integers: str, floats: str) -> np.dtype:
@@ -72,7 +72,9 @@ def _embed(
             for row in range(inputs):
                 out[row] = stored_weight(rows, row, token, matrix.bits)
             for row in range(inputs, len(rows)):
-                out[input_of(matrix, row, inputs)] += stored_weight(rows, row, token, matrix.bits)
+                out[input_of_row(matrix, row, inputs)] += stored_weight(
+                    rows, row, token, matrix.bits
+                )
             scale_and_cap(out, simd.read(carray(simd.pointer(matrix.scales, BF16), 0), token), 0.0)
         scale_and_cap(out, ends.embedding_scale, 0.0)
 
@@ -115,14 +117,14 @@ def _times_prompt(
     matrices: np.ndarray,
     like: np.ndarray,
     dense: int,
-    team: np.ndarray,
+    pool: np.ndarray,
 ) -> None:
     """The prompt's product masks nothing, so its inputs are masked first, if any are to be."""
     start, is_plain = np.int64(0), dense >= len(x)
     for index in range(len(matrices)):
         is_plain &= matrices[index].bound == np.inf
     if is_plain:
-        multiply_prompt(out, start, x, matrices, like, team)
+        prefill_gemm(out, start, x, matrices, like, pool)
         return
     for index in range(len(matrices)):
         matrix = matrices[index]
@@ -130,7 +132,7 @@ def _times_prompt(
         for token in range(len(x)):
             own = slice(token, token + 1)
             mask_inputs(masked[own], x[own], matrix, np.int64(token < dense))
-        multiply_prompt(out, start, masked, matrices[index : index + 1], like, team)
+        prefill_gemm(out, start, masked, matrices[index : index + 1], like, pool)
         learned_bias = carray(simd.pointer(matrix.learned_bias, out), matrix.outputs)
         for token in range(max(dense, 0), len(x) if matrix.learned_bias else 0):
             _add(out[token, start : start + matrix.outputs], learned_bias, 1.0)
@@ -143,7 +145,7 @@ def _times(
     matrices: np.ndarray,
     like: np.ndarray,
     dense: int,
-    team: np.ndarray,
+    pool: np.ndarray,
     prompt_from: int | None,
 ) -> np.ndarray:
     """x [tokens, inputs] times some matrices, side by side. The first `dense` are not masked.
@@ -156,12 +158,12 @@ def _times(
     out = np.empty((len(x), outputs), np.float32)
     if prompt_from is not None:  # noqa: SIM102 (numba leaves out only a branch that asks this alone)
         if len(x) >= prompt_from:
-            _times_prompt(out, x, matrices, like, dense, team)
+            _times_prompt(out, x, matrices, like, dense, pool)
             return out
     for first in range(0, len(x), MAX_TOKENS):
         some = slice(first, first + MAX_TOKENS)
         dense_bits = (1 << min(max(dense - first, 0), MAX_TOKENS)) - 1
-        project(out[some], x[some], matrices, like, dense_bits, team)
+        project(out[some], x[some], matrices, like, dense_bits, pool)
     return out
 
 
@@ -177,10 +179,10 @@ def _gate_tokens(begin: int, end: int, out: np.ndarray, both: np.ndarray, block:
 
 
 @helper
-def _gate(both: np.ndarray, block: np.record, team: np.ndarray) -> np.ndarray:
+def _gate(both: np.ndarray, block: np.record, pool: np.ndarray) -> np.ndarray:
     """`activation(gates) * ups`, for each token's gates and then its ups."""
     out = np.empty((len(both), both.shape[1] // 2), np.float32)
-    deal(team, _gate_tokens, len(both), (out, both, block))
+    run_on_pool(pool, _gate_tokens, len(both), (out, both, block))
     return out
 
 
@@ -204,13 +206,13 @@ def _route(
     x: np.ndarray,
     block: np.record,
     like: np.ndarray,
-    team: np.ndarray,
+    pool: np.ndarray,
 ) -> None:
     """Choose each token's experts by the highest scores, and give each its share of the softmax."""
     scores = np.empty(block.down - block.gate_up, np.float32)
     router = carray(simd.pointer(block.router, like), 0)
     for token in range(begin, end):
-        deal(team, _score_experts, len(scores), (scores, x[token], router))
+        run_on_pool(pool, _score_experts, len(scores), (scores, x[token], router))
         exponentiate(scores)
         total, own = total_of(scores), shares[token]
         for rank in range(len(own)):
@@ -242,7 +244,7 @@ def _run_experts(
     like: np.ndarray,
     dense: int,
     prompt_from: int | None,
-    team: np.ndarray,
+    pool: np.ndarray,
 ) -> None:
     """Some of the `experts`, each on all the tokens that have `chosen` [tokens, top k] it."""
     top_k, places = chosen.shape[1], np.empty(len(x), np.int64)
@@ -253,9 +255,9 @@ def _run_experts(
                 convert(own_x[count], x[place // top_k])
                 places[count], count = place, count + 1
                 own_dense += place // top_k < dense
-        own, how = matrices[expert:], (like, own_dense, team, _for_few(prompt_from))
+        own, how = matrices[expert:], (like, own_dense, pool, _for_few(prompt_from))
         both = _times(own_x[:count], own[block.gate_up :][:1], *how)
-        y = _times(_gate(both, block, team), own[block.down :][:1], *how)
+        y = _times(_gate(both, block, pool), own[block.down :][:1], *how)
         for at in range(count):
             convert(outputs[places[at]], y[at])
 
@@ -267,29 +269,29 @@ def _mlp(
     matrices: np.ndarray,
     like: np.ndarray,
     dense: int,
-    team: np.ndarray,
+    pool: np.ndarray,
     prompt_from: int | None,
 ) -> np.ndarray:
     if not block.router:
-        both = _times(x, matrices[block.gate_up : block.down], like, dense, team, prompt_from)
+        both = _times(x, matrices[block.gate_up : block.down], like, dense, pool, prompt_from)
         return _times(
-            _gate(both, block, team), matrices[block.down :][:1], like, dense, team, prompt_from
+            _gate(both, block, pool), matrices[block.down :][:1], like, dense, pool, prompt_from
         )
     chosen = np.empty((len(x), block.top_k), np.int64)
     shares = np.empty(chosen.shape, np.float32)
     experts, is_used, used = np.empty(chosen.size, np.int64), np.zeros(len(matrices), np.bool_), 0
-    inner = team if len(x) == 1 else new_team(1)
-    deal(team, _route, len(x), (chosen, shares, x, block, like, inner))
+    inner = pool if len(x) == 1 else new_pool(1)
+    run_on_pool(pool, _route, len(x), (chosen, shares, x, block, like, inner))
     for token in range(len(x)):
         for expert in chosen[token]:
             experts[used] = expert
             used, is_used[expert] = used + (not is_used[expert]), True
     outputs = np.empty((chosen.size, x.shape[1]), np.float32)
     work = outputs, experts, chosen, x, block, matrices, like, dense, prompt_from
-    if used % team[SIZE] and len(x) == 1:
-        _run_experts(np.int64(0), used, *work, team)
+    if used % pool[SIZE] and len(x) == 1:
+        _run_experts(np.int64(0), used, *work, pool)
     else:  # an expert is so small that threads do better with whole ones than with shares
-        deal(team, _run_experts, used, (*work, new_team(1)))
+        run_on_pool(pool, _run_experts, used, (*work, new_pool(1)))
     mixed = np.zeros_like(x)
     for token in range(len(x)):
         for rank in range(block.top_k):
@@ -304,7 +306,7 @@ def _remember_tokens(
     qkv: np.ndarray,
     block: np.record,
     norms: np.ndarray,
-    turns: np.ndarray,
+    cos_sin: np.ndarray,
     keys: np.ndarray,
     values: np.ndarray,
     slot: int,
@@ -317,7 +319,7 @@ def _remember_tokens(
         _normalise(own[:k_at], norms[ON_QUERIES], keys)
         _normalise(own[k_at:v_at], norms[ON_KEYS], keys)
         if block.turn >= 0:
-            _rotate(own[:v_at].reshape(v_at // size, size), turns[token, block.turn])
+            _rotate(own[:v_at].reshape(v_at // size, size), cos_sin[token, block.turn])
         for head in range(kv_heads):
             row = (head * capacity + slot + token) * values.shape[2]
             for at in range(head * size, (head + 1) * size):
@@ -336,7 +338,7 @@ def _attend_tokens(
     keys: np.ndarray,
     values: np.ndarray,
     place: np.ndarray,
-    team: np.ndarray,
+    pool: np.ndarray,
 ) -> None:
     """`out` is for the last tokens of `qkv`. Later ones take longer, so they are dealt first."""
     (kv_heads, size, _), scaling = keys.shape, (block.scaling, block.score_cap)
@@ -345,7 +347,7 @@ def _attend_tokens(
         last = place[SLOT] + len(qkv) - back + 1
         first = max(place[FIRST], last - block.window if block.window else 0)
         queries = qkv[-back, : out.shape[1]].reshape(shape)
-        attend(out[-back].reshape(shape), queries, scaling, keys, values, first, last, team)
+        attend(out[-back].reshape(shape), queries, scaling, keys, values, first, last, pool)
 
 
 @helper
@@ -355,21 +357,23 @@ def _attention(
     block: np.record,
     norms: np.ndarray,
     ends: np.record,
-    turns: np.ndarray,
+    cos_sin: np.ndarray,
     place: np.ndarray,
     like: np.ndarray,
-    team: np.ndarray,
+    pool: np.ndarray,
 ) -> np.ndarray:
     """Put the tokens in the block's `place` in the cache, and let the last `wanted` attend."""
     kv_heads, size, capacity = ends.kv_heads, ends.head_size, place[CAPACITY]
     padded_size = -(-size // simd.LANES) * simd.LANES
     keys = carray(simd.pointer(place[KEYS], like), (kv_heads, size, capacity))
     values = carray(simd.pointer(place[VALUES], like), (kv_heads, capacity, padded_size))
-    deal(team, _remember_tokens, len(qkv), (qkv, block, norms, turns, keys, values, place[SLOT]))
+    run_on_pool(
+        pool, _remember_tokens, len(qkv), (qkv, block, norms, cos_sin, keys, values, place[SLOT])
+    )
     out = np.empty((wanted, qkv.shape[1] - 2 * kv_heads * size), np.float32)
     # The threads share out several tokens, or else the heads of a lone one.
-    inner = team if wanted == 1 else new_team(1)
-    deal(team, _attend_tokens, wanted, (out, qkv, block, keys, values, place, inner))
+    inner = pool if wanted == 1 else new_pool(1)
+    run_on_pool(pool, _attend_tokens, wanted, (out, qkv, block, keys, values, place, inner))
     return out
 
 
@@ -390,33 +394,33 @@ def _run(
     matrices: np.ndarray,
     norms: np.ndarray,
     tokens: np.ndarray,
-    turns: np.ndarray,
+    cos_sin: np.ndarray,
     dense: int,
     places: np.ndarray,
     logits: np.ndarray,
     prompt_from: int | None,
-    team: np.ndarray,
+    pool: np.ndarray,
 ) -> None:
     """Add the tokens to the cache at its `places`, and write the logits that follow the last.
 
-    `turns` has each RoPE's cosines and sines at each token. The first `dense` tokens are not
+    `cos_sin` has each RoPE's cosines and sines at each token. The first `dense` tokens are not
     masked. The head is the last matrix. If `logits` is empty, it only fills the cache. The first
-    two arguments, which `lead` passes, are unused.
+    two arguments, which `parallel_region` passes, are unused.
     """
     ends, hidden = all_ends[0], np.empty((len(tokens), norms[-1].width), np.float32)
-    deal(team, _embed, len(tokens), (hidden, tokens, ends, matrices[-2], like))
+    run_on_pool(pool, _embed, len(tokens), (hidden, tokens, ends, matrices[-2], like))
 
     for index in range(len(blocks)):
         block, own_norms = blocks[index], norms[index * NORMS :]
 
         x = _normalised(hidden, own_norms[BEFORE_ATTENTION], like)
-        qkv = _times(x, matrices[block.qkv : block.out], like, dense, team, prompt_from)
+        qkv = _times(x, matrices[block.qkv : block.out], like, dense, pool, prompt_from)
         if index + 1 == len(blocks):  # from here on, only the last token's values lead anywhere
             hidden, dense = hidden[-1:], dense + 1 - len(tokens)
-        x = _attention(qkv, len(hidden), block, own_norms, ends, turns, places[index], like, team)
+        x = _attention(qkv, len(hidden), block, own_norms, ends, cos_sin, places[index], like, pool)
         if index + 1 == len(blocks) and not len(logits):
             return
-        residual, how = hidden.reshape(hidden.size), (like, dense, team, prompt_from)
+        residual, how = hidden.reshape(hidden.size), (like, dense, pool, prompt_from)
         y = _times(x, matrices[block.out :][:1], *how).reshape(hidden.size)
         _normalise(y, own_norms[AFTER_ATTENTION], like)
         _add(residual, y, block.residual_scale)
@@ -427,12 +431,12 @@ def _run(
         _add(residual, y, block.residual_scale)
 
     last = _normalised(hidden, norms[-1], like)
-    convert(logits, _times(last, matrices[-1:], like, dense, team, _for_few(prompt_from))[0])
+    convert(logits, _times(last, matrices[-1:], like, dense, pool, _for_few(prompt_from))[0])
     scale_and_cap(logits, ends.logit_scale, ends.logit_cap)
 
 
 @kernel
 def run_tokens(threads: int, *arguments: Any) -> None:
     """`_run` with so many threads. It takes the arguments from `like` to `prompt_from`."""
-    team = new_team(threads)
-    lead(team, _run, 1, (*arguments, team))
+    pool = new_pool(threads)
+    parallel_region(pool, _run, 1, (*arguments, pool))

@@ -20,7 +20,7 @@ from sparsecal._jit import simd
 from sparsecal._jit.compiling import helper, kernel
 from sparsecal._jit.threads import parallel_for
 from sparsecal._jit.vectors import F32, I16, I32, Vectors, callable_from_kernels
-from sparsecal._widths import Width
+from sparsecal._schemes import Scheme
 
 TILE = 128
 GROUPS = 4
@@ -56,14 +56,14 @@ def bits_of(rows: Array, outputs: int) -> int:
     return 4 if rows.shape[1] == tile_count(outputs) * TILE_BYTES[4] else 8
 
 
-def tile_bytes(outputs: int, width: Width) -> int:
+def tile_bytes(outputs: int, width: Scheme) -> int:
     """Of one row."""
     return tile_count(outputs) * TILE_BYTES[width.bits]
 
 
-def packed_shape(inputs: int, outputs: int, width: Width, chosen: Array | None) -> tuple[int, int]:
+def packed_shape(inputs: int, outputs: int, width: Scheme, chosen: Array | None) -> tuple[int, int]:
     """`chosen` [..., count] lists the inputs that have a second row, if only some do."""
-    seconds = int(inputs * width.second_share) if chosen is None else chosen.shape[-1]
+    seconds = int(inputs * width.residual_fraction) if chosen is None else chosen.shape[-1]
     return inputs + seconds, tile_bytes(outputs, width)
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from torch import nn
 
 from sparsecal._engine.decoder import GELU, SILU, Rope
-from sparsecal._errors import is_a
+from sparsecal._utils import is_a
 
 # Before attention, after attention, before the MLP and after the MLP.
 _PRE_NORMS = "input_layernorm", None, "post_attention_layernorm", None

@@ -11,23 +11,24 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from sparsecal._errors import InputError, name_some, warn
+from sparsecal._errors import InputError, warn
+from sparsecal._masking.controller import ControllerState, ThresholdController
 from sparsecal._masking.mask import Mask
-from sparsecal._masking.steering import Course, Steering
-from sparsecal._masking.trainers import Optimizers, Ranks
+from sparsecal._masking.training_state import Optimizers, Ranks
 from sparsecal._masking.zeros import ZeroCounter
-from sparsecal._model.hooks import Hooks
-from sparsecal._model.sites import Site
-from sparsecal._model.tokens import Rows, Tokens, in_backward, on_backward
-from sparsecal._model.visitor import Hook
+from sparsecal._model.hook_points import HookPoint
+from sparsecal._model.hooks import AttachedHooks
+from sparsecal._model.layer_hook import HookCallable
+from sparsecal._model.tokens import RowInfo, TokenTracker, in_backward, on_backward
 from sparsecal._model.wrappers import unwrap
 from sparsecal._run.plan import Plan
+from sparsecal._utils import name_some
 
 
-class _TrainingHooks(Hooks):
+class _TrainingHooks(AttachedHooks):
     """Counts zeros, and tells a `Hold` where each outermost forward call begins and ends."""
 
-    def __init__(self, hold: "Hold", tokens: Tokens) -> None:
+    def __init__(self, hold: "Hold", tokens: TokenTracker) -> None:
         self._hold = hold
         super().__init__(tokens, hold.counters)
 
@@ -61,13 +62,13 @@ class Hold:
     Its hooks are in place inside a `with` block.
     """
 
-    def __init__(self, model: nn.Module, masks: Mapping[Site, Mask], plan: Plan) -> None:
+    def __init__(self, model: nn.Module, masks: Mapping[HookPoint, Mask], plan: Plan) -> None:
         _check_targets(plan)
-        if any(site.has_second_rows for site in masks):
+        if any(hook_point.has_residual_rows for hook_point in masks):
             raise InputError("hold cannot move second thresholds: train first, and then round")
         self._model, self._masks, self._plan = unwrap(model), masks, plan
-        self._tokens = Tokens(model, plan.dense_prefix)
-        self._layers = [layer for site in masks for layer in site.layers]
+        self._tokens = TokenTracker(model, plan.dense_prefix)
+        self._layers = [layer for hook_point in masks for layer in hook_point.layers]
 
         by_name = {rule.layer.name: rule for rule in plan.rules}
         rules = [by_name.get(layer.name) for layer in self._layers]  # None: a dense expert
@@ -76,12 +77,14 @@ class Hold:
         ).T
         widths = np.array([layer.in_features for layer in self._layers])
         self._weights = np.array([rule.layer.weights if rule else 0 for rule in rules])
-        self._steering = Steering(targets, widths, largest * _FLOOR)
+        self._steering = ThresholdController(targets, widths, largest * _FLOOR)
         self._course = self._steering.start(thresholds)
         self._shown = thresholds  # those that the masks were last given
 
         self._thread = threading.local()  # It says whether the open forward call is training.
-        self.counters = {site: ZeroCounter(site, self._if_training) for site in masks}
+        self.counters = {
+            hook_point: ZeroCounter(hook_point, self._if_training) for hook_point in masks
+        }
         self._ranks = Ranks(model)
         self._optimizers = Optimizers(model, by_name, targets)
         self._undo = ExitStack()
@@ -94,7 +97,9 @@ class Hold:
     def __enter__(self) -> Self:
         self._undo.enter_context(self._optimizers.listening(self))
         self._undo.enter_context(_TrainingHooks(self, self._tokens))
-        self._undo.enter_context(self._model.register_load_state_dict_pre_hook(Hook(self._on_load)))
+        self._undo.enter_context(
+            self._model.register_load_state_dict_pre_hook(HookCallable(self._on_load))
+        )
         for mask in self._masks.values():
             mask.is_training = True
             self._undo.callback(setattr, mask, "is_training", False)
@@ -149,7 +154,7 @@ class Hold:
     def _is_training(self) -> bool:
         return self._model.training and torch.is_grad_enabled()
 
-    def _if_training(self, x: Tensor, _: Rows) -> Tensor | None:
+    def _if_training(self, x: Tensor, _: RowInfo) -> Tensor | None:
         # Reentrant checkpointing turns gradients off inside a call, so its beginning decides.
         is_training = self._thread.is_training if self._tokens.depth else self._is_training()
         return x if is_training and not in_backward() else None
@@ -221,13 +226,16 @@ class Hold:
             self._course, self._shown = self._course._replace(thresholds=found), found
             self._has_their_thresholds = True
 
-    def _take(self, course: Course) -> None:
+    def _take(self, course: ControllerState) -> None:
         self._course = course
         self._show(course.thresholds)
 
     def _show(self, thresholds: np.ndarray) -> None:
         if thresholds is not self._shown:
-            self._shown, ends = thresholds, np.cumsum([len(site.layers) for site in self._masks])
+            self._shown, ends = (
+                thresholds,
+                np.cumsum([len(hook_point.layers) for hook_point in self._masks]),
+            )
             parts = np.split(np.where(self._weights > 0, thresholds, np.nan), ends[:-1])
             for mask, own in zip(self._masks.values(), parts, strict=True):
                 mask.set_thresholds(own)

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from sparsecal._errors import InputError
-from sparsecal._masking.exact import Exact
-from sparsecal._model.sites import Site
-from sparsecal._model.tokens import Rows
-from sparsecal._model.visitor import Order, Visitor, visitor_of
-from sparsecal._run.plan import Plan, Rule, mean_sparsity
-from sparsecal._widths import HEAD_MULTIPLE, SECOND_MULTIPLE
+from sparsecal._masking.cast_proof import CastProof
+from sparsecal._model.hook_points import HookPoint
+from sparsecal._model.layer_hook import HookPriority, LayerHook, layer_hook_of
+from sparsecal._model.tokens import RowInfo
+from sparsecal._run.plan import LayerPlan, Plan, mean_sparsity
+from sparsecal._schemes import HEAD_MULTIPLE, RESIDUAL_MULTIPLE
 
 _DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _FORMATS = {dtype: torch.finfo(dtype) for dtype in _DTYPES}
@@ -63,9 +63,9 @@ class Limits:
 
 # What decides whether an input reads its second row: a multiple of the layer's threshold, or in
 # an unmasked head a multiple of the token's mean magnitude.
-SecondRows = Literal["threshold", "mean"] | None
+ResidualRows = Literal["threshold", "mean"] | None
 _DERIVED = {"is_training", "rows_of", "owner", "_limits", "_read_at", "_views"}
-_handed = threading.local()
+_deferred = threading.local()
 
 
 def _map_nested(function: Callable[..., Tensor], x: Tensor, *arguments: Any) -> Tensor:
@@ -103,30 +103,30 @@ class _StraightThrough(torch.autograd.Function):
         return gradient, None, None
 
 
-class Handed(NamedTuple):
+class DeferredMask(NamedTuple):
     """What a mask's hook leaves for a layer of sparsecal's own, whose forward runs next."""
 
     layer: nn.Module
     mask: "Mask"
-    rows: Rows
+    rows: RowInfo
     is_applied: bool  # or else the layer applies it, which a kernel does faster than torch
 
 
-def take_handed(layer: nn.Module) -> Handed | None:
-    if (found := getattr(_handed, "last", None)) is None or found.layer is not layer:
+def take_deferred_mask(layer: nn.Module) -> DeferredMask | None:
+    if (found := getattr(_deferred, "last", None)) is None or found.layer is not layer:
         return None
-    _handed.last = None
+    _deferred.last = None
     return found
 
 
-class Mask(Exact, Visitor):
+class Mask(CastProof, LayerHook):
     """The thresholds of one site. In a loaded model, it is a child of its layer.
 
     There is a number for each layer of the site, or NaN for none: such an expert stays dense.
     """
 
     __module__ = "sparsecal.hf"  # the name that pickle stores
-    order = Order.MASK
+    order = HookPriority.MASK
 
     thresholds: Tensor  # [layers]
     bounds: Tensor  # [layers]: the max values, which apply only if it clips
@@ -144,7 +144,7 @@ class Mask(Exact, Visitor):
         values: Sequence[tuple[float | None, float | None, float | None]],
         bias: np.ndarray | None = None,
         clips: bool = False,
-        second_rows: SecondRows = None,
+        second_rows: ResidualRows = None,
     ) -> None:
         """`values` has the threshold, the max value and the sparsity of each layer."""
         super().__init__()
@@ -188,13 +188,13 @@ class Mask(Exact, Visitor):
     def _read(self) -> None:
         thresholds = self.values("thresholds")
         bounds = self.values("bounds") if self.clips else [math.inf] * len(thresholds)
-        second = SECOND_MULTIPLE if self.second_rows == "threshold" else 0.0
+        second = RESIDUAL_MULTIPLE if self.second_rows == "threshold" else 0.0
         of_mean = HEAD_MULTIPLE * self.values("sparsities")[0] if self.second_rows == "mean" else 0
         self._limits = Limits(thresholds, bounds, second, float(of_mean))
         self._views = self.thresholds.numpy(), self.bounds.numpy()
         self._read_at = self._stamp()
 
-    def before(self, x: Tensor, rows: Rows) -> Tensor:
+    def before(self, x: Tensor, rows: RowInfo) -> Tensor:
         if x.is_nested:
             return _map_nested(self.before, x, rows)
         limits = self.limits
@@ -212,7 +212,7 @@ class Mask(Exact, Visitor):
             x = _zeroed(x, threshold, rows.dense)
         return x.clamp(-bound, bound) if self.clips else x
 
-    def arguments(self, x: Tensor, rows: Rows) -> dict[str, Tensor]:
+    def arguments(self, x: Tensor, rows: RowInfo) -> dict[str, Tensor]:
         reads_all = not (self.limits.masks or self.limits.of_mean)
         if rows.is_prompt or not self.second_rows or reads_all:
             return {}
@@ -226,22 +226,22 @@ class Mask(Exact, Visitor):
         small = small if rows.dense is None else small & ~rows.dense[..., None]
         return {"second_input": x.masked_fill(small, 0)}
 
-    def after(self, y: Tensor, rows: Rows) -> Tensor:
+    def after(self, y: Tensor, rows: RowInfo) -> Tensor:
         assert self.bias is not None
         return add_bias(y, self.bias, rows)
 
-    def at_layer(self, layer: nn.Module, x: Tensor, rows: Rows) -> Tensor:
+    def at_layer(self, layer: nn.Module, x: Tensor, rows: RowInfo) -> Tensor:
         """A layer of sparsecal's own applies the mask, unless a hook or a wrapper comes between."""
         is_left = (
             not (torch.compiler.is_compiling() or layer._forward_hooks)
             and hasattr(forward := layer.forward, "takes_mask")
             and not hasattr(forward, "__wrapped__")
-            and visitor_of(next(reversed(layer._forward_pre_hooks.values()))) is self
+            and layer_hook_of(next(reversed(layer._forward_pre_hooks.values()))) is self
         )
         if self.owner is not None and not torch.compiler.is_compiling() and not x.is_nested:
             self.owner.tokens_at_last_layer = x.numel() // max(x.shape[-1], 1)
         if is_left or self.second_rows:
-            _handed.last = Handed(layer, self, rows, is_applied=not is_left)
+            _deferred.last = DeferredMask(layer, self, rows, is_applied=not is_left)
         return x if is_left else self.before(x, rows)
 
     def train(self, mode: bool = True) -> Self:
@@ -262,7 +262,7 @@ class Mask(Exact, Visitor):
         return f"{1 + len(others)} experts" if others else f"threshold={first:.4g}"
 
 
-def add_bias(y: Tensor, bias: Tensor, rows: Rows) -> Tensor:
+def add_bias(y: Tensor, bias: Tensor, rows: RowInfo) -> Tensor:
     """Add each layer's row of `bias` [layers, outputs] to its masked tokens."""
     if y.is_nested:
         return _map_nested(add_bias, y, bias, rows)
@@ -274,41 +274,47 @@ def no_mask(layers: int = 1) -> Mask:
     return Mask([(0.0, None, None)] * layers)
 
 
-def build_masks(sites: Sequence[Site], plan: Plan) -> dict[Site, Mask]:
+def build_masks(hook_points: Sequence[HookPoint], plan: Plan) -> dict[HookPoint, Mask]:
     """A mask for each site that the plan has a rule for, and for a head with second rows."""
     by_name, masks = {rule.layer.name: rule for rule in plan.rules}, {}
-    for site in sites:
-        rules = [by_name.get(layer.name) for layer in site.layers]
+    for hook_point in hook_points:
+        rules = [by_name.get(layer.name) for layer in hook_point.layers]
         if not any(rules):
-            is_head = site.layers[0].role == "head"
-            if is_head and site.has_second_rows and (sparsity := mean_sparsity(plan)):
-                masks[site] = Mask([(None, None, sparsity)], second_rows="mean")
+            is_head = hook_point.layers[0].role == "head"
+            if is_head and hook_point.has_residual_rows and (sparsity := mean_sparsity(plan)):
+                masks[hook_point] = Mask([(None, None, sparsity)], second_rows="mean")
             continue
-        if site.obstacle:
-            raise InputError(f"{site.layers[0].name} cannot be masked: {site.obstacle}")
-        if any(weight.is_complex() for weight in site.module.parameters()):
+        if hook_point.unsupported_reason:
             raise InputError(
-                f"{site.layers[0].name} cannot be masked, since its inputs are complex"
+                f"{hook_point.layers[0].name} cannot be masked: {hook_point.unsupported_reason}"
+            )
+        if any(weight.is_complex() for weight in hook_point.module.parameters()):
+            raise InputError(
+                f"{hook_point.layers[0].name} cannot be masked, since its inputs are complex"
             )
         values = [(r.threshold, r.max_value, r.sparsity) if r else (None,) * 3 for r in rules]
-        bias, zeros = None, np.zeros(site.layers[0].out_features, np.float32)
+        bias, zeros = None, np.zeros(hook_point.layers[0].out_features, np.float32)
         if any(rule and rule.packed_bias for rule in rules):
             bias = np.stack([zeros if r is None or r.bias is None else r.bias for r in rules])
-        masks[site] = Mask(values, bias, plan.clip, "threshold" if site.has_second_rows else None)
+        masks[hook_point] = Mask(
+            values, bias, plan.clip, "threshold" if hook_point.has_residual_rows else None
+        )
     with torch.inference_mode(False):
-        return {site: mask.to(site.device) for site, mask in masks.items()}
+        return {hook_point: mask.to(hook_point.device) for hook_point, mask in masks.items()}
 
 
-def rules_of(masks: Mapping[Site, Mask]) -> tuple[Rule, ...]:
+def layer_plans_of(masks: Mapping[HookPoint, Mask]) -> tuple[LayerPlan, ...]:
     """The rules that `build_masks` would make these masks from."""
     rules = []
-    for site, mask in masks.items():
+    for hook_point, mask in masks.items():
         columns = map(mask.values, ("thresholds", "bounds", "sparsities"))
-        for at, (layer, threshold, *others) in enumerate(zip(site.layers, *columns, strict=True)):
+        for at, (layer, threshold, *others) in enumerate(
+            zip(hook_point.layers, *columns, strict=True)
+        ):
             if not math.isnan(threshold):
                 bound, sparsity = (None if math.isnan(each) else each for each in others)
                 bias = None if mask.bias is None else mask.bias[at].cpu().numpy().tobytes()
-                rules.append(Rule(layer, threshold, bound, sparsity, bias))
+                rules.append(LayerPlan(layer, threshold, bound, sparsity, bias))
     return tuple(rules)
 
 
@@ -316,17 +322,17 @@ def rules_of(masks: Mapping[Site, Mask]) -> tuple[Rule, ...]:
 KeepRule = Callable[[nn.Module, Tensor], Tensor]
 
 
-class RuleMask(Visitor):
+class RuleMask(LayerHook):
     """The rule sees no padding and no dense token, so not even a mean over tokens counts them."""
 
-    order = Order.MASK
+    order = HookPriority.MASK
 
     owner: Any = None
 
-    def __init__(self, site: Site, rule: KeepRule, chosen: list[bool]) -> None:
-        self._site, self._rule, self.chosen = site, rule, chosen
+    def __init__(self, hook_point: HookPoint, rule: KeepRule, chosen: list[bool]) -> None:
+        self._hook_point, self._rule, self.chosen = hook_point, rule, chosen
 
-    def before(self, x: Tensor, rows: Rows) -> Tensor:
+    def before(self, x: Tensor, rows: RowInfo) -> Tensor:
         if x.is_nested:
             return _map_nested(self.before, x, rows)
         wanted = rows.maskable
@@ -343,9 +349,9 @@ class RuleMask(Visitor):
         return x.masked_fill(dropped, 0)
 
     def _kept(self, tokens: Tensor) -> Tensor:
-        name = self._site.layers[0].name
+        name = self._hook_point.layers[0].name
         try:
-            kept = self._rule(self._site.module, tokens)
+            kept = self._rule(self._hook_point.module, tokens)
         except InputError as error:
             raise InputError(f"{name}: {error}") from error
         shapes = tokens.shape, tokens.shape[1:], (1, tokens.shape[1])
@@ -359,7 +365,14 @@ class RuleMask(Visitor):
 
 
 def rule_masks(
-    sites: Sequence[Site], rule: KeepRule, names: Collection[str]
-) -> dict[Site, RuleMask]:
-    chosen = {site: [layer.name in names for layer in site.layers] for site in sites}
-    return {site: RuleMask(site, rule, own) for site, own in chosen.items() if any(own)}
+    hook_points: Sequence[HookPoint], rule: KeepRule, names: Collection[str]
+) -> dict[HookPoint, RuleMask]:
+    chosen = {
+        hook_point: [layer.name in names for layer in hook_point.layers]
+        for hook_point in hook_points
+    }
+    return {
+        hook_point: RuleMask(hook_point, rule, own)
+        for hook_point, own in chosen.items()
+        if any(own)
+    }

@@ -7,22 +7,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sparsecal._model.sites import Site
-from sparsecal._model.tokens import Rows
-from sparsecal._model.transformers import multiply, register_forward, through_experts
-from sparsecal._model.visitor import Visitor
+from sparsecal._model.hook_points import HookPoint
+from sparsecal._model.layer_hook import LayerHook
+from sparsecal._model.tokens import RowInfo
+from sparsecal._model.transformers_facts import project_experts, register_forward, through_experts
 
 
 class Handle(NamedTuple):
-    site: Site
-    visitor: Visitor
-    stand_in: "StandIn"
+    hook_point: HookPoint
+    layer_hook: LayerHook
+    stand_in: "PatchedForward"
 
     def remove(self) -> None:
         self.stand_in.detach(self)
 
 
-class StandIn:
+class PatchedForward:
     """Takes the place of one attribute of the experts' module, while it has visitors."""
 
     def __init__(self, module: Any, attribute: str) -> None:
@@ -31,9 +31,9 @@ class StandIn:
         self.handles: list[Handle] = []
         setattr(module, attribute, self)
 
-    def attach(self, site: Site, visitor: Visitor) -> Handle:
-        handle = Handle(site, visitor, self)
-        self.handles = sorted([*self.handles, handle], key=lambda each: each.visitor.order)
+    def attach(self, hook_point: HookPoint, layer_hook: LayerHook) -> Handle:
+        handle = Handle(hook_point, layer_hook, self)
+        self.handles = sorted([*self.handles, handle], key=lambda each: each.layer_hook.order)
         return handle
 
     def detach(self, handle: Handle) -> None:
@@ -45,20 +45,24 @@ class StandIn:
 
     def visit(
         self,
-        product: str,
+        projection: str,
         x: Tensor,
-        rows_of: Callable[[Handle], Rows],
-        multiply: Callable[..., Tensor],
+        rows_of: Callable[[Handle], RowInfo],
+        project_experts: Callable[..., Tensor],
     ) -> Tensor:
         """One product of all the experts, with its visitors before and after it."""
-        visits = [(h.visitor, rows_of(h)) for h in self.handles if h.site.product == product]
+        visits = [
+            (h.layer_hook, rows_of(h))
+            for h in self.handles
+            if h.hook_point.projection == projection
+        ]
         arguments: dict[str, Tensor] = {}
-        for visitor, rows in visits:
-            x = visitor.before(x, rows)
-            arguments |= visitor.arguments(x, rows)
-        y = multiply(x, **arguments)
-        for visitor, rows in visits:
-            y = visitor.after(y, rows) if visitor.changes_output else y
+        for layer_hook, rows in visits:
+            x = layer_hook.before(x, rows)
+            arguments |= layer_hook.arguments(x, rows)
+        y = project_experts(x, **arguments)
+        for layer_hook, rows in visits:
+            y = layer_hook.after(y, rows) if layer_hook.changes_output else y
         return y
 
 
@@ -67,7 +71,7 @@ class StandIn:
 # visitors are attached, it holds a stand-in config that names the function here.
 
 
-class _Redirect(StandIn):
+class _Redirect(PatchedForward):
     _experts_implementation = "sparsecal"
 
     def __init__(self, module: Any) -> None:
@@ -81,21 +85,27 @@ class _Redirect(StandIn):
         return next, (iter([self.original]),)  # a copy of the model gets the plain config
 
 
-def attach(site: Site, visitor: Visitor) -> Handle:
-    present = (each for each in vars(site.module).values() if isinstance(each, StandIn))
-    stand_in = next(present, None) or (StackedForward if site.stacked else _Redirect)(site.module)
-    return stand_in.attach(site, visitor)
+def attach(hook_point: HookPoint, layer_hook: LayerHook) -> Handle:
+    present = (
+        each for each in vars(hook_point.module).values() if isinstance(each, PatchedForward)
+    )
+    stand_in = next(present, None) or (StackedForward if hook_point.stacked else _Redirect)(
+        hook_point.module
+    )
+    return stand_in.attach(hook_point, layer_hook)
 
 
-def visitors_at(module: Any) -> list[Visitor]:
+def layer_hooks_at(module: Any) -> list[LayerHook]:
     places = (vars(module).get(name) for name in ("config", "forward", "_old_forward"))
-    return [h.visitor for each in places if isinstance(each, StandIn) for h in each.handles]
+    return [
+        h.layer_hook for each in places if isinstance(each, PatchedForward) for h in each.handles
+    ]
 
 
 def _forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    own = partial(multiply, module, module.config.original)
+    own = partial(project_experts, module, module.config.original)
     return run_experts(
         module, len(module.down_proj), own, hidden_states, top_k_index, top_k_weights
     )
@@ -104,7 +114,7 @@ def _forward(
 def run_experts(
     module: Any,
     count: int,
-    multiply: Callable[..., Tensor],
+    project_experts: Callable[..., Tensor],
     hidden_states: Tensor,
     top_k_index: Tensor,
     top_k_weights: Tensor,
@@ -120,17 +130,17 @@ def run_experts(
     experts = torch.arange(count, device=expert.device)
     ends = torch.searchsorted(expert, experts, right=True, out_int32=True)
 
-    def rows_of(handle: Handle) -> Rows:
-        rows = handle.visitor.rows(hidden_states)
+    def rows_of(handle: Handle) -> RowInfo:
+        rows = handle.layer_hook.rows(hidden_states)
         real, dense = (None if each is None else each[token] for each in (rows.real, rows.dense))
-        return Rows(real, dense, expert, rows.unmatched, rows.is_prompt)
+        return RowInfo(real, dense, expert, rows.unmatched, rows.is_prompt)
 
-    def visit(product: str, x: Tensor) -> Tensor:
+    def visit(projection: str, x: Tensor) -> Tensor:
         def own(x: Tensor, **arguments: Tensor) -> Tensor:
-            return multiply(product, x, expert, ends, **arguments)
+            return project_experts(projection, x, expert, ends, **arguments)
 
-        has_visitors = isinstance(module.config, StandIn)
-        return module.config.visit(product, x, rows_of, own) if has_visitors else own(x)
+        has_layer_hooks = isinstance(module.config, PatchedForward)
+        return module.config.visit(projection, x, rows_of, own) if has_layer_hooks else own(x)
 
     y = through_experts(module, hidden_states[token], expert, visit)
     y = y[order.argsort()].view(tokens, top_k, y.shape[-1])
@@ -142,7 +152,7 @@ def run_experts(
 # routed elsewhere are zero, and are neither counted nor masked.
 
 
-class StackedForward(StandIn):
+class StackedForward(PatchedForward):
     def __init__(self, module: Any) -> None:
         # accelerate's own forward loads offloaded weights, and then calls the one that it kept.
         super().__init__(module, "_old_forward" if "_old_forward" in vars(module) else "forward")
@@ -152,8 +162,10 @@ class StackedForward(StandIn):
         x = hidden_states.view(len(module.gate_up_proj), -1, module.hidden_size)
         rows_of = partial(_rows, x[0], (x != 0).any(-1))
 
-        def visit(product: str, x: Tensor) -> Tensor:
-            return self.visit(product, x, rows_of, partial(_multiply, getattr(module, product)))
+        def visit(projection: str, x: Tensor) -> Tensor:
+            return self.visit(
+                projection, x, rows_of, partial(_multiply, getattr(module, projection))
+            )
 
         gate, up = visit("gate_up_proj", x.flatten(0, 1)).chunk(2, dim=-1)
         return visit("down_proj", up * module.act_fn(gate))
@@ -166,10 +178,10 @@ def _multiply(weight: Tensor, x: Tensor) -> Tensor:
     return torch.bmm(x.view(len(weight), -1, x.shape[-1]), weight).flatten(0, 1)
 
 
-def _rows(tokens: Tensor, routed: Tensor, handle: Handle) -> Rows:
+def _rows(tokens: Tensor, routed: Tensor, handle: Handle) -> RowInfo:
     """`tokens` is [tokens, width], and `routed` is [experts, tokens]."""
-    rows = handle.visitor.rows(tokens)
+    rows = handle.layer_hook.rows(tokens)
     real = routed if rows.real is None else routed & rows.real
     dense = ~routed if rows.dense is None else ~routed | rows.dense  # so that it gets no bias
     expert = torch.arange(len(routed), device=routed.device).repeat_interleave(len(tokens))
-    return Rows(real.flatten(), dense.flatten(), expert, rows.unmatched)
+    return RowInfo(real.flatten(), dense.flatten(), expert, rows.unmatched)

@@ -1,4 +1,4 @@
-"""Takes the fingerprint of a model's weights. `_run/fingerprint.py` says what one is."""
+"""Takes the fingerprint of a model's weights. `_run/same_weights.py` says what one is."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -7,45 +7,49 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsecal._errors import is_a
-from sparsecal._model.sites import Site
+from sparsecal._model.hook_points import HookPoint
 from sparsecal._model.wrappers import adapter_modules, join, plain_modules
-from sparsecal._run.fingerprint import MOST_PARAMETERS, VALUES, encode, key_of, same_weights
 from sparsecal._run.plan import Renaming
+from sparsecal._run.same_weights import MOST_PARAMETERS, VALUES, encode, key_of, same_weights
+from sparsecal._utils import is_a
 
 _LORA = "peft.tuners.lora.LoraLayer"
 _OWN_NAMES = Renaming()
 
 
-def fingerprint(sites: Sequence[Site], renaming: Renaming = _OWN_NAMES) -> str | None:
-    if not sites:
+def fingerprint(hook_points: Sequence[HookPoint], renaming: Renaming = _OWN_NAMES) -> str | None:
+    if not hook_points:
         return None
-    readable = sorted(_parameters(sites[0].model, renaming), key=lambda each: each[0])[
+    readable = sorted(_parameters(hook_points[0].model, renaming), key=lambda each: each[0])[
         :MOST_PARAMETERS
     ]
     with torch.no_grad():
         sample = {each[0]: _sample(*each).float().cpu().numpy() for each in readable}
-    return encode(_signs(sites), sample)
+    return encode(_signs(hook_points), sample)
 
 
 def has_other_weights(
-    sites: Sequence[Site], stored: str | None, renaming: Renaming = _OWN_NAMES
+    hook_points: Sequence[HookPoint], stored: str | None, renaming: Renaming = _OWN_NAMES
 ) -> bool:
     """Whether the model is known not to be the one that a fingerprint was taken of."""
-    if stored is None or same_weights(stored, fingerprint(sites, renaming)) is not False:
+    if stored is None or same_weights(stored, fingerprint(hook_points, renaming)) is not False:
         return False
     # A LoRA adapter that is still all zero changes the hash of the signs, but not the model.
-    adapters = [site for site in sites if site.layers[0].role == "adapter"]
-    outputs = [site.module for site in adapters if ".lora_B." in site.layers[0].name]
+    adapters = [hook_point for hook_point in hook_points if hook_point.layers[0].role == "adapter"]
+    outputs = [
+        hook_point.module for hook_point in adapters if ".lora_B." in hook_point.layers[0].name
+    ]
     is_untrained = not any(weight.any() for module in outputs for weight in module.parameters())
-    return not (is_untrained and stored == _signs([s for s in sites if s not in adapters]))
+    return not (is_untrained and stored == _signs([s for s in hook_points if s not in adapters]))
 
 
-def _signs(sites: Sequence[Site]) -> str | None:
+def _signs(hook_points: Sequence[HookPoint]) -> str | None:
     """Stored runs hold this hash, so what goes into it must never change."""
     digest = hashlib.sha256()
-    for site in sites:
-        weight = site.module._parameters.get("weight" if site.stacked else site.product or "weight")
+    for hook_point in hook_points:
+        weight = hook_point.module._parameters.get(
+            "weight" if hook_point.stacked else hook_point.projection or "weight"
+        )
         if weight is None:
             continue
         if type(weight) is not nn.Parameter or weight.is_meta:

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from sparsecal._errors import IGNORED_LABEL, InputError
+from sparsecal._errors import InputError
 from sparsecal._model.batches import Batch, arguments_of, input_ids_of
-from sparsecal._model.tokens import Tokens
-from sparsecal._model.transformers import is_transformers_model, parameter_names
+from sparsecal._model.tokens import TokenTracker
+from sparsecal._model.transformers_facts import is_transformers_model, parameter_names
 from sparsecal._model.wrappers import unwrap
+from sparsecal._utils import IGNORED_LABEL
 
 _LABEL_NAME = re.compile(r"^(\w+_)?(labels?|targets?|tgt|y|yb)(_ids)?$")
 
@@ -75,7 +76,7 @@ def replay_of(model: nn.Module, batch: Batch) -> Replay:
 
     A sequence whose labels leave nothing out has no prompt of its own, so its first half is one.
     """
-    context, arguments = Tokens(model), arguments_of(model, batch)
+    context, arguments = TokenTracker(model), arguments_of(model, batch)
     tokens, real = context.tokens(*arguments), context.real_tokens(*arguments)
     if tokens is None:
         raise InputError("a batch needs token ids or embeddings, to tell its prompt from the rest")

@@ -1,19 +1,20 @@
 """Reads what a model returns: the tensor to compare, what it holds, and which tokens count."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from sparsecal._errors import IGNORED_LABEL, InputError, warn
+from sparsecal._errors import InputError, warn
 from sparsecal._model.batches import Batch, input_ids_of, real_tokens
+from sparsecal._model.hook_points import vocabulary_sizes
 from sparsecal._model.labels import find_labels
 from sparsecal._model.scopes import is_causal
-from sparsecal._model.sites import vocabulary_sizes
-from sparsecal._model.transformers import is_transformers_model
+from sparsecal._model.transformers_facts import is_transformers_model
 from sparsecal._model.wrappers import unwrap
+from sparsecal._utils import IGNORED_LABEL
 
 _MAIN_KEYS = ("logits", "sentence_embedding")
 _POOLED_KEYS = ("image_embeds", "text_embeds", "pooler_output")
@@ -152,3 +153,6 @@ def scored_tokens(model: nn.Module, batch: Batch, output: Tensor) -> Scored:
             targets[:, :-1] = tokens.to(targets)[:, 1:].where(real[:, 1:], IGNORED_LABEL)
         labelled = real & (targets != IGNORED_LABEL)  # a label is for the position before it
     return Scored(labelled if by_labels else real, targets if is_language else None, by_labels)
+
+
+Loss = Callable[[Any, Any], Tensor]

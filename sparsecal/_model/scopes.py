@@ -9,22 +9,23 @@ from typing import Any, NamedTuple, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from sparsecal._errors import IGNORED_LABEL, InputError, warn
+from sparsecal._errors import InputError, warn
 from sparsecal._model.modes import in_func_transform
-from sparsecal._model.transformers import (
+from sparsecal._model.transformers_facts import (
     CACHE_NAMES,
     MANY,
     OTHER_STATES,
     cache_in,
+    cache_length,
     is_causal,
     is_static,
     is_transformers_model,
-    length_of,
     pad_ids_of,
     parameter_names,
 )
 from sparsecal._model.wrappers import unwrap
 from sparsecal._run.plan import PROMPT, DensePrefix
+from sparsecal._utils import IGNORED_LABEL
 
 Arguments = Mapping[str, Any]
 
@@ -45,7 +46,7 @@ def cached_tokens(arguments: Arguments) -> int | Tensor | None:
     cache = first(arguments, *CACHE_NAMES, *OTHER_STATES)
     if cache is None or isinstance(cache, bool) or (isinstance(cache, tuple | list) and not cache):
         return MANY if isinstance(arguments.get("state"), list) else 0  # RWKV's
-    return length_of(cache)
+    return cache_length(cache)
 
 
 def given_positions(arguments: Arguments, tokens: Tensor) -> Tensor | None:

@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from torch.utils.module_tracker import ModuleTracker
 
-from sparsecal._errors import InputError, warn
-from sparsecal._model.scopes import NO_SCOPE, Arguments, Owner, Scope, first_dense, opens_scope
-from sparsecal._model.sites import Site, gates, listed_experts
+from sparsecal._errors import InputError
+from sparsecal._model.expert_routing import routing_owners
+from sparsecal._model.hook_points import HookPoint
+from sparsecal._model.scopes import NO_SCOPE, Owner, Scope, first_dense, opens_scope
 from sparsecal._model.wrappers import unwrap
 from sparsecal._run.plan import PROMPT, DensePrefix
 
@@ -36,7 +37,7 @@ def on_backward(output: Any, hook: Callable[[Tensor], None]) -> None:
             leaf.register_hook(hook)
 
 
-class Rows(NamedTuple):
+class RowInfo(NamedTuple):
     """Facts about the rows of an input x. Each tensor has the shape `x.shape[:-1]`."""
 
     real: Tensor | None = None  # False at padding; None if there is none
@@ -53,11 +54,11 @@ class Rows(NamedTuple):
         return ~self.dense if self.real is None else self.real & ~self.dense
 
 
-_EVERY_ROW = Rows()
-_UNMATCHED = Rows(unmatched=True)
+_EVERY_ROW = RowInfo()
+_UNMATCHED = RowInfo(unmatched=True)
 
 
-def row_groups(rows: Rows) -> Tensor | None:
+def row_groups(rows: RowInfo) -> Tensor | None:
     """[rows]: the layer of the site that each row counts for, or -1 for none. None for all 0."""
     kept = rows.maskable
     if kept is None:
@@ -81,7 +82,7 @@ def _fit(per_token: Tensor | None, x: Tensor, sequence_first: bool) -> Tensor | 
     return per_token.T if shape == per_token.T.shape else None
 
 
-class Tokens:
+class TokenTracker:
     """The context of a call's tokens: it follows `enter` and `leave`, and answers `rows`."""
 
     def __init__(self, model: nn.Module, dense_prefix: DensePrefix = 0) -> None:
@@ -170,22 +171,22 @@ class Tokens:
             # as the gradient reaches it.
             on_backward(output, partial(self._restore, owner, scope))
 
-    def rows(self, site: Site, x: Tensor) -> Rows:
+    def rows(self, hook_point: HookPoint, x: Tensor) -> RowInfo:
         """What is known about the rows of x, which is about to enter the site."""
         if in_backward():
-            scope = self._enclosing[site.module].replay
+            scope = self._enclosing[hook_point.module].replay
         elif len(stack := self._stack) > 0:
             scope = stack[-1][1]
         else:
             scope = NO_SCOPE if self.given_mask is None else Scope(self.given_mask > 0)
-        found = self._rows_in(scope, site, x)
+        found = self._rows_in(scope, hook_point, x)
         is_prompt = self._keeps_prompt and not x.is_nested and _is_prompt(x, scope, found)
         if is_prompt or getattr(self._local, "is_all_dense", False):
             dense = x.new_ones((), dtype=torch.bool).expand(x.shape[:-1])
             return found._replace(dense=dense, is_prompt=True)
         return found
 
-    def _rows_in(self, scope: Scope, site: Site, x: Tensor) -> Rows:
+    def _rows_in(self, scope: Scope, hook_point: HookPoint, x: Tensor) -> RowInfo:
         real, dense = scope.real, scope.dense
         if scope.lost:
             return _UNMATCHED
@@ -195,19 +196,19 @@ class Tokens:
             if not scope.memory_is_alike:
                 real, dense = scope.memory_real, None
             elif torch.compiler.is_compiling() or not scope.memory_real.all():
-                return Rows(_fit(real, x, False), _fit(dense, x, False), unmatched=True)
+                return RowInfo(_fit(real, x, False), _fit(dense, x, False), unmatched=True)
         elif x.dim() == 4 and _is_whole_cache(x, scope.with_cached):
             real = scope.with_cached
             dense = real & (real.cumsum(1) <= self.first_dense)  # type: ignore[union-attr, operator]
         if (real is None and dense is None) or x.is_nested:
             return _EVERY_ROW
-        if scope.head_tokens is not None and site.layers[0].role == "head":
+        if scope.head_tokens is not None and hook_point.layers[0].role == "head":
             real = None if real is None else real[:, scope.head_tokens]
             dense = None if dense is None else dense[:, scope.head_tokens]
         fitted = _fit(real, x, scope.sequence_first)
         # An input with one row for each sequence, such as a pooler's, has no padding.
         unmatched = real is not None and fitted is None and x.shape[:-1] != real.shape[:1]
-        return Rows(fitted, _fit(dense, x, scope.sequence_first), None, unmatched)
+        return RowInfo(fitted, _fit(dense, x, scope.sequence_first), None, unmatched)
 
     def _restore(self, owner: Owner, scope: Scope, _: Tensor) -> None:
         if self.removed and getattr(owner.module, "gradient_checkpointing", False):
@@ -228,7 +229,7 @@ class Tokens:
         return root.read(root.bind(args, kwargs), None, None).real
 
 
-def _is_prompt(x: Tensor, scope: Scope, rows: Rows) -> bool:
+def _is_prompt(x: Tensor, scope: Scope, rows: RowInfo) -> bool:
     """Whether no row of x is a decoded token's. An encoder's and an image's rows never are."""
     if not scope.may_decode or (scope.memory is not None and _is_memory(x, scope)):
         return True
@@ -273,110 +274,3 @@ def _is_memory(x: Tensor, scope: Scope) -> bool:
         return True  # a copy, on another device or in another dtype
     # Reentrant checkpointing hands the layer a detached alias.
     return not torch.compiler.is_compiling() and x.data_ptr() == scope.memory.data_ptr()
-
-
-# Follows tokens into experts that are modules of their own, as in a ModuleList.
-# Such an expert gets some of its block's tokens, in any order, with no word of which they are. Each
-# row is a copy of a token's row, so its token is found by matching values with the block's input.
-
-_COLUMNS = 32  # of a row, which are enough to tell it from the others
-
-
-def _input(arguments: Arguments) -> Tensor | None:
-    tensors = (each for each in arguments.values() if isinstance(each, Tensor))
-    return next((x for x in tensors if x.is_floating_point() and x.dim() > 1), None)
-
-
-def _marks(x: Tensor) -> Tensor:
-    """[rows]: a hash of each row, the same in any dtype that holds its values."""
-    sample = x.detach()[..., :: -(-x.shape[-1] // _COLUMNS)].flatten(0, -2)
-    bits = sample.float().contiguous().view(torch.int32).long()
-    factors = torch.arange(1, bits.shape[1] + 1, device=x.device) ** 3 * 2654435761 % (2**26 - 5)
-    return (bits * factors).sum(1)
-
-
-def _find(marks: Tensor, among: Tensor) -> tuple[Tensor, Tensor]:
-    """The index of each mark, and whether all were found. Equal marks keep their order."""
-    (among, index), (marks, order) = among.sort(stable=True), marks.sort(stable=True)
-    repeat = torch.arange(len(marks), device=marks.device) - torch.searchsorted(marks, marks)
-    last = (torch.searchsorted(among, marks, right=True) - 1).clamp(min=0)
-    place = torch.minimum(torch.searchsorted(among, marks) + repeat, last)
-    return index[place][order.argsort()], (among[place] == marks).all()
-
-
-def _per_token(scope: Scope) -> Tensor | None:
-    """A [batch, tokens] tensor of the scope, or None if all its tokens are treated alike."""
-    if torch.compiler.is_exporting():
-        return None
-    return scope.dense if scope.real is None else scope.real
-
-
-def _note_tokens(scope: Scope, x: Tensor | None) -> None:
-    known = _per_token(scope)
-    if x is None or known is None or scope.routed is None or x.shape[:-1].numel() != known.numel():
-        return
-    marks = _marks(x)
-    scope.routed.insert(0, marks.view(known.T.shape).T.flatten() if scope.sequence_first else marks)
-
-
-class _Block(Owner):
-    """The module that holds the experts and deals the tokens out."""
-
-    def __init__(self, module: nn.Module, is_root: bool, dense_prefix: DensePrefix) -> None:
-        super().__init__(module, is_root, dense_prefix)
-        self.has_own_scope = is_root or opens_scope(module)
-
-    def read(self, arguments: Arguments, outer: Scope | None, given_mask: Tensor | None) -> Scope:
-        if outer is None or self.has_own_scope:
-            outer = super().read(arguments, outer, given_mask)
-        scope = outer._replace(routed=[])
-        _note_tokens(scope, _input(arguments))
-        return scope
-
-
-class _Gate(Owner):
-    """It sees the tokens as the experts get them, also where the block first normalises them."""
-
-    reads_values = True
-
-    def read(self, arguments: Arguments, outer: Scope | None, given_mask: Tensor | None) -> Scope:
-        _note_tokens(outer or NO_SCOPE, _input(arguments))
-        return outer or NO_SCOPE
-
-
-class _Expert(Owner):
-    reads_values = True
-
-    def read(self, arguments: Arguments, outer: Scope | None, given_mask: Tensor | None) -> Scope:
-        scope, x = outer or NO_SCOPE, _input(arguments)
-        known = _per_token(scope)
-        if x is None or known is None or not x.numel():
-            return scope
-        marks = _marks(x)
-        for among in scope.routed or ():
-            token, is_found = _find(marks, among.to(x.device))
-            if torch.compiler.is_compiling() or is_found:
-                shape = x.shape[:-1] if x.dim() == 3 else (1, -1)
-                real, dense = (
-                    None if each is None else each.to(x.device).flatten()[token].view(shape)
-                    for each in (scope.real, scope.dense)
-                )
-                return Scope(real, dense, may_decode=scope.may_decode)
-        if x.shape[:-1] == known.shape:
-            return scope  # every expert gets every token
-        if scope.dense is not None and not torch.compiler.is_compiling():
-            warn(
-                "the rows that the experts get are no copies of their block's tokens, so the "
-                "dense prefix cannot be found there, and is masked too"
-            )
-        return Scope(lost=scope.real is not None, may_decode=scope.may_decode)
-
-
-def routing_owners(root: nn.Module, dense_prefix: DensePrefix) -> dict[nn.Module, Owner]:
-    owners: dict[nn.Module, Owner] = {}
-    for block in root.modules():
-        if experts := [each for _, each in listed_experts(block)]:
-            owners[block] = _Block(block, block is root, dense_prefix)
-            owners |= {gate: _Gate(gate, False, dense_prefix) for gate in gates(block)}
-            owners |= {expert: _Expert(expert, False, dense_prefix) for expert in experts}
-    return owners

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from sparsecal._errors import is_a
+from sparsecal._utils import is_a
 
 # Wrappers, and the child that holds the wrapped model.
 _WRAPPERS = {

@@ -16,16 +16,17 @@ from torch.export import Dim, ExportedProgram
 from torch.onnx import ONNXProgram
 from torch.utils._pytree import tree_leaves
 
-from sparsecal._errors import InputError, require, warn
-from sparsecal._masking.masks import require_dense
+from sparsecal._errors import InputError, warn
+from sparsecal._masking.mask_hooks import require_dense
 from sparsecal._masking.resolve import PlanSource
 from sparsecal._model.batches import Batch, evaluating, to_device
-from sparsecal._model.sites import unwrap
-from sparsecal._model.transformers import is_transformers_model
+from sparsecal._model.hook_points import unwrap
+from sparsecal._model.transformers_facts import is_transformers_model
 from sparsecal._run.files import PathLike, as_path
 from sparsecal._run.layers import Patterns
 from sparsecal._run.plan import PROMPT, DensePrefix
 from sparsecal._sparsify import sparsify
+from sparsecal._utils import require
 
 OPSET = 18  # the oldest that torch writes directly, so the one that most runtimes read
 _AXES = ("batch", "sequence")
@@ -191,7 +192,7 @@ def export_onnx(
         ['model.onnx']
     """
     require("onnxscript", "onnx")
-    from sparsecal._onnx.rules import tidy
+    from sparsecal._onnx.rewrites import tidy
 
     path = as_path(path)
     if path.is_dir():

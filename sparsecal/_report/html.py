@@ -4,10 +4,10 @@ from typing import Any
 
 import jinja2
 
-from sparsecal._errors import printable
 from sparsecal._report.tables import cell, facts, kind_table, layer_frame
 from sparsecal._run.run import Run
 from sparsecal._run.summary import concerns
+from sparsecal._utils import printable
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("sparsecal._report"),

@@ -13,12 +13,12 @@ from matplotlib.figure import Figure
 
 from sparsecal import __version__, plots
 from sparsecal._errors import InputError
-from sparsecal._report import candidates, series
+from sparsecal._report import series, ship_table
 from sparsecal._report.html import fill, render
 from sparsecal._report.tables import LAYER_COLUMNS, Comparison, has_zeros, layer_frame
+from sparsecal._run.budget import Budget
 from sparsecal._run.result import Result
 from sparsecal._run.run import Run
-from sparsecal._run.scores import Budget
 from sparsecal._run.summary import to_frame
 
 Plot = Callable[..., Any]
@@ -136,9 +136,9 @@ def shipping_page(
         "shipping.html",
         heading="What was shipped",
         subject=model,
-        table=candidates.rows_of(frame),
+        table=ship_table.rows_of(frame),
         method=method,
         answers=answers,
         endings=endings,
-        **_drawn([(caption, partial(candidates.plot, frame, budget.kl or 0))]),
+        **_drawn([(caption, partial(ship_table.plot, frame, budget.kl or 0))]),
     )

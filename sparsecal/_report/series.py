@@ -10,12 +10,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from sparsecal._errors import InputError, require
+from sparsecal._errors import InputError
 from sparsecal._report.tables import MOST_KINDS, kind_label, places, shortened
 from sparsecal._run.histogram import Histogram
 from sparsecal._run.layers import Patterns, as_patterns
 from sparsecal._run.record import Record
 from sparsecal._run.run import Run
+from sparsecal._utils import require
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -122,7 +123,7 @@ def groups(frame: pd.DataFrame, most: int) -> dict[tuple[str, ...], list[str]]:
     return {tuple(kinds): list(frame.index[frame["kind"].isin(kinds)]) for kinds in alike.values()}
 
 
-def firing_shares(rates: Mapping[str, Any], patterns: Patterns) -> pd.DataFrame:
+def firing_fractions(rates: Mapping[str, Any], patterns: Patterns) -> pd.DataFrame:
     """For each layer, or each kind if there are many, the share of its channels in each band."""
     if not isinstance(rates, Mapping) or not rates:
         raise InputError("expected the {name: rates} that sparsecal.firing_rates returns")

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from sparsecal._errors import name_some, printable
-from sparsecal._run.fingerprint import same_weights
+from sparsecal._run.evaluation import Evaluation, formatted, stored_evaluations
 from sparsecal._run.layers import STRAY_ZEROS, in_words
 from sparsecal._run.run import Run, model_wide_sparsity
-from sparsecal._run.scores import Evaluation, formatted, stored_evaluations
+from sparsecal._run.same_weights import same_weights
 from sparsecal._run.summary import to_frame
+from sparsecal._utils import name_some, printable
 
 MOST_KINDS = 24  # more rows than this are no pattern that a reader could use
 
@@ -70,7 +70,7 @@ def cell(value: float | None, spec: str) -> str:
     return "-" if pd.isna(value) else format(value, spec)
 
 
-def both_shares(masked: float | None, overall: float | None, spec: str = ".3f") -> str:
+def both_sparsities(masked: float | None, overall: float | None, spec: str = ".3f") -> str:
     """One figure, or both if some layers stay dense."""
     if overall is None or cell(masked, spec) == cell(overall, spec):
         return cell(masked, spec)
@@ -81,7 +81,7 @@ def _sparsity(run: Run) -> str:
     if run.achieved_sparsity is None and run.settings.sparsity is None:
         return "unknown: these thresholds came without their counts"
     target = "" if run.settings.sparsity is None else f"target {in_words(run.settings.sparsity)}, "
-    achieved = both_shares(run.achieved_sparsity, run.overall_sparsity)
+    achieved = both_sparsities(run.achieved_sparsity, run.overall_sparsity)
     return f"{target}achieved {achieved} on the calibration data"
 
 
@@ -137,7 +137,7 @@ def facts(run: Run) -> dict[str, str]:
         parts[f"scored on{which}"] = [
             scores.data,
             f"{scores.tokens:,} tokens" if scores.tokens else None,
-            f"at sparsity {both_shares(scores.sparsity, scores.overall_sparsity)}",
+            f"at sparsity {both_sparsities(scores.sparsity, scores.overall_sparsity)}",
             scores.weights and f"with {scores.weights} weights",
             scores.simulate != settings.simulate and f"inputs rounded to {scores.simulate}",
         ]

@@ -102,7 +102,7 @@ def holds_run(folder: Path) -> bool:
     return holds_files(folder) or bool(rank_folders(folder))
 
 
-def taken_error(folder: Path) -> InputError:
+def run_exists_error(folder: Path) -> InputError:
     return InputError(f"{folder} already holds a run: choose another folder, or overwrite it")
 
 
@@ -110,7 +110,7 @@ def check_free(folder: Path, overwrite: bool) -> None:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file, not a folder")
     if not overwrite and holds_run(folder):
-        raise taken_error(folder)
+        raise run_exists_error(folder)
 
 
 def nearest_existing(folder: Path) -> Path:

@@ -18,7 +18,7 @@ _UNTHINNED_BYTES = 5e6
 _BYTES_PER_FOLD = 6e6
 
 
-class Row(NamedTuple):
+class HistoryRow(NamedTuple):
     """One line. An `interval_` value covers only the inputs since the layer's previous line."""
 
     step: int
@@ -42,7 +42,7 @@ class Row(NamedTuple):
         seen: Histogram,
         interval_threshold: float,
         interval: Histogram,
-    ) -> "Row":
+    ) -> "HistoryRow":
         """Describe a layer by its threshold and histogram, and by those of the last interval."""
         return cls(
             step,
@@ -58,7 +58,7 @@ class Row(NamedTuple):
         )
 
 
-_LINE = "{" + ", ".join(f'"{column}": %s' for column in Row._fields) + "}\n"
+_LINE = "{" + ", ".join(f'"{column}": %s' for column in HistoryRow._fields) + "}\n"
 
 
 class History:
@@ -86,7 +86,7 @@ class History:
             return True
         return time.monotonic() - self._appended_at > math.exp(self._size / _BYTES_PER_FOLD)
 
-    def append(self, rows: Iterable[Row]) -> None:
+    def append(self, rows: Iterable[HistoryRow]) -> None:
         # This is several times as fast as `json.dumps`, and the same for finite numbers.
         data = "".join(
             _LINE % (step, json.dumps(name), *("null" if v is None else v for v in values))
@@ -103,7 +103,7 @@ class History:
         """Return a copy that no later write changes."""
         return History(self.read())
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[HistoryRow]:
         """Parse the lines. Damaged ones are left out, with a warning."""
         parsed = [_parse(line) for line in self.read().splitlines() if line.strip()]
         if damaged := parsed.count(None):
@@ -113,16 +113,16 @@ class History:
     def to_frame(self) -> "pd.DataFrame":
         import pandas as pd
 
-        frame = pd.DataFrame(self.rows(), columns=list(Row._fields))
-        return frame.astype(dict.fromkeys(Row._fields[2:], float))
+        frame = pd.DataFrame(self.rows(), columns=list(HistoryRow._fields))
+        return frame.astype(dict.fromkeys(HistoryRow._fields[2:], float))
 
 
-def _parse(line: bytes) -> Row | None:
+def _parse(line: bytes) -> HistoryRow | None:
     with suppress(ValueError, AttributeError, TypeError, OverflowError, RecursionError):
         stored = json.loads(line)
-        values = {key: stored[key] for key in Row._fields if stored.get(key) is not None}
+        values = {key: stored[key] for key in HistoryRow._fields if stored.get(key) is not None}
         step, name = values.pop("step", None), values.pop("name", None)
         is_step = type(step) is int and 0 <= step < 2**63
         if is_step and isinstance(name, str) and all(0 <= v < math.inf for v in values.values()):
-            return Row(step, name, **{key: float(value) for key, value in values.items()})
+            return HistoryRow(step, name, **{key: float(value) for key, value in values.items()})
     return None

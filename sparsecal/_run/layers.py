@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Literal, NamedTuple
 
-from sparsecal._errors import InputError, check_sparsity, warn
+from sparsecal._errors import InputError, warn
+from sparsecal._utils import check_sparsity
 
 Role = Literal["linear", "expert", "head", "router", "adapter"]
 STRAY_ZEROS = 0.01  # rounding makes fewer inputs zero than this
@@ -29,7 +30,7 @@ class Layer:
         return self.role in ("linear", "expert")
 
 
-class Shares(NamedTuple):
+class MeanSparsity(NamedTuple):
     """Two means of the layers' shares of zero inputs, weighted by their weight counts."""
 
     masked: float  # over the layers that are masked
@@ -41,14 +42,16 @@ def _masks_anything(threshold: float, share: float) -> bool:
     return threshold > 0 or share > STRAY_ZEROS
 
 
-def mean_shares(found: Mapping[Layer, tuple[float, float]], dense: Iterable[Layer] = ()) -> Shares:
+def mean_sparsities(
+    found: Mapping[Layer, tuple[float, float]], dense: Iterable[Layer] = ()
+) -> MeanSparsity:
     """`found` has layers' thresholds and shares, and `dense` the layers that have no threshold."""
     masked = {layer: each[1] for layer, each in found.items() if _masks_anything(*each)}
     zeros = sum(share * layer.weights for layer, share in masked.items())
     others = (layer for layer in (*found, *dense) if layer not in masked)
     weights = sum(layer.weights for layer in masked)
     every = weights + sum(layer.weights for layer in others if layer.masked_by_default)
-    return Shares(zeros / (weights or 1), zeros / (every or 1))
+    return MeanSparsity(zeros / (weights or 1), zeros / (every or 1))
 
 
 Patterns = str | Iterable[str] | None

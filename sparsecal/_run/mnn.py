@@ -14,10 +14,11 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sparsecal._errors import InputError, name_some, warn
+from sparsecal._errors import InputError, warn
 from sparsecal._run import files
 from sparsecal._run.layers import Layer, Role
 from sparsecal._run.record import Record, Settings
+from sparsecal._utils import name_some
 
 __all__ = ["read", "renamed_for", "write"]
 

@@ -13,10 +13,11 @@ from typing import Any, Final, Literal, NamedTuple, get_args
 
 import numpy as np
 
-from sparsecal._errors import InputError, name_some
-from sparsecal._run.layers import Layer, Patterns, Role, as_patterns, mean_shares, skip_reasons
+from sparsecal._errors import InputError
+from sparsecal._run.layers import Layer, Patterns, Role, as_patterns, mean_sparsities, skip_reasons
 from sparsecal._run.mnn import renamed_for
 from sparsecal._run.run import Run
+from sparsecal._utils import name_some
 
 DensePrefix = int | Literal["prompt"]
 PROMPT: Final = "prompt"  # only the tokens that are decoded one at a time are masked
@@ -46,7 +47,7 @@ def check_dense_prefix(prefix: Any) -> DensePrefix:
 
 
 @dataclass(frozen=True)
-class Rule:
+class LayerPlan:
     """What happens at one layer."""
 
     layer: Layer
@@ -86,7 +87,7 @@ class Plan:
         True
     """
 
-    rules: tuple[Rule, ...]
+    rules: tuple[LayerPlan, ...]
     dense_prefix: DensePrefix = DEFAULT_DENSE_PREFIX
     clip: bool = False
     include: tuple[str, ...] = ()
@@ -182,7 +183,7 @@ def read_plan(path: Path) -> Plan | None:
     return Plan.from_dict(stored) if stored and is_plan else None
 
 
-def _rule_to_dict(rule: Rule) -> dict[str, Any]:
+def _rule_to_dict(rule: LayerPlan) -> dict[str, Any]:
     return asdict(rule.layer) | {
         "threshold": rule.threshold,
         "max_value": rule.max_value,
@@ -191,26 +192,26 @@ def _rule_to_dict(rule: Rule) -> dict[str, Any]:
     }
 
 
-def _rule_from_dict(stored: Mapping[str, Any]) -> Rule:
+def _rule_from_dict(stored: Mapping[str, Any]) -> LayerPlan:
     shape = int(stored["in_features"]), int(stored["out_features"])
     layer = Layer(str(stored["name"]), stored["role"], *shape)
     bias = None if stored["bias"] is None else base64.b64decode(stored["bias"], validate=True)
     if layer.role not in get_args(Role) or (bias is not None and len(bias) != 4 * shape[1]):
         raise ValueError(f"the role or the bias of {layer.name} is wrong")
     sparsity = None if stored["sparsity"] is None else float(stored["sparsity"])
-    return Rule(layer, stored["threshold"], stored["max_value"], sparsity, bias)
+    return LayerPlan(layer, stored["threshold"], stored["max_value"], sparsity, bias)
 
 
-def _rules_of(source: Run | Mapping[str, float]) -> list[Rule]:
+def _rules_of(source: Run | Mapping[str, float]) -> list[LayerPlan]:
     """A rule for every layer that has a threshold."""
     if not isinstance(source, Run):
         # `item` unwraps a tensor or an array of one number.
         return [
-            Rule(Layer(str(name), "linear", 0, 0), value.item() if _is_one(value) else value)  # type: ignore[attr-defined]
+            LayerPlan(Layer(str(name), "linear", 0, 0), value.item() if _is_one(value) else value)  # type: ignore[attr-defined]
             for name, value in source.items()
         ]
     return [
-        Rule(
+        LayerPlan(
             record.layer,
             threshold,
             record.max,
@@ -226,7 +227,7 @@ def _is_one(value: object) -> bool:
     return hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1
 
 
-def fit_rules(rules: Iterable[Rule], layers: Sequence[Layer]) -> tuple[Rule, ...]:
+def fit_rules(rules: Iterable[LayerPlan], layers: Sequence[Layer]) -> tuple[LayerPlan, ...]:
     """The rules with a model's own names, roles and shapes, or an error if they are another's."""
     own, rules = {layer.name: layer for layer in layers}, list(rules)
     renaming = find_renaming([rule.layer for rule in rules], layers)
@@ -235,7 +236,9 @@ def fit_rules(rules: Iterable[Rule], layers: Sequence[Layer]) -> tuple[Rule, ...
     by_name = {n: r for n, r in named if n is not None and (n in own or r.layer.role != "adapter")}
     if not any(rule.layer.weights for rule in by_name.values()):  # MNN splits a fused qkv_proj
         values = renamed_for(own, {n: (r.threshold, r.max_value) for n, r in by_name.items()})
-        by_name = {name: Rule(Layer(name, "linear", 0, 0), *pair) for name, pair in values.items()}
+        by_name = {
+            name: LayerPlan(Layer(name, "linear", 0, 0), *pair) for name, pair in values.items()
+        }
     if lacking := [name for name in by_name if name not in own]:
         closest = get_close_matches(lacking[0], own, n=1)
         hint = f" (the closest that it has is {closest[0]})" if closest else ""
@@ -269,7 +272,7 @@ def make_plan(
 ) -> Plan:
     """Choose the layers to mask. `layers` are those of the model, if it is at hand."""
     run = source if isinstance(source, Run) else None
-    rules: Sequence[Rule] = _rules_of(source)
+    rules: Sequence[LayerPlan] = _rules_of(source)
     also = run.settings.also_masked if run else ()
     if layers is None:
         layers = [record.layer for record in run.records] if run else [r.layer for r in rules]
@@ -288,7 +291,7 @@ def make_plan(
 def mean_sparsity(plan: Plan) -> float | None:
     """Of the masked layers in calibration, by weight count. None for bare thresholds."""
     known = {r.layer: (r.threshold, r.sparsity) for r in plan.rules if r.sparsity is not None}
-    return mean_shares(known).masked if known else None
+    return mean_sparsities(known).masked if known else None
 
 
 def options_of(plan: Plan) -> dict[str, Any]:

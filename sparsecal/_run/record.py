@@ -97,10 +97,10 @@ class Record:
     seen: Histogram = EMPTY
     half: Histogram = EMPTY  # the part of `seen` that came from about half of the batches
     skipped: str | None = None  # why the user's settings leave it out
-    obstacle: str | None = None  # why no hook can see its inputs
+    unsupported_reason: str | None = None  # why no hook can see its inputs
     saw_padding: bool = False  # padding was counted, because no mask fitted its input
     sensitivity: float | None = None  # the loss per unit of squared input that is dropped
-    bank: str | None = None  # names its group of routed experts, which share one sparsity
+    expert_group: str | None = None  # names its group of routed experts, which share one sparsity
     bias: np.ndarray | None = None  # fp32 [out_features]
     channels: ChannelStats | None = None
     stored_energy: np.ndarray | None = None  # what format version 3 has in place of `channels`
@@ -137,7 +137,7 @@ class Record:
         if self.seen.nonfinite:
             return "every input was NaN or infinite"
         unused = "no token was routed to it" if self.layer.role == "expert" else "it saw no input"
-        return self.skipped or self.obstacle or unused
+        return self.skipped or self.unsupported_reason or unused
 
     @property
     def max(self) -> float | None:

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from sparsecal._errors import InputError
+from sparsecal._run.evaluation import Evaluation, read_scores, stored_evaluation
 from sparsecal._run.files import SWEEP, PathLike, as_path
 from sparsecal._run.layers import Sparsity, as_given, in_words
 from sparsecal._run.plan import DEFAULT_DENSE_PREFIX, NO_RULE, DensePrefix, Plan, is_rule, make_plan
 from sparsecal._run.run import Run
-from sparsecal._run.scores import Evaluation, read_scores, stored_evaluation
 from sparsecal._run.store import load_run, merge
 from sparsecal._run.summary import concerns, to_frame
 from sparsecal._run.writer import save_run

@@ -24,15 +24,16 @@ MAX_LAYERS = 250_000
 _MAX_BINS = 1 << 17  # a layer fed every dtype, with one bin made exact
 _MAX_ENTRIES = 1 << 31
 _INFINITY = 0x7F800000
-_NOTES = (
-    "skipped",
-    "obstacle",
-    "saw_padding",
-    "sensitivity",
-    "bank",
-    "stated_threshold",
-    "stated_max",
-)
+# The optional fields of a `Record`, each with the key that it has in the file.
+_NOTES = {
+    "skipped": "skipped",
+    "unsupported_reason": "obstacle",
+    "saw_padding": "saw_padding",
+    "sensitivity": "sensitivity",
+    "expert_group": "bank",
+    "stated_threshold": "stated_threshold",
+    "stated_max": "stated_max",
+}
 
 
 def _pack(values: np.ndarray) -> np.ndarray:
@@ -71,7 +72,11 @@ def encode(run: Run) -> bytes:
                 tensors[f"{kind}.{record.layer.name}"] = array
     layers = [
         vars(record.layer)
-        | {note: getattr(record, note) for note in _NOTES if getattr(record, note) is not None}
+        | {
+            key: getattr(record, field)
+            for field, key in _NOTES.items()
+            if getattr(record, field) is not None
+        }
         | {"seen": _describe(record.seen), "half": _describe(record.half)}
         for record in records
     ]
@@ -169,5 +174,5 @@ def _records(layers: list[dict[str, Any]], tensors: dict[str, np.ndarray]) -> It
             bias=tensors.get(f"bias.{layer['name']}"),
             channels=None if channels is None else ChannelStats(channels),
             stored_energy=tensors.get(f"energy.{layer['name']}"),
-            **{note: layer[note] for note in _NOTES if note in layer},
+            **{field: layer[key] for field, key in _NOTES.items() if key in layer},
         )

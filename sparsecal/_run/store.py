@@ -9,14 +9,15 @@ from functools import reduce
 from pathlib import Path
 from statistics import fmean
 
-from sparsecal._errors import InputError, name_some, warn
+from sparsecal._errors import InputError, warn
 from sparsecal._run import files, mnn, state_file
-from sparsecal._run.exports import is_export
+from sparsecal._run.export_manifest import is_export
 from sparsecal._run.files import PathLike
-from sparsecal._run.fingerprint import same_weights
 from sparsecal._run.history import History
 from sparsecal._run.record import Recipe, Record
 from sparsecal._run.run import Run
+from sparsecal._run.same_weights import same_weights
+from sparsecal._utils import name_some
 
 _MUST_AGREE: tuple[str, ...] = (
     "sparsity",

@@ -16,16 +16,16 @@ import psutil
 
 from sparsecal._errors import InputError, warn
 from sparsecal._run import files, state_file
+from sparsecal._run.evaluation import read_scores, remove_stale_scores, write_scores
 from sparsecal._run.lock import WriterLock, taking_turns
 from sparsecal._run.run import Run
-from sparsecal._run.scores import read_scores, remove_stale_scores, write_scores
 from sparsecal._run.store import load_run, read_state
 
 _PEER_SECONDS = 5.0  # a rank that has counts writes them well within this
 _TRIES = 3
 
 
-class Writer:
+class RunWriter:
     """A run that is in the folder stays whole until this one's state is first written."""
 
     def __init__(self, root: files.PathLike, overwrite: bool, rank: int = 0, ranks: int = 1):
@@ -54,7 +54,7 @@ class Writer:
             files.remove_temporaries(self.folder)
         if not (resume or self.overwrite) and self.would_replace_a_run():
             self.close()
-            raise files.taken_error(self.root)
+            raise files.run_exists_error(self.root)
         return self
 
     def close(self) -> None:
@@ -208,7 +208,7 @@ class Writer:
 
 def save_run(run: Run, folder: Path, overwrite: bool) -> None:
     """Write a whole folder: the state, the history and any stored scores."""
-    with closing(Writer(folder, overwrite).open()) as writer:
+    with closing(RunWriter(folder, overwrite).open()) as writer:
         evaluations, sweep = read_scores(run, files.EVALUATION), read_scores(run, files.SWEEP)
         writer.write_whole(run)
         saved = replace(run, folder=folder)

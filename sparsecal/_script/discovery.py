@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from sparsecal._errors import InputError
-from sparsecal._script.job import Job
+from sparsecal._script.launch import ScriptLaunch
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from sparsecal._script.calibrator import ScriptCalibrator
+    from sparsecal._script.script_calibrator import ScriptCalibrator
 
 MOST_MODELS = 256  # in one process. A script that builds a new layer at each step would have no end
 
@@ -33,7 +33,7 @@ class ModelFinder:
     that it adds see that very call. A global forward hook would have neither property.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: ScriptLaunch) -> None:
         self._job, self._lock = job, threading.RLock()
         self._seen: WeakSet[nn.Module] = WeakSet()
         self._calibrators: list[ScriptCalibrator] = []
@@ -91,14 +91,14 @@ class ModelFinder:
 
     def _has_new_layers(self, module: "nn.Module") -> bool:
         """Say no to a loss function, and to a slice of a known model, which scripts make anew."""
-        from sparsecal._model.sites import find_sites
+        from sparsecal._model.hook_points import find_hook_points
 
         if all(child in self._seen for child in module.children()) and not module._parameters:
             return False
-        return any(site.module not in self._seen for site in find_sites(module))
+        return any(hook_point.module not in self._seen for hook_point in find_hook_points(module))
 
     def _watch(self, model: "nn.Module") -> None:
-        from sparsecal._script.calibrator import ScriptCalibrator
+        from sparsecal._script.script_calibrator import ScriptCalibrator
 
         if any(calibrator.follow_if_watching(model) for calibrator in self._calibrators):
             return
@@ -113,7 +113,7 @@ def _hide_hooks_from_torchscript() -> None:
     """Let the script call `torch.jit.script`, which would try to compile a Calibrator's hooks."""
     from torch.jit import _recursive
 
-    from sparsecal._model.visitor import Hook, inert
+    from sparsecal._model.layer_hook import HookCallable, inert
 
     create_script_module = _recursive.create_script_module
 
@@ -123,7 +123,7 @@ def _hide_hooks_from_torchscript() -> None:
                 hooks = vars(module).get(name, {})
                 restore.callback(vars(module).update, {name: hooks} if hooks else {})
                 if hooks:
-                    others = ((k, h) for k, h in hooks.items() if not isinstance(h, Hook))
+                    others = ((k, h) for k, h in hooks.items() if not isinstance(h, HookCallable))
                     vars(module)[name] = OrderedDict(
                         item for item in others if item[1] is not inert
                     )

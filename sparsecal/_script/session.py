@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sparsecal._script.job import Job
+from sparsecal._script.launch import ScriptLaunch
 
 if TYPE_CHECKING:
     from sparsecal._script.discovery import ModelFinder
@@ -26,7 +26,7 @@ class Session:
     It is on `sys.meta_path` only to hear of imports, and finds no module itself.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: ScriptLaunch) -> None:
         self._job = job
         self._finder: ModelFinder | None = None
         self._reporter = os.getpid() if job.become_reporter() else None
@@ -54,11 +54,11 @@ class Session:
                 shutil.rmtree(self._job.claims, ignore_errors=True)
 
 
-def _print_runs(job: Job) -> None:
+def _print_runs(job: ScriptLaunch) -> None:
     if not job.claimed_folders():
         print(f"sparsecal: no model with a linear layer ran in {job.script}, so no run was written")
         return
-    from sparsecal._cli.show import print_summary
+    from sparsecal._cli.show_command import print_summary
     from sparsecal._run.files import STATE
     from sparsecal._run.store import load_run, read_state
     from sparsecal._run.writer import save_run
@@ -84,7 +84,7 @@ def _print_runs(job: Job) -> None:
 
 
 def begin() -> None:
-    if (job := Job.of_this_process()) is None:
+    if (job := ScriptLaunch.of_this_process()) is None:
         return
     session = Session(job)
     sys.meta_path.insert(0, session)

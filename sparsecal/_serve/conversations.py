@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sparsecal._engine.cache import KVCache
 from sparsecal._engine.engine import Engine
+from sparsecal._engine.kv_cache import KVCache
 
 _OPENING = (
     8  # tokens before a reply, which a template may write otherwise once the reply is history

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparsecal._errors import InputError, require
+from sparsecal._errors import InputError
 from sparsecal._serve.model import Model
+from sparsecal._utils import require
 
 # What models write before the JSON of a call. Llama 3 may write none of them.
 CALL_OPENERS = ("<tool_call>", "<|tool_call|>", "[TOOL_CALLS]", "<|python_tag|>")

@@ -11,7 +11,7 @@ from sparsecal._engine.folder import open_engine
 from sparsecal._errors import InputError
 from sparsecal._hub import hub_file, may_be_id
 from sparsecal._machine import free_memory
-from sparsecal._run.exports import CODE_FILE, is_export
+from sparsecal._run.export_manifest import CODE_FILE, is_export
 from sparsecal._serve.sampling import Sampling
 from sparsecal._serve.text import Text, json_in
 
@@ -70,10 +70,13 @@ def open_model(folder: Path) -> Model:
     """It raises a NotCoveredError if the engine cannot run the folder."""
     config, generation = json_in(folder / "config.json"), json_in(folder / "generation_config.json")
     size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
-    is_rounded = (config.get("quantization_config") or {}).get(
+    is_quantized = (config.get("quantization_config") or {}).get(
         "weights"
     )  # floats are copied anyway
-    engine, text = open_engine(folder, bool(is_rounded) and 2 * size < free_memory()), Text(folder)
+    engine, text = (
+        open_engine(folder, bool(is_quantized) and 2 * size < free_memory()),
+        Text(folder),
+    )
     generation = {name: value for name, value in generation.items() if value is not None}
     stated = generation.get("eos_token_id", config.get("eos_token_id"))
     ends = [stated] if isinstance(stated, int) else stated or text.own_ends

@@ -5,8 +5,9 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from sparsecal._run.scores import Budget, Evaluation, search
-from sparsecal._widths import WIDTHS
+from sparsecal._run.budget import Budget, search
+from sparsecal._run.evaluation import Evaluation
+from sparsecal._schemes import SCHEMES
 
 # Scores one target on the split of the data that has this name.
 Scores = Callable[[str, float], Evaluation]
@@ -21,13 +22,13 @@ _MOST_GAINED = 0.15  # sparsity, by weights that lose nothing. int8 has gained 0
 
 
 class Candidate(NamedTuple):
-    width: str
+    scheme: str
     target: float
     scores: Evaluation  # on data that played no part in choosing the target
     is_within: bool
 
 
-def candidates(width: str, scores: Scores, budget: Budget) -> list[Candidate]:
+def candidates(scheme: str, scores: Scores, budget: Budget) -> list[Candidate]:
     """The width with nothing masked and, if one keeps to the budget, at its highest target."""
     searching, confirming = (
         budget._replace(errors=n) for n in (_SEARCH_ERRORS, _CONFIRMATION_ERRORS)
@@ -35,20 +36,20 @@ def candidates(width: str, scores: Scores, budget: Budget) -> list[Candidate]:
     unmasked = scores("search", 0.0)
     # Otherwise its sparsity would be that of the few layers which have zeros by themselves.
     unmasked = replace(unmasked, sparsity=unmasked.overall_sparsity or 0.0)
-    found = [Candidate(width, 0.0, unmasked, confirming.allows(unmasked))]
+    found = [Candidate(scheme, 0.0, unmasked, confirming.allows(unmasked))]
     if not searching.allows(unmasked):
         return found
-    spare_kl = (1 - searching.share_used(unmasked)) * (budget.kl or 0)
+    spare_kl = (1 - searching.fraction_used(unmasked)) * (budget.kl or 0)
     guess = min(_USUAL_TARGET * (spare_kl / _USUAL_KL) ** (1 / _USUAL_POWER), 0.6)
     best = search(partial(scores, "search"), searching, guess, enough=_ENOUGH).best
     tried, best = search(partial(scores, "confirmation"), confirming, best, best, _ENOUGH)
-    return [*found, Candidate(width, best, tried[best], True)] if best else found
+    return [*found, Candidate(scheme, best, tried[best], True)] if best else found
 
 
-def cannot_win(width: str, found: Sequence[Candidate]) -> bool:
+def cannot_win(scheme: str, found: Sequence[Candidate]) -> bool:
     """Whether it would read clearly more bytes than a candidate does, at any likely sparsity."""
     return any(
-        WIDTHS[width].row_bits * (1 - each.target - _MOST_GAINED) > 1.1 * each.scores.bits_read  # type: ignore[index]
+        SCHEMES[scheme].row_bits * (1 - each.target - _MOST_GAINED) > 1.1 * each.scores.bits_read  # type: ignore[index]
         for each in found
         if each.is_within and each.target and each.scores.bits_read
     )

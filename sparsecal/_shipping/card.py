@@ -9,15 +9,16 @@ from typing import Any
 from huggingface_hub import ModelCardData
 from torch import nn
 
-from sparsecal._errors import InputError, name_some
-from sparsecal._hf.config import SCORES_HEADING, TITLE, TUNED_ROW
-from sparsecal._hf.kernels import forecast
-from sparsecal._hf.origin import Origin
-from sparsecal._hf.rounding import packed_weights
+from sparsecal._errors import InputError
+from sparsecal._hf.acceleration.switch import expected_decoding
+from sparsecal._hf.checkpoints.origin import Origin
+from sparsecal._hf.quantization.quantize_model import packed_weights
+from sparsecal._hf.serialization.saved_config import SCORES_HEADING, TITLE, TUNED_ROW
 from sparsecal._model.fingerprint import has_other_weights
-from sparsecal._model.sites import find_sites
+from sparsecal._model.hook_points import find_hook_points
+from sparsecal._run.evaluation import Evaluation, formatted, stored_evaluation
 from sparsecal._run.plan import Plan, make_plan, mean_sparsity
-from sparsecal._run.scores import Evaluation, formatted, stored_evaluation
+from sparsecal._utils import name_some
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _PUBLIC_DATA = re.compile(
@@ -67,8 +68,8 @@ def card(original: Any, origin: Origin, saved: nn.Module, plan: Plan, has_engine
         "masked layers": len(plan.rules),
         "dense tokens at the start of a sequence": str(plan.dense_prefix),
         "inputs clipped": "yes" if plan.clip else "no",
-        **_rounding(saved),
-        "one sequence decodes": forecast(saved, plan, packed_weights(saved)),
+        **_quantization(saved),
+        "one sequence decodes": expected_decoding(saved, plan, packed_weights(saved)),
     }
     serve = (
         "sparsecal serve FOLDER" if has_engine else "transformers serve FOLDER --trust-remote-code"
@@ -78,22 +79,32 @@ def card(original: Any, origin: Origin, saved: nn.Module, plan: Plan, has_engine
     lines = ["---", head, "---", "", TITLE, _USE.format(serve=serve), *_table(facts)]
     if scores := _scores_that_hold(original, plan):
         text = f" on {_public_name(scores.data)}" if scores.data else ""
-        rounding = f", with {scores.weights or 'the original'} weights"
+        quantization = f", with {scores.weights or 'the original'} weights"
         if scores.weights != packed_weights(saved):
-            rounding += ". Those are not the weights in this folder"
-        lines += ["", SCORES_HEADING, "", f"Measured against the dense model{text}{rounding}.", ""]
+            quantization += ". Those are not the weights in this folder"
+        lines += [
+            "",
+            SCORES_HEADING,
+            "",
+            f"Measured against the dense model{text}{quantization}.",
+            "",
+        ]
         lines += _table(formatted(scores))
     return "\n".join(lines) + "\n"
 
 
-def _rounding(model: nn.Module) -> dict[str, str]:
+def _quantization(model: nn.Module) -> dict[str, str]:
     if not (weights := packed_weights(model)):
         return {"weights": "not rounded"}
-    layers = [(layer, site.width) for site in find_sites(model) for layer in site.layers]
-    rounded = sum(layer.weights for layer, width in layers if width)
+    layers = [
+        (layer, hook_point.scheme)
+        for hook_point in find_hook_points(model)
+        for layer in hook_point.layers
+    ]
+    rounded = sum(layer.weights for layer, scheme in layers if scheme)
     share = rounded / sum(layer.weights for layer, _ in layers)
-    left = dict.fromkeys(layer.name.rpartition(".")[2] for layer, width in layers if not width)
-    heads = [width.name for layer, width in layers if width and layer.role == "head"]
+    left = dict.fromkeys(layer.name.rpartition(".")[2] for layer, scheme in layers if not scheme)
+    heads = [scheme.name for layer, scheme in layers if scheme and layer.role == "head"]
     return {
         "weights": f"{weights}, for the CPU",
         "share of the linear weights that is rounded": f"{share:.1%}",
@@ -104,11 +115,13 @@ def _rounding(model: nn.Module) -> dict[str, str]:
 
 def _scores_that_hold(model: nn.Module, plan: Plan) -> Evaluation | None:
     """A run's stored scores are those of its default plan, on the weights that it came from."""
-    sites = find_sites(model)
-    if plan.run is None or has_other_weights(sites, plan.fingerprint):
+    hook_points = find_hook_points(model)
+    if plan.run is None or has_other_weights(hook_points, plan.fingerprint):
         return None
     try:
-        default = make_plan(plan.run, [layer for site in sites for layer in site.layers])
+        default = make_plan(
+            plan.run, [layer for hook_point in hook_points for layer in hook_point.layers]
+        )
     except InputError:  # it has only layers that stay dense by default
         return None
     return stored_evaluation(plan.run) if replace(plan, include=(), exclude=()) == default else None

@@ -12,19 +12,19 @@ from typing import Any, NamedTuple
 import psutil
 
 from sparsecal._errors import InputError
-from sparsecal._hf.rounding import size_of
+from sparsecal._hf.quantization.quantize_model import size_of
 from sparsecal._machine import free_memory
 from sparsecal._model.batches import evaluating, forward
-from sparsecal._report.candidates import megabytes
+from sparsecal._report.ship_table import megabytes
 from sparsecal._run.files import nearest_existing
-from sparsecal._shipping.parts import (
+from sparsecal._shipping.splits import (
     OWN_REPLY_TOKENS,
-    Parts,
+    Splits,
     lacks_reply,
-    length_of,
     scored_count,
     shared_length,
     to_calibrate,
+    token_count,
 )
 
 _SPARE_BYTES = 150e6  # the kernels, and what the allocator keeps
@@ -50,19 +50,19 @@ class Needs(NamedTuple):
         return _SPARE_BYTES + max(self.working, self.scoring + size)
 
 
-def needs_of(model: Any, parts: Parts) -> Needs:
+def needs_of(model: Any, parts: Splits) -> Needs:
     config, itemsize = model.config.get_text_config(), model.dtype.itemsize
-    vocabulary, width = model.get_input_embeddings().weight.shape
+    vocabulary, scheme = model.get_input_embeddings().weight.shape
     heads = getattr(config, "num_attention_heads", 1)
     shared = (getattr(config, "num_key_value_heads", None) or heads) / heads
-    cached = 2 * getattr(config, "num_hidden_layers", 1) * width * shared * itemsize  # a token
+    cached = 2 * getattr(config, "num_hidden_layers", 1) * scheme * shared * itemsize  # a token
     scored = [*parts.search, *parts.confirmation]
-    longest = max(map(length_of, scored)) + OWN_REPLY_TOKENS * lacks_reply(scored[0])
-    calibrated = max(length_of(to_calibrate(own)) for own in parts.calibration)
+    longest = max(map(token_count, scored)) + OWN_REPLY_TOKENS * lacks_reply(scored[0])
+    calibrated = max(token_count(to_calibrate(own)) for own in parts.calibration)
     counts = [scored_count(model, own) for own in scored]
     return Needs(
         _COPIES_OF_LOGITS * 4 * vocabulary * calibrated,
-        longest * (2 * cached + 64 * width) + 4 * vocabulary * (max(counts) + 4 * 128),
+        longest * (2 * cached + 64 * scheme) + 4 * vocabulary * (max(counts) + 4 * 128),
         sum(counts) * vocabulary * itemsize,
     )
 
@@ -70,12 +70,12 @@ def needs_of(model: Any, parts: Parts) -> Needs:
 def what_fits(needs: Needs, sizes: Mapping[str, int], kept: Path) -> dict[str, int]:
     """The widths that this machine has room to try, or an error if there is none."""
     memory, disk = free_memory(), shutil.disk_usage(nearest_existing(kept)).free
-    fitting = {width: size for width, size in sizes.items() if needs.memory(size) <= memory}
+    fitting = {scheme: size for scheme, size in sizes.items() if needs.memory(size) <= memory}
     if not fitting:
-        width = min(sizes, key=sizes.__getitem__)
+        scheme = min(sizes, key=sizes.__getitem__)
         raise InputError(
-            f"ship needs about {megabytes(needs.memory(sizes[width]))} more memory, even for "
-            f"{width}, and {megabytes(memory)} is free: close other programs, or give shorter chats"
+            f"ship needs about {megabytes(needs.memory(sizes[scheme]))} more memory, even for "
+            f"{scheme}, and {megabytes(memory)} is free: close other programs, or give shorter chats"
         )
     if (needed := needs.logits + sum(fitting.values()) + max(fitting.values())) > disk:
         raise InputError(
@@ -106,12 +106,12 @@ def _own_memory() -> int:
 
 
 def forecast(
-    model: Any, parts: Parts, needs: Needs, sizes: Mapping[str, int], is_calibrated: bool
+    model: Any, parts: Splits, needs: Needs, sizes: Mapping[str, int], is_calibrated: bool
 ) -> Forecast:
     """From one timed pass. Scores that an earlier call has kept make the real time shorter."""
     memory = _own_memory() + needs.memory(max(sizes.values()))
     batches = list(map(to_calibrate, parts.calibration))
-    ids = sorted(batches, key=length_of)[len(batches) // 2]["input_ids"][:, :_TRIAL_TOKENS]
+    ids = sorted(batches, key=token_count)[len(batches) // 2]["input_ids"][:, :_TRIAL_TOKENS]
     with evaluating(model):
         for own in (ids[:, :8], ids):  # the first compiles, and reads the weights from disk
             start = time.perf_counter()
@@ -122,9 +122,9 @@ def forecast(
     shared, reply = shared_length(model, scored), OWN_REPLY_TOKENS * lacks_reply(scored[0])
     # With several schemes, about two are scored in full. The others are soon out.
     passes = 1 + _SCORING_PASSES * min(len(sizes), 2) + (_OWN_REPLY_PASSES if reply else 0)
-    tokens = passes * sum(length_of(sequence) - shared + reply for sequence in scored)
+    tokens = passes * sum(token_count(sequence) - shared + reply for sequence in scored)
     if not is_calibrated:
-        tokens += _CALIBRATION_PASSES * sum(length_of(batch) + reply for batch in batches)
+        tokens += _CALIBRATION_PASSES * sum(token_count(batch) + reply for batch in batches)
     # Quantizing and decoding gain nothing from a GPU, or from a CPU's instructions for bf16.
     size = size_of(model)
     on_cpu = max(seconds_a_token, size / model.dtype.itemsize / _MOST_PRODUCTS_A_SECOND)

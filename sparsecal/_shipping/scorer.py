@@ -13,26 +13,26 @@ import torch
 from torch import Tensor
 
 from sparsecal import __version__
-from sparsecal._hf.calls import causal_output
+from sparsecal._hf.acceleration.float_layers import weights_in
+from sparsecal._hf.acceleration.generate_calls import causal_output
 from sparsecal._hf.families import family_of
-from sparsecal._hf.layers import weights_in
-from sparsecal._hf.widening import widening
+from sparsecal._hf.quantization.upcast import upcasting
 from sparsecal._masking.resolve import Masking
-from sparsecal._masking.sums import ScoreSums
+from sparsecal._masking.score_sums import ScoreSums
 from sparsecal._model.batches import Progress, evaluating
-from sparsecal._model.hooks import Hooks
+from sparsecal._model.hook_points import find_hook_points
+from sparsecal._model.hooks import AttachedHooks
 from sparsecal._model.labels import replay_of
 from sparsecal._model.outputs import scored_tokens
 from sparsecal._model.scopes import as_if_decoded
-from sparsecal._model.sites import find_sites
-from sparsecal._model.tokens import Tokens
-from sparsecal._model.transformers import cache_in, parameter_names
+from sparsecal._model.tokens import TokenTracker
+from sparsecal._model.transformers_facts import cache_in, parameter_names
+from sparsecal._run.evaluation import Evaluation
 from sparsecal._run.files import write_json
 from sparsecal._run.plan import PROMPT, Plan, make_plan
 from sparsecal._run.run import Run
-from sparsecal._run.scores import Evaluation
-from sparsecal._shipping.parts import Parts, Sequence, digest, shared_length
 from sparsecal._shipping.spill import on_disk
+from sparsecal._shipping.splits import Sequence, Splits, digest, shared_length
 
 _KEPT_SCORES = "scores_of_ship.json"
 
@@ -65,7 +65,7 @@ def _logits(model: Any, ids: Tensor, kept: Tensor, cache: Any) -> Tensor:
 
 def _fast(model: Any) -> AbstractContextManager[Any]:
     """Widening slows every other operator a little, so a model that is all rounded goes without."""
-    return widening(model) if any(map(weights_in, model.modules())) else nullcontext()
+    return upcasting(model) if any(map(weights_in, model.modules())) else nullcontext()
 
 
 def _is_finite(scores: dict[str, Any]) -> bool:
@@ -73,7 +73,7 @@ def _is_finite(scores: dict[str, Any]) -> bool:
 
 
 class Scorer:
-    def __init__(self, original: Any, run: Run, folder: Path, parts: Parts, progress: Progress):
+    def __init__(self, original: Any, run: Run, folder: Path, parts: Splits, progress: Progress):
         self._original, self._run, self._parts, self._progress = original, run, parts, progress
         self._path = folder / _KEPT_SCORES
         self._dense: dict[int, Tensor] = {}  # the original's logits, by the id of their sequence
@@ -99,9 +99,9 @@ class Scorer:
         return self._kept[key]
 
     def _pass(self, model: Any, target: float, sequences: list[Sequence], label: str) -> Evaluation:
-        sites, counting = find_sites(model), Tokens(model, PROMPT)
-        masking = Masking.of(self.plan(target), sites)
-        sums = ScoreSums(masking.masks, sites)
+        hook_points, counting = find_hook_points(model), TokenTracker(model, PROMPT)
+        masking = Masking.of(self.plan(target), hook_points)
+        sums = ScoreSums(masking.masks, hook_points)
         shared = shared_length(model, sequences)  # tokens that are passed once for all sequences
         opening = lru_cache(partial(_extended, ids=sequences[0]["input_ids"][:, :shared]))
         with evaluating(model), evaluating(self._original):
@@ -121,7 +121,7 @@ class Scorer:
                 counting.only = kept = scored.kept[:, start:].to(model.device)
                 with (
                     masking.applied(model),
-                    Hooks(counting, sums.counters),
+                    AttachedHooks(counting, sums.counters),
                     as_if_decoded(decoded[:, start:]),
                 ):
                     sparse = _logits(model, ids[:, start:], kept, cache)

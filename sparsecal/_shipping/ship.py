@@ -18,46 +18,46 @@ import pandas as pd
 import torch
 from torch import nn
 
+from sparsecal._calibration.calibrate import calibrate_run
 from sparsecal._data import CALIBRATION_TEXT, SCORING_TEXT, Source, draw_windows
-from sparsecal._errors import InputError, require, warn
-from sparsecal._hf.calls import undo_rescaling
-from sparsecal._hf.layers import weights_in
-from sparsecal._hf.placement import Placement, copy_on, gpu_with_room
-from sparsecal._hf.rounding import rounded_copy, size_of
-from sparsecal._hf.selection import Rounding
-from sparsecal._hf.widening import widening
-from sparsecal._masking.masks import require_dense
+from sparsecal._errors import InputError, warn
+from sparsecal._hf.acceleration.float_layers import weights_in
+from sparsecal._hf.checkpoints.placement import Placement, copy_on, gpu_with_room
+from sparsecal._hf.dummy_inputs import undo_rescaling
+from sparsecal._hf.quantization.quantize_model import quantized_copy, size_of
+from sparsecal._hf.quantization.selection import QuantizationSpec
+from sparsecal._hf.quantization.upcast import upcasting
+from sparsecal._masking.mask_hooks import require_dense
 from sparsecal._model.batches import Batch
-from sparsecal._model.transformers import context_of, is_causal_language_model
+from sparsecal._model.transformers_facts import context_of, is_causal_language_model
 from sparsecal._progress import note, progress
-from sparsecal._report import candidates as table
+from sparsecal._report import ship_table
 from sparsecal._run.files import STATE, PathLike, as_path, write_bytes, write_json
 from sparsecal._run.layers import Patterns, as_patterns
 from sparsecal._run.record import Recipe, Settings
 from sparsecal._run.run import Run
 from sparsecal._run.store import load_run
-from sparsecal._shipping import parts as data
-from sparsecal._shipping import race
+from sparsecal._shipping import benchmark, generation, splits
 from sparsecal._shipping.candidates import Candidate, candidates, cannot_win
 from sparsecal._shipping.forecast import forecast, needs_of, what_fits
-from sparsecal._shipping.order import (
+from sparsecal._shipping.scorer import Scorer
+from sparsecal._shipping.ship_config import (
     DEFAULT_MAX_KL,
+    DEFAULT_SCHEMES,
     DEFAULT_TOKENS,
-    DEFAULT_WIDTHS,
     REPLIES,
     RUNS,
     UNROUNDED,
     ShipConfig,
 )
-from sparsecal._shipping.parts import Parts
-from sparsecal._shipping.scorer import Scorer
-from sparsecal._shipping.spill import activations_spilled, map_rounded_weights, trimming
-from sparsecal._shipping.write import exportable, write_export
+from sparsecal._shipping.spill import activations_spilled, map_quantized_weights, trimming
+from sparsecal._shipping.splits import Splits
+from sparsecal._shipping.write_export import exportable, write_export
 from sparsecal._sparsify import sparsify
-from sparsecal._tuning.calibrate import calibrate_run
+from sparsecal._utils import require
 
 if TYPE_CHECKING:
-    from sparsecal._hf.checkpoint import Checkpoint
+    from sparsecal._hf.checkpoints.checkpoint import Checkpoint
 
 _CALIBRATED_AT = 0.3  # near the targets that budgets allow; the counts serve any other
 _PROMPTS = 4
@@ -111,11 +111,11 @@ def ship(
         >>> frame["weights"].tolist(), int(frame["chosen"].sum())
         (['original', 'int8', 'int8'], 1)
     """
-    widths = [weights] if isinstance(weights, str) else weights or ()
-    order = ShipConfig(
+    schemes = [weights] if isinstance(weights, str) else weights or ()
+    config = ShipConfig(
         as_path(folder),
         max_kl,
-        widths,
+        schemes,
         as_patterns(unrounded),
         max_memory,
         tokens,
@@ -124,11 +124,11 @@ def ship(
         overwrite=overwrite,
         dry_run=dry_run,
     )
-    from sparsecal._hf.checkpoint import Checkpoint  # late, as it imports transformers
+    from sparsecal._hf.checkpoints.checkpoint import Checkpoint  # late, as it imports transformers
 
     checkpoint = None
     if isinstance(model, str | os.PathLike):
-        original = load_original(checkpoint := Checkpoint(os.fspath(model)), order)
+        original = load_original(checkpoint := Checkpoint(os.fspath(model)), config)
     else:
         original = exportable(model)
         if original.name_or_path and (tokenizer is None or batches is None):
@@ -136,17 +136,17 @@ def ship(
                 checkpoint = Checkpoint(original.name_or_path)
     tokenizer = tokenizer or (checkpoint and checkpoint.tokenizer)
     if batches is not None:
-        return fulfil(order, original, tokenizer, batches)
+        return run_pipeline(config, original, tokenizer, batches)
     if checkpoint is None:
         raise InputError("the bundled text needs the tokenizer of a checkpoint: give batches")
     warn("no batches were given, so the budget holds for the bundled text, and may not for yours")
     source = Source((CALIBRATION_TEXT, SCORING_TEXT))
     batches = batches_from(source, checkpoint, tokens)
-    return fulfil(order, original, tokenizer, batches, source.describe())
+    return run_pipeline(config, original, tokenizer, batches, source.describe())
 
 
-def load_original(checkpoint: "Checkpoint", order: ShipConfig) -> Any:
-    model = checkpoint.load(Placement(checkpoint.own_dtype, order.device))
+def load_original(checkpoint: "Checkpoint", config: ShipConfig) -> Any:
+    model = checkpoint.load(Placement(checkpoint.own_dtype, config.device))
     checkpoint.require_all_weights()
     return model
 
@@ -168,8 +168,8 @@ def batches_from(
     return checkpoint.batches(windows, 1)
 
 
-def fulfil(
-    order: ShipConfig,
+def run_pipeline(
+    config: ShipConfig,
     original: Any,
     tokenizer: Any,
     batches: Iterable[Batch],
@@ -179,8 +179,8 @@ def fulfil(
     """`ship`, once the model is loaded. `named` says what the batches are."""
     model = _checked(original)
     require("matplotlib.figure", "plots")  # now, and not once the long work is done
-    parts = data.divide(model, batches, order.tokens, order.own_replies)
-    run_stages = partial(_run_stages, order, model, tokenizer, parts, named, revision)
+    parts = splits.divide(model, batches, config.tokens, config.own_replies)
+    run_stages = partial(_run_stages, config, model, tokenizer, parts, named, revision)
     try:
         return run_stages(may_take_gpu=True)
     except torch.OutOfMemoryError:
@@ -193,89 +193,89 @@ def fulfil(
 
 
 def _run_stages(
-    order: ShipConfig,
+    config: ShipConfig,
     model: Any,
     tokenizer: Any,
-    parts: Parts,
+    parts: Splits,
     named: str,
     revision: str | None,
     may_take_gpu: bool,
 ) -> pd.DataFrame:
-    sizes, needs = _sizes(order, model), needs_of(model, parts)
-    fitting = what_fits(needs, sizes, order.run or order.folder)
+    sizes, needs = _sizes(config, model), needs_of(model, parts)
+    fitting = what_fits(needs, sizes, config.run or config.folder)
     if large := sizes.keys() - fitting.keys():
         note(f"left out for want of free memory: {', '.join(sorted(large))}")
     name = _name_of(model, parts)
-    kept = order.run or order.folder.parent / RUNS / name
+    kept = config.run or config.folder.parent / RUNS / name
     earlier = _finished_run(kept, name)
     note("{} sequences calibrate, {} search and {} confirm".format(*map(len, parts)))
     # The passes run on a GPU, if there is one. The weights are rounded and timed where they are.
     room = size_of(model) + needs.memory(max(fitting.values()))
     gpu = gpu_with_room(room) if may_take_gpu else None
     worker = copy_on(model, gpu)
-    with widening(worker):
+    with upcasting(worker):
         note(str(expected := forecast(worker, parts, needs, fitting, earlier is not None)))
-    if order.dry_run:
+    if config.dry_run:
         frame = pd.DataFrame({"weights": list(fitting), "bytes": list(fitting.values())})
         frame.attrs |= {"seconds": expected.seconds, "memory": expected.memory}
         return frame
 
     note(f"the run is kept in {kept}")
     kept.mkdir(parents=True, exist_ok=True)
-    with widening(worker):
-        if data.lacks_reply(parts.search[0]):
+    with upcasting(worker):
+        if splits.lacks_reply(parts.search[0]):
             parts = _with_own_replies(worker, parts, tokenizer, kept / REPLIES)
-        data.warn_if_few(model, parts)
+        splits.warn_if_few(model, parts)
         run = earlier or _calibrated(
             worker, parts, named, Recipe(tokens=name, revision=revision), kept
         )
     scorer, rounded, found = Scorer(worker, run, kept, parts, trimming), {}, list[Candidate]()
-    for width in fitting:
-        if not order.widths and cannot_win(width, found):
-            note(f"left out {width}, which would read too many bytes to win")
+    for scheme in fitting:
+        if not config.schemes and cannot_win(scheme, found):
+            note(f"left out {scheme}, which would read too many bytes to win")
             continue
-        note(f"trying {width} weights")
-        rounded[width] = _rounded(model, order.rounding(width, scorer.plan(0)), kept)
-        label = " but ".join([width, *order.unrounded])
-        scores = partial(scorer.scores, copy_on(rounded[width], gpu), label)
-        found += candidates(width, scores, order.budget)
+        note(f"trying {scheme} weights")
+        rounded[scheme] = _rounded(model, config.quantization(scheme, scorer.plan(0)), kept)
+        label = " but ".join([scheme, *config.unrounded])
+        scores = partial(scorer.scores, copy_on(rounded[scheme], gpu), label)
+        found += candidates(scheme, scores, config.budget)
         del scores  # frees the GPU's copy
     if not any(each.is_within for each in found):
-        raise InputError(_what_came_closest(found, order))
+        raise InputError(_what_came_closest(found, config))
 
     prompts = sorted(
-        (data.prompt_of(model, own) for own in parts.confirmation[:8]), key=torch.numel
+        (splits.prompt_of(model, own) for own in parts.confirmation[:8]), key=torch.numel
     )
     prompts = prompts[:_PROMPTS]
     with ExitStack() as kernels:
-        models = [rounded_copy(rounded[each.width], None) for each in found]
+        models = [quantized_copy(rounded[each.scheme], None) for each in found]
         for own, each in zip(models, found, strict=True):
             plan = replace(scorer.plan(each.target), fingerprint=None)  # `_name_of` has checked it
             kernels.enter_context(sparsify(own, plan, kernels=True))
-        speeds, best = race.race(model, models, found, prompts, progress)
-        answers = [race.answers_of(models[best], prompts, tokenizer, progress)]
-    with widening(worker):
-        answers.insert(0, race.answers_of(worker, prompts, tokenizer, progress))
-    chosen, plan = rounded[found[best].width], scorer.plan(found[best].target)
+        speeds, best = benchmark.time_candidates(model, models, found, prompts, progress)
+        answers = [generation.answers_of(models[best], prompts, tokenizer, progress)]
+    with upcasting(worker):
+        answers.insert(0, generation.answers_of(worker, prompts, tokenizer, progress))
+    chosen, plan = rounded[found[best].scheme], scorer.plan(found[best].target)
     del rounded, models, own, scorer, worker
     gc.collect()  # makes room for the export, since a model and its hooks refer to each other
 
-    frame = table.frame_of(found, speeds, sizes | {table.ORIGINAL: size_of(model)}, best)
-    method = table.method(
-        order.budget, found[best].scores.tokens, _machine(model), race.TIMED_PROMPT
+    frame = ship_table.frame_of(found, speeds, sizes | {ship_table.ORIGINAL: size_of(model)}, best)
+    method = ship_table.method(
+        config.budget, found[best].scores.tokens, _machine(model), benchmark.TIMED_PROMPT
     )
-    frame.attrs |= {"run": str(kept), "page": str(kept / f"ship-{order.folder.name}.html")}
-    _write_page(frame, model, order, method, prompts, answers, tokenizer)
-    note(f"writing {order.folder}")
-    evidence, saved = table.markdown(frame, method), partial(rounded_copy, chosen, None)
-    write_export(model, saved, plan, order.folder, tokenizer, order.overwrite, evidence=evidence)
+    frame.attrs |= {"run": str(kept), "page": str(kept / f"ship-{config.folder.name}.html")}
+    _write_page(frame, model, config, method, prompts, answers, tokenizer)
+    note(f"writing {config.folder}")
+    evidence, saved = ship_table.markdown(frame, method), partial(quantized_copy, chosen, None)
+    write_export(model, saved, plan, config.folder, tokenizer, config.overwrite, evidence=evidence)
     return frame
 
 
-def _rounded(model: Any, rounding: tuple[Any, ...], folder: Path) -> Any:
+def _rounded(model: Any, quantization: tuple[Any, ...], folder: Path) -> Any:
     """Return a quantized copy whose weights are in a file, so that memory holds only one scheme."""
-    rounded = rounded_copy(model, *rounding)
-    map_rounded_weights(rounded, folder)
+    rounded = quantized_copy(model, *quantization)
+    map_quantized_weights(rounded, folder)
     # The kernels transpose a plain layer's weight in place. If the copy shared that weight, the
     # original would be timed in a layout that makes it several times slower.
     plain = (weight for module in rounded.modules() for weight in weights_in(module))
@@ -290,37 +290,39 @@ def _rounded(model: Any, rounding: tuple[Any, ...], folder: Path) -> Any:
 def _write_page(
     frame: pd.DataFrame,
     model: Any,
-    order: ShipConfig,
+    config: ShipConfig,
     method: str,
     prompts: Sequence[torch.Tensor],
-    answers: list[list[race.Answer]],
+    answers: list[list[generation.SampleAnswer]],
     tokenizer: Any,
 ) -> None:
     from sparsecal._report.pages import shipping_page  # late, since it needs the plots extra
 
     pairs = list(zip(*answers, strict=True))
-    frame.attrs["endings"] = endings = table.endings(pairs, race.ANSWER_TOKENS)
-    shown = zip((race.text_of(each[0].tolist(), tokenizer) for each in prompts), pairs, strict=True)
-    page = shipping_page(model.name_or_path, frame, method, order.budget, shown, endings)
+    frame.attrs["endings"] = endings = ship_table.endings(pairs, generation.ANSWER_TOKENS)
+    shown = zip(
+        (generation.text_of(each[0].tolist(), tokenizer) for each in prompts), pairs, strict=True
+    )
+    page = shipping_page(model.name_or_path, frame, method, config.budget, shown, endings)
     write_bytes(Path(frame.attrs["page"]), page.encode())
 
 
-def _with_own_replies(model: Any, parts: Parts, tokenizer: Any, path: Path) -> Parts:
+def _with_own_replies(model: Any, parts: Splits, tokenizer: Any, path: Path) -> Splits:
     """Each prompt with the model's greedy reply, which the file at `path` keeps for later calls."""
     prompts = [own for part in parts for own in part]
-    key, replies = data.digest(prompts), None
+    key, replies = splits.digest(prompts), None
     with suppress(OSError, ValueError, LookupError, TypeError):  # they are made again
         replies = json.loads(path.read_bytes())[key]
     if replies is None:
         note(f"the original writes its own replies to {len(prompts)} prompts")
         ids = [own["input_ids"] for own in prompts]
-        written = race.replies_of(model, ids, tokenizer, data.OWN_REPLY_TOKENS, progress)
+        written = generation.replies_of(model, ids, tokenizer, splits.OWN_REPLY_TOKENS, progress)
         write_json(path, {key: (replies := [reply for reply, _ in written])})
     whole = (
         {name: torch.cat([each, each.new_tensor([reply])], 1) for name, each in own.items()}
         for own, reply in zip(prompts, replies, strict=True)
     )
-    return Parts(*(list(islice(whole, len(part))) for part in parts))
+    return Splits(*(list(islice(whole, len(part))) for part in parts))
 
 
 def _checked(model: Any) -> Any:
@@ -331,26 +333,32 @@ def _checked(model: Any) -> Any:
     return model
 
 
-def _sizes(order: ShipConfig, model: Any) -> dict[str, int]:
+def _sizes(config: ShipConfig, model: Any) -> dict[str, int]:
     """The widths to try, and the bytes of each."""
     on_cpu = model.device.type == "cpu"
-    widths = order.widths or (DEFAULT_WIDTHS if on_cpu else (UNROUNDED,))
-    if not on_cpu and set(widths) != {UNROUNDED}:
+    schemes = config.schemes or (DEFAULT_SCHEMES if on_cpu else (UNROUNDED,))
+    if not on_cpu and set(schemes) != {UNROUNDED}:
         raise InputError("rounded weights have kernels only on the CPU: move the model there")
-    roundings = {width: order.rounding(width) for width in widths}
-    sizes = {w: size_of(model, own[0] and Rounding(*own)) for w, own in roundings.items()}
-    fitting = {width: size for width, size in sizes.items() if size <= order.max_bytes}
+    quantizations = {scheme: config.quantization(scheme) for scheme in schemes}
+    sizes = {
+        w: size_of(model, own[0] and QuantizationSpec(*own)) for w, own in quantizations.items()
+    }
+    fitting = {scheme: size for scheme, size in sizes.items() if size <= config.max_bytes}
     large = [
-        f"{width} takes {table.megabytes(sizes[width])}" for width in sizes if width not in fitting
+        f"{scheme} takes {ship_table.megabytes(sizes[scheme])}"
+        for scheme in sizes
+        if scheme not in fitting
     ]
     if not fitting:
-        raise InputError(f"no width fits in {table.megabytes(order.max_bytes)}: {', '.join(large)}")
+        raise InputError(
+            f"no width fits in {ship_table.megabytes(config.max_bytes)}: {', '.join(large)}"
+        )
     if large:
         note(f"left out as too large: {', '.join(large)}")
     return fitting
 
 
-def _name_of(model: Any, parts: Parts) -> str:
+def _name_of(model: Any, parts: Splits) -> str:
     """A run's name, which is the same only for the same weights, config and data.
 
     It reads every weight, since a fingerprint misses a change to a few rows.
@@ -360,7 +368,7 @@ def _name_of(model: Any, parts: Parts) -> str:
         for each in model.state_dict().values()
     ]
     facts = model.name_or_path, model.config.to_json_string(), model.dtype, model.device.type
-    key = repr((facts, weights, data.digest(parts.calibration)))
+    key = repr((facts, weights, splits.digest(parts.calibration)))
     return hashlib.sha256(key.encode()).hexdigest()[:12]
 
 
@@ -372,10 +380,10 @@ def _finished_run(folder: Path, name: str) -> Run | None:
     return earlier if earlier.settings.finished else None
 
 
-def _calibrated(model: Any, parts: Parts, named: str, recipe: Recipe, folder: Path) -> Run:
+def _calibrated(model: Any, parts: Splits, named: str, recipe: Recipe, folder: Path) -> Run:
     """It takes up any unfinished run in the folder."""
     settings = Settings(_CALIBRATED_AT, data=named, allocate="sensitivity", recipe=recipe)
-    batches = list(map(data.to_calibrate, parts.calibration))
+    batches = list(map(splits.to_calibrate, parts.calibration))
     options: dict[str, Any] = {
         "overwrite": False,
         "resume": True,
@@ -386,12 +394,12 @@ def _calibrated(model: Any, parts: Parts, named: str, recipe: Recipe, folder: Pa
         return calibrate_run(model, batches, settings, output=folder, progress=trimming, **options)
 
 
-def _what_came_closest(found: Sequence[Candidate], order: ShipConfig) -> str:
-    closest = min(found, key=lambda each: order.budget.share_used(each.scores))
-    kl = table.with_error(closest.scores.kl, closest.scores.kl_stderr)
+def _what_came_closest(found: Sequence[Candidate], config: ShipConfig) -> str:
+    closest = min(found, key=lambda each: config.budget.fraction_used(each.scores))
+    kl = ship_table.with_error(closest.scores.kl, closest.scores.kl_stderr)
     return (
-        f"nothing stays within {order.budget}, so {order.folder} is not written. The closest is "
-        f"{closest.width} with nothing masked, at {kl}: allow more, or try wider weights"
+        f"nothing stays within {config.budget}, so {config.folder} is not written. The closest is "
+        f"{closest.scheme} with nothing masked, at {kl}: allow more, or try wider weights"
     )
 
 

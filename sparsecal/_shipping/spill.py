@@ -11,7 +11,7 @@ from uuid import uuid4
 import torch
 from torch import Tensor, nn
 
-from sparsecal._hf.rounded import row_names
+from sparsecal._hf.quantization.packed_layers import row_names
 from sparsecal._progress import progress
 
 _LEAST_BYTES = 1 << 18  # a smaller activation is not worth a trip to the file
@@ -46,7 +46,7 @@ def activations_spilled(model: nn.Module, folder: Path) -> AbstractContextManage
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
 
 
-def map_rounded_weights(model: nn.Module, folder: Path) -> None:
+def map_quantized_weights(model: nn.Module, folder: Path) -> None:
     """Move the quantized weights to files, so that they take no memory while others are tried."""
     for module in model.modules():
         for name in row_names(module):

@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from sparsecal._errors import warn
-from sparsecal._run.exports import (
+from sparsecal._run.export_manifest import (
     CODE_FILE,
     MANIFEST,
     STAGING,

@@ -11,18 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsecal._errors import InputError, name_some, warn
+from sparsecal._calibration.job import CalibrationJob
+from sparsecal._errors import InputError, warn
 from sparsecal._masking.mask import Mask
 from sparsecal._model.batches import Batch, forward, frozen, real_tokens, to_device
-from sparsecal._model.outputs import holds_logits, main_output
-from sparsecal._model.tokens import Rows
-from sparsecal._model.visitor import Order, Visitor
+from sparsecal._model.layer_hook import HookPriority, LayerHook
+from sparsecal._model.outputs import Loss, holds_logits, main_output
+from sparsecal._model.tokens import RowInfo
 from sparsecal._run.layers import Target, sparsity_of
 from sparsecal._run.record import Record
 from sparsecal._run.run import Run
-from sparsecal._tuning.passes import Job
-
-Loss = Callable[[Any, Any], Tensor]
+from sparsecal._tuning.recount import behind_masks, default_masks
+from sparsecal._utils import name_some
 
 _FEWEST_TOKENS = 200
 _LONGEST_OPENING = 32
@@ -31,7 +31,7 @@ _CHANCE_FACTOR = 3.0
 _LEAST_TRIAL = 0.25  # of the non-zero inputs: with fewer dropped, rounding would rule the harm
 
 
-def opening_of(tokens: int) -> int:
+def sink_tokens_of(tokens: int) -> int:
     """How many first tokens of a sequence are its opening."""
     return min(max(tokens // 8, 1), _LONGEST_OPENING)
 
@@ -61,32 +61,32 @@ class _Meeting(torch.autograd.Function):
         return gradient, None, None
 
 
-class _Probe(Visitor):
+class _Probe(LayerHook):
     """Weighs what a mask drops against the gradient there. Unless it `masks`, it only looks.
 
     Per token, dropping d changes the loss by about gradient . d. Squaring that sum, rather than
     each of its terms, keeps the ways in which a token's errors add up or cancel.
     """
 
-    order = Order.MASK
+    order = HookPriority.MASK
 
     def __init__(self, mask: Mask, anchor: Tensor, masks: bool) -> None:
         self.mask, self.anchor, self.masks, mask.is_training = mask, anchor, masks, True
         self.batch = 0  # its number
         self.sequences: list[_Sums] = []
 
-    def before(self, x: Tensor, rows: Rows) -> Tensor:
+    def before(self, x: Tensor, rows: RowInfo) -> Tensor:
         # Adding the anchor, a zero that requires grad, gives q, k and v separate gradients.
         masked = self.mask.before(x, rows)
         own, dropped = (masked if self.masks else x) + self.anchor, (x - masked).detach()
         return _Meeting.apply(own, dropped, partial(self._add, rows))
 
-    def _add(self, rows: Rows, dropped: Tensor, gradient: Tensor) -> None:
+    def _add(self, rows: RowInfo, dropped: Tensor, gradient: Tensor) -> None:
         change, energy = (torch.linalg.vecdot(dropped, each) for each in (gradient, dropped))
         if not self.masks and rows.dense is not None and change.dim() == 2:
             # What a mask does to a token that all later ones attend to is largely luck, and a dense
             # prompt spares it. Such tokens come early, so there a change counts half.
-            is_opening = rows.maskable.cumsum(1) < opening_of(change.shape[1])  # type: ignore[union-attr]
+            is_opening = rows.maskable.cumsum(1) < sink_tokens_of(change.shape[1])  # type: ignore[union-attr]
             change = change.where(~is_opening, change / 2)
         tokens = torch.stack([torch.ones_like(energy), change.square(), energy, change])
         tokens = tokens if rows.maskable is None else tokens.where(rows.maskable, 0)
@@ -124,7 +124,7 @@ def _trial_threshold(record: Record, target: Target) -> float:
     return seen.threshold(share + (1 - share) * seen.sparsity_at(0)) if seen.max else 0.0
 
 
-def _own_label_loss(job: Job, output: Any, batch: Batch, seed: int) -> Tensor:
+def _own_label_loss(job: CalibrationJob, output: Any, batch: Batch, seed: int) -> Tensor:
     """Cross-entropy on labels drawn from the model itself: its squared gradient estimates the
     Fisher information, which is the curvature of the KL divergence."""
     logits = main_output(output)
@@ -143,7 +143,7 @@ def _own_label_loss(job: Job, output: Any, batch: Batch, seed: int) -> Tensor:
     )
 
 
-def loss_of(job: Job, output: Any, batch: Batch, loss: Loss | None, seed: int) -> Tensor:
+def loss_of(job: CalibrationJob, output: Any, batch: Batch, loss: Loss | None, seed: int) -> Tensor:
     if loss is None:
         value = _own_label_loss(job, output, batch, seed)
     else:
@@ -154,7 +154,11 @@ def loss_of(job: Job, output: Any, batch: Batch, loss: Loss | None, seed: int) -
 
 
 def measure_sensitivities(
-    job: Job, run: Run, loss: Loss | None, batches: Iterable[tuple[int, Batch]], behind_masks: bool
+    job: CalibrationJob,
+    run: Run,
+    loss: Loss | None,
+    batches: Iterable[tuple[int, Batch]],
+    masks_on: bool,
 ) -> Run:
     """The run with each masked layer's loss per unit of squared input that is dropped.
 
@@ -169,30 +173,32 @@ def measure_sensitivities(
         for r in run.records
         if r.observed
     }
-    masks = job.masks(thresholds)
-    probes = {site: _Probe(mask, anchor, behind_masks) for site, mask in masks.items()}
-    with job.visiting({}, probes), frozen(job.model):
+    masks = default_masks(job, thresholds)
+    probes = {hook_point: _Probe(mask, anchor, masks_on) for hook_point, mask in masks.items()}
+    with behind_masks(job, probes, {}), frozen(job.model):
         for number, batch in batches:
             for probe in probes.values():
                 probe.batch = number
             value = loss_of(job, forward(job.model, batch), batch, loss, seed=number)
             torch.autograd.grad(value, anchor)
     shares = zip(*job.gather([probe.sequences for probe in probes.values()]), strict=True)
-    by_site = dict(zip(probes, map(_sensitivity, shares), strict=True))
-    sites = {layer: site for site in job.sites for layer in site.layers}
+    by_hook_point = dict(zip(probes, map(_sensitivity, shares), strict=True))
+    hook_points = {
+        layer: hook_point for hook_point in job.hook_points for layer in hook_point.layers
+    }
 
     def updated(record: Record) -> Record:
-        site, old = sites[record.layer], record.sensitivity
-        new = by_site.get(site) if record.observed else None
+        hook_point, old = hook_points[record.layer], record.sensitivity
+        new = by_hook_point.get(hook_point) if record.observed else None
         mean = math.sqrt(old * new) if old and new else old or new
-        return replace(record, sensitivity=mean, bank=site.bank)
+        return replace(record, sensitivity=mean, expert_group=hook_point.expert_group)
 
     return run.with_records(map(updated, run.records))
 
 
 def check_sensitivities(run: Run) -> None:
     wanted = [r for r in run.records if r.observed and r.layer.masked_by_default]
-    if not (measured := {r.bank or r.layer for r in wanted if r.sensitivity}):
+    if not (measured := {r.expert_group or r.layer for r in wanted if r.sensitivity}):
         raise InputError("the loss gives no layer a finite gradient other than zero")
-    if blind := [r.layer.name for r in wanted if (r.bank or r.layer) not in measured]:
+    if blind := [r.layer.name for r in wanted if (r.expert_group or r.layer) not in measured]:
         warn(f"no usable gradient reached {name_some(blind)}; they get the uniform target")

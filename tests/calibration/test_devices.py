@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from sparsecal import Calibrator
-from sparsecal._calibration import observer, tables
+from sparsecal._calibration import bin_tables, observer
 from sparsecal._calibration.count_device import count_torch
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -44,9 +44,9 @@ class Pretence:
             "long": torch.long,
             "_foreach_zero_": self.zero,
         }
-        monkeypatch.setattr(tables, "torch", SimpleNamespace(**parts))
-        monkeypatch.setattr(tables, "count_torch", self.count)
-        for module in (observer, tables):
+        monkeypatch.setattr(bin_tables, "torch", SimpleNamespace(**parts))
+        monkeypatch.setattr(bin_tables, "count_torch", self.count)
+        for module in (observer, bin_tables):
             monkeypatch.setattr(module, "choose_count", lambda *_: self.count)
         monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
 
@@ -194,13 +194,15 @@ class TestPretended:
     ):
         model, batches, waits = Layers(), steps(2), []
         pretence.finished.set()
-        tables.torch.accelerator.synchronize = lambda _: waits.append(threading.current_thread())
+        bin_tables.torch.accelerator.synchronize = lambda _: waits.append(
+            threading.current_thread()
+        )
         with Calibrator(model, output=tmp_path) as calibrator, ThreadPoolExecutor(1) as thread:
             model(spread(batches[0]))
             for own in calibrator._stream.observer._devices.values():
                 own._is_in_a_graph = True
             with monkeypatch.context() as capture:  # a call of the model ends inside the capture
-                capture.setattr(tables.DeviceTables, "_is_capturing", lambda _: True)
+                capture.setattr(bin_tables.DeviceTables, "_is_capturing", lambda _: True)
                 model(spread(batches[0]))
             thread.submit(calibrator._stream._tick).result()
             assert not waits

@@ -74,7 +74,7 @@ def test_offloading_gives_the_same_counts(cli, checkpoint, run, tmp_path):
 
 @pytest.mark.parametrize(("slow", "dtype"), [(True, "float32"), (False, "bfloat16")])
 def test_dtype_auto(cli, tmp_path, monkeypatch, slow, dtype):
-    monkeypatch.setattr("sparsecal._hf.checkpoint.is_emulated", lambda _: slow)
+    monkeypatch.setattr("sparsecal._hf.checkpoints.checkpoint.is_emulated", lambda _: slow)
     folder = save_checkpoint(tiny("llama", vocab_size=300).bfloat16(), tmp_path / "model")
     printed = cli("run", "-m", folder, *SMALL, "--device", "cpu", "-o", tmp_path / "r", "--json")[1]
     assert json.loads(printed)["dtype"] == dtype

@@ -103,7 +103,7 @@ def test_watch_redraws_on_each_save_and_ends_with_the_run(show, tmp_path, monkey
 
     step()
     while_asleep = iter([lambda: None, step, lambda: step(calibrator.close)])
-    monkeypatch.setattr("sparsecal._cli.show.sleep", lambda _: next(while_asleep)())
+    monkeypatch.setattr("sparsecal._cli.show_command.sleep", lambda _: next(while_asleep)())
     lines = show(tmp_path, "--watch").splitlines()
     assert [line.split(maxsplit=1)[1] for line in lines if line.startswith("data")] == [
         "1 step, unfinished",

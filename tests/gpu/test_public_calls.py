@@ -15,7 +15,7 @@ import torch
 from support import assert_close, counts, mlp, padded, tiny, tokens
 
 import sparsecal
-from sparsecal._shipping import race
+from sparsecal._shipping import benchmark
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, or the stand-in"),
@@ -245,8 +245,8 @@ def test_export_onnx(tmp_path):
 
 @pytest.fixture
 def short_race(monkeypatch):
-    monkeypatch.setattr(race, "ANSWER_TOKENS", 2)
-    monkeypatch.setattr(race, "_MOST_ROUNDS", 1)
+    monkeypatch.setattr(benchmark, "ANSWER_TOKENS", 2)
+    monkeypatch.setattr(benchmark, "_MOST_ROUNDS", 1)
 
 
 @pytest.mark.filterwarnings("ignore:the timings are too noisy")

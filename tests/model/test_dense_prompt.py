@@ -11,9 +11,9 @@ from torch.testing import assert_close
 
 import sparsecal
 from sparsecal import InputError
-from sparsecal._hf.rounding import rounded_copy
+from sparsecal._cli.generate_stats import decoded_sparsity
+from sparsecal._hf.quantization.quantize_model import quantized_copy
 from sparsecal._model.scopes import as_if_decoded
-from sparsecal._shipping.race import decoded_sparsity
 
 IDS = tokens(1, size=1, length=30, seed=5)[0]
 
@@ -100,7 +100,7 @@ def test_labels_that_leave_out_only_the_first_token_mark_no_reply():
 
 
 def test_firing_rates_and_the_reported_sparsity_count_the_same_tokens():
-    model = rounded_copy(build(), "int4+4")
+    model = quantized_copy(build(), "int4+4")
     plan = sparsecal.calibrate(model, tokens()).plan(dense_prefix="prompt")
     scores, rates = (f(model, plan, [IDS]) for f in (sparsecal.evaluate, sparsecal.firing_rates))
     assert {name: 1 - r.mean().item() for name, r in rates.items()} == pytest.approx(

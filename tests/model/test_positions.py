@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrappers
 
 from sparsecal import Calibrator, SparsecalWarning, calibrate, evaluate, sparsify
-from sparsecal._model.transformers import CACHE_NAMES
+from sparsecal._model.transformers_facts import CACHE_NAMES
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*unobserved")
 

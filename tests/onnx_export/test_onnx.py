@@ -16,7 +16,7 @@ from torch import nn
 
 import sparsecal
 from sparsecal import InputError, SparsecalWarning
-from sparsecal._onnx import rules as onnx_rules
+from sparsecal._onnx import rewrites
 from sparsecal._run.result import run_of
 
 LENGTHS = [((1,), "right"), ((9, 3, 1), "left"), ((13, 5), "right"), ((4, 4, 4, 4), "right")]
@@ -61,14 +61,14 @@ def op_counts(path):
 
 def export(folder, model, result, example, **options):
     """Writes the graph as it was before the rules, too."""
-    tidy, before, after = onnx_rules.tidy, folder / "before.onnx", folder / "after.onnx"
+    tidy, before, after = rewrites.tidy, folder / "before.onnx", folder / "after.onnx"
 
     def save_and_tidy(graph):
-        onnx.save(onnx_rules.ir.to_proto(graph), before)
+        onnx.save(rewrites.ir.to_proto(graph), before)
         tidy(graph)
 
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="error"):
-        patch.setattr("sparsecal._onnx.rules.tidy", save_and_tidy)
+        patch.setattr("sparsecal._onnx.rewrites.tidy", save_and_tidy)
         sparsecal.export_onnx(model, result, example, after, **options)
     return SimpleNamespace(
         before=before, after=after, expected=lambda batch: in_torch(model, batch, result, **options)

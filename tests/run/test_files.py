@@ -12,12 +12,12 @@ import torch
 from support import assert_same, counts, mlp, tiny, tokens
 
 from sparsecal import Calibrator, InputError, SparsecalWarning, calibrate, evaluate, load
-from sparsecal._calibration import stream as ticker
+from sparsecal._calibration import stream
 from sparsecal._calibration.stream import Ticker
 from sparsecal._run import state_file
-from sparsecal._run.history import History, Row
+from sparsecal._run.evaluation import write_scores
+from sparsecal._run.history import History, HistoryRow
 from sparsecal._run.result import run_of
-from sparsecal._run.scores import write_scores
 
 STATE = "calibration.safetensors"
 
@@ -31,7 +31,7 @@ def test_an_idle_loop_has_its_files_updated_within_two_seconds(tmp_path, batches
     """The thread's waits are noted and skipped, so that no clock is needed."""
     waits, tickers = [], []
     monkeypatch.setattr(Ticker, "start", lambda self, _: tickers.append(self))
-    monkeypatch.setattr(ticker, "time", SimpleNamespace(monotonic=lambda: sum(waits)))
+    monkeypatch.setattr(stream, "time", SimpleNamespace(monotonic=lambda: sum(waits)))
     with Calibrator(model := mlp(), output=tmp_path) as calibrator:
         for batch in batches[:2]:
             model(batch)
@@ -190,7 +190,9 @@ def test_an_unwritable_folder_warns_and_the_result_survives(tmp_path, batches):
 def test_a_week_of_history_stays_under_100_mb(layers, monkeypatch):
     history, now = History(), 0.0
     monkeypatch.setattr("time.monotonic", lambda: now)
-    row = Row(10**6, "model.layers.10.mlp.experts.100.gate_up_proj", *[0.012345678901234567] * 8)
+    row = HistoryRow(
+        10**6, "model.layers.10.mlp.experts.100.gate_up_proj", *[0.012345678901234567] * 8
+    )
     history.append([row])
     line, updates = len(history.read()), 0
     while now < 7 * 24 * 3600:

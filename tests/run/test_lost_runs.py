@@ -16,9 +16,9 @@ from torch import nn
 
 from sparsecal import Calibrator, InputError, SparsecalWarning, calibrate, load
 from sparsecal._calibration import distributed, stream
-from sparsecal._run import writer as shares
+from sparsecal._run import writer
+from sparsecal._run.evaluation import write_scores
 from sparsecal._run.result import run_of
-from sparsecal._run.scores import write_scores
 
 FOUR = {"calibration.safetensors", "thresholds.json", "max_values.json", "history.jsonl"}
 BATCHES = list(torch.randn(4, 40, 16, generator=torch.Generator().manual_seed(0)))
@@ -266,7 +266,7 @@ def test_the_share_of_an_older_job_is_not_taken_for_a_peer(folder, as_rank):
 
 
 def test_ranks_that_fail_in_their_first_batch_keep_the_old_run(folder, old, as_rank, monkeypatch):
-    monkeypatch.setattr(shares, "_PEER_SECONDS", 0.01)
+    monkeypatch.setattr(writer, "_PEER_SECONDS", 0.01)
     for rank in (0, 1):
         model = dying(mlp())
         with pytest.raises(MemoryError), as_rank(rank, 2, model, overwrite=True):

@@ -17,7 +17,6 @@ from support import masked_by_hand, tiny, tokens
 import sparsecal
 from sparsecal import InputError, SparsecalWarning
 from sparsecal._run import mnn
-from sparsecal._run import mnn as mnn_names
 from sparsecal._run.result import run_of
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "mnn"
@@ -223,14 +222,14 @@ OPS = {
 
 @pytest.mark.parametrize(("name", "op"), OPS.items())
 def test_names_are_llmexports_both_ways(tmp_path, name, op):
-    assert mnn_names.op_names(name) == [op]
+    assert mnn.op_names(name) == [op]
     read = load_text(tmp_path, json.dumps({op: 0.5})).thresholds()
     assert mnn.renamed_for([name], read) == {name: 0.5}
 
 
 @pytest.mark.parametrize("tower", ["model.audio_tower", "talker.model", "model.encoder"])
 def test_other_towers_have_no_op(tower):
-    assert mnn_names.op_names(f"{tower}.layers.0.self_attn.q_proj") == []
+    assert mnn.op_names(f"{tower}.layers.0.self_attn.q_proj") == []
 
 
 @pytest.mark.parametrize("family", ["qwen_moe", "gpt_oss"])

@@ -1,0 +1,87 @@
+"""sparsecal serve"""
+
+import signal
+import socket
+from typing import Annotated
+
+from typer import Argument, Option
+
+from sparsecal._errors import InputError, warn
+from sparsecal._progress import note
+from sparsecal._utils import require
+
+_CONTEXT = 8192
+
+
+def _listener(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=512)
+    except (OSError, TypeError) as error:
+        raise InputError(f"cannot listen on {host}, port {port}: {error}") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or tokens would come in bursts
+    return listener
+
+
+def serve(
+    folder: Annotated[str, Argument(help="An exported folder, or its Hub id.", show_default=False)],
+    *,
+    host: Annotated[
+        str, Option(help="The address to listen on. Any but loopback needs --api-key.")
+    ] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    threads: Annotated[
+        int | None, Option(min=1, max=256, help="By default, one for each core.")
+    ] = None,
+    parallel: Annotated[int, Option(min=1, max=256, help="Requests that take turns.")] = 4,
+    context: Annotated[
+        int | None,
+        Option(
+            min=2, help=f"The most tokens of a prompt and its answer. By default up to {_CONTEXT}."
+        ),
+    ] = None,
+    api_key: Annotated[
+        str | None, Option(envvar="SPARSECAL_API_KEY", help="The key that requests must carry.")
+    ] = None,
+) -> None:
+    """Serve an exported model over OpenAI's protocol, on the CPU."""
+    for module in ("fastapi", "uvicorn", "llguidance"):
+        require(module, "serve")
+    from sparsecal._serve.guard import Guard, is_loopback
+
+    if not (api_key or is_loopback(host)):
+        raise InputError(
+            f"others could use the server at {host!r}: give --api-key, or SPARSECAL_API_KEY"
+        )
+
+    from sparsecal._engine.decoder import NotCoveredError
+    from sparsecal._jit.threads import use_threads
+    from sparsecal._serve import app
+    from sparsecal._serve.model import locate, open_model, other_server, why_not_served
+
+    use_threads(threads)
+    try:
+        model = open_model(locate(folder))
+    except NotCoveredError as error:
+        raise why_not_served(folder, error) from error
+    decoder = model.engine.decoder
+    if (context := context or min(_CONTEXT, decoder.context)) > decoder.context:
+        raise InputError(
+            f"--context {context} is longer than the model allows ({decoder.context:,})"
+        )
+    if decoder.blocks[0].out.scales is None:
+        note(f"This server runs on the CPU. For a GPU, take: {other_server(folder)}")
+    if model.ignored:
+        warn(f"the server does not follow {', '.join(model.ignored)} of generation_config.json")
+    model.engine.warm_up()
+    with _listener(host, port) as listener:
+        shown = f"[{host}]" if ":" in host else host
+        note(f"Serving {folder} at http://{shown}:{listener.getsockname()[1]}/v1")
+        # uvicorn ends on SIGTERM, and then passes it on. Here that is a normal end.
+        earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            app.serve(listener, folder, model, parallel, context, Guard(api_key, is_loopback(host)))
+        except KeyboardInterrupt:
+            note("Stopped.")
+        finally:
+            signal.signal(signal.SIGTERM, earlier)

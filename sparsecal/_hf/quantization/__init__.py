@@ -1,0 +1,1 @@
+"""Quantizes a model's layers, and multiplies by the quantized weights."""

@@ -1,0 +1,1 @@
+"""Saves a sparse model as a transformers folder, and loads it again."""

@@ -1,0 +1,235 @@
+"""int4+: which inputs get a second row, and that every path reads just those."""
+
+import copy
+import json
+import pickle
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from decoding import CACHE_NAME, build, step_by_step
+from support import hooked, linears, tiny, tokens
+from torch.testing import assert_close
+from transformers import DynamicCache
+
+import sparsecal
+from sparsecal._engine import gemm
+from sparsecal._engine.engine import Engine
+from sparsecal._engine.folder import open_engine
+from sparsecal._hf.quantization.packed_layers import PackedEmbedding, PackedLinear
+from sparsecal._hf.quantization.packing import FORMATS, pack, weights_of
+from sparsecal._hf.quantization.quantize_model import quantized_copy, size_of
+from sparsecal._hf.quantization.selection import QuantizationSpec
+from sparsecal._run import state_file
+from sparsecal._run.result import run_of
+from sparsecal._run.store import pool
+from sparsecal._schemes import SCHEMES
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:no tokenizer"),
+    pytest.mark.usefixtures("no_gradients"),
+]
+IDS = tokens(1, size=1, length=40, seed=6)[0]
+
+
+def refined(model, sparsity=0.1, **options):
+    return sparsecal.calibrate(model, tokens(), sparsity, refine=True, **options)
+
+
+def assert_nearly_all_close(got, expected):
+    """With two thresholds, more inputs lie near one. Each that crosses moves the later logits."""
+    errors = (got - expected).abs().amax(1) / expected.abs().amax(1)
+    assert errors[:6].max() < 1e-3 and errors.max() < 0.03, errors
+
+
+def energies(result):
+    return {record.layer.name: record.energy for record in run_of(result).records}
+
+
+def test_its_rows_are_some_of_those_of_int4_4():
+    weight, chosen = torch.randn(2100, 150), torch.randperm(150)[:70].sort().values
+    both, some = pack(weight, SCHEMES["int4+4"])[0], pack(weight, SCHEMES["int4+"], chosen)[0]
+    assert torch.equal(some, torch.cat([both[:150], both[150 + chosen]]))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_every_path_gives_what_int4_4_does_with_its_other_second_rows_emptied(
+    family, is_tied, tmp_path
+):
+    model = build(family, tie_word_embeddings=is_tied)
+    plan = refined(model).plan(dense_prefix=3)
+    ours, oracle = (quantized_copy(model, each, plan=plan) for each in ("int4+", "int4+4"))
+    for name, module in ours.named_modules():
+        for key, chosen in vars(module).items():
+            if key.endswith("second_inputs") and chosen is not None:
+                rows = getattr(oracle.get_submodule(name), key.replace("second_inputs", "rows"))
+                seconds = rows[..., rows.shape[-2] // 2 :, :]
+                seconds *= (
+                    torch.zeros(seconds.shape[:-1]).scatter(-1, chosen.long(), 1).byte()[..., None]
+                )
+    if not is_tied:
+        table = oracle.get_input_embeddings()
+        packed = pack(table.weight, SCHEMES["int4"])
+        table.weight = torch.nn.Parameter(weights_of(*packed, torch.arange(97)).T)
+    assert isinstance(ours.get_input_embeddings(), PackedEmbedding)
+    with sparsecal.sparsify(oracle, plan):
+        expected = oracle(IDS).logits[0, 2:]
+    loaded = sparsecal.load_model(sparsecal.export_hf(model, plan, tmp_path, "int4+"))
+    for each in (loaded, pickle.loads(pickle.dumps(loaded))):
+        assert_nearly_all_close(each(IDS).logits[0, 2:], expected)
+        assert_nearly_all_close(step_by_step(each, IDS, fused=family != "gpt2")[0], expected)
+    if family != "gpt2":
+        engine, ids = open_engine(tmp_path), IDS[0].tolist()
+        cache = engine.new_cache()
+        logits = [engine.prefill(ids[:9], cache), *(engine.step(t, cache) for t in ids[9:])]
+        assert_nearly_all_close(torch.from_numpy(np.stack(logits)), expected[6:])
+
+
+def test_refining_keeps_each_inputs_energy_and_a_plain_run_none(tmp_path):
+    model, seen = build(), {}
+    refined(model, 0.3, output=tmp_path)
+    name = "model.layers.1.mlp.down_proj"
+    with hooked(model, lambda own, x: seen.setdefault(own, []).append(x.flatten(0, 1))):
+        model(torch.cat(tokens()))
+    expected = seen[name][0].double().square().sum(0)
+    assert_close(torch.tensor(energies(sparsecal.load(tmp_path))[name]), expected)
+    assert set(energies(sparsecal.calibrate(model, tokens())).values()) == {None}
+
+
+def test_the_energies_of_several_ranks_add_up():
+    model, batches = build(), tokens(4)
+    whole, *halves = (
+        sparsecal.calibrate(model, own, 0, refine=True)
+        for own in (batches, batches[:2], batches[2:])
+    )
+    shares = [state_file.decode(state_file.encode(run_of(each)), "a rank") for each in halves]
+    assert_close(energies(sparsecal.Result(pool(shares))), energies(whole))
+
+
+def test_a_tenth_of_the_rows_go_to_large_inputs_of_sensitive_layers():
+    model = build(hidden_size=128, intermediate_size=256)
+    model.model.layers[0].input_layernorm.weight[[5, 77]] *= 30
+    run = run_of(refined(model))
+    keen = "model.layers.1.mlp.up_proj"
+    sensitive = run.with_records(
+        replace(r, sensitivity=(1e3 if r.layer.name == keen else 1) / r.energy.mean())
+        for r in run.records
+    )
+    for source in (run, sensitive):
+        rounded = quantized_copy(model, "int4+", plan=sparsecal.Result(source).plan())
+        body = [each for each in rounded.model.modules() if isinstance(each, PackedLinear)]
+        seconds = sum(len(each.second_inputs) * each.out_features for each in body)
+        assert seconds / sum(m.in_features * m.out_features for m in body) == pytest.approx(
+            0.1, 0.1
+        )
+        assert {5, 77} <= set(rounded.model.layers[0].self_attn.k_proj.second_inputs.tolist())
+        assert (len(rounded.get_submodule(keen).second_inputs) > 64) == (source is sensitive)
+    assert size_of(model, QuantizationSpec("int4+")) == pytest.approx(size_of(rounded), rel=0.05)
+
+
+def test_scoring_counts_only_the_second_rows_that_exist():
+    result = refined(model := build(), 0.02)
+    int4, some, every = (
+        sparsecal.evaluate(model, result, [IDS], weights=each).bits_read
+        for each in ("int4", "int4+", "int4+4")
+    )
+    assert int4 + 0.2 < some < int4 + 0.55 < every - 2
+
+
+def test_a_run_that_has_no_energies_is_told_how_to_get_them(tmp_path):
+    model = build()
+    stored = sparsecal.Plan.from_dict(refined(model).plan().to_dict())
+    for source in (sparsecal.calibrate(model, tokens()), stored):
+        with pytest.raises(sparsecal.InputError, match="Calibrate with --refine"):
+            sparsecal.export_hf(model, source, tmp_path / "out", "int4+")
+    assert not (tmp_path / "out").exists()
+
+
+def test_unrounded_layers_keep_their_weights_on_every_path(tmp_path):
+    model = build().bfloat16()
+    globs, plan = ["*lm_head", "*.0.mlp.*", "*embed*"], refined(model).plan(dense_prefix="prompt")
+    loaded = sparsecal.load_model(
+        sparsecal.export_hf(model, plan, tmp_path, "int4+", unrounded=globs)
+    )
+    kept = {"lm_head", *(f"model.layers.0.mlp.{each}_proj" for each in ("gate", "up", "down"))}
+    assert linears(loaded).keys() == kept
+    assert torch.equal(loaded.model.embed_tokens.weight, model.model.embed_tokens.weight)
+    expected = loaded(IDS, use_cache=True).logits[0, -1].float()
+    got = open_engine(tmp_path).prefill(IDS[0].tolist(), open_engine(tmp_path).new_cache())
+    assert (torch.from_numpy(got) - expected).norm() < 0.05 * expected.norm()
+    spared = sparsecal.evaluate(model, plan, [IDS], weights="int4", unrounded="*.1.*")
+    assert spared.bits_read > 8
+    with pytest.raises(sparsecal.InputError, match="needs weights"):
+        sparsecal.load_model(tmp_path, unrounded="*")
+    with pytest.warns(sparsecal.SparsecalWarning, match="did you mean '\\*q_proj'"):
+        quantized_copy(model, "int4", "q_proj")
+
+
+@pytest.mark.parametrize("source", ["text", "thresholds alone", "images"])
+def test_a_tower_is_rounded_only_if_data_reached_it(source):
+    model, batches = tiny("gemma with images"), tokens()
+    if source == "images":
+        ids = torch.tensor([[3, 98, 98, 98, 98, 5, 6]])
+        batches = [{"input_ids": ids, "pixel_values": torch.randn(1, 3, 8, 8)}]
+    plan = sparsecal.calibrate(model, batches).plan()
+    plan = replace(plan, run=None) if source == "thresholds alone" else plan
+    rounded = quantized_copy(model, "int4", plan=plan)
+    assert not linears(rounded.get_decoder()) and isinstance(rounded.lm_head, PackedLinear)
+    assert bool(linears(rounded.model.vision_tower.encoder)) == (source != "images")
+
+
+@pytest.mark.skipif(not gemm.takes(FORMATS[torch.bfloat16]), reason="it needs AVX2")
+@pytest.mark.parametrize("family", ["llama", "mistral", "mixtral"])
+@pytest.mark.parametrize("prefix", ["prompt", 7])
+def test_a_prompt_under_transformers_goes_through_the_engine(family, prefix, monkeypatch):
+    model = build(family, **{"sliding_window": 20} if family == "mistral" else {}).bfloat16()
+    plan = refined(model, 0.05).plan(dense_prefix=prefix)
+    rounded, runs, real = quantized_copy(model, "int4+", plan=plan), [], Engine.run
+    monkeypatch.setattr(Engine, "run", lambda *a, **k: runs.append(len(a[1])) or real(*a, **k))
+
+    def last_logits(each):
+        cache = {CACHE_NAME: DynamicCache(config=model.config), "logits_to_keep": 1}
+        return torch.cat([each(own, **cache).logits[0] for own in IDS.split([25, 14, 1], 1)])
+
+    with sparsecal.sparsify(
+        wide := copy.deepcopy(rounded).float(), replace(plan, fingerprint=None)
+    ):
+        expected = last_logits(wide)
+    with sparsecal.sparsify(rounded, plan, kernels=True):
+        got = last_logits(rounded)
+    assert runs[-3:] == [25, 14, 1]
+    assert ((got - expected).norm(dim=1) < 0.1 * expected.norm(dim=1)).all()
+
+
+@pytest.mark.skipif(not gemm.takes(FORMATS[torch.bfloat16]), reason="it needs AVX2")
+def test_a_prompt_gives_the_same_bits_however_it_is_cut_up(tmp_path):
+    plan = refined(model := build().bfloat16()).plan(dense_prefix="prompt")
+    engine, ids = open_engine(sparsecal.export_hf(model, plan, tmp_path, "int4+")), IDS[0].tolist()
+    cache = engine.new_cache()
+    for piece in (ids[:1], ids[1:20], ids[20:39]):
+        engine.prefill(piece, cache, is_last=False)
+    assert np.array_equal(engine.prefill(ids[39:], cache), engine.prefill(ids, engine.new_cache()))
+
+
+def test_the_commands_take_both_flags(cli, checkpoint, tmp_path):
+    run, out, text = tmp_path / "run", tmp_path / "out", ["-n", 2, "--seq-len", 32]
+    flags = ["--weights", "int4+", "--unrounded", "*lm_head"]
+    assert cli("run", "-m", checkpoint, "--refine", "-o", run, *text)[0] == 0
+    for command in (["eval", *text], ["sweep", "-s", 0.2, *text], ["generate", "-p", "a"]):
+        assert cli(command[0], run, *command[1:], *flags)[0] == 0
+    assert cli("export", run, "--format", "hf", "-o", out, *flags)[0] == 0
+    packed = json.loads((out / "config.json").read_text())["quantization_config"]["packed"]
+    assert "lm_head" not in packed and packed["model.layers.0.mlp.up_proj"] == "int4+"
+
+
+def test_a_stored_export_and_its_run_open():
+    stored, ids = Path(__file__).parents[1] / "fixtures/version_3_int4_plus", torch.arange(3, 11)
+    expected = torch.from_numpy(np.load(stored / "logits.npy"))
+    assert_nearly_all_close(sparsecal.load_model(stored / "export")(ids[None]).logits[0], expected)
+    engine = open_engine(stored / "export")
+    got = torch.from_numpy(engine.prefill(ids[:4].tolist(), engine.new_cache()))
+    assert_nearly_all_close(got[None], expected[3:4])
+    assert energies(sparsecal.load(stored / "run"))["lm_head"].shape == (32,)
