@@ -1,6 +1,4 @@
-"""The stream of `calibrate`, which drives the model itself and so knows where each batch ends."""
-
-from typing import Self
+"""The stream of `calibrate`, which runs the model itself and so knows where each batch ends."""
 
 from sparsecal._calibration.observer import HistogramObserver, Snapshot
 from sparsecal._calibration.stream import Stream
@@ -14,9 +12,13 @@ from sparsecal._run.writer import RunWriter
 
 
 class BatchStream(Stream):
-    """The caller reads the tables between batches. Leaving the `with` block saves those batches.
+    """A stream whose state file holds only whole batches, so that its run can be resumed.
 
-    If `strict`, a failed write is an error, which waits for `raise_if_failed`.
+    The caller reads the observer's tables between batches. A calibration that succeeds ends with
+    `finish`. If `close` comes first, as after an error, it saves the whole batches so far.
+
+    With `strict`, a failed write is an error and not a warning. The write may have been made by the
+    background thread, so the error waits for `raise_if_failed`.
     """
 
     def __init__(
@@ -29,33 +31,29 @@ class BatchStream(Stream):
         super().__init__(observer, settings, writer)
         self._strict, self._is_cut_short = strict, False
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def resume(self) -> Run | None:
-        """Load the saved counts into the observer, or return the run if it is finished."""
+        """Return the folder's run if that is finished, or else load its counts and return None."""
         writer = self.writer
         assert writer is not None
         folders = (writer.root, writer.folder, *files.rank_folders(writer.root).values())
-        source = next((each for each in folders if (each / files.STATE).exists()), None)
-        if source is None:  # it was killed before it had saved anything
+        source = next((folder for folder in folders if (folder / files.STATE).exists()), None)
+        if source is None:
+            # An empty folder is that of a run that was killed before it had saved anything.
             if writer.would_replace_a_run():
                 raise InputError(f"cannot resume {writer.root}: it has no {files.STATE}")
             return None
         stored = read_state(source)
-        if found := _differences(stored, self.as_run(self.observer.snapshot())):
-            raise InputError(f"cannot resume {writer.root}: the runs differ in {'; '.join(found)}")
+        if changes := "; ".join(_differences(stored, self.as_run(self.observer.snapshot()))):
+            raise InputError(f"cannot resume {writer.root}: the runs differ in {changes}")
         writer.adopt()
         if stored.settings.finished and source == writer.root:
             return Run(stored.records, stored.settings, _history_up_to(stored), stored.folder)
-        # A run that an earlier release began has no channels for int4+, and starts afresh.
+        # A run that an earlier release began lacks the channel statistics that int4+ needs, so it
+        # starts afresh.
         has_channels = any(record.channels for record in stored.records)
-        is_whole = has_channels or not self.observer.keeps_channels
-        if source == writer.folder and stored.settings.steps and is_whole:
-            self.observer.restore(stored.records, stored.settings.steps)
+        is_usable = has_channels or not self.observer.keeps_channels
+        if source == writer.folder and stored.settings.steps and is_usable:
+            self.observer.restore(stored.records, stored.settings.steps, blocks=None)
             self.history = _history_up_to(stored)
         return None
 
@@ -69,18 +67,18 @@ class BatchStream(Stream):
         if self._strict and self.failure:
             raise self.failure
 
-    def end_pass(self, save: bool) -> Run:
-        """The counts of the first pass, which are saved if more work follows."""
+    def end_sweep(self, save: bool) -> Run:
+        """Return the run of the first sweep. `save` also writes it, in case a later stage fails."""
         with self._lock:
             run = self.as_run(self.observer.snapshot())
             self._append_history(run)
             if save:
-                self._update(everything=True)
+                self._update(force_state=True)
         self.raise_if_failed()
         return run
 
     def finish(self, run: Run, with_state: bool = True) -> None:
-        """Write the finished run in place of the first pass's counts, and free the folder."""
+        """Write the finished run in place of the first sweep's, and unlock the folder."""
         with self._lock:
             try:
                 if self.writer is not None and any(record.seen for record in run.records):
@@ -91,24 +89,25 @@ class BatchStream(Stream):
                     raise failure from error
                 warn(f"{failure}; the result is only in memory")
             finally:
-                self._shut()
+                self._release()
 
-    def _latest(self, with_halves: bool = True) -> Snapshot:
+    def _snapshot(self, with_halves: bool = True) -> Snapshot:
         self.observer.read_tables(between_batches=False)
         return self.observer.snapshot(self._is_cut_short, with_halves)
 
     def _has_whole_batch(self) -> bool:
         return self.observer.whole_steps() > 0
 
-    def _state_of(self, latest: Run) -> Run:
-        # Part of a first batch is better than nothing; a resumed run starts it afresh.
+    def _run_for_state(self, latest: Run) -> Run:
+        # Until a batch is whole, a part of the first one is better than nothing. A resumed run
+        # starts that batch afresh.
         whole = self.observer.snapshot()
         return self.as_run(whole, finished=False) if whole.steps else latest
 
     def _write_last(self) -> None:
         self._is_cut_short = True  # What was counted of an unfinished batch is left out.
         if self._has_whole_batch():
-            self._update(everything=True, last=True)
+            self._update(force_state=True, is_last=True)
 
     def _report(self, failure: OSError) -> None:
         if not self._strict:
@@ -116,6 +115,7 @@ class BatchStream(Stream):
 
 
 def _differences(stored: Run, wanted: Run) -> list[str]:
+    """Describe each difference that keeps a stored run from being resumed as the wanted one."""
     old, new = vars(stored.settings.recipe), vars(wanted.settings.recipe)
     return differences(stored, wanted) or [
         f"{key} ({old[key]!r} and {new[key]!r})" for key in old if old[key] != new[key]
@@ -123,18 +123,18 @@ def _differences(stored: Run, wanted: Run) -> list[str]:
 
 
 def _history_up_to(run: Run) -> History:
-    """The run's history, ending where its state does: a kill can leave it ahead or behind."""
+    """Return the run's history, ending where its state does. A kill leaves it ahead or behind."""
     steps, history = run.settings.steps, History()
-    history.append(rows := [row for row in run.history.rows() if row[0] <= steps])
+    history.append(rows := [row for row in run.history.rows() if row.step <= steps])
     # The history matches the counts only in an unrefined run of one process.
-    is_followed = run.settings.method == "uniform" and run.settings.recipe.ranks == 1
-    if is_followed or not rows:
-        last = {row[1]: row[2:4] for row in rows}
-        now = {name: (value, run.max_values[name]) for name, value in run.thresholds.items()}
-        if last != now or not rows or rows[-1][0] < steps:
-            seen = {record.layer.name: record.seen for record in run.records}
-            history.append(
-                HistoryRow.of(steps, name, threshold, seen[name], threshold, seen[name])
-                for name, threshold in run.thresholds.items()
-            )
+    if rows and (run.settings.method != "uniform" or run.settings.recipe.ranks != 1):
+        return history
+    in_history = {row.name: (row.threshold, row.max) for row in rows}
+    in_state = {name: (value, run.max_values[name]) for name, value in run.thresholds.items()}
+    if in_history != in_state or not rows or rows[-1].step < steps:
+        seen = {record.layer.name: record.seen for record in run.records}
+        history.append(
+            HistoryRow.of(steps, name, threshold, seen[name], threshold, seen[name])
+            for name, threshold in run.thresholds.items()
+        )
     return history

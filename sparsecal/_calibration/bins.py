@@ -1,12 +1,15 @@
-"""The table of bins that every kernel counts into, and reading it as histograms.
+"""Defines the table of bins that every kernel counts into, and reads such tables as histograms.
 
-A table is int64 [groups, bins + 2]. It has a row for each layer that shares the input, which is one
-row except for routed experts. Drop a value's sign bit and shift the rest right by `shift`, and
-you have its bin. NaN and infinities fall in the highest bins. Two more slots end each row:
+A value's bin is the top bits of its magnitude: drop the sign bit, and shift the rest right by
+`shift`. Positive floats sort like their bits, so the bins ascend, and need no range to be chosen in
+advance. A 16-bit dtype has a bin for each value. NaN and the infinities fall in the highest bins.
 
-    PEAK    the bits of the largest finite magnitude since the table was last read
-    LOWEST  the lowest occupied bin above bin 0, or 0 if the kernel does not keep track. It spares
-            a reader the empty pages below it.
+A table is int64 [layers, bins + 2]. It has a row for each layer of a hook point, which is one row
+except for fused experts. Each row ends with two more entries:
+
+    PEAK    The bits of the largest finite magnitude since the table was last read.
+    LOWEST  The lowest occupied bin above bin 0, or 0 if the kernel does not keep track of that. It
+            spares a reader the empty pages below that bin.
 
 The bins are never emptied, so reading them twice does no harm.
 """
@@ -27,10 +30,17 @@ from sparsecal._run.histogram import EMPTY, FP32_SHIFT, Histogram
 
 
 class Layout(NamedTuple):
-    """How the bits of one floating-point dtype are binned."""
+    """How the bits of one floating-point dtype are binned.
 
-    integer: torch.dtype  # of the same width
-    magnitude: int  # every bit but the sign
+    Attributes:
+        integer: The integer dtype of the same size.
+        magnitude: A mask of every bit but the sign.
+        infinity: The bits of infinity. Every finite magnitude has lower bits.
+        shift: How many low bits are dropped to get a magnitude's bin.
+    """
+
+    integer: torch.dtype
+    magnitude: int
     infinity: int
     shift: int
 
@@ -46,10 +56,26 @@ LAYOUTS = {
 }
 
 
-def new_table(groups: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """An empty table. On the CPU, only the pages that are written to will take memory."""
-    shape = (groups, LAYOUTS[dtype].bins + 2)
-    with torch.inference_mode(False):  # or it could be updated in inference mode only
+# These are the indices of the last two entries of a row.
+PEAK, LOWEST = -2, -1
+# Most of a table is empty. An empty block of this many bins is skipped with a few vector loads.
+BLOCK = 128
+
+
+def new_table(rows: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Make an empty table. On the CPU, only the pages that are written to will take memory.
+
+    Args:
+        rows: The number of layers that count into the table.
+        dtype: The dtype of the inputs, which must be in `LAYOUTS`.
+        device: The device of the inputs.
+
+    Returns:
+        Zeros, int64 [rows, bins + 2].
+    """
+    shape = (rows, LAYOUTS[dtype].bins + 2)
+    # A tensor that is made in inference mode could not be updated outside of that mode.
+    with torch.inference_mode(False):
         if device.type != "cpu":
             return torch.zeros(shape, dtype=torch.int64, device=device)
         memory = mmap.mmap(-1, 8 * shape[0] * shape[1], access=mmap.ACCESS_COPY)
@@ -59,25 +85,23 @@ def new_table(groups: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.frombuffer(memory, dtype=torch.int64).view(shape)
 
 
-PEAK, LOWEST = -2, -1  # the last two slots of a table's row, described at the top of this file
-BLOCK = 128  # most of a table is empty, and an empty block is skipped with a few vector loads
-
-
 @helper
 def is_occupied(block: np.ndarray) -> bool:
-    seen = block[0]
+    """Return whether any count is not zero. The loop has no early exit, so it is vectorized."""
+    any_bits = block[0]
     for i in range(len(block)):
-        seen |= block[i]
-    return seen != 0
+        any_bits |= block[i]
+    return any_bits != 0
 
 
 @helper
 def occupied_spans(
     row: np.ndarray, peak: int, shift: int, infinity: int
 ) -> tuple[tuple[int, int], ...]:
-    """Return where a row can have counts: bin 0, the other finite bins, and the non-finite ones.
+    """Return the three (start, stop) spans of bins in which a row can have counts.
 
-    `peak` is the bits of the largest finite magnitude that the row has ever counted.
+    They are bin 0, the other finite bins from the lowest to that of `peak`, and the non-finite
+    bins. `peak` is the bits of the largest finite magnitude that the row has ever counted.
     """
     finite: Any = max(1, np.int64(row[LOWEST])), (np.int64(peak) >> shift) + 1
     return (0, 1), finite, (infinity >> shift, len(row) - 2)
@@ -87,7 +111,7 @@ def occupied_spans(
 def _count_occupied(
     addresses: np.ndarray, highest: np.ndarray, bins: int, shift: int, infinity: int
 ) -> int:
-    """Raise `highest` to each row's peak, and count the occupied finite bins of all rows."""
+    """Return how many finite bins are occupied in all rows, and raise `highest` to each PEAK."""
     total = 0
     for layer, address in enumerate(addresses):
         if address:
@@ -109,14 +133,21 @@ def _list_occupied(
     infinity: int,
     keys: np.ndarray,
     counts: np.ndarray,
-    layers: np.ndarray,
+    per_layer: np.ndarray,
 ) -> None:
-    """List the occupied bins of all rows, end to end, in `keys` and `counts`.
+    """Write the occupied finite bins of all rows, end to end, into `keys` and `counts`.
 
-    Those two need one place to spare. `edges` has the key of each bin. `layers` [3, layers] gets
-    where each layer's bins end, the fp32 bits of its peak, and its count of non-finite values.
+    Args:
+        addresses: [layers]. The address of each layer's row, or 0 if it has none.
+        highest: [layers]. The largest PEAK that each row has ever had.
+        edges: [bins]. The key of each bin.
+        shift, infinity: As in `Layout`.
+        keys, counts: Outputs, each with room for one more bin than is occupied.
+        per_layer: An output, [3, layers]. For each layer it gets where its bins end in `keys`, the
+            fp32 bits of its PEAK, and its number of non-finite values.
     """
-    size = np.uint64(0)  # An unsigned index spares numba its check for a negative one.
+    # An unsigned index spares numba its check for a negative one.
+    size = np.uint64(0)
     for layer, address in enumerate(addresses):
         if address:
             row = carray(pointer(address, addresses), len(edges) + 2)
@@ -126,17 +157,19 @@ def _list_occupied(
                     block, block_edges = row[start : min(start + BLOCK, high)], edges[start:]
                     if not is_occupied(block):
                         continue
-                    for i in range(len(block)):  # It has no branch, which would be mispredicted.
+                    # An empty bin is overwritten by the next one. A branch would be mispredicted.
+                    for i in range(len(block)):
                         keys[size], counts[size] = block_edges[i], block[i]
                         size += np.uint64(block[i] != 0)
-            layers[1, layer] = row[PEAK] if shift else edges[row[PEAK]]
-            layers[2, layer] = row[nonfinite[0] : nonfinite[1]].sum()
-        layers[0, layer] = size
+            # Only fp32 has a shift. In a 16-bit dtype, a magnitude's bits are also its bin.
+            per_layer[1, layer] = row[PEAK] if shift else edges[row[PEAK]]
+            per_layer[2, layer] = row[nonfinite[0] : nonfinite[1]].sum()
+        per_layer[0, layer] = size
 
 
 @cache
 def _edges(dtype: torch.dtype) -> np.ndarray:
-    """The key of each bin: the fp32 bits of its lower edge."""
+    """Return the key of each bin in a `Histogram`, which is the fp32 bits of its lower edge."""
     layout = LAYOUTS[dtype]
     bits = np.arange(layout.bins, dtype=np.uint32) << layout.shift
     if dtype == torch.float16:
@@ -145,31 +178,33 @@ def _edges(dtype: torch.dtype) -> np.ndarray:
 
 
 class TableReader:
-    """Reads one dtype's tables, again and again as they fill."""
+    """Reads the tables of one dtype as histograms, again and again as they fill."""
 
-    def __init__(self, layers: int, dtype: torch.dtype) -> None:
-        self._dtype = dtype
-        self._highest = np.zeros(layers, np.int64)  # the largest PEAK that each row has had
+    def __init__(self, num_layers: int, dtype: torch.dtype) -> None:
+        self._layout, self._edges = LAYOUTS[dtype], _edges(dtype)
+        # PEAK is reset after each reading, so the largest PEAK that each row has had is kept here.
+        self._highest = np.zeros(num_layers, np.int64)
 
     def read(self, addresses: np.ndarray) -> list[Histogram]:
-        """Return each layer's histogram, with its row's PEAK as the max.
+        """Read a row for each layer. Nothing else may write to the rows meanwhile.
 
         Args:
-            addresses: For each layer, where its row lies in the CPU's memory, or 0 if it has none.
-                Nothing else may write to the rows meanwhile.
+            addresses: [layers]. Where each layer's row lies in the CPU's memory, or 0 for none.
+
+        Returns:
+            Each layer's histogram, whose max is the PEAK of its row.
         """
-        layout, source = LAYOUTS[self._dtype], (addresses, self._highest)
-        size = _count_occupied(*source, layout.bins, layout.shift, layout.infinity) + 1
+        highest, shift, infinity = self._highest, self._layout.shift, self._layout.infinity
+        size = _count_occupied(addresses, highest, self._layout.bins, shift, infinity) + 1
         keys, counts = np.empty(size, np.uint32), np.empty(size, np.int64)
-        ends, peaks, nonfinite = layers = np.zeros((3, len(addresses)), np.int64)
-        _list_occupied(
-            *source, _edges(self._dtype), layout.shift, layout.infinity, keys, counts, layers
-        )
+        per_layer = np.zeros((3, len(addresses)), np.int64)
+        _list_occupied(addresses, highest, self._edges, shift, infinity, keys, counts, per_layer)
+        ends, peaks, nonfinite_counts = per_layer
         maxima = peaks.astype(np.uint32).view(np.float32).tolist()
-        rows = zip(pairwise([0, *ends.tolist()]), maxima, nonfinite.tolist(), strict=True)
+        rows = zip(pairwise([0, *ends.tolist()]), maxima, nonfinite_counts.tolist(), strict=True)
         return [
-            Histogram(keys[start:end], counts[start:end], largest, others)
-            if end > start or others
+            Histogram(keys[start:end], counts[start:end], peak, nonfinite)
+            if end > start or nonfinite
             else EMPTY
-            for (start, end), largest, others in rows
+            for (start, end), peak, nonfinite in rows
         ]

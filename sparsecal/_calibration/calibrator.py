@@ -1,4 +1,8 @@
-"""Calibration inside the user's own loop."""
+"""Defines `Calibrator`, which calibrates a model while the user's own loop runs it.
+
+A Calibrator is the public face of three objects. `LoopHooks` gets the inputs, a `LoopStream` holds
+the observer and writes the files, and an `Attachment` decides how long those two live.
+"""
 
 import sys
 import threading
@@ -13,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from sparsecal._calibration import distributed
-from sparsecal._calibration.call_filter import Switches
+from sparsecal._calibration.call_filter import FilterOptions
 from sparsecal._calibration.loop_hooks import LoopHooks
 from sparsecal._calibration.state import as_state, decode_state, encode_state
 from sparsecal._calibration.stream import LoopStream
@@ -39,44 +43,40 @@ from sparsecal._utils import name_some
 
 
 def inspect_model(model: nn.Module, settings: Settings) -> tuple[list[HookPoint], Settings]:
-    """Return the model's sites, and the settings with the model's description filled in."""
-    hook_points = find_hook_points(model)
-    if not hook_points:
+    """Return the model's hook points, and the settings with the model's description filled in."""
+    points = find_hook_points(model)
+    if not points:
         raise InputError(f"{type(model).__name__} has no linear layer to calibrate")
-    warn_of_unused_globs(
-        settings.sparsity, [layer.name for hook_point in hook_points for layer in hook_point.layers]
-    )
-    dtypes = (
-        p.dtype
-        for hook_point in hook_points
-        for p in hook_point.module.parameters()
-        if p.is_floating_point()
-    )
-    pretrained = getattr(unwrap(model), "name_or_path", "")
-    described = replace(
+    names = [layer.name for point in points for layer in point.layers]
+    warn_of_unused_globs(settings.sparsity, names)
+    weights = (weight for point in points for weight in point.module.parameters())
+    dtype = next((weight.dtype for weight in weights if weight.is_floating_point()), torch.float32)
+    pretrained_name = getattr(unwrap(model), "name_or_path", "")
+    return points, replace(
         settings,
-        model=pretrained or type(unwrap(model)).__name__,
-        recipe=replace(settings.recipe, pretrained=bool(pretrained)),
-        fingerprint=fingerprint(hook_points),
-        dtype=str(next(dtypes, torch.float32)).removeprefix("torch."),
+        model=pretrained_name or type(unwrap(model)).__name__,
+        recipe=replace(settings.recipe, pretrained=bool(pretrained_name)),
+        fingerprint=fingerprint(points),
+        dtype=str(dtype).removeprefix("torch."),
     )
-    return hook_points, described
 
 
 class Calibrator:
-    """Watches a model's linear layers from construction until `close`, or until Python exits.
+    """Counts the inputs of a model's linear layers, from its construction until `close`.
+
+    If `close` is never called, the last values are written when Python exits.
 
     Args:
         model: Any module with linear layers.
-        sparsity: The share of inputs to zero, from 0 to below 1. Or {glob: share}, where a layer
-            takes the share of the first glob that matches it.
+        sparsity: The fraction of inputs to zero, from 0 to below 1. Or {glob: fraction}, where a
+            layer takes the fraction of the first glob that matches its name.
         output: A folder to keep up to date as the model runs.
-        overwrite: Replace a run in `output`, once a call of the model has come to its end.
-        include: Globs. Measure only the layers that match one.
-        exclude: Globs. Do not measure these layers.
-        recent: Keep only about this many last forward calls, so that the thresholds follow a
-            model that is training. None pools them all. "auto" pools them all until the model's
-            weights change, and keeps the last 200 from then on.
+        overwrite: Replace a run in `output`, once a forward call of the model has finished.
+        include: Globs over the layers' names. Measure only the layers that match one.
+        exclude: Globs over the layers' names. Do not measure the layers that match one.
+        recent: Take the thresholds from only about this many last forward calls, so that they
+            follow a model that is training. None pools all calls. "auto" pools all calls until the
+            model's weights change, and takes the last 200 from then on.
         channels: Also keep each input channel's max, RMS and fraction of non-zero tokens.
 
     Example:
@@ -100,7 +100,7 @@ class Calibrator:
         channels: bool = False,
     ) -> None:
         self._rank, ranks = self._rank_and_size()
-        wanted = Settings(
+        requested = Settings(
             check_target(sparsity),
             include=as_patterns(include),
             exclude=as_patterns(exclude),
@@ -108,31 +108,36 @@ class Calibrator:
             channels=bool(channels),
         )
         recent = check_recent(recent)
-        hook_points, settings = inspect_model(model, wanted)
+        hook_points, settings = inspect_model(model, requested)
         writer = None if output is None else RunWriter(output, overwrite, self._rank, ranks)
         self._stream = LoopStream(hook_points, settings, recent, writer)
-        self._switches = Switches(recent=AUTO_RECENT if recent == "auto" else recent)
+        self._filter_options = FilterOptions(recent=AUTO_RECENT if recent == "auto" else recent)
         self._has_warned_of_drift = False
         if writer is not None:
-            close_previous_calibrator(writer, successor_on=unwrap(model))
+            close_previous_calibrator(writer, new_model=unwrap(model))
             writer.open()
         close_abandoned(unwrap(model))
 
-        hooks = LoopHooks(model, hook_points, self._stream, self._switches)
+        hooks = LoopHooks(model, hook_points, self._stream, self._filter_options)
         references = weakref.ref(unwrap(model)), weakref.ref(hooks)
-        self._attachment = Attachment(*references, self._stream, self._switches)
+        self._attachment = Attachment(*references, self._stream, self._filter_options)
+        # At exit the stream closes the attachment, so this is only for a dropped Calibrator.
         weakref.finalize(self, self._attachment.abandon).atexit = False
         self._stream.start(at_exit=self._attachment.close)
 
     def _rank_and_size(self) -> tuple[int, int]:
+        """Return this process's rank and the world size. A subclass may know them sooner."""
         return distributed.rank_and_size()
 
     def _snapshot(self) -> Run:
-        self._attachment.look_at_model()
-        return self._stream.with_drift()[0]
+        self._attachment.sync_with_model()
+        return self._stream.run_and_drift()[0]
 
     def result(self) -> Result:
-        """A snapshot of what this process has seen so far.
+        """Take a snapshot of what this process has counted so far.
+
+        Returns:
+            The result, whose thresholds do not change as the loop goes on.
 
         Example:
             >>> with sparsecal.Calibrator(model) as calibrator:
@@ -145,14 +150,17 @@ class Calibrator:
         return Result(run)
 
     def metrics(self, per_layer: bool = False) -> dict[str, float]:
-        """Figures of this process for any logger. It is empty until something has been counted.
+        """Compute this process's metrics, for any logger.
 
-        `sparsecal/achieved_sparsity` is what the thresholds give on the last few forward calls.
-        The first time that this is far from their target, it warns. `sparsecal/zeros` is the
-        fraction of those calls' inputs that were exactly zero.
+        `sparsecal/achieved_sparsity` is the sparsity that the thresholds give on the last few
+        forward calls. The first time that it is far from their target, this method warns.
+        `sparsecal/zeros` is the fraction of those calls' inputs that were exactly zero.
 
         Args:
             per_layer: Add each layer's threshold, max value, achieved sparsity and zeros.
+
+        Returns:
+            A float for each metric's name. The dict is empty until something has been counted.
 
         Example:
             >>> with sparsecal.Calibrator(model) as calibrator:
@@ -163,15 +171,18 @@ class Calibrator:
             True
         """
         if self._stream.observer.could_use_recent:
-            self._attachment.look_at_model()
-        run, drift = self._stream.with_drift(with_halves=False)
+            self._attachment.sync_with_model()
+        run, drift = self._stream.run_and_drift(with_halves=False)
         if drift.is_far and not self._has_warned_of_drift:
             self._has_warned_of_drift = True
             warn(drift_in_words(run))
         return metrics_of(run, drift, per_layer)
 
     def gather(self) -> Result:
-        """The result over all ranks of torch.distributed. A collective: every rank must call it.
+        """Pool the counts of all ranks of `torch.distributed`. Every rank must call this.
+
+        Returns:
+            The result of all ranks together, on every rank.
 
         Example:
             >>> with sparsecal.Calibrator(model) as calibrator:
@@ -193,12 +204,12 @@ class Calibrator:
             True
         """
         if self._stream.observer.in_own_process():
-            self._attachment.look_at_model()
+            self._attachment.sync_with_model()
             self._attachment.end_step()
-            self._stream.update(everything=True)
+            self._stream.update(force_state=True)
 
     def reset(self) -> None:
-        """Forget the counts. The history and the step number go on.
+        """Forget the counts. The history and the step number are kept.
 
         Example:
             >>> with sparsecal.Calibrator(model) as calibrator:
@@ -215,7 +226,7 @@ class Calibrator:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Count nothing inside this block. Put validation in one.
+        """Count nothing inside this block. Run validation in such a block.
 
         Example:
             >>> with sparsecal.Calibrator(model.train()) as calibrator:
@@ -223,11 +234,11 @@ class Calibrator:
             ...     with calibrator.paused(), torch.no_grad():
             ...         _ = model.eval()(batches[1])
         """
-        self._switches.pauses += 1
+        self._filter_options.pauses += 1
         try:
             yield
         finally:
-            self._switches.pauses -= 1
+            self._filter_options.pauses -= 1
 
     @contextmanager
     def attention_mask(self, mask: Tensor) -> Iterator[None]:
@@ -243,7 +254,7 @@ class Calibrator:
         """
         if not isinstance(mask, Tensor) or mask.dim() != 2:
             raise InputError("the mask must be a [batch, tokens] tensor, 0 at padding")
-        if (hooks := self._attachment.hooks()) is None:  # it is closed
+        if (hooks := self._attachment.hooks()) is None:  # The Calibrator is closed.
             yield
             return
         previous, hooks.tokens.given_mask = hooks.tokens.given_mask, mask
@@ -255,20 +266,25 @@ class Calibrator:
     def state_dict(self) -> dict[str, bytes]:
         """Return this process's counts, for a training checkpoint.
 
-        It loads with `weights_only=True`, and through `torch.distributed.checkpoint`.
+        Returns:
+            A dict that loads with `weights_only=True`, and through `torch.distributed.checkpoint`.
 
         Example:
             >>> with sparsecal.Calibrator(model) as calibrator:
             ...     _ = model(batches[0])
             ...     torch.save({"sparsecal": calibrator.state_dict()}, "checkpoint.pt")
         """
-        return as_state(encode_state(self._snapshot(), self._stream.observer.blocks()), self._rank)
+        data = encode_state(self._snapshot(), self._stream.observer.recent_blocks())
+        return as_state(data, self._rank)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Replace the counts with those of a checkpoint.
 
         Args:
-            state_dict: What `state_dict` gave, for the same layers.
+            state_dict: What `state_dict` returned, for a model with the same layers.
+
+        Raises:
+            InputError: If the state is damaged, or was saved for other layers.
 
         Example:
             >>> with sparsecal.Calibrator(model) as before:
@@ -281,14 +297,12 @@ class Calibrator:
         stored, blocks = decode_state(state_dict)
         _check_same_layers(stored.records, self._snapshot().records)
         if self._stream.settings.channels and not stored.settings.channels:
-            warn(
-                "the state has no statistics of channels, so those cover only the calls from now on"
-            )
+            warn("the state has no channel statistics, so those will cover only the later calls")
         self._stream.restore(stored, blocks)
         self._attachment.forget_steps()
 
     def close(self) -> None:
-        """Remove the hooks, write the last values and free the folder. `result` still works.
+        """Remove the hooks, write the last values and unlock the folder. `result` still works.
 
         Example:
             >>> calibrator = sparsecal.Calibrator(model, output="runs/a")
@@ -306,30 +320,40 @@ class Calibrator:
         self._attachment.in_with_block = True
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is None:
             self.close()
-        else:  # warnings about a half-run model would only bury the error
+        else:
+            # Warnings about a half-finished run would only bury the error.
             self._attachment.close()
 
 
-def _check_same_layers(stored: Sequence[Record], own: Sequence[Record]) -> None:
-    first, second = ({(r.layer, r.skipped is None) for r in records} for records in (stored, own))
-    if odd := sorted({layer.name for layer, _ in first ^ second}):
-        raise InputError(f"the state is of another model or selection: {name_some(odd)} differ")
+def _check_same_layers(stored: Sequence[Record], current: Sequence[Record]) -> None:
+    """Raise an InputError unless both have the same layers, and skip the same ones."""
+    old, new = ({(r.layer, r.skipped is None) for r in records} for records in (stored, current))
+    if names := sorted({layer.name for layer, _ in old ^ new}):
+        raise InputError(f"the state is of another model or selection: {name_some(names)} differ")
 
 
 @dataclass(eq=False)
 class Attachment:
-    """A Calibrator's hooks and stream. They outlive an object that its user has let go of.
+    """A Calibrator's hooks and stream, which may outlive the Calibrator.
 
-    It holds the model and the hooks weakly, and closes the stream when the model is freed.
+    A user may make a Calibrator and keep no reference to it, and its files must still be written.
+    So every open attachment is held in `_OPEN`. An attachment holds the model and the hooks only
+    weakly, and closes its stream when the model is freed.
+
+    Attributes:
+        thread: The id of the thread that made the Calibrator.
+        has_hooks: Whether the hooks are still on the model.
+        in_with_block: Whether the Calibrator is used as a context manager.
+        abandoned: Whether the user has dropped the Calibrator.
     """
 
     model: "weakref.ref[nn.Module]"
     hooks: "weakref.ref[LoopHooks]"
     stream: LoopStream
-    switches: Switches
+    filter_options: FilterOptions
     thread: int = field(default_factory=threading.get_ident)
     has_hooks: bool = True
     in_with_block: bool = False
@@ -341,25 +365,27 @@ class Attachment:
         self._on_free.atexit = False
 
     def _live_hooks(self) -> LoopHooks | None:
+        """Return the hooks, or None if they have been removed or this is a forked child."""
         return self.hooks() if self.has_hooks and self.stream.observer.in_own_process() else None
 
-    def look_at_model(self) -> None:
+    def sync_with_model(self) -> None:
         """Catch up with any change to the model's layers or weights."""
         if hooks := self._live_hooks():
-            hooks.follow_model()
+            hooks.update_layers()
             hooks.note_weights()
 
     def end_step(self) -> None:
-        """End the step, since the loop has called the Calibrator, unless an error is under way."""
+        """End any open step, unless an error is under way and so may have cut the step short."""
         if (hooks := self._live_hooks()) and sys.exception() is None:
             hooks.end_open_step()
-            self.stream.note_end_of_pass()
+            self.stream.note_end_of_batch()
 
     def forget_steps(self) -> None:
         if hooks := self._live_hooks():
             hooks.forget_steps()
 
     def close(self) -> None:
+        """Remove the hooks and close the stream, with no warnings about the result."""
         try:
             if hooks := self._live_hooks():
                 hooks.note_weights()
@@ -371,23 +397,27 @@ class Attachment:
     def _close_without_model(self) -> None:
         self.has_hooks = False
         _OPEN.discard(self)
-        self.stream.close_on_thread()
+        self.stream.close_on_thread(wait=True)
 
     def abandon(self) -> None:
-        """Its user has dropped it. It stays open only to write files, until a new one comes."""
+        """Note that the user has dropped the Calibrator.
+
+        The attachment stays open only if it writes files, and its model has no other Calibrator.
+        """
         self.abandoned = True
-        others = (each for each in list(_OPEN) if each is not self and each.has_hooks)
+        others = (other for other in list(_OPEN) if other is not self and other.has_hooks)
         if self.stream.writer is None:
             self._detach()
             _OPEN.discard(self)
-        elif any(each.model == self.model for each in others):
+        elif any(other.model == self.model for other in others):
             self._detach()
-            self.stream.close_soon()
+            self.stream.close_on_thread(wait=False)
 
     def _detach(self) -> None:
         had_hooks, self.has_hooks = self.has_hooks, False
         self._on_free.detach()
-        self.switches.pauses += 1  # a compiled graph may still call in
+        # A compiled graph may still call the hooks' callbacks, which must then count nothing.
+        self.filter_options.pauses += 1
         if had_hooks and (hooks := self.hooks()):
             hooks.remove()
 
@@ -396,27 +426,31 @@ _OPEN: set[Attachment] = set()
 
 
 def close_abandoned(model: nn.Module) -> None:
-    """Close the Calibrators on this model that their user has let go of."""
-    for each in list(_OPEN):
-        if each.abandoned and (each.model() is model or not each.has_hooks):
-            each.close()
+    """Close the dropped Calibrators that are on this model, or that have lost their hooks."""
+    for attachment in list(_OPEN):
+        if attachment.abandoned and (attachment.model() is model or not attachment.has_hooks):
+            attachment.close()
 
 
-def close_previous_calibrator(writer: RunWriter, successor_on: nn.Module | None = None) -> None:
-    """Close an earlier Calibrator that holds this folder, if its user has no more need of it.
+def close_previous_calibrator(writer: RunWriter, new_model: nn.Module | None = None) -> None:
+    """Close an earlier Calibrator that has locked the writer's folder, if it is no longer needed.
 
-    That is one which the user has let go of. For a new Calibrator on the model `successor_on`, it
-    is also one which a notebook cell made when it last ran. Any other keeps its folder.
+    One that the user has dropped is no longer needed. If a new Calibrator wants the folder, neither
+    is one that a notebook cell made when it last ran. Any other Calibrator keeps its folder.
+
+    Args:
+        writer: The writer of the new run.
+        new_model: The model of the new run, if that run is a Calibrator's.
     """
-    for each in list(_OPEN):
-        held = each.stream.writer
-        if held is None or realpath(held.root) != realpath(writer.root):
+    for old in list(_OPEN):
+        stream = old.stream
+        if stream.writer is None or realpath(stream.writer.root) != realpath(writer.root):
             continue
-        if not each.stream.observer.in_own_process():
+        if not stream.observer.in_own_process():
             continue
-        is_rerun = not each.in_with_block and each.thread == threading.get_ident()
-        gives_way = each.abandoned or (successor_on is not None and is_rerun)
-        if gives_way and (writer.overwrite or not each.has_hooks or not each.stream.has_counts()):
-            if not each.abandoned and each.model() is not successor_on:
-                warn(f"closing the Calibrator of another model, which was writing to {held.root}")
-            each.close()
+        is_cell_rerun = not old.in_with_block and old.thread == threading.get_ident()
+        is_unneeded = old.abandoned or (new_model is not None and is_cell_rerun)
+        if is_unneeded and (writer.overwrite or not old.has_hooks or not stream.has_counts()):
+            if not old.abandoned and old.model() is not new_model:
+                warn(f"closing the Calibrator of another model, which was writing to {writer.root}")
+            old.close()

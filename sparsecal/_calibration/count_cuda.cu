@@ -1,8 +1,9 @@
-// Adds the magnitudes of x [rows, width] to a table [groups, BINS + 2], in one read of x.
-// bins.py describes the table. Defined by the caller: BITS (16 or 32), SHIFT and INFINITY_BITS.
+// Adds the magnitudes of x [rows, in_features] to a table [layers, BINS + 2], in one read of x.
+// bins.py describes the table. The caller defines BITS (16 or 32), SHIFT and INFINITY_BITS.
 //
 // Activations crowd into a few hundred bins, and global atomics on one address queue up. So each
-// block counts the bins from `low` to `low + window` in shared memory, and zeros in a register.
+// block counts the bins from `low` to `low + span` in shared memory, and each thread counts its
+// zeros in a register. Only the rare values outside that range go straight to the table.
 typedef unsigned long long Count;
 #if BITS == 16
 typedef unsigned short Element;
@@ -12,27 +13,31 @@ typedef unsigned Element;
 constexpr unsigned MAGNITUDE = (1u << (BITS - 1)) - 1, BINS = (MAGNITUDE >> SHIFT) + 1;
 constexpr int PER_VECTOR = 128 / BITS;
 
+// The tests define this macro themselves, to run the kernel on CPU threads.
 #ifndef DYNAMIC_SHARED
 #define DYNAMIC_SHARED(Type, name) extern __shared__ Type name[]
 #endif
-DYNAMIC_SHARED(unsigned, own);
+DYNAMIC_SHARED(unsigned, shared_counts);
 
-// One thread's share of the counting.
+// The state of one thread's counting. `table` points to the row that it is counting for.
 struct Counter {
-  unsigned low, window, zeros, peak;
+  unsigned low, span, zeros, peak;
   Count* table;
 
+  // Counts one value, which lies in the low BITS bits. For a bin below `low`, the unsigned
+  // difference wraps around, so one comparison checks both ends of the range.
   __device__ void add(unsigned bits) {
     bits &= MAGNITUDE;
     unsigned bin = bits >> SHIFT;
     if (bits < INFINITY_BITS) peak = max(peak, bits);
     if (bits == 0) zeros++;
-    else if (bin - low < window) atomicAdd(own + (bin - low), 1u);
+    else if (bin - low < span) atomicAdd(shared_counts + (bin - low), 1u);
     else atomicAdd(table + bin, 1ull);
   }
 
-  // Reads 16 bytes at a time, and one by one the values before and after the aligned part.
-  __device__ void add_span(const Element* x, long long size) {
+  // Counts consecutive values with all threads of the block. The aligned part is read 16 bytes at
+  // a time, and the few values before and after that part are read one by one.
+  __device__ void add_values(const Element* x, long long size) {
     long long head = min(size, (long long)((0 - (unsigned long long)x) % 16 / sizeof(Element)));
     long long vectors = (size - head) / PER_VECTOR, tail = head + vectors * PER_VECTOR;
     if (threadIdx.x < head) add(x[threadIdx.x]);
@@ -51,10 +56,11 @@ struct Counter {
   // Moves the block's counts to the table. Every thread of the block must call it.
   __device__ void flush() {
     __syncthreads();
-    for (unsigned i = threadIdx.x; i < window; i += blockDim.x) {
-      if (own[i]) atomicAdd(table + low + i, (Count)own[i]);
-      own[i] = 0;
+    for (unsigned i = threadIdx.x; i < span; i += blockDim.x) {
+      if (shared_counts[i]) atomicAdd(table + low + i, (Count)shared_counts[i]);
+      shared_counts[i] = 0;
     }
+    // Each warp combines its zeros and peaks, so that only its first thread needs atomics.
     for (int step = 16; step; step /= 2) {
       zeros += __shfl_down_sync(~0u, zeros, step);
       peak = max(peak, __shfl_down_sync(~0u, peak, step));
@@ -69,32 +75,33 @@ struct Counter {
 };
 
 // Row r of x counts for row `group[r]` of the table, or for none if that is out of range. With no
-// `group`, all count for row 0. Each block takes an equal span of x.
+// `group`, all count for row 0. Each block takes an equal part of x.
 extern "C" __global__ void __launch_bounds__(1024)
-count(const Element* x, const long long* group, Count* tables, long long rows, long long width,
-      long long groups, long long low, long long window) {
-  for (unsigned i = threadIdx.x; i < window; i += blockDim.x) own[i] = 0;
+count(const Element* x, const long long* group, Count* tables, long long rows,
+      long long in_features, long long layers, long long low, long long span) {
+  for (unsigned i = threadIdx.x; i < span; i += blockDim.x) shared_counts[i] = 0;
   __syncthreads();
-  Counter counter = {(unsigned)low, (unsigned)window, 0, 0, tables};
-  long long size = rows * width;
-  long long at = size * blockIdx.x / gridDim.x, end = size * (blockIdx.x + 1) / gridDim.x;
+  Counter counter = {(unsigned)low, (unsigned)span, 0, 0, tables};
+  long long size = rows * in_features;
+  long long start = size * blockIdx.x / gridDim.x, end = size * (blockIdx.x + 1) / gridDim.x;
   bool has_counts = false;
-  while (at < end) {
-    long long current = 0, stop = end;
-    if (group) {  // take the whole run of rows that share a table
-      long long row = at / width;
-      current = group[row];
-      while (++row * width < end && group[row] == current) {}
-      stop = min(end, row * width);
+  while (start < end) {
+    long long layer = 0, stop = end;
+    if (group) {
+      // Take all the consecutive rows that count for the same layer.
+      long long row = start / in_features;
+      layer = group[row];
+      while (++row * in_features < end && group[row] == layer) {}
+      stop = min(end, row * in_features);
     }
-    if (0 <= current && current < groups) {
-      Count* table = tables + current * (BINS + 2);
+    if (0 <= layer && layer < layers) {
+      Count* table = tables + layer * (BINS + 2);
       if (has_counts && table != counter.table) counter.flush();
       counter.table = table;
-      counter.add_span(x + at, stop - at);
+      counter.add_values(x + start, stop - start);
       has_counts = true;
     }
-    at = stop;
+    start = stop;
   }
   if (has_counts) counter.flush();
 }

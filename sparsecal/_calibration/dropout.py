@@ -22,21 +22,25 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from sparsecal._model.hook_points import device_of
 
+# A module may hold a random generator of one of these types. The repeat draws from a copy of it.
 _GENERATORS = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 
 
-def dropout_rates(module: nn.Module) -> list[str | None]:
-    """Name the attributes that hold this module's own dropout rates. None is a rate in its code."""
+def dropout_attributes(module: nn.Module) -> list[str | None]:
+    """Return the names of the attributes that hold this module's own dropout rates.
+
+    The result is `[None]` if the module's code has a fixed rate, and empty if it has no dropout.
+    """
     if isinstance(module, _DropoutNd):
         return ["p"]
     rates = [name for name, rate in vars(module).items() if "drop" in name and type(rate) is float]
-    # A method such as `F.dropout(x, 0.5, self.training)` reads no rate, and no dropout module.
-    has_fixed_rate = any(
-        not any(name in rates and "path" not in name for name in names)
-        and any("dropout" in name and not hasattr(module, name) for name in names)
-        for names in _names_in_training_code(type(module))  # type: ignore[arg-type]
-    )
-    return [None] if has_fixed_rate else list(rates)
+    # A method such as `F.dropout(x, 0.5, self.training)` names a dropout function, but reads no
+    # rate and calls no dropout module. A rate of stochastic depth ("drop_path") is not its rate.
+    for names in _names_in_training_code(type(module)):  # type: ignore[arg-type]
+        reads_rate = any(name in rates and "path" not in name for name in names)
+        if not reads_rate and any("dropout" in n and not hasattr(module, n) for n in names):
+            return [None]
+    return list(rates)
 
 
 @cache
@@ -44,8 +48,8 @@ def _names_in_training_code(module_class: type) -> list[tuple[str, ...]]:
     """List the names that each method uses, for the methods that read `self.training`."""
     members = (member for base in module_class.__mro__ for member in vars(base).values())
     methods = map(inspect.unwrap, filter(inspect.isfunction, members))
-    names = (method.__code__.co_names for method in methods if inspect.isfunction(method))
-    return [used for used in names if "training" in used]
+    codes = (method.__code__ for method in methods if inspect.isfunction(method))
+    return [code.co_names for code in codes if "training" in code.co_names]
 
 
 def repeat_in_eval_mode(module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -71,19 +75,23 @@ def _copy_of_argument(value: Any) -> Any:
 
 @contextmanager
 def _random_state_kept(device: torch.device) -> Iterator[None]:
-    of_python, of_numpy = random.getstate(), np.random.get_state()
+    """Restore the global random generators of Python, numpy and torch after this block."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     accelerator = None if device.type == "cpu" else device.type
     try:
         with torch.random.fork_rng([device] if accelerator else [], device_type=accelerator):
             yield
     finally:
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 @contextmanager
 def _in_eval_mode_with_state_kept(model: nn.Module) -> Iterator[None]:
-    """Undo whatever a forward call does to the modules' attributes, as MoCo does to its queue."""
+    """Put the model in eval mode for this block, and then undo all changes to its attributes.
+
+    A forward call may change a module's state. MoCo's, for example, adds to a queue.
+    """
     originals, writes = {module: dict(vars(module)) for module in model.modules()}, _WriteLog()
     try:
         for module, attributes in originals.items():
@@ -118,8 +126,10 @@ class _WriteLog(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._watched: list[tuple[Tensor, Tensor]] = []  # each tensor, and an alias of its data
+        # This holds each watched tensor, with an alias of the data that it had at first.
+        self._watched: list[tuple[Tensor, Tensor]] = []
         self._storages: set[int] = set()
+        # This holds each tensor that was written into, with a copy of its values before the write.
         self._overwritten: list[tuple[Tensor, Tensor]] = []
 
     def watch(self, tensor: Tensor) -> None:
@@ -134,9 +144,10 @@ class _WriteLog(TorchDispatchMode):
                 for tensor in tree_leaves(value):
                     if tensor is not None and tensor.untyped_storage()._cdata in self._storages:
                         self._overwritten.append((tensor, tensor.clone()))
-        return op(*args, **kwargs or {})
+        return op(*args, **(kwargs or {}))
 
     def undo(self) -> None:
+        """Give every watched tensor its first memory and values back."""
         for tensor, old_values in reversed(self._overwritten):
             tensor.data.copy_(old_values)
         for tensor, data in self._watched:

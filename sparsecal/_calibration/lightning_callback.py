@@ -1,4 +1,4 @@
-"""Calibration inside Lightning's Trainer."""
+"""Defines the callback that calibrates a model inside Lightning's Trainer."""
 
 from importlib import import_module
 from importlib.util import find_spec
@@ -11,10 +11,11 @@ from sparsecal._errors import warn
 from sparsecal._utils import require
 from sparsecal.hf import states_in_old_lightning_checkpoint
 
-# Lightning comes under two names, and each one's Trainer takes only its own kind of callback.
+# Lightning is distributed under two names, and the Trainer of each accepts only subclasses of its
+# own Callback. So the class below inherits from each one that is installed.
 _PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
 _INSTALLED = [import_module(module) for name, module in _PACKAGES.items() if find_spec(name)]
-_BASES: Any = [each.Callback for each in _INSTALLED or [require("lightning", "lightning")]]
+_BASES: Any = [module.Callback for module in _INSTALLED or [require("lightning", "lightning")]]
 
 
 class LightningCallback(Callback, *_BASES):  # type: ignore[misc]
@@ -24,7 +25,7 @@ class LightningCallback(Callback, *_BASES):  # type: ignore[misc]
 
     Args:
         sparsity, output, overwrite, include, exclude, recent, channels: As for `Calibrator`.
-        per_layer: Log each layer's figures too, as `Calibrator.metrics` gives them.
+        per_layer: Log each layer's metrics too, as `Calibrator.metrics` gives them.
 
     Example:
         >>> import lightning
@@ -43,16 +44,17 @@ class LightningCallback(Callback, *_BASES):  # type: ignore[misc]
         0.5
     """
 
-    _loaded: list[State] | None = None  # each rank's state, from the last checkpoint loaded
+    # This holds each rank's state, from loading a checkpoint until training starts.
+    _loaded: list[State] | None = None
 
     def setup(self, trainer: Any, *_: Any, **__: Any) -> None:
-        self._take_prefix(trainer.callbacks)
+        self._choose_prefix(trainer.callbacks)
 
-    # Lightning's `state_dict` would need a key that tells two callbacks apart before either knows
-    # its trainer. These two hooks have the trainer.
+    # A callback's usual `state_dict` is not used. It would need a key that tells two callbacks
+    # apart before either knows its trainer, whereas the next two methods are given the trainer.
 
     def on_save_checkpoint(self, trainer: Any, _: Any, checkpoint: dict[str, Any]) -> None:
-        """Every rank is asked for a checkpoint, and the first one's is saved."""
+        """Store the states of all ranks. Each rank gets this call, but only the first one saves."""
         if self._calibrator is not None:
             checkpoint[self._prefix] = distributed.gather(self._calibrator.state_dict())
         elif self._loaded:
@@ -66,10 +68,11 @@ class LightningCallback(Callback, *_BASES):  # type: ignore[misc]
         if trainer.global_step > 0:
             if self._loaded and rank < len(self._loaded):
                 saved = self._loaded[rank]
-            elif self._calibrator is not None and trainer.ckpt_path is None:  # `fit` once more
+            elif self._calibrator is not None and trainer.ckpt_path is None:
+                # `fit` has been called again on the same trainer, which continues the training.
                 saved = self._calibrator.state_dict()
             else:
-                warn("the checkpoint has no counts of this rank, so they start afresh")
+                warn("the checkpoint has no counts for this rank, so they start afresh")
         self._loaded = None
         self._begin(module, trainer.global_step, saved)
 
@@ -78,7 +81,7 @@ class LightningCallback(Callback, *_BASES):  # type: ignore[misc]
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
         self._started.end_step(trainer.global_step)
-        # Lightning's own monitors ask the same, and it has no public name.
+        # Lightning's own monitors read this property too. It has no public equivalent.
         if trainer._logger_connector.should_update_logs:
             module.log_dict(self._metrics(), batch_size=1)
 

@@ -1,4 +1,15 @@
-"""The observer: it adds each layer's input to a histogram, and gives snapshots of all of them."""
+"""The observer, which adds each layer's input to a histogram, and gives snapshots of them all.
+
+The work is split in three, so that the model never waits for an accelerator or for the files:
+
+1. `update` runs in a hook. It adds an input to the bin tables on that input's own device.
+2. `read_tables` queues a reading of all tables. An accelerator copies its tables asynchronously.
+3. `snapshot` waits for the queued readings, adds them to the totals, and returns a record for each
+   layer. It usually runs on the thread that writes the files.
+
+The tables are never emptied, so the histogram of a span of steps is the difference between two
+readings. `begin_step` takes a reading wherever totals.py needs such a span to begin or end.
+"""
 
 import os
 import threading
@@ -11,7 +22,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsecal._calibration.bin_tables import DeviceTables, Download, HostTables, Places
+from sparsecal._calibration.bin_tables import DeviceTables, Download, HostTables, LayerIndices
 from sparsecal._calibration.bins import LAYOUTS
 from sparsecal._calibration.count_device import choose_count, countable
 from sparsecal._calibration.totals import (
@@ -28,23 +39,33 @@ from sparsecal._model.tokens import RowInfo, in_backward, row_groups
 from sparsecal._run.histogram import Histogram
 from sparsecal._run.record import AUTO_RECENT, Recent, Record
 
-_BACKLOG = 3  # readings that may wait for a snapshot, before the model's thread takes them in
+# If more readings than this are queued, the model's thread adds them to the totals itself. That
+# bounds their memory when nobody takes snapshots.
+_MAX_QUEUED_READINGS = 3
 # Drift is measured on this many last steps, in two blocks. The tables are read at the end of each
-# block, which on a GPU copies all of them, so there the blocks are longer.
-_LATEST_ON_CPU, _LATEST_ON_DEVICE = 16, 64
-_RECENT_BLOCKS = 8  # So a window of N steps holds over seven eighths of them, and no older one.
+# block. On a GPU a reading copies every table, so there the blocks are longer.
+_DRIFT_STEPS_ON_CPU, _DRIFT_STEPS_ON_DEVICE = 16, 64
+# With eight blocks, a window of N steps holds over seven eighths of them, and no older step.
+_RECENT_BLOCKS = 8
 
 
 class Slot(NamedTuple):
-    """Where an observer keeps one site's statistics. A statistic that is not kept has no places."""
+    """Where an observer keeps the statistics of one hook point.
 
-    histograms: Places
-    channels: Places
+    Attributes:
+        histogram_layers: The indices of the hook point's layers, with -1 for a layer that gets no
+            histogram. It is empty if none of them gets one.
+        channel_layers: The same, for the statistics of the input channels.
+        in_features: The size of the last axis of the hook point's input.
+    """
+
+    histogram_layers: LayerIndices
+    channel_layers: LayerIndices
     in_features: int
 
 
-class Counter(LayerHook):
-    """Hands one site's inputs to an observer, in the forward calls that sparsecal makes itself."""
+class ObserverHook(LayerHook):
+    """Sends the inputs of one hook point to an observer, in forward calls that sparsecal makes."""
 
     def __init__(self, slot: Slot, observer: "HistogramObserver") -> None:
         self._slot, self._observer = slot, observer
@@ -56,24 +77,46 @@ class Counter(LayerHook):
 
 
 class Snapshot(NamedTuple):
+    """An observer's statistics at one moment.
+
+    Attributes:
+        records: A record for each layer, which holds its histogram.
+        steps: The number of steps so far.
+        recent: The records cover about this many last steps, or all steps if this is None.
+        drift_span: The histograms of all steps before the drift window, and those of all steps so
+            far. The difference between the two is the last few steps.
+    """
+
     records: list[Record]
     steps: int
-    recent: int | None  # The records cover about this many last steps. None is all of them.
-    around_latest: tuple[Histograms, Histograms]  # before the last few steps, and after them
+    recent: int | None
+    drift_span: tuple[Histograms, Histograms]
 
 
-class Blocks(NamedTuple):
-    """The records of about the last `steps` steps, by the number of their block."""
+class RecentBlocks(NamedTuple):
+    """The `recent` window in the form that a training checkpoint stores.
+
+    Attributes:
+        steps: The length of the window.
+        records: The records of each block's own steps, by the number of the block.
+    """
 
     steps: int
     records: Mapping[int, Sequence[Record]]
 
 
 class _Reading(NamedTuple):
-    """The tables at one moment. An accelerator's may still be on their way to the host."""
+    """The tables of all devices at one moment.
 
-    step: int  # one of the steps since the last reading, which all lie in the same period
-    whole_steps: int | None  # the number of steps so far, if it was taken between two batches
+    Attributes:
+        step: Any one of the steps since the previous reading. They all fall in the same half of the
+            data, and in the same block of each window.
+        whole_steps: The number of steps so far, or None if the reading may hold a part of a batch.
+        by_device: The statistics of each device. An accelerator's may not have reached the host.
+    """
+
+    step: int
+    whole_steps: int | None
     by_device: dict[Hashable, Statistics | Download]
 
     def has_arrived(self) -> bool:
@@ -81,17 +124,19 @@ class _Reading(NamedTuple):
         return all(download.has_arrived() for download in downloads)
 
     def wait(self) -> dict[Hashable, Statistics]:
+        """Return the statistics of each device, once all have reached the host."""
         parts = self.by_device.items()
         return {key: part.wait() if isinstance(part, Download) else part for key, part in parts}
 
 
 class HistogramObserver:
-    """Counts the inputs of a model's layers.
+    """Keeps a histogram of the input magnitudes of each of a model's layers.
 
-    `update` adds to tables on the input's own device, and `read_tables` queues a copy of those.
-    Neither waits for an accelerator. `snapshot` takes in the queue, and does any waiting.
+    An observer holds no reference to the model, so it can outlive the model.
 
-    An observer holds no reference to the model, so it can outlive it.
+    Attributes:
+        steps: The number of steps that have ended.
+        changed: Whether there is anything new to write. The stream clears this at each update.
     """
 
     def __init__(
@@ -101,104 +146,117 @@ class HistogramObserver:
         count_as: torch.dtype | None = None,
         channels: Collection[str] = (),
     ) -> None:
-        """Prepare to count every layer of the sites but the `skipped` ones.
+        """Prepare to count the inputs of all layers but the skipped ones.
 
         Args:
-            skipped: The reason for each layer that gets no histogram, by its name.
-            count_as: A dtype to cast each input to.
+            hook_points: The hook points of the model. Their layers are indexed in this order.
+            skipped: The reason for each layer that gets no histogram, by the layer's name.
+            count_as: A dtype to cast each input to before it is counted.
             channels: The names of the layers whose input channels get statistics.
         """
         self.steps, self.changed = 0, False
-        self._count_as, self._step = count_as, 0  # `_step` is the one that is being counted
-        self._blank = [  # a record for each layer, with no counts
-            Record(
-                layer,
-                skipped=skipped.get(layer.name),
-                unsupported_reason=hook_point.unsupported_reason,
-            )
-            for hook_point in hook_points
-            for layer in hook_point.layers
+        self._count_as, self._current_step = count_as, 0
+        self._empty_records = [
+            Record(layer, skipped=skipped.get(layer.name), unsupported_reason=p.unsupported_reason)
+            for p in hook_points
+            for layer in p.layers
         ]
-        places = {record.layer.name: place for place, record in enumerate(self._blank)}
-        self._histogram_places = {name: places[name] for name in places if name not in skipped}
-        self._channel_places = {name: places[name] for name in channels}
-        on_cpu = all(hook_point.device.type == "cpu" for hook_point in self.slots(hook_points))
-        self._latest_steps = _LATEST_ON_CPU if on_cpu else _LATEST_ON_DEVICE
-        self._host = HostTables(len(self._blank))
+        indices = {record.layer.name: index for index, record in enumerate(self._empty_records)}
+        self._histogram_indices = {name: indices[name] for name in indices if name not in skipped}
+        self._channel_indices = {name: indices[name] for name in channels}
+        on_cpu = all(point.device.type == "cpu" for point in self.slots(hook_points))
+        self._drift_steps = _DRIFT_STEPS_ON_CPU if on_cpu else _DRIFT_STEPS_ON_DEVICE
+
+        # `_tables_lock` guards the tables and the queue. Hooks wait for this lock, so nobody waits
+        # for a device while holding it.
+        self._tables_lock = threading.Lock()
+        self._host = HostTables(len(self._empty_records))
         self._devices: dict[torch.device, DeviceTables] = {}
         self._saw_padding: set[int] = set()
         self._queue: list[_Reading] = []
-        self._nothing = self._statistics_of(())
-        # `_whole` is as of the last reading between two batches, which is what can be resumed.
-        self._totals = self._whole = Totals(0, {}, self._nothing, self._nothing.histograms)
-        self._interval = self._nothing  # the histograms at its start, and its own max values
+
+        # `_totals_lock` guards the totals and the interval. `_resumable` holds the totals as of
+        # the last reading between two batches, from which a run can be resumed.
+        self._totals_lock = threading.Lock()
+        self._empty = empty = self._statistics_of(())
+        self._totals = self._resumable = Totals(0, {}, empty, empty.histograms)
+        # The interval is the span of steps since the last call of `take_interval`.
+        self._interval_start, self._interval_maxima = empty.histograms, empty.extras.maxima
         self._uses_recent = False
-        # Hooks take only the first lock, and no one waits for a device while holding it.
-        self._tables_lock, self._totals_lock = threading.Lock(), threading.Lock()
         self._pid = os.getpid()
 
     def slots(self, hook_points: Sequence[HookPoint]) -> dict[HookPoint, Slot]:
-        """Return the slot of each site that has something to count."""
+        """Return the slot of each hook point that has something to count."""
 
-        def places_of(hook_point: HookPoint, known: Mapping[str, int]) -> Places:
-            places = tuple(known.get(layer.name, -1) for layer in hook_point.layers)
-            return places if max(places) >= 0 else ()
+        def indices_of(point: HookPoint, index_by_name: Mapping[str, int]) -> LayerIndices:
+            indices = tuple(index_by_name.get(layer.name, -1) for layer in point.layers)
+            return indices if max(indices) >= 0 else ()
 
         slots = {}
-        for hook_point in hook_points:
-            histograms = places_of(hook_point, self._histogram_places)
-            channels = places_of(hook_point, self._channel_places)
-            if (histograms or channels) and not hook_point.unsupported_reason:
-                slots[hook_point] = Slot(histograms, channels, hook_point.layers[0].in_features)
+        for point in hook_points:
+            histogram_layers = indices_of(point, self._histogram_indices)
+            channel_layers = indices_of(point, self._channel_indices)
+            if (histogram_layers or channel_layers) and not point.unsupported_reason:
+                slots[point] = Slot(histogram_layers, channel_layers, point.layers[0].in_features)
         return slots
 
-    def counters(self, hook_points: Sequence[HookPoint]) -> dict[HookPoint, Counter]:
-        return {
-            hook_point: Counter(slot, self) for hook_point, slot in self.slots(hook_points).items()
-        }
+    def hooks(self, hook_points: Sequence[HookPoint]) -> dict[HookPoint, ObserverHook]:
+        """Make the hooks that send a model's inputs to this observer.
+
+        Args:
+            hook_points: The hook points that the observer was made for.
+
+        Returns:
+            A hook for each hook point that has something to count. The caller attaches them.
+        """
+        return {point: ObserverHook(slot, self) for point, slot in self.slots(hook_points).items()}
 
     def keep_windows(self, recent: Recent) -> None:
         """Keep the last few steps apart, to measure drift, and also the last `recent` steps.
 
-        Under "auto", the snapshots cover all steps until `use_recent` is called.
+        With `recent="auto"`, snapshots cover all steps until `use_recent` is called.
         """
         steps = AUTO_RECENT if recent == "auto" else recent
-        latest = RecentWindow(
-            min(self._latest_steps, steps or self._latest_steps), min(2, steps or 2)
-        )
-        window = RecentWindow(steps, min(steps, _RECENT_BLOCKS)) if steps else None
-        self._totals = self._whole = replace(self._totals, latest=latest, recent=window)
+        drift, window = RecentWindow(self._drift_steps, 2), None
+        if steps:
+            drift = RecentWindow(min(steps, self._drift_steps), min(steps, 2))
+            window = RecentWindow(steps, min(steps, _RECENT_BLOCKS))
+        self._totals = self._resumable = replace(self._totals, drift=drift, recent=window)
         self._uses_recent = isinstance(recent, int)
 
     @property
     def could_use_recent(self) -> bool:
+        """Whether a `recent` window is being kept, while the snapshots still cover all steps."""
         return not self._uses_recent and self._totals.recent is not None
 
     def use_recent(self) -> None:
-        """Let the snapshots cover only the last steps, if those have been kept apart."""
+        """Let the snapshots cover only the `recent` window, if one is being kept."""
         if self.could_use_recent:
             self._uses_recent = self.changed = True
 
     @property
     def keeps_channels(self) -> bool:
-        return bool(self._channel_places)
+        return bool(self._channel_indices)
 
     @property
     def on_cpu(self) -> bool:
-        """Whether the counts can be read without waiting for a device."""
+        """Whether the tables can be read without waiting for a device."""
         return not self._devices
 
     def in_own_process(self) -> bool:
+        """Return False in a forked child, such as a DataLoader's worker."""
         return os.getpid() == self._pid
 
-    def update(self, slot: Slot, x: Tensor, group: Tensor | None, unmatched: bool) -> None:
-        """Count the input of one site.
+    def update(self, slot: Slot, x: Tensor, group: Tensor | None, has_padding: bool) -> None:
+        """Add one input of a hook point to the tables of the input's device.
 
         Args:
+            slot: The hook point's slot.
             x: The input, [..., in_features].
-            group: For each row of x, the site's layer that it counts for, or -1 for none. With
-                None, all rows count for the first layer.
-            unmatched: Whether x has padding that `group` could not leave out.
+            group: [rows]. For each row of x, which of the hook point's layers it counts for, or -1
+                to leave it out as padding. With None, all rows count for the first layer. Only
+                fused experts have more than one layer.
+            has_padding: Whether x has padding that `group` could not leave out.
         """
         if x.numel() == 0 or x.is_meta:
             return
@@ -206,153 +264,184 @@ class HistogramObserver:
             x = countable(x)
         if self._count_as is not None:
             x = x.detach().to(self._count_as)
-        on_device = not x.is_cpu and choose_count(x.device, x.dtype) is not None
-        if not (x.is_cpu or on_device):
-            x, group = x.detach().cpu(), None if group is None else group.cpu()
+        device = None if x.is_cpu else x.device
+        if device is not None and choose_count(device, x.dtype) is None:
+            # This accelerator has no counting kernel, so the input has to be copied to the CPU.
+            x, group, device = x.detach().cpu(), None if group is None else group.cpu(), None
         with self._tables_lock:
-            tables = self._tables_on(x.device) if on_device else self._host
-            if slot.histograms:
-                tables.add(slot.histograms, x, group)
-            if slot.channels and x.shape[-1] == slot.in_features:  # or the layer will refuse x
-                tables.add_channels(slot.channels, x, group)
-            if unmatched:
-                self._saw_padding.update(slot.histograms)
+            tables = self._host if device is None else self._tables_on(device)
+            if slot.histogram_layers:
+                tables.add(slot.histogram_layers, x, group)
+            # An input of another size does not fit the table, and the layer is about to refuse it.
+            if slot.channel_layers and x.shape[-1] == slot.in_features:
+                tables.add_channels(slot.channel_layers, x, group)
+            if has_padding:
+                self._saw_padding.update(slot.histogram_layers)
         self.changed = True
 
     def _tables_on(self, device: torch.device) -> DeviceTables:
         if device not in self._devices:
-            self._devices[device] = DeviceTables(len(self._blank), device)
+            self._devices[device] = DeviceTables(len(self._empty_records), device)
         return self._devices[device]
 
     def end_step(self) -> None:
+        """End the current step, and begin the next."""
         self.steps += 1
         self.changed = True
         self.begin_step(self.steps)
 
     def begin_step(self, step: int) -> None:
-        """Read the tables first if this step belongs to the other half, or to a new block."""
-        if self._totals.period_of(step) != self._totals.period_of(self._step):
+        """Begin a step, and first read the tables if it opens a new block or the other data half.
+
+        Args:
+            step: The number of the step. With several ranks, one rank's numbers may have gaps.
+        """
+        if self._totals.period_of(step) != self._totals.period_of(self._current_step):
             self.read_tables()
-        self._step = step
+        self._current_step = step
 
     def read_tables(self, between_batches: bool = True) -> None:
-        """Queue the counts so far for the next snapshot, with no wait for a device."""
+        """Queue a reading of all tables for the next snapshot, without waiting for a device.
+
+        Args:
+            between_batches: Whether the tables are known to hold only whole batches.
+        """
         with self._tables_lock:
-            self._queue.append(reading := _Reading(self._step, None, {}))
+            self._queue.append(reading := _Reading(self._current_step, None, {}))
             self._host.read_into(reading.by_device)
             for tables in self._devices.values():
                 tables.read_into(reading.by_device)
-            if between_batches:  # It is marked last, since Ctrl-C may cut the reading short.
+            # The reading is marked as whole only at the end, since Ctrl-C may cut it short.
+            if between_batches:
                 self._queue[-1] = reading._replace(whole_steps=self.steps)
-        if len(self._queue) > _BACKLOG and not self._totals_lock.locked():
+        if len(self._queue) > _MAX_QUEUED_READINGS and not self._totals_lock.locked():
             with self._totals_lock:
-                self._take_in_queue(wait=False)
+                self._drain_queue(wait=False)
 
-    def _take_in_queue(self, wait: bool = True) -> None:
-        """Add the queued readings to the totals. The caller holds the totals' lock."""
+    def _drain_queue(self, wait: bool = True) -> None:
+        """Add the queued readings to the totals. The caller holds `_totals_lock`.
+
+        Without `wait`, this stops at the first reading that has not reached the host.
+        """
         with self._tables_lock:
             readings = list(self._queue)
         for reading in readings if wait else takewhile(_Reading.has_arrived, readings):
-            arrived = reading.wait()
-            for part in arrived.values():
-                extras = self._interval.extras + Extras(part.extras.maxima)
-                self._interval = self._interval._replace(extras=extras)
-            totals, whole = self._totals.advanced(reading.step, arrived), self._whole
+            by_device = reading.wait()
+            for _, extras in by_device.values():
+                self._interval_maxima = np.maximum(self._interval_maxima, extras.maxima)
+            totals, whole = self._totals.with_reading(reading.step, by_device), self._resumable
             if reading.whole_steps is not None:
                 totals = whole = replace(totals, steps=reading.whole_steps)
-            # No Ctrl-C can come between the parts of one assignment.
-            self._totals, self._whole, self._queue[:1] = totals, whole, ()
+            # Ctrl-C cannot come between the parts of one assignment, so the reading leaves the
+            # queue exactly when it joins the totals.
+            self._totals, self._resumable, self._queue[:1] = totals, whole, ()
 
     def snapshot(self, whole_batches: bool = True, with_halves: bool = True) -> Snapshot:
-        """Return the statistics as of the last `read_tables`.
+        """Return the statistics as of the last `read_tables`. This may wait for a device.
 
         Args:
             whole_batches: Go back to the last reading between two batches.
-            with_halves: Also work out each record's `half`, which only `gap` and stored runs need.
+            with_halves: Also compute each record's `half`, which only `gap` and stored runs need.
+
+        Returns:
+            The snapshot, with a record for every layer of the hook points, skipped ones included.
         """
         with self._totals_lock:
-            self._take_in_queue()
-            totals = self._whole if whole_batches else replace(self._totals, steps=self.steps)
-        window, halves = totals.recent if self._uses_recent else None, self._nothing.histograms
+            self._drain_queue()
+            totals = self._resumable if whole_batches else replace(self._totals, steps=self.steps)
+        window = totals.recent if self._uses_recent else None
+        halves = self._empty.histograms
         if with_halves:
             halves = totals.half_of_window(window) if window else totals.first_half()
         records = self._records(totals.in_window(window) if window else totals.all, halves)
-        now = totals.all.histograms
-        before = totals.latest.blocks[0].start if totals.latest and totals.latest.blocks else now
-        return Snapshot(records, totals.steps, window.steps if window else None, (before, now))
+        return Snapshot(records, totals.steps, window.steps if window else None, totals.drift_span)
 
     def whole_steps(self) -> int:
         """Return the number of steps as of the last reading between two batches."""
         with self._totals_lock:
-            self._take_in_queue()
-            return self._whole.steps
+            self._drain_queue()
+            return self._resumable.steps
 
     def take_interval(self) -> dict[str, Histogram]:
-        """Return the histogram of what the snapshots have gained since the last call, by layer."""
+        """Return what each layer's histogram has gained since the last call, for the history.
+
+        The keys are the names of the layers. A layer that has gained nothing is left out.
+        """
         with self._totals_lock:
-            now, (start, extras) = self._totals.all.histograms, self._interval
-            self._interval = Statistics(now, self._nothing.extras)
-        gained = zip(
-            self._blank, subtract_histograms(now, start), extras.maxima.tolist(), strict=True
-        )
-        return {blank.layer.name: seen.with_max(largest) for blank, seen, largest in gained if seen}
+            start, maxima = self._interval_start, self._interval_maxima.tolist()
+            end = self._totals.all.histograms
+            self._interval_start, self._interval_maxima = end, self._empty.extras.maxima
+        layers = zip(self._empty_records, subtract_histograms(end, start), maxima, strict=True)
+        return {record.layer.name: gain.with_max(peak) for record, gain, peak in layers if gain}
 
-    def blocks(self) -> Blocks | None:
-        """Return the last steps' records as of the last snapshot, if it keeps those apart."""
-        if (window := (totals := self._whole).recent) is None:
+    def recent_blocks(self) -> RecentBlocks | None:
+        """Return the `recent` window as of the last snapshot, or None if no window is kept."""
+        totals = self._resumable
+        if totals.recent is None:
             return None
-        blocks = window.by_block(totals.all.histograms).items()
-        records = {n: self._records(block, self._nothing.histograms) for n, block in blocks}
-        return Blocks(window.steps, records)
+        blocks = totals.recent.by_block(totals.all.histograms).items()
+        records = {n: self._records(block, self._empty.histograms) for n, block in blocks}
+        return RecentBlocks(totals.recent.steps, records)
 
-    def restore(self, records: Sequence[Record], steps: int, blocks: Blocks | None = None) -> None:
-        """Replace all counts with those of `records`, of which `blocks` are the last steps'."""
-        given, restored = self._in_own_order(records), self._statistics_of(records)
-        latest, recent = self._totals.latest, self._totals.recent
-        # Counts that come in no blocks that fit make one, which is older than any to come.
-        by_block = {-1: restored}
-        if recent and blocks and blocks.steps == recent.steps:
-            by_block = {n: self._statistics_of(block) for n, block in blocks.records.items()}
-        totals = Totals(
-            steps,
-            {"restored": restored.histograms},
-            restored,
-            [record.half for record in given],
-            latest=latest and latest._replace(blocks=()),
-            recent=recent and recent.restored(restored.histograms, by_block),
-        )
+    def restore(self, records: Sequence[Record], steps: int, blocks: RecentBlocks | None) -> None:
+        """Replace all statistics with saved ones.
+
+        Args:
+            records: The saved records. A layer that has none starts empty.
+            steps: The number of steps that had ended when the records were saved.
+            blocks: The saved `recent` window, if there was one.
+        """
+        records, restored = self._in_layer_order(records), self._statistics_of(records)
+        drift, recent = self._totals.drift, self._totals.recent
+        if drift is not None:
+            drift = drift._replace(blocks=())
+        if recent is not None:
+            # Without a saved window of the same length, all the saved counts make one block, which
+            # is older than any block to come.
+            by_block = {-1: restored}
+            if blocks and blocks.steps == recent.steps:
+                by_block = {n: self._statistics_of(block) for n, block in blocks.records.items()}
+            recent = recent.restored(restored.histograms, by_block)
+        by_source: dict[Hashable, Histograms] = {"restored": restored.histograms}
+        halves = [record.half for record in records]
+        totals = Totals(steps, by_source, restored, halves, drift=drift, recent=recent)
         with self._totals_lock, self._tables_lock:
-            host = HostTables(len(self._blank))
-            interval = Statistics(restored.histograms, self._nothing.extras)
+            host, no_maxima = HostTables(len(records)), self._empty.extras.maxima
             for tables in self._devices.values():
                 tables.clear()
-            self._host, self._queue, self._interval = host, [], interval
-            self._totals = self._whole = totals
-            self._saw_padding = {place for place, record in enumerate(given) if record.saw_padding}
-            self.steps, self._step, self.changed = steps, steps, True
+            self._host, self._queue = host, []
+            self._interval_start, self._interval_maxima = restored.histograms, no_maxima
+            self._totals = self._resumable = totals
+            self._saw_padding = {i for i, record in enumerate(records) if record.saw_padding}
+            self.steps, self._current_step, self.changed = steps, steps, True
 
-    def _in_own_order(self, records: Sequence[Record]) -> list[Record]:
-        """Match records to the layers. Counts of inputs hold whatever a layer's outputs are."""
+    def _in_layer_order(self, records: Sequence[Record]) -> list[Record]:
+        """Return the record of each of this observer's layers, or an empty one if it has none.
+
+        `out_features` need not match, since the statistics describe only a layer's inputs.
+        """
         by_input = {(record.layer.name, record.layer.in_features): record for record in records}
-        return [by_input.get((b.layer.name, b.layer.in_features), b) for b in self._blank]
+        return [by_input.get((r.layer.name, r.layer.in_features), r) for r in self._empty_records]
 
     def _statistics_of(self, records: Sequence[Record]) -> Statistics:
-        records = self._in_own_order(records)
-        wanted = self._channel_places.values()
-        channels = {place: kept for place in wanted if (kept := records[place].channels)}
+        """Convert records to the form that the totals hold."""
+        records = self._in_layer_order(records)
+        indices = self._channel_indices.values()
+        channels = {index: saved for index in indices if (saved := records[index].channels)}
         maxima = np.array([record.seen.max for record in records])
         return Statistics([record.seen for record in records], Extras(maxima, channels))
 
     def _records(self, statistics: Statistics, halves: Histograms) -> list[Record]:
-        records, (histograms, extras) = list(self._blank), statistics
-        for place, largest in enumerate(extras.maxima.tolist()):
-            if histograms[place] or place in extras.channels:
-                records[place] = Record(
-                    self._blank[place].layer,
-                    seen=histograms[place].with_max(largest),
-                    half=halves[place].with_max(largest),
-                    skipped=self._blank[place].skipped,
-                    saw_padding=place in self._saw_padding,
-                    channels=extras.channels.get(place),
+        """Convert statistics to a record for each layer."""
+        records, (histograms, extras) = list(self._empty_records), statistics
+        for index, peak in enumerate(extras.maxima.tolist()):
+            if histograms[index] or index in extras.channels:
+                records[index] = Record(
+                    records[index].layer,
+                    seen=histograms[index].with_max(peak),
+                    half=halves[index].with_max(peak),
+                    skipped=records[index].skipped,
+                    saw_padding=index in self._saw_padding,
+                    channels=extras.channels.get(index),
                 )
         return records

@@ -10,13 +10,17 @@ from torch import Tensor
 
 from sparsecal._model.modes import in_func_transform
 
-# A compiled graph cannot hold a Python object, so it finds its callback by number.
+# A compiled graph cannot hold a Python object, so it finds its callback by number. The references
+# are weak, since a callback leads to its model.
 _CALLBACKS: WeakValueDictionary[int, Any] = WeakValueDictionary()
 _NUMBERS = count()
 
 
 class TraceTimeCallback:
-    """Wraps a function that `torch.compile` is to call as it traces, and leave out of its graph."""
+    """Wraps a function that `torch.compile` calls while it traces, and leaves out of its graph.
+
+    Without the compiler, the function is simply called.
+    """
 
     def __init__(self, function: Callable[[], None]) -> None:
         self.function, self._number = function, next(_NUMBERS)
@@ -44,6 +48,7 @@ class TensorCallback:
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = function
         _CALLBACKS[number := next(_NUMBERS)] = self
+        # The handle must be a plain tensor, whichever mode or transform is active at this moment.
         with torch.inference_mode(False), torch._C._DisableFuncTorch():
             self._handle = torch.tensor([number], device="cpu")
 
@@ -61,12 +66,16 @@ class TensorCallback:
     "sparsecal::call_back", mutates_args=("handle",), tags=(torch.Tag.cudagraph_unsafe,)
 )
 def _call_back(handle: Tensor, x: Tensor | None, group: Tensor | None, flags: list[bool]) -> None:
+    """Call the callback whose number is in `handle`, unless that callback has been freed."""
     if (callback := _CALLBACKS.get(int(handle))) is not None:
         callback.function(x, group, *flags)
 
 
 class _Unwrap(torch.autograd.Function):
-    """`torch.func` takes its wrappers off the tensors before it calls a function's `forward`."""
+    """Calls a function on the plain tensors inside the wrappers of `torch.func`.
+
+    This works because `torch.func` takes its wrappers off before it calls a custom `forward`.
+    """
 
     @staticmethod
     def forward(x: Any, group: Any, function: Callable[..., None], flags: Any) -> None:
@@ -78,6 +87,8 @@ class _Unwrap(torch.autograd.Function):
 
     @staticmethod
     def vmap(info: Any, axes: Any, x: Any, group: Any, *others: Any) -> tuple[None, None]:
+        """Call the function once for the whole batch, whose axis is moved to the front."""
+
         def batch_first(tensor: Tensor, axis: int | None) -> Tensor:
             if axis is None:
                 return tensor.expand(info.batch_size, *tensor.shape)

@@ -1,9 +1,9 @@
-"""Calibration inside transformers' Trainer."""
+"""Defines the callback that calibrates a model inside transformers' Trainer."""
 
 from pathlib import Path
 from typing import Any
 
-from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 
 from sparsecal._calibration.callback import Callback
 from sparsecal._calibration.state import as_state
@@ -20,9 +20,9 @@ class CalibrationCallback(Callback, TrainerCallback):
     The counts go into each checkpoint, and come back when training resumes from one.
 
     Args:
-        trainer: The trainer, since a callback has no other way to reach its loggers.
+        trainer: The trainer, which is needed because a callback has no other way to its loggers.
         sparsity, output, overwrite, include, exclude, recent, channels: As for `Calibrator`.
-        per_layer: Log each layer's figures too, as `Calibrator.metrics` gives them.
+        per_layer: Log each layer's metrics too, as `Calibrator.metrics` gives them.
 
     Example:
         >>> from transformers import Trainer, TrainingArguments
@@ -65,9 +65,9 @@ class CalibrationCallback(Callback, TrainerCallback):
         self._trainer = trainer
 
     def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+        self, args: TrainingArguments, state: TrainerState, *_: Any, **kwargs: Any
     ) -> None:
-        self._take_prefix(self._trainer.callback_handler.callbacks)
+        self._choose_prefix(self._trainer.callback_handler.callbacks)
         path, saved = self._state_file(args, state), None
         if state.global_step > 0 and path.exists():
             saved = as_state(path.read_bytes(), args.process_index)
@@ -79,21 +79,20 @@ class CalibrationCallback(Callback, TrainerCallback):
         self._started.begin_step()
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self._started.pause()  # Other callbacks hear of the step's end before this one does.
+        # Other callbacks hear of the step's end before this one does, and may call the model then.
+        self._started.pause()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self._started.end_step(self._trainer.state.global_step)
 
-    def on_log(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
-        is_of_training = "loss" in kwargs["logs"] and self._calibrator is not None
-        if is_of_training and (metrics := self._metrics()):
+    def on_log(self, *_: Any, **kwargs: Any) -> None:
+        # Only the logs of a training step have a "loss". An evaluation's have none, and neither do
+        # the metrics that are logged here, which come back to this method.
+        is_training_log = "loss" in kwargs["logs"] and self._calibrator is not None
+        if is_training_log and (metrics := self._metrics()):
             self._trainer.log(metrics)
 
-    def on_save(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_save(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         path = self._state_file(args, state)
         (data,) = self._started.state_dict().values()
         try:
@@ -105,5 +104,6 @@ class CalibrationCallback(Callback, TrainerCallback):
         self._end()
 
     def _state_file(self, args: TrainingArguments, state: TrainerState) -> Path:
+        """Return the path of this rank's state in the checkpoint of the current step."""
         checkpoint = Path(str(args.output_dir), f"{CHECKPOINT_PREFIX}-{state.global_step}")
         return checkpoint / f"{self._prefix}_state_{args.process_index}.safetensors"

@@ -23,90 +23,100 @@ if TYPE_CHECKING:
 
     from sparsecal._script.script_calibrator import ScriptCalibrator
 
-MOST_MODELS = 256  # in one process. A script that builds a new layer at each step would have no end
+# A process calibrates at most this many models. Otherwise a script that builds a new layer at each
+# step would get runs without end.
+MAX_MODELS = 256
 
 
 class ModelFinder:
-    """Stands in `nn.Module._call_impl`, which torch looks up at the start of every module's call.
+    """Replaces `nn.Module._call_impl`, which torch looks up at the start of every module's call.
 
-    As a descriptor, it has returned before the call runs. So it is in no traceback, and the hooks
-    that it adds see that very call. A global forward hook would have neither property.
+    The finder is a descriptor, so its work is done during that lookup, before the call runs. It is
+    therefore in no traceback, and the hooks that it adds see that very call. A global forward hook
+    would have neither property.
     """
 
-    def __init__(self, job: ScriptLaunch) -> None:
-        self._job, self._lock = job, threading.RLock()
+    def __init__(self, launch: ScriptLaunch) -> None:
+        self._launch, self._lock = launch, threading.RLock()
         self._seen: WeakSet[nn.Module] = WeakSet()
         self._calibrators: list[ScriptCalibrator] = []
         self._module_class = sys.modules["torch.nn.modules.module"].Module
         self._call_impl = self._module_class._call_impl
         self._module_class._call_impl = self
         # `torch.compile` must not take `__get__` for a function of the script's, and compile it.
-        frames = sys.modules["torch._C"]._dynamo.eval_frame
-        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-        frames.set_code_exec_strategy(ModelFinder.__get__.__code__, skip)
+        dynamo = sys.modules["torch._C"]._dynamo.eval_frame
+        skip = dynamo._FrameExecStrategy(dynamo._FrameAction.SKIP, dynamo._FrameAction.SKIP)
+        dynamo.set_code_exec_strategy(ModelFinder.__get__.__code__, skip)
 
-    def __get__(self, module: "nn.Module | None", owner: Any = None) -> Any:
+    def __get__(self, module: Any, owner: Any = None) -> Any:
+        """Inspect a module that has not been seen before, and return its real `_call_impl`."""
         # `torch.compile` first looks `_call_impl` up in plain Python, and then traces the lookup.
+        # Only the first of these may do any work.
+        torch = sys.modules["torch"]
+        is_traced = "torch._dynamo" in sys.modules and torch.compiler.is_dynamo_compiling()
         # torch cannot list the layers of a module that has no hash, such as a dataclass.
-        is_traced = (
-            "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()
-        )
-        if (
-            not is_traced
-            and isinstance(module, Hashable)
-            and module is not None
-            and module not in self._seen
-        ):
+        can_inspect = not is_traced and module is not None and isinstance(module, Hashable)
+        if can_inspect and module not in self._seen:
             with self._lock:
-                self._meet(module)
+                self._inspect(module)
         return self._call_impl.__get__(module, owner)
 
     def close(self) -> None:
+        """Give torch its `_call_impl` back, and close every Calibrator."""
         self._module_class._call_impl = self._call_impl
         for calibrator in self._calibrators:
             calibrator.finish()
 
-    def _meet(self, module: "nn.Module") -> None:
+    def _inspect(self, module: "nn.Module") -> None:
+        """Find the model that a called module belongs to, and calibrate that model if it is new."""
         import torch
 
         from sparsecal._model.modes import is_being_traced, own_caller
 
-        # Such a call would not be counted, so the model waits for its next one.
+        # Such a call would not be counted, so the module is inspected again at its next call.
         if is_being_traced() or own_caller() is not None or _has_lazy_weights(module):
             return
         callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-        if "torch.jit._recursive" in callers:  # It reads all of a module's attributes.
+        # TorchScript reads all attributes of a module, without calling that module.
+        if "torch.jit._recursive" in callers:
             return
         model = module
         try:
+            # A model that runs in a DataLoader's worker is not a model of the loop.
             if torch.utils.data.get_worker_info() is None and self._has_new_layers(module):
-                if _has_lazy_weights(model := _whole_model(module, self._module_class)):
+                model = _whole_model(module, self._module_class)
+                if _has_lazy_weights(model):
                     return
                 self._watch(model)
-        except (InputError, OSError) as error:  # The script goes on, whatever becomes of its run.
-            logging.getLogger("sparsecal").warning(
-                f"sparsecal: {type(model).__name__} is not calibrated: {error}"
-            )
+        except (InputError, OSError) as error:
+            # The script goes on, even if its model cannot be calibrated.
+            message = f"sparsecal: {type(model).__name__} is not calibrated: {error}"
+            logging.getLogger("sparsecal").warning(message)
         self._seen.update(model.modules())
 
     def _has_new_layers(self, module: "nn.Module") -> bool:
-        """Say no to a loss function, and to a slice of a known model, which scripts make anew."""
+        """Return whether the module has a linear layer that has not been seen.
+
+        A loss function has none, and neither has a slice of a known model. Scripts may make those
+        anew at each step, so the common case is answered without a search.
+        """
         from sparsecal._model.hook_points import find_hook_points
 
         if all(child in self._seen for child in module.children()) and not module._parameters:
             return False
-        return any(hook_point.module not in self._seen for hook_point in find_hook_points(module))
+        return any(point.module not in self._seen for point in find_hook_points(module))
 
     def _watch(self, model: "nn.Module") -> None:
+        """Give the model a Calibrator, unless it already has one."""
         from sparsecal._script.script_calibrator import ScriptCalibrator
 
-        if any(calibrator.follow_if_watching(model) for calibrator in self._calibrators):
+        if any(calibrator.sync_if_watching(model) for calibrator in self._calibrators):
             return
-        if len(self._calibrators) == MOST_MODELS:
-            raise InputError(f"a process gets at most {MOST_MODELS} runs")
+        if len(self._calibrators) == MAX_MODELS:
+            raise InputError(f"at most {MAX_MODELS} models are calibrated in one process")
         if not self._calibrators:
             _hide_hooks_from_torchscript()
-        self._calibrators.append(ScriptCalibrator(model, self._job))
+        self._calibrators.append(ScriptCalibrator(model, self._launch))
 
 
 def _hide_hooks_from_torchscript() -> None:
@@ -120,12 +130,12 @@ def _hide_hooks_from_torchscript() -> None:
     def without_hooks(model: "nn.Module", *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as restore:
             for module, name in product(model.modules(), ("_forward_pre_hooks", "_forward_hooks")):
-                hooks = vars(module).get(name, {})
-                restore.callback(vars(module).update, {name: hooks} if hooks else {})
-                if hooks:
-                    others = ((k, h) for k, h in hooks.items() if not isinstance(h, HookCallable))
+                if hooks := vars(module).get(name):
+                    restore.callback(vars(module).update, {name: hooks})
                     vars(module)[name] = OrderedDict(
-                        item for item in others if item[1] is not inert
+                        (key, hook)
+                        for key, hook in hooks.items()
+                        if not isinstance(hook, HookCallable) and hook is not inert
                     )
             return create_script_module(model, *args, **kwargs)
 
@@ -143,15 +153,17 @@ def _whole_model(part: "nn.Module", module_class: type) -> "nn.Module":
 
     A module has no link to its parent, so the parents are looked for among Python's objects.
     """
-    gc.collect()  # A model that was dropped could still look like a parent.
+    # Until it is collected, a model that the script has dropped would still look like a parent.
+    gc.collect()
     parents = defaultdict(list)
     for candidate in gc.get_objects():
         if issubclass(type(candidate), module_class) and candidate.__hash__ is not None:
             for child in vars(candidate).get("_modules", {}).values():
                 parents[id(child)].append(candidate)
-    ancestors, waiting = {}, [part]
-    while waiting:
-        if id(module := waiting.pop()) not in ancestors:
+    ancestors, to_visit = {}, [part]
+    while to_visit:
+        module = to_visit.pop()
+        if id(module) not in ancestors:
             ancestors[id(module)] = module
-            waiting += parents[id(module)]
+            to_visit += parents[id(module)]
     return max(ancestors.values(), key=lambda module: sum(1 for _ in module.modules()))

@@ -1,4 +1,8 @@
-"""Gives each layer its own sparsity, and keeps that only if it beats one sparsity for all."""
+"""Gives each layer its own sparsity, and keeps that only if it beats one sparsity for all.
+
+A run whose records have sensitivities computes the allocated thresholds itself. This module decides
+which batches the sensitivities are measured on, and compares the outcomes on the other batches.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +19,7 @@ from sparsecal._model.outputs import Loss, main_output, output_tensors
 from sparsecal._run.run import Run
 from sparsecal._tuning.correct import distances
 from sparsecal._tuning.gradient_check import GradientCheck
-from sparsecal._tuning.recount import behind_masks, default_masks, recount
+from sparsecal._tuning.recount import default_masks, recount, with_masks
 from sparsecal._tuning.sensitivity import (
     check_sensitivities,
     loss_of,
@@ -23,105 +27,127 @@ from sparsecal._tuning.sensitivity import (
     sink_tokens_of,
 )
 
-_HELD_OUT_EVERY, _MOST_HELD_OUT = 4, 8  # batches
-_NEARLY = 1.03
-_ROUNDS_BEHIND_MASKS, _SHARES = 2, 3  # each of these rounds takes a third of the batches
+# Every fourth batch is held out for the comparison, which leaves most for the sensitivities. The
+# held-out batches are kept in memory, so their number is limited.
+_HELD_OUT_EVERY, _MAX_HELD_OUT = 4, 8
+# The allocation that was measured with masks on wins even with this many times the error of the one
+# that was measured on the dense model. It gives the attention-sink tokens more weight, for which it
+# gets no credit in the comparison, because the comparison leaves those tokens dense.
+_MASKED_TOLERANCE = 1.03
+# The sensitivities are measured again with masks on in two rounds. To save time, each round takes
+# only one of three shards of the batches.
+_MASKED_ROUNDS, _SHARDS = 2, 3
 
 
-def allocate_or_not(job: CalibrationJob, dense: Run, loss: Loss | None, own_batches: int) -> Run:
-    """Of two allocations and the uniform run, the one that does best on held-out batches.
+def allocate_if_better(job: CalibrationJob, dense: Run, loss: Loss | None, num_batches: int) -> Run:
+    """Return whichever of two allocations and the uniform run does best on held-out batches.
 
-    One allocation is from the dense model's gradients, and the other goes on behind its masks. That
-    shows weak layers which the dense model hides, and most models gain by it. But a mask can empty
-    a token whose inputs are all small. A norm behind that layer, as OLMo has, then multiplies all
-    earlier gradients many times over, and the last layers seem not to matter.
+    The first allocation comes from the dense model's gradients. The second starts from the first,
+    and measures again with the masks on. That reveals fragile layers which the dense model hides,
+    and most models gain by it. But a mask can empty a token whose inputs are all small. A norm
+    after that layer, as OLMo has, then multiplies all earlier gradients many times over, and the
+    last layers seem not to matter. So both allocations are tried.
+
+    Args:
+        job: The model and its batches.
+        dense: The run of the first sweep, with the requested settings.
+        loss: The user's loss function, or None to use the model's own logits.
+        num_batches: How many batches this rank has.
     """
-    to_fit, to_check = _divided(job, own_batches)
+    to_fit, to_hold_out = _split_batches(job, num_batches)
     held_out: list[Batch] = []
 
-    def read(numbers: Sequence[int]) -> Iterator[tuple[int, Batch]]:
+    def read(wanted: Sequence[int], to_keep: Sequence[int] = ()) -> Iterator[tuple[int, Batch]]:
         for number, batch in job.numbered("taking gradients"):
-            if number in to_check and numbers is to_fit:
-                held_out.append(batch)  # kept, since a shuffled source would not give it again
-            if number in numbers:
+            # A held-out batch is kept, since a shuffled source would not give it again.
+            if number in to_keep:
+                held_out.append(batch)
+            if number in wanted:
                 yield number, batch
 
-    first = last = measure_sensitivities(job, dense, loss, read(to_fit), masks_on=False)
+    first = last = measure_sensitivities(job, dense, loss, read(to_fit, to_hold_out))
     check_sensitivities(first)
-    for turn in range(_ROUNDS_BEHIND_MASKS):
-        share = to_fit[turn::_SHARES] or to_fit[:1]
-        last = measure_sensitivities(job, last, loss, read(share), masks_on=True)
-    rivals = [last, first, replace(first, settings=replace(dense.settings, allocate="uniform"))]
-    errors = _errors(_past_the_opening(replace(job, batches=held_out)), rivals, loss)
-    of_last, of_first, of_uniform = errors
-    # The last one gives the opening more weight, which the check cannot credit it with.
-    is_last_good = of_last <= min(_NEARLY * of_first, of_uniform)
-    best, error = (last, of_last) if is_last_good else (first, of_first)
-    ratio = error / of_uniform if of_uniform else math.inf
-    chosen = best if error <= of_uniform else rivals[2]
+    for index in range(_MASKED_ROUNDS):
+        shard = to_fit[index::_SHARDS] or to_fit[:1]
+        last = measure_sensitivities(job, last, loss, read(shard), masks_on=True)
+    uniform = replace(first, settings=replace(dense.settings, allocate="uniform"))
+    comparison = _comparison_job(job, held_out)
+    last_error, first_error, uniform_error = _errors(comparison, [last, first, uniform], loss)
+    is_last_good = last_error <= min(_MASKED_TOLERANCE * first_error, uniform_error)
+    best, error = (last, last_error) if is_last_good else (first, first_error)
+    ratio = error / uniform_error if uniform_error else math.inf
+    chosen = best if error <= uniform_error else uniform
     return chosen.noting(error_over_uniform=ratio if math.isfinite(ratio) else None)
 
 
-def _past_the_opening(job: CalibrationJob) -> CalibrationJob:
-    """With the opening of each sequence dense, since its luck would drown any comparison."""
-    lengths = [length for batch in job.batches if (length := sequence_length(job.model, batch))]
-    return replace(job, dense_prefix=sink_tokens_of(min(chain(*job.gather(lengths)), default=0)))
+def _split_batches(job: CalibrationJob, num_batches: int) -> tuple[list[int], list[int]]:
+    """Return the numbers of all ranks' batches to fit on, and of those to hold out.
+
+    At least the last batch is held out. If there is only one batch, it serves for both.
+    """
+    local = [index * job.ranks + job.rank for index in range(num_batches)]
+    numbers = sorted(chain(*job.gather(local)))
+    held_out = numbers[_HELD_OUT_EVERY - 1 :: _HELD_OUT_EVERY][:_MAX_HELD_OUT] or numbers[-1:]
+    return [number for number in numbers if number not in held_out] or numbers, held_out
 
 
-def _divided(job: CalibrationJob, own_batches: int) -> tuple[list[int], list[int]]:
-    """The numbers of all ranks' batches: those to fit on, and every fourth, to check on."""
-    own = [index * job.ranks + job.rank for index in range(own_batches)]
-    every = sorted(number for numbers in job.gather(own) for number in numbers)
-    to_check = every[_HELD_OUT_EVERY - 1 :: _HELD_OUT_EVERY][:_MOST_HELD_OUT] or every[-1:]
-    return [number for number in every if number not in to_check] or every, to_check
+def _comparison_job(job: CalibrationJob, held_out: list[Batch]) -> CalibrationJob:
+    """Return a job on the held-out batches that leaves each sequence's first tokens unmasked.
+
+    Masking those changes the loss so erratically that it hides the difference between candidates.
+    """
+    lengths = [length for batch in held_out if (length := sequence_length(job.model, batch))]
+    shortest = min(chain(*job.gather(lengths)), default=0)
+    return replace(job, batches=held_out, dense_prefix=sink_tokens_of(shortest))
 
 
 def _errors(job: CalibrationJob, runs: list[Run], loss: Loss | None) -> list[float]:
-    """Of each run's masks. They are refined on these batches, so that their sparsities agree.
+    """Return the error that each run's masks cause on the job's batches.
 
-    The tokens' errors are added as their square roots. A few tokens would rule a plain sum, and
-    make it too noisy to choose by.
+    Each run is first refined on those batches, so that the runs have the same sparsity. The tokens'
+    squared errors are added as their square roots, and the sum is squared again. A few tokens would
+    dominate a plain sum, and make it too noisy to choose by.
     """
-    rivals = [default_masks(job, recount(job, run)) for run in runs]
+    candidates = [default_masks(job, recount(job, run)) for run in runs]
     errors = torch.zeros(len(runs), dtype=torch.float64)
     for batch in job.progress(job.batches, "checking against uniform"):
-        error_of = _by_kl(job, batch) if loss is None else _by_loss(job, batch, loss)
-        for index, masks in enumerate(rivals):
-            with behind_masks(job, masks, {}):
+        error_of = _kl_error(job, batch) if loss is None else _loss_error(job, batch, loss)
+        for index, masks in enumerate(candidates):
+            with with_masks(job, masks, {}):
                 errors[index] += error_of(forward(job.model, batch)).sum().item()
     return torch.stack(job.gather(errors)).sum(0).square().nan_to_num(math.inf, math.inf).tolist()
 
 
-def _by_kl(job: CalibrationJob, batch: Batch) -> Callable[[Any], Tensor]:
+def _kl_error(job: CalibrationJob, batch: Batch) -> Callable[[Any], Tensor]:
+    """Return a function from a masked output to the square root of each token's KL divergence."""
     dense = main_output(forward(job.model, batch))
     return lambda output: distances(job, batch, dense, main_output(output)).clamp(min=0).sqrt()
 
 
-def _by_loss(job: CalibrationJob, batch: Batch, loss: Loss) -> Callable[[Any], Tensor]:
-    """The change of the loss, example by example. Over a whole batch, changes cancel."""
-    anchor = torch.zeros((), requires_grad=True)
-    layer_hooks = {
-        hook_point: GradientCheck(anchor)
-        for hook_point in job.hook_points
-        if not hook_point.unsupported_reason
-    }
-    with job.hooked(layer_hooks), frozen(job.model):
-        value = loss_of(job, output := forward(job.model, batch), batch, loss, seed=0)
-        dense = {
-            at: y for at, y in enumerate(output_tensors(output)) if y.dim() and y.requires_grad
-        }
-        slopes = (
-            torch.autograd.grad(value, list(dense.values()), allow_unused=True) if dense else ()
-        )
-    used = [
-        (at, dense[at].detach(), s) for at, s in zip(dense, slopes, strict=True) if s is not None
-    ]
+def _loss_error(job: CalibrationJob, batch: Batch, loss: Loss) -> Callable[[Any], Tensor]:
+    """Return a function from a masked output to the absolute change of the loss in each row.
 
-    def error_of(sparse: Any) -> Tensor:
-        if not used:  # only the user's own loss can read this output
-            return (loss(sparse, to_device(job.model, batch)) - value.detach()).abs()
-        got = output_tensors(sparse)
-        changes = (torch.linalg.vecdot((got[at] - y).float(), s.float()) for at, y, s in used)
+    Over a whole batch, the changes would cancel. So each row's change is estimated to first order,
+    as the dot product of the change of its output with the gradient of the loss at that output.
+    """
+    anchor = torch.zeros((), requires_grad=True)
+    hooks = {p: GradientCheck(anchor) for p in job.hook_points if not p.unsupported_reason}
+    with job.hooked(hooks), frozen(job.model):
+        output = forward(job.model, batch)
+        dense_loss = loss_of(job, output, batch, loss, seed=0)
+        dense = {i: y for i, y in enumerate(output_tensors(output)) if y.dim() and y.requires_grad}
+        tensors = list(dense.values())
+        gradients = torch.autograd.grad(dense_loss, tensors, allow_unused=True) if dense else ()
+    # This holds the index, dense value and gradient of each output tensor that the loss uses.
+    pairs = zip(dense, gradients, strict=True)
+    used = [(i, dense[i].detach(), gradient) for i, gradient in pairs if gradient is not None]
+
+    def error_of(masked_output: Any) -> Tensor:
+        if not used:
+            # Only the user's own loss can read this kind of output.
+            return (loss(masked_output, to_device(job.model, batch)) - dense_loss.detach()).abs()
+        masked = output_tensors(masked_output)
+        changes = (torch.linalg.vecdot((masked[i] - y).float(), g.float()) for i, y, g in used)
         return torch.cat([change.abs().flatten() for change in changes])
 
     return error_of

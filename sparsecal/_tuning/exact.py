@@ -1,4 +1,8 @@
-"""Makes thresholds equal to those of a sort, with one more sweep over the batches."""
+"""Makes thresholds equal to those of a sort, with one more sweep over the batches.
+
+A histogram tells only which bin holds a threshold. The extra sweep collects the exact values that
+fall in that bin, and those then replace the bin in the histogram.
+"""
 
 from dataclasses import replace
 
@@ -14,12 +18,17 @@ from sparsecal._model.layer_hook import LayerHook
 from sparsecal._model.tokens import RowInfo, row_groups
 from sparsecal._run.histogram import EMPTY, FP32_SHIFT, Histogram
 from sparsecal._run.run import Run
-from sparsecal._tuning.recount import behind_masks, default_masks
+from sparsecal._tuning.recount import default_masks, with_masks
 from sparsecal._utils import name_some
 
 
-class _BinReader(LayerHook):
-    """Collects the very values that fall in one bin of each layer."""
+class _BinCollector(LayerHook):
+    """Collects the exact magnitudes that fall in one fp32 bin of each of a hook point's layers.
+
+    Attributes:
+        bins: [layers]. The bin of each layer, or -1 to collect nothing.
+        values: For each layer, a histogram with a key for each distinct magnitude.
+    """
 
     def __init__(self, bins: list[int]) -> None:
         self.bins = torch.tensor(bins)
@@ -29,49 +38,49 @@ class _BinReader(LayerHook):
         bits, group = countable(x).float().view(torch.int32) & 0x7FFFFFFF, row_groups(rows)
         if group is None:
             group = bits.new_zeros(len(bits))
-        wanted = self.bins.to(bits)[group].masked_fill(group < 0, -1)
-        row, column = (bits >> FP32_SHIFT == wanted[:, None]).nonzero(as_tuple=True)
-        found, owner = bits[row, column].cpu().numpy(), group[row].cpu().numpy()
-        for index in np.unique(owner):
-            keys, counts = np.unique(found[owner == index], return_counts=True)
-            self.values[index] += Histogram(keys.view(np.uint32), counts)
+        wanted_bins = self.bins.to(bits)[group].masked_fill(group < 0, -1)
+        row, column = (bits >> FP32_SHIFT == wanted_bins[:, None]).nonzero(as_tuple=True)
+        magnitudes, layers = bits[row, column].cpu().numpy(), group[row].cpu().numpy()
+        for layer in np.unique(layers):
+            keys, counts = np.unique(magnitudes[layers == layer], return_counts=True)
+            self.values[layer] += Histogram(keys.view(np.uint32), counts)
         return x
 
 
-def make_exact(job: CalibrationJob, run: Run, masks: Run | None) -> Run:
-    """Repeat the pass that gave the run, to resolve the one bin that holds each threshold."""
-    assert run.settings.sparsity is not None
-    thresholds = run.thresholds
-    bins = {name: Histogram.bin_of(threshold) for name, threshold in thresholds.items()}
-    readers = {
-        hook_point: _BinReader([bins.get(layer.name, -1) for layer in hook_point.layers])
-        for hook_point in job.hook_points
-        if any(layer.name in bins for layer in hook_point.layers)
+def make_exact(job: CalibrationJob, run: Run, masked_by: Run | None) -> Run:
+    """Repeat the sweep that gave the run, and return the run with exact thresholds.
+
+    `masked_by` is the run whose masks were on during that sweep, or None if the model was dense.
+    """
+    bins = {name: Histogram.bin_of(threshold) for name, threshold in run.thresholds.items()}
+    collectors = {
+        point: _BinCollector([bins.get(layer.name, -1) for layer in point.layers])
+        for point in job.hook_points
+        if any(layer.name in bins for layer in point.layers)
     }
-    with (
-        job.hooked(readers)
-        if masks is None
-        else behind_masks(job, default_masks(job, masks), readers)
-    ):
+    masks = None if masked_by is None else default_masks(job, masked_by)
+    with job.hooked(collectors) if masks is None else with_masks(job, masks, collectors):
         for _, batch in job.numbered("making exact"):
             forward(job.model, batch)
-    own = {
+    collected = {
         layer.name: values
-        for hook_point, reader in readers.items()
-        for layer, values in zip(hook_point.layers, reader.values, strict=True)
+        for point, collector in collectors.items()
+        for layer, values in zip(point.layers, collector.values, strict=True)
     }
-    shares, records, changed = job.gather(own), [], []
+    by_rank, records, changed = job.gather(collected), [], []
     for record in run.records:
         if (name := record.layer.name) in bins:
-            values = sum((share[name] for share in shares), EMPTY)
+            values = sum((of_rank[name] for of_rank in by_rank), EMPTY)
             if values.count == record.seen.count_in(bins[name]):
                 record = replace(record, seen=record.seen.with_bin_replaced(bins[name], values))
+            # An expert that gets no token with the masks on has kept its dense histogram, so it is
+            # no error if nothing was collected there.
             elif values.count or masks is None:
                 changed.append(name)
         records.append(record)
     if changed:
         raise InputError(
-            f"exact needs the same inputs on every pass, but those of {name_some(changed)} "
+            f"exact needs the same inputs in every sweep, but those of {name_some(changed)} "
             "changed: turn off shuffling, augmentation and any randomness in the model"
         )
     return run.with_records(records)

@@ -7,12 +7,7 @@ from torch import Tensor
 
 from sparsecal._calibration.job import CalibrationJob
 from sparsecal._errors import InputError
-from sparsecal._model.batches import (
-    Batch,
-    evaluating,
-    forward,
-    frozen,
-)
+from sparsecal._model.batches import Batch, evaluating, forward, frozen
 from sparsecal._model.hook_points import HookPoint
 from sparsecal._model.layer_hook import LayerHook
 from sparsecal._model.outputs import Loss, main_output
@@ -23,68 +18,85 @@ from sparsecal._tuning.sensitivity import loss_of
 
 
 def check_method(job: CalibrationJob, settings: Settings, loss: Loss | None) -> None:
-    """Refuse a method that cannot work on this model, at the cost of one batch at most."""
-    hook_points = [
-        hook_point
-        for hook_point in job.hook_points
-        if not hook_point.unsupported_reason
-        and any(
-            each.masked_by_default and each.name not in job.skipped for each in hook_point.layers
-        )
+    """Refuse a method that cannot work on this model, before any sweep has been spent on it.
+
+    Args:
+        job: The model and its batches, of which at most one is used.
+        settings: The requested settings.
+        loss: The user's loss function for allocation, if there is one.
+
+    Raises:
+        InputError: If there is no layer to mask, or if the method needs gradients that the model
+            does not give. If one rank raises it, all do.
+    """
+    points = [
+        point
+        for point in job.hook_points
+        if not point.unsupported_reason
+        and any(layer.masked_by_default and layer.name not in job.skipped for layer in point.layers)
     ]
-    if settings.refine and not hook_points:
+    if settings.refine and not points:
         raise InputError(
             "there is no layer to mask, so nothing to refine: the output head, routers and "
-            "adapters stay dense, and every other layer is left out or cannot be seen"
+            "adapters stay dense, and every other layer is excluded or cannot be hooked"
         )
     if settings.allocate == "uniform" and not settings.correct:
         return
-    refusal = None
+    message = None
     try:
         with evaluating(job.model), torch.inference_mode(False), torch.no_grad():
             for batch in islice(job.batches, 1):
-                _try_gradients(job, hook_points, settings, loss, batch)
+                _try_gradients(job, points, settings, loss, batch)
     except InputError as error:
-        refusal = str(error)
-    if refusal := next(filter(None, job.gather(refusal)), None):  # the ranks stop together
-        raise InputError(refusal)
+        message = str(error)
+    # The ranks stop together, or the others would hang in their next collective.
+    if message := next(filter(None, job.gather(message)), None):
+        raise InputError(message)
 
 
 def _try_gradients(
     job: CalibrationJob,
-    hook_points: list[HookPoint],
+    points: list[HookPoint],
     settings: Settings,
     loss: Loss | None,
     batch: Batch,
 ) -> None:
-    # As in the run itself, a pass without gradients comes first: some layers repack in that one.
+    """Take the gradient that the method will take, and raise an InputError if that fails."""
+    # As in the real run, a call without gradients comes first. Some layers repack their weights in
+    # such a call.
     dense = forward(job.model, batch)
     anchor = torch.zeros((), requires_grad=True)
-    checks = {hook_point: GradientCheck(anchor) for hook_point in hook_points}
+    checks = {point: GradientCheck(anchor) for point in points}
     method = "correct" if settings.allocate == "uniform" else "allocate"
-    refusal = f"{method} needs gradients, which this model does not give ({{}}): use refine instead"
+    message = f"{method} needs gradients, which this model does not give ({{}}): use refine instead"
     with job.hooked(checks), frozen(job.model):
         output = forward(job.model, batch)
-        if blocked := [hook_point for hook_point, check in checks.items() if not check.passes]:
+        if blocked := [point for point, check in checks.items() if not check.has_gradient]:
             cause = f"{blocked[0].layers[0].name}, a {type(blocked[0].module).__name__}, stops them"
-            raise InputError(refusal.format(cause))
+            raise InputError(message.format(cause))
         if settings.correct:
-            value = distances(job, batch, main_output(dense), main_output(output)).mean()
+            objective = distances(job, batch, main_output(dense), main_output(output)).mean()
         if settings.allocate != "uniform":
-            value = loss_of(job, output, batch, loss, seed=0)
+            objective = loss_of(job, output, batch, loss, seed=0)
         try:
-            torch.autograd.grad(value, anchor)
+            torch.autograd.grad(objective, anchor)
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            raise InputError(refusal.format(str(error).partition("\n")[0])) from error
+            raise InputError(message.format(str(error).partition("\n")[0])) from error
 
 
 class GradientCheck(LayerHook):
-    """Notes whether a layer passes a gradient from its output on to its input."""
+    """Makes a layer's input require a gradient, and notes whether the layer's output then does.
+
+    Attributes:
+        anchor: A scalar zero that requires a gradient. The weights are frozen, so adding this to
+            an input is what makes autograd record a graph.
+        has_gradient: Whether every output so far has required a gradient.
+    """
 
     changes_output = True
-    passes = True
+    has_gradient = True
 
     def __init__(self, anchor: Tensor) -> None:
         self.anchor = anchor
@@ -94,5 +106,5 @@ class GradientCheck(LayerHook):
 
     def after(self, y: Tensor, rows: RowInfo) -> Tensor:
         if isinstance(y, Tensor) and y.is_floating_point() and torch.is_grad_enabled():
-            self.passes &= y.requires_grad
+            self.has_gradient &= y.requires_grad
         return y

@@ -9,13 +9,15 @@ import sys
 
 
 def _start() -> None:
-    here = os.path.dirname(__file__)  # noqa: PTH120 (the script may not want pathlib imported)
+    # This avoids pathlib, which plain Python would not have imported before the script.
+    here = os.path.dirname(__file__)  # noqa: PTH120
     sys.path[:] = [path for path in sys.path if path != here]
+    # With this folder off the path, an import of the same name finds the hidden module, if any.
     this_module = sys.modules.pop(__name__)
     if importlib.util.find_spec(__name__):
         importlib.import_module(__name__)
     sys.modules.setdefault(__name__, this_module)
-    # The script may start another Python, which has other packages.
+    # The script may start the Python of another environment, which may not have sparsecal.
     if os.environ.get("SPARSECAL_SCRIPT_PYTHON") == sys.prefix:
         importlib.import_module("sparsecal._script.session").begin()
 
