@@ -1,4 +1,4 @@
-"""Programs that test_exit.py runs: python child.py ENDING FOLDER."""
+"""The programs that test_exit.py runs, as `python child.py FUNCTION FOLDER`."""
 
 import multiprocessing
 import os
@@ -15,8 +15,9 @@ BATCHES = list(torch.randn(30, 2000, 16, generator=torch.Generator().manual_seed
 
 
 def start(folder, batches=3):
+    """Run a new model on the first batches, under a Calibrator that is neither kept nor closed."""
     model = mlp()
-    Calibrator(model, output=folder)  # neither kept nor closed
+    Calibrator(model, output=folder)
     for x in BATCHES[:batches]:
         model(x)
     return model
@@ -32,28 +33,31 @@ def exception(folder):
 
 
 def idle(folder):
+    """Wait to be stopped by the test, with the Calibrator still open."""
     start(folder)
     print("ready", flush=True)
     time.sleep(60)
 
 
 def fork(folder):
+    """Fork a child that calls the model and exits, which must not affect the parent's run."""
     torch.set_num_threads(2)
     model = start(folder, 2)
     if (child := os.fork()) == 0:
         torch.set_num_threads(1)
         model(BATCHES[9])
         time.sleep(0.2)
-        sys.exit(0)  # runs the exit handlers that it inherited
+        sys.exit(0)  # This runs the exit handlers that the child has inherited.
     assert os.waitpid(child, 0)[1] == 0
     model(BATCHES[2])
 
 
 def workers(folder):
+    """Call the model in a DataLoader's workers too, where those calls must not be counted."""
     torch.set_num_threads(2)
     model = start(folder, 1)
 
-    def collate(rows):  # the model runs in the worker too, which must not count
+    def collate(rows):
         assert calibrate(mlp(), rows).thresholds()
         model(rows[0])
         return rows[0]
@@ -63,30 +67,31 @@ def workers(folder):
 
 
 def subprocess(folder):
+    """Calibrate in a child of multiprocessing, which runs no atexit handlers."""
     process = multiprocessing.get_context("fork").Process(target=start, args=(folder,))
     process.start()
     process.join()
 
 
 def many_kills(folder):
-    """Forks runs that write all the time, and kills each at a random moment."""
+    """Fork calibrations that write all the time, and kill each one at a random moment."""
     import random
     import signal
 
-    calibrate(mlp(), BATCHES[:2])  # compiled once, before forking
+    calibrate(mlp(), BATCHES[:2])  # This compiles the kernels once, before forking.
     stream.UPDATE_SECONDS = stream.STATE_SECONDS = 0.001
-    chance = random.Random(0)
+    generator = random.Random(0)
 
-    def slowly():
+    def slow_batches():
         for x in BATCHES:
             yield x
             time.sleep(0.01)
 
     for attempt in range(12):
         if (child := os.fork()) == 0:
-            calibrate(mlp(), slowly(), output=f"{folder}/{attempt}")
+            calibrate(mlp(), slow_batches(), output=f"{folder}/{attempt}")
             os._exit(0)
-        time.sleep(chance.uniform(0.03, 0.3))
+        time.sleep(generator.uniform(0.03, 0.3))
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
 

@@ -1,5 +1,5 @@
-// A stand-in for libcuda.so.1 with two devices, which the real cuda-bindings loads and calls.
-// It refuses what the real driver refuses, and hands each launch to an emulated kernel.
+// A fake libcuda.so.1 with two devices, which the real cuda-bindings loads and calls.
+// It refuses what the real driver refuses, and passes each launch to an emulated kernel.
 #include <cstring>
 #include <map>
 #include <string>
@@ -11,7 +11,9 @@ struct Function { long long context, shared_limit; };
 static bool initialised;
 static thread_local long long current_context;
 extern "C" {
-long long last_launch[4];  // the context, the stream, the blocks and the bytes of shared memory
+// The test reads these values: the context, the stream, the blocks and the bytes of shared memory.
+long long last_launch[4];
+// The test sets these two to functions of the kernel that it has built with emulate.h.
 void (*emulated_launch)(void*, unsigned, unsigned, unsigned, long long*);
 void* emulated_kernel;
 }
@@ -34,7 +36,8 @@ static int get_function(Function** function, long long module, const char* name)
 }
 static int set_attribute(Function* function, int attribute, int value) {
   function->shared_limit = value;
-  return attribute == 8 && value <= 64 << 10 ? OK : INVALID_VALUE;  // the limit of sm_75
+  // Attribute 8 is the most dynamic shared memory, for which sm_75 allows 64 kB.
+  return attribute == 8 && value <= 64 << 10 ? OK : INVALID_VALUE;
 }
 static int launch(Function* function, unsigned x, unsigned y, unsigned z, unsigned threads,
                   unsigned threads_y, unsigned threads_z, unsigned shared, long long stream,
@@ -46,7 +49,7 @@ static int launch(Function* function, unsigned x, unsigned y, unsigned z, unsign
   if (extra || shared > function->shared_limit || shared < 4 * arguments[7]) return INVALID_VALUE;
   long long seen[] = {current_context, stream, x, shared};
   memcpy(last_launch, seen, sizeof seen);
-  emulated_launch(emulated_kernel, x, y, 64, arguments);  // 1,024 CPU threads would be slow
+  emulated_launch(emulated_kernel, x, y, 64, arguments);  // 1,024 CPU threads would be slow.
   return OK;
 }
 

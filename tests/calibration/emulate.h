@@ -3,58 +3,39 @@
 #include <algorithm>
 #include <atomic>
 #include <barrier>
-#include <bit>
-#include <cmath>
 #include <deque>
 #include <thread>
-#include <utility>
 #include <vector>
 using std::max, std::min;
 #define __global__
 #define __device__
 #define __launch_bounds__(threads)
-#define __align__(bytes) alignas(bytes)
-#define __shared__ static
 #define DYNAMIC_SHARED(Type, name) alignas(16) static Type name[1 << 16]
-#define __popc std::popcount<unsigned>
-#define __uint_as_float std::bit_cast<float, unsigned>
-#define __expf std::exp
-#define __ldcs(at) (*(at))
-#define __ldcg(at) (*(at))
-#define __stcg(at, value) (*(at) = (value))
-#define __threadfence()
 struct uint4 { unsigned x, y, z, w; };
-struct float2 { float x, y; };
 struct Index { unsigned x, y; };
 static thread_local Index threadIdx;
 static Index blockIdx, blockDim, gridDim;
-static std::deque<std::barrier<>> barriers;  // the block's, then each warp's
+// The first barrier is the block's, and each warp has one after that.
+static std::deque<std::barrier<>> barriers;
 
-inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 static void __syncthreads() { barriers[0].arrive_and_wait(); }
-template <class T> T atomicAdd(T* at, T value) { return std::atomic_ref(*at).fetch_add(value); }
-template <class T> void atomicMax(T* at, T value) {
-  for (T old = *at; old < value && !std::atomic_ref(*at).compare_exchange_weak(old, value);) {}
+template <class T> T atomicAdd(T* address, T value) { return std::atomic_ref(*address).fetch_add(value); }
+template <class T> void atomicMax(T* address, T value) {
+  for (T old = *address; old < value && !std::atomic_ref(*address).compare_exchange_weak(old, value);) {}
 }
-inline unsigned atomicInc(unsigned* at, unsigned last) { return std::exchange(*at, *at >= last ? 0 : *at + 1); }
-template <class T> static T from_lane(T value, unsigned lane) {
+// Returns the value of the thread `step` lanes higher in the warp, or this thread's if there is none.
+template <class T> static T __shfl_down_sync(unsigned, T value, int step) {
   static T lanes[1024];
   auto& warp = barriers[1 + threadIdx.x / 32];
   lanes[threadIdx.x] = value;
   warp.arrive_and_wait();
-  if (lane < 32) value = lanes[threadIdx.x / 32 * 32 + lane];
+  if (threadIdx.x % 32 + step < 32) value = lanes[threadIdx.x + step];
   warp.arrive_and_wait();
   return value;
 }
-template <class T> static T __shfl_down_sync(unsigned, T value, int step) { return from_lane(value, threadIdx.x % 32 + step); }
-template <class T> static T __shfl_xor_sync(unsigned, T value, int step) { return from_lane(value, threadIdx.x % 32 ^ step); }
-static unsigned __ballot_sync(unsigned, bool vote) {
-  unsigned votes = unsigned(vote) << threadIdx.x % 32;
-  for (int step = 16; step; step /= 2) votes |= __shfl_xor_sync(0, votes, step);
-  return votes;
-}
 
-// As nvrtc.Kernel: every argument is 8 bytes wide, and there are at most 12.
+// Runs a kernel on x * y blocks. As for `Kernel` in count_cuda.py, each argument takes 8 bytes.
+// There are at most 12 arguments.
 extern "C" void launch(void (*kernel)(...), unsigned x, unsigned y, unsigned threads, long long* a) {
   gridDim = {x, y}, blockDim = {threads, 1};
   for (unsigned block = 0; block < x * y; block++) {

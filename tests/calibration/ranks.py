@@ -1,4 +1,4 @@
-"""What each of two ranks does for test_distributed.py: torchrun ranks.py FOLDER."""
+"""The program of the two ranks of test_distributed.py, which runs `torchrun ranks.py FOLDER`."""
 
 import os
 import sys
@@ -22,18 +22,19 @@ SINGLE_TOKENS = [torch.tensor([[token]]) for token in (5, 9, 60)]
 
 
 def main(folder):
+    """Calibrate in each distributed setting, and leave each run in a subfolder for the tests."""
     dist.init_process_group("gloo")
     rank, mesh = dist.get_rank(), init_device_mesh("cpu", (2,))
-    share = BATCHES[rank::2]  # three batches and two
+    shard = BATCHES[rank::2]  # Rank 0 gets three batches, and rank 1 gets two.
 
     model = DistributedDataParallel(tiny("llama"))
     with Calibrator(model, output=folder / "ddp") as calibrator, model.join():
-        for ids in share:
+        for ids in shard:
             model(ids, labels=ids).loss.backward()
             if rank == 0:
-                calibrator.result()  # no collective, or this would hang
+                calibrator.result()  # This would hang if it were a collective.
     calibrator.gather().save(folder / f"gathered-{rank}")
-    calibrate(model, share, exact=True, distributed=True, output=folder / "exact")
+    calibrate(model, shard, exact=True, distributed=True, output=folder / "exact")
 
     with Calibrator(model := mlp(), output=folder / "recent", recent=3) as calibrator:
         for x in ROWS[rank::2]:
@@ -46,8 +47,8 @@ def main(folder):
 
     checkpoint = None
     for epochs in (1, 2):
-        where = folder / "lightning"
-        trainer, module, _ = lightning_parts("lightning.pytorch", where, epochs, devices=2)
+        logs = folder / "lightning"
+        trainer, module, _ = lightning_parts("lightning.pytorch", logs, epochs, devices=2)
         trainer.fit(module, loader(ROWS[rank::2]), ckpt_path=checkpoint)
         checkpoint = trainer.checkpoint_callback.best_model_path
 
@@ -56,16 +57,18 @@ def main(folder):
         fully_shard(module, mesh=mesh)
     optimizer = torch.optim.SGD(model.parameters(), 0.0)
     with Calibrator(model, output=folder / "fsdp"):
-        for ids in share[:2]:
+        for ids in shard[:2]:
             model(ids, labels=ids).loss.backward()
             optimizer.step()
 
     experts = SINGLE_TOKENS[rank::2]
     calibrate(tiny("mixtral"), experts, exact=True, distributed=True, output=folder / "experts")
-    alone = [] if rank else BATCHES
-    calibrate(tiny("llama"), alone, exact=True, distributed=True, output=folder / "idle-rank")
+    batches_or_none = [] if rank else BATCHES
+    calibrate(
+        tiny("llama"), batches_or_none, exact=True, distributed=True, output=folder / "idle-rank"
+    )
     options = {"allocate": "sensitivity", "distributed": True}
-    calibrate(tiny("llama"), share, **options, output=folder / "sensitivity")
+    calibrate(tiny("llama"), shard, **options, output=folder / "sensitivity")
     rows = [] if rank else [torch.rand(99, 16)]
     calibrate(mlp(), rows, correct=True, distributed=True).save(folder / f"corrected-{rank}")
 
@@ -74,13 +77,13 @@ def main(folder):
 
     model = tiny("llama")
     calibrator = Calibrator(model, output=folder / "died")
-    model(share[0])
+    model(shard[0])
     calibrator.flush()
     dist.barrier()
     dist.destroy_process_group()
-    model(share[1])
+    model(shard[1])
     if rank == 1:
-        os._exit(0)  # no last flush
+        os._exit(0)  # This rank dies without writing its last values.
 
 
 if __name__ == "__main__":

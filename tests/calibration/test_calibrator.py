@@ -1,4 +1,4 @@
-"""What is measured, and that measuring changes nothing."""
+"""Tests what calibration measures, and that measuring changes nothing in the model."""
 
 import json
 import math
@@ -13,12 +13,12 @@ import sparsecal
 from sparsecal import Calibrator, InputError, SparsecalWarning, calibrate
 
 
-def one_layer(width=8):
-    return nn.Sequential(nn.Linear(width, 2))
+def one_layer(in_features=8):
+    return nn.Sequential(nn.Linear(in_features, 2))
 
 
 @pytest.mark.parametrize("sparsity", [0, 0.3, 0.5, 0.9])
-def test_one_pass_is_a_lower_edge_and_exact_is_a_sort(device, sparsity):
+def test_one_sweep_gives_a_bins_lower_edge_and_exact_equals_a_sort(device, sparsity):
     model, batches = mlp().to(device), list(torch.randn(3, 50, 16, device=device))
     quick, exact = (calibrate(model, batches, sparsity, exact=flag) for flag in (False, True))
     for name, values in inputs_of(model, batches).items():
@@ -34,12 +34,12 @@ def test_exact_takes_a_generator_and_fp64():
     assert result.thresholds() == {"0": by_sort(x, 0.5)}
 
 
-def test_exact_refuses_inputs_that_change_between_passes():
+def test_exact_refuses_inputs_that_change_between_sweeps():
     class Noise:
         def __iter__(self):
             return iter(torch.randn(2, 5000, 8))
 
-    with pytest.raises(InputError, match="same inputs on every pass"):
+    with pytest.raises(InputError, match="same inputs in every sweep"):
         calibrate(one_layer(), Noise(), exact=True)
 
 
@@ -61,7 +61,7 @@ def test_ties_are_reported():
     x[:80] = 0
     result = calibrate(one_layer(10), [x])
     assert (result.thresholds(), result.achieved_sparsity) == ({"0": 0.0}, 0.8)
-    assert not any("ties" in text for text in result.warnings)  # those zeros are the model's own
+    assert not any("ties" in text for text in result.warnings)  # Those zeros are the model's own.
     x[:80] = 1
     assert any("ties" in text for text in calibrate(one_layer(10), [x]).warnings)
 
@@ -102,7 +102,7 @@ def test_autocast_and_a_layer_fed_three_dtypes():
     assert result.thresholds() == {"0": by_sort(torch.cat([x.float() for x in inputs]), 0.5)}
 
 
-def test_no_forward_pass_says_so_and_writes_nothing(tmp_path):
+def test_no_forward_call_says_so_and_writes_nothing(tmp_path):
     with pytest.warns(SparsecalWarning, match="no forward pass"):
         with Calibrator(mlp(), output=tmp_path) as calibrator:
             pass
@@ -113,6 +113,8 @@ def test_no_forward_pass_says_so_and_writes_nothing(tmp_path):
 
 
 class Named(nn.Module):
+    """A model whose modules' names and types could mislead the search for linear layers."""
+
     class Copy(nn.Module):
         def forward(self, x):
             return x.clone()

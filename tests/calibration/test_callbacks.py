@@ -1,4 +1,4 @@
-"""What the callbacks of transformers' Trainer and of Lightning's have in common."""
+"""Tests the callbacks for transformers' Trainer and for Lightning's."""
 
 import importlib
 
@@ -10,13 +10,22 @@ from support import assert_same, counts, hook_count, mlp, tiny, tokens
 import sparsecal
 from sparsecal import calibrate, load
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = pytest.mark.filterwarnings(
+    # None of these trainings should give sparsecal a reason to warn.
+    "error::sparsecal.SparsecalWarning",
+    # Lightning gives these warnings about the tests' small setups, and about its own use of torch.
+    "ignore:You defined a `validation_step` but have no `val_dataloader`",
+    "ignore:.*does not have many workers",
+    "ignore:The dirpath has changed",
+    "ignore:Checkpoint directory .* exists and is not empty",
+    r"ignore:`isinstance\(treespec, LeafSpec\)` is deprecated",
+)
 ROWS = list(torch.randn(12, 30, 16, generator=torch.Generator().manual_seed(0)))
-NAMES = {"median_threshold", "max_value", "nonfinite", "achieved_sparsity", "drift"}
+METRIC_NAMES = {"median_threshold", "max_value", "nonfinite", "achieved_sparsity", "drift"}
 
 
 def lightning_parts(package, folder, epochs, devices=1, **options):
-    """A trainer, a module whose weights never move, and the callback."""
+    """Return a Lightning trainer, a module whose weights never move, and the trainer's callback."""
     lightning = importlib.import_module(package)
 
     class Module(lightning.LightningModule):
@@ -68,7 +77,7 @@ def test_lightning_counts_training_batches_logs_and_resumes(package, tmp_path):
     assert hook_count(module) == 0
     assert_same(callback.result(), calibrate(module, ROWS))
     logged = pd.read_csv(f"{trainer.logger.log_dir}/metrics.csv")
-    assert {f"sparsecal/{name}" for name in NAMES} < set(logged) and len(logged) == 2
+    assert {f"sparsecal/{name}" for name in METRIC_NAMES} < set(logged) and len(logged) == 2
     assert logged["sparsecal/threshold/net.0"].iloc[-1] == thresholds(callback.result())[0]
 
     checkpoint = trainer.checkpoint_callback.best_model_path
@@ -83,7 +92,7 @@ def test_lightning_counts_training_batches_logs_and_resumes(package, tmp_path):
     assert counts(callback.result()) == counts(calibrate(module, ROWS * 3))
 
 
-def test_lightning_keeps_a_window_and_lets_go_after_an_error(tmp_path):
+def test_lightning_keeps_a_window_and_removes_its_hooks_after_an_error(tmp_path):
     trainer, module, _ = lightning_parts("lightning.pytorch", tmp_path, 1, recent=4)
     with pytest.raises(RuntimeError):
         trainer.fit(module, loader([*ROWS, torch.randn(0, 3)]))
@@ -109,13 +118,14 @@ def test_transformers_logs_the_same_names_at_the_optimizers_steps(tmp_path):
     trainer, whole = train()
     logged = [row for row in trainer.state.log_history if "sparsecal/drift" in row]
     assert [row["step"] for row in logged] == [2, 4]
-    assert {f"sparsecal/{name}" for name in {*NAMES, "max_value/lm_head"}} < set(logged[0])
+    assert {f"sparsecal/{name}" for name in {*METRIC_NAMES, "max_value/lm_head"}} < set(logged[0])
     assert load(tmp_path / "run").history()["step"].max() == 4
     assert counts(whole)["lm_head"] == 8 * 24 * 32
     assert train(str(tmp_path / "checkpoint-3"))[1].thresholds() == whole.thresholds()
 
 
 def transformers_trainer(folder, model, trainer_class=None, callbacks=(), **options):
+    """Return a Trainer that by default takes four steps, of two sequences each."""
     from transformers import Trainer, TrainingArguments
 
     options = {"max_steps": 4, "per_device_train_batch_size": 2, "save_strategy": "no"} | options
@@ -125,17 +135,18 @@ def transformers_trainer(folder, model, trainer_class=None, callbacks=(), **opti
 
 
 def sequences_counted(result):
+    """Return how many sequences of 24 tokens a tiny Llama's result has counted."""
     return counts(result)["model.layers.0.mlp.up_proj"] / (24 * 32)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_reference_pass_and_another_callbacks_samples_are_not_counted(reentrant, tmp_path):
+def test_a_reference_call_and_another_callbacks_samples_are_not_counted(reentrant, tmp_path):
     from peft import LoraConfig, get_peft_model
     from transformers import Trainer, TrainerCallback
 
     class WithReference(Trainer):
         def compute_loss(self, model, inputs, **options):
-            with torch.no_grad(), model.disable_adapter():  # as DPO's trainer does
+            with torch.no_grad(), model.disable_adapter():  # DPO's trainer does this.
                 model(**inputs)
             return super().compute_loss(model, inputs, **options)
 
@@ -144,7 +155,7 @@ def test_a_reference_pass_and_another_callbacks_samples_are_not_counted(reentran
             model.generate(tokens()[0], max_new_tokens=3)
 
         def on_step_end(self, *_, **__):
-            model(tokens()[0])  # with gradients left on
+            model(tokens()[0])  # This call leaves gradients on.
 
     model = get_peft_model(tiny("llama"), LoraConfig(target_modules=["q_proj"], lora_dropout=0.1))
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})

@@ -1,4 +1,4 @@
-"""Exact zeros, the statistics of each channel, and histograms, against plain torch."""
+"""Tests exact zeros, the statistics of each channel, and histograms, against plain torch."""
 
 import json
 import math
@@ -18,6 +18,7 @@ from sparsecal._calibration.count_channels import add_channels_on_cpu, add_chann
 
 
 def assert_describes(frame, rows):
+    """Assert that a frame of `Result.channels` holds the statistics of these inputs."""
     rows = rows.double().flatten(0, -2)
     finite, values = rows.isfinite().sum(0), rows.nan_to_num(0, 0, 0)
     assert frame["max"].tolist() == values.abs().amax(0).tolist()
@@ -32,10 +33,10 @@ def relu_model():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @given(st.integers(2, 300), st.integers(1, 150), st.sampled_from([1e-30, 1e-3, 1, 1e30]))
-def test_each_channel_is_described_as_torch_would(dtype, rows, width, scale):
-    x = (torch.randn(rows, width) * scale).relu().clamp(max=torch.finfo(dtype).max).to(dtype)
+def test_each_channel_is_described_as_torch_would(dtype, rows, in_features, scale):
+    x = (torch.randn(rows, in_features) * scale).relu().clamp(max=torch.finfo(dtype).max).to(dtype)
     x[0, ::3], x[0, 1::5], x[1, ::2] = math.nan, -math.inf, -x[1, ::2]
-    model = nn.Sequential(nn.Linear(width, 1, dtype=dtype))
+    model = nn.Sequential(nn.Linear(in_features, 1, dtype=dtype))
     with Calibrator(model, channels=True) as calibrator:
         model(x[: rows // 2]), model(x[rows // 2 :].T.contiguous().T)
         with pytest.warns(sparsecal.SparsecalWarning):
@@ -135,7 +136,9 @@ def test_natural_zeros_are_in_the_frame_metrics_history_summary_and_plots(tmp_pa
     result = load(tmp_path)
     assert result.to_frame()["zeros"].tolist() == [0, zeros[-1]] and result.warnings == []
     assert metrics["sparsecal/zeros/2"] == zeros[-1]
-    assert metrics["sparsecal/zeros"] == pytest.approx(zeros[-1] / 3)  # by the numbers of weights
+    assert metrics["sparsecal/zeros"] == pytest.approx(
+        zeros[-1] / 3
+    )  # Layer 2 has 1/3 of the weights.
     history = result.history().drop_duplicates(["step", "name"], keep="last").set_index("step")
     assert history.query("name == '2'")["zeros"][[8, 16, 24]].tolist() == zeros
     assert history.query("name == '2'")["sparsity"][[8, 16, 24]].tolist() == zeros
@@ -157,7 +160,7 @@ def test_the_history_of_an_earlier_release_has_no_zeros_to_plot(request):
 def test_compare_gives_the_sparsity_of_each_runs_thresholds_on_the_others_inputs(tmp_path, cli):
     model, data = mlp(), {"a": torch.randn(400, 16), "b": 3 * torch.randn(400, 16)}
     runs = {name: calibrate(model, [x], output=tmp_path / name) for name, x in data.items()}
-    found = json.loads(cli("compare", tmp_path / "a", tmp_path / "b", "--json")[1])
+    comparison = json.loads(cli("compare", tmp_path / "a", tmp_path / "b", "--json")[1])
     for source, target in ("ab", "ba"):
         thresholds, below = runs[source].thresholds(), {}
 
@@ -167,6 +170,6 @@ def test_compare_gives_the_sparsity_of_each_runs_thresholds_on_the_others_inputs
         with hooked(model, note):
             model(data[target])
         key = f"sparsity_{source}_on_{target}"
-        assert {name: row[key] for name, row in found["layers"].items()} == below
-        assert found[key] == pytest.approx((2 * below["0"] + below["2"]) / 3)
+        assert {name: row[key] for name, row in comparison["layers"].items()} == below
+        assert comparison[key] == pytest.approx((2 * below["0"] + below["2"]) / 3)
     assert "A on B" in cli("compare", tmp_path / "a", tmp_path / "b")[1]

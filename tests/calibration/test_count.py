@@ -1,11 +1,10 @@
-"""Every counting kernel, on every device that it runs on, against a sort."""
+"""Tests every counting kernel, on every device that it runs on, against a sort."""
 
 import math
 
 import numpy as np
 import pytest
 import torch
-from conftest import ACCELERATOR
 from emulation import HAS_COMPILER, emulated
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,21 +16,27 @@ from sparsecal._calibration.count_device import choose_count, count_torch
 from sparsecal._calibration.totals import subtract
 from sparsecal._run.histogram import EMPTY, rank_of
 
+ACCELERATOR = torch.accelerator.current_accelerator(check_available=True)
+
 
 def emulated_count(dtype):
-    """count_cuda.cu on three small blocks, with a narrow window so that many values miss it."""
+    """Return a counting function that runs count_cuda.cu on CPU threads, in three small blocks.
+
+    Its range of bins in shared memory is narrow, so that many values fall outside that range.
+    """
     launch = emulated(count_cuda.SOURCE, "count", **count_cuda.macros(dtype))
-    one = int(torch.ones((), dtype=dtype).view(LAYOUTS[dtype].integer)) >> LAYOUTS[dtype].shift
+    layout = LAYOUTS[dtype]
+    bin_of_one = int(torch.ones((), dtype=dtype).view(layout.integer)) >> layout.shift
 
     def function(x, group, table):
         x = x.contiguous()
         addresses = x.data_ptr(), 0 if group is None else group.data_ptr(), table.data_ptr()
-        launch((3, 1), 64, *addresses, *x.shape, len(table), one - 400, 512)
+        launch(3, 64, *addresses, *x.shape, len(table), bin_of_one - 400, 512)
 
     return function
 
 
-# Each has a function from the dtype to the count, and a device.
+# Each kernel has a factory that makes its counting function for a dtype, and a device.
 KERNELS = {"numba-cpu": (count_cpu.CpuCount, "cpu"), "torch-cpu": (lambda _: count_torch, "cpu")}
 if HAS_COMPILER:
     KERNELS["cuda-emulated"] = (emulated_count, "cpu")
@@ -44,24 +49,26 @@ every_kernel = pytest.mark.parametrize("kernel", KERNELS)
 every_dtype = pytest.mark.parametrize("dtype", LAYOUTS, ids=str)
 
 
-def take(table, dtype):
-    """The histogram of each row."""
+def read_table(table, dtype):
+    """Return the histogram of each row of a table."""
     table = table.cpu()
     return TableReader(len(table), dtype).read(np.array([row.data_ptr() for row in table]))
 
 
 def count(kernel, *tensors, group=None, groups=1):
+    """Count the tensors into one table. Return its histogram, or a list for several `groups`."""
     make, device = KERNELS[kernel]
     dtype = tensors[0].dtype
     function, table = make(dtype), new_table(groups, dtype, torch.device(device))
     for x in tensors:
         function(x.to(device), None if group is None else group.to(device), table)
-    found = take(table, dtype)
-    return found if groups > 1 else found[0]
+    histograms = read_table(table, dtype)
+    return histograms if groups > 1 else histograms[0]
 
 
-def listed(found):
-    return found.keys.tolist(), found.counts.tolist(), found.max, found.nonfinite
+def as_lists(histogram):
+    """Return a histogram's contents in a form that `==` can compare."""
+    return histogram.keys.tolist(), histogram.counts.tolist(), histogram.max, histogram.nonfinite
 
 
 @pytest.fixture
@@ -72,13 +79,14 @@ def three_threads():
     torch.set_num_threads(before)
 
 
-def assert_matches_sort(found, x, sparsities=(0, 0.1, 0.5, 0.9, 0.999)):
+def assert_matches_sort(histogram, x, sparsities=(0, 0.1, 0.5, 0.9, 0.999)):
+    """Assert that a histogram of x has the counts, the max and the thresholds that a sort gives."""
     finite = x[x.isfinite()]
-    assert (found.count, found.nonfinite) == (len(finite), x.numel() - len(finite))
+    assert (histogram.count, histogram.nonfinite) == (len(finite), x.numel() - len(finite))
     if len(finite):
-        assert found.max == finite.abs().max().item()
+        assert histogram.max == finite.abs().max().item()
         for sparsity in sparsities:
-            threshold, exact = found.threshold(sparsity), by_sort(x, sparsity)
+            threshold, exact = histogram.threshold(sparsity), by_sort(x, sparsity)
             assert is_lower_edge(threshold, exact) if x.itemsize == 4 else threshold == exact
 
 
@@ -107,8 +115,8 @@ def test_special_values(kernel, dtype):
 def test_rows_go_to_their_group_or_nowhere(kernel, dtype):
     x = (torch.randn(40, 33) * torch.logspace(-2, 2, 40)[:, None]).to(dtype)
     group = torch.randint(-1, 3, (40,))
-    for index, found in enumerate(count(kernel, x, group=group, groups=4)):
-        assert_matches_sort(found, x[group == index])
+    for index, histogram in enumerate(count(kernel, x, group=group, groups=4)):
+        assert_matches_sort(histogram, x[group == index])
 
 
 @every_kernel
@@ -119,29 +127,29 @@ def test_strided_input(kernel):
 
 @pytest.mark.parametrize("padding", [False, True])
 @every_dtype
-def test_threads_share_the_rows(dtype, padding, three_threads):
+def test_threads_split_the_rows(dtype, padding, three_threads):
     x = torch.randn(701, 513).to(dtype)
     x[-1, :2] = torch.tensor([math.inf, 99])
     group = -(torch.arange(701) % 3 == 2).long() if padding else None
-    found = count("numba-cpu", x, group=group)
-    assert_matches_sort(found, x if group is None else x[group == 0], [0.5])
+    histogram = count("numba-cpu", x, group=group)
+    assert_matches_sort(histogram, x if group is None else x[group == 0], [0.5])
 
 
 @every_kernel
 @every_dtype
-@pytest.mark.parametrize("skew", [0, 1, 3])
-def test_every_bit_pattern_at_any_alignment_with_padding(kernel, dtype, skew):
+@pytest.mark.parametrize("offset", [0, 1, 3])
+def test_every_bit_pattern_at_any_alignment_with_padding(kernel, dtype, offset):
     integer = torch.iinfo(LAYOUTS[dtype].integer)
-    bits = torch.linspace(integer.min, integer.max, 65536 + 64 + skew, dtype=torch.float64)
+    bits = torch.linspace(integer.min, integer.max, 65536 + 64 + offset, dtype=torch.float64)
     flat = bits.to(LAYOUTS[dtype].integer).view(dtype).to(KERNELS[kernel][1])
-    x, group = flat[skew:].view(64, 1025), -(torch.arange(64) % 5 == 4).long()
-    found, kept = count(kernel, x, group=group), x.cpu()[group == 0]
-    assert_matches_sort(found, kept)
+    x, group = flat[offset:].view(64, 1025), -(torch.arange(64) % 5 == 4).long()
+    histogram, kept = count(kernel, x, group=group), x.cpu()[group == 0]
+    assert_matches_sort(histogram, kept)
     exact = kept[kept.isfinite()].abs().float().view(torch.int32)
     keys, counts = (exact >> 15 << 15 if dtype == torch.float32 else exact).unique(
         return_counts=True
     )
-    assert listed(found)[:2] == (keys.tolist(), counts.tolist())
+    assert as_lists(histogram)[:2] == (keys.tolist(), counts.tolist())
 
 
 @every_dtype
@@ -152,9 +160,9 @@ def test_reusing_the_last_counts_never_changes_a_result(dtype, changes):
     tables = [new_table(1, dtype, x.device) for _ in range(2)]
     before = torch.get_num_threads()
     try:
-        for turn, change in enumerate([0, 0, *changes]):
+        for step, change in enumerate([0, 0, *changes]):
             if change == 1:
-                x.view(-1)[torch.randint(x.numel(), ())] = turn + 9.0
+                x.view(-1)[torch.randint(x.numel(), ())] = step + 9.0
             elif change == 2:
                 group = -torch.randint(2, (len(x),))
             elif change == 3:
@@ -162,13 +170,13 @@ def test_reusing_the_last_counts_never_changes_a_result(dtype, changes):
             elif change == 4:
                 x, group = x.view(-1, 1500 - x.shape[1]), None
             elif change == 5:
-                torch.set_num_threads(1 + turn % 3)
+                torch.set_num_threads(1 + step % 3)
             elif change == 6:
                 function(torch.rand(96, 1000).to(dtype), None, new_table(1, dtype, x.device))
-            function(x, group, tables[turn % 2])
-            (found,) = take(tables[turn % 2], dtype)
-            assert listed(found) == listed(count("torch-cpu", x, group=group))
-            tables[turn % 2].zero_()
+            function(x, group, tables[step % 2])
+            (histogram,) = read_table(tables[step % 2], dtype)
+            assert as_lists(histogram) == as_lists(count("torch-cpu", x, group=group))
+            tables[step % 2].zero_()
     finally:
         torch.set_num_threads(before)
 
@@ -178,18 +186,18 @@ def test_a_shared_input_is_counted_once():
     q, k, v = (new_table(1, x.dtype, x.device) for _ in range(3))
     function(x, None, q)
     function(x, None, k)
-    function._scratch[0, 0] = 7  # counting again would wipe this out
+    function._scratch[0, 0] = 7  # Counting the input again would wipe out this mark.
     function(x, None, v)
-    assert take(v, x.dtype)[0].counts.tolist() == [7, x.numel()]
+    assert read_table(v, x.dtype)[0].counts.tolist() == [7, x.numel()]
 
 
 @given(sizes=st.lists(st.tuples(st.integers(0, 300), st.integers(0, 300)), min_size=1, max_size=4))
 def test_subtracting_a_histogram_undoes_adding_it(sizes):
-    def some(size):
+    def random_histogram(size):
         return count("numba-cpu", torch.randn(1, size).log().bfloat16()) if size else EMPTY
 
-    for left, right in (map(some, pair) for pair in sizes):
-        assert listed(subtract(left + right, left).with_max(right.max)) == listed(right)
+    for left, right in (map(random_histogram, pair) for pair in sizes):
+        assert as_lists(subtract(left + right, left).with_max(right.max)) == as_lists(right)
 
 
 @pytest.mark.skipif("cuda-cuda" not in KERNELS, reason="needs an NVIDIA GPU")
@@ -202,17 +210,17 @@ def test_the_kernel_passes_its_own_check_on_a_gpu(dtype):
 def test_more_than_2_to_the_24_values_in_one_call_and_one_bin(kernel):
     x = torch.ones(4097, 4099)
     x[0, :5] = 3
-    found = count(kernel, x)
-    assert found.counts.tolist() == [x.numel() - 5, 5]
-    assert (found.threshold(0.5), found.max) == (1, 3)
+    histogram = count(kernel, x)
+    assert histogram.counts.tolist() == [x.numel() - 5, 5]
+    assert (histogram.threshold(0.5), histogram.max) == (1, 3)
 
 
 @every_kernel
 def test_order_and_merging_change_nothing(kernel):
     parts = [torch.zeros(4, 50), torch.randn(4, 50) * 1e-8, torch.randn(9, 50) * 1e4]
     merged = sum((count(kernel, part) for part in parts), EMPTY)
-    for found in (count(kernel, *parts), count(kernel, *reversed(parts))):
-        assert (found.keys.tolist(), found.counts.tolist()) == (
+    for histogram in (count(kernel, *parts), count(kernel, *reversed(parts))):
+        assert (histogram.keys.tolist(), histogram.counts.tolist()) == (
             merged.keys.tolist(),
             merged.counts.tolist(),
         )

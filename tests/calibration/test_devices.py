@@ -1,4 +1,4 @@
-"""Counting on an accelerator: on a pretended one always, and on a real GPU where there is one."""
+"""Tests counting on an accelerator: always on a fake one, and on a real GPU where there is one."""
 
 import copy
 import threading
@@ -18,7 +18,7 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 
 
 class OnDevice(torch.Tensor):
-    """Claims to be on an accelerator."""
+    """A tensor in the CPU's memory that claims to be on an accelerator."""
 
     is_cpu = False
     device = torch.device("cpu", 0)
@@ -28,8 +28,15 @@ class OnSecondDevice(OnDevice):
     device = torch.device("cpu", 1)
 
 
-class Pretence:
-    """Streams that run everything at once, but fail wherever real ones could have raced."""
+class FakeAccelerator:
+    """Patches bin_tables.py with streams that run all work at once, but fail on a possible race.
+
+    Attributes:
+        copies: The device index and the joined tables of each download.
+        last_use: The last piece of work that touched a tensor, by the tensor's address.
+        finished: The test sets this to let all downloads arrive.
+        someone_waits: This is set once a thread waits for a download.
+    """
 
     def __init__(self, monkeypatch):
         self.local, self.copies, self.last_use = threading.local(), [], {}
@@ -54,6 +61,7 @@ class Pretence:
         return getattr(self.local, "stream", None) or self.defaults[index]
 
     def use(self, tensors, stream):
+        """Assert that all earlier work on the tensors is ordered before this stream's new work."""
         for tensor in tensors:
             assert self.last_use.get(tensor.data_ptr()) in {None, *stream.done}, "a race"
             stream.done.add(work := object())
@@ -68,12 +76,12 @@ class Pretence:
         torch._foreach_zero_(tensors)
 
     def cat(self, tensors):
-        joined, maker = torch.cat(tensors), self.local.stream
-        self.copies.append((maker.device.index, joined))
-        self.use([*tensors, joined], maker)
+        joined, source_stream = torch.cat(tensors), self.local.stream
+        self.copies.append((source_stream.device.index, joined))
+        self.use([*tensors, joined], source_stream)
 
         def to(_, non_blocking):
-            assert non_blocking and self.local.stream is not maker
+            assert non_blocking and self.local.stream is not source_stream
             self.use([joined], self.local.stream)
             return joined
 
@@ -85,24 +93,26 @@ class Pretence:
 
 
 class Stream:
+    """A fake `torch.Stream`. `done` holds the work that is sure to end before its next work."""
+
     stream_id = 0
 
-    def __init__(self, pretence, device):
-        self.pretence, self.device = pretence, device
-        self.done = set()  # the work that is sure to have ended before this stream's next
+    def __init__(self, fake, device):
+        self.fake, self.device = fake, device
+        self.done = set()
 
     def wait_stream(self, other):
         self.done |= other.done
 
     def record_event(self):
-        return SimpleNamespace(query=self.pretence.finished.is_set, synchronize=self.pretence.wait)
+        return SimpleNamespace(query=self.fake.finished.is_set, synchronize=self.fake.wait)
 
     def __enter__(self):
-        self.previous = getattr(self.pretence.local, "stream", None)
-        self.pretence.local.stream = self
+        self.previous = getattr(self.fake.local, "stream", None)
+        self.fake.local.stream = self
 
     def __exit__(self, *_):
-        self.pretence.local.stream = self.previous
+        self.fake.local.stream = self.previous
 
 
 class Layers(nn.ModuleList):
@@ -118,6 +128,7 @@ class Layers(nn.ModuleList):
 
 
 def steps(count):
+    """Return the four inputs of each step. A layer's dtype changes from one step to the next."""
     dtypes = [torch.float32, torch.bfloat16, torch.float16]
     return [
         [torch.randn(300, 8).to(dtypes[(step + layer) % 3]) for layer in range(4)]
@@ -126,11 +137,12 @@ def steps(count):
 
 
 def state(calibrator):
+    """Return the histograms of each layer, of all data and of its first half, as plain lists."""
     calibrator.flush()
     return [
-        (each.keys.tolist(), each.counts.tolist(), each.max)
+        (histogram.keys.tolist(), histogram.counts.tolist(), histogram.max)
         for record in calibrator._stream.observer.snapshot().records
-        for each in (record.seen, record.half)
+        for histogram in (record.seen, record.half)
     ]
 
 
@@ -142,66 +154,69 @@ def state_after(model, batches):
 
 
 def spread(inputs):
-    kinds = OnDevice, OnDevice, OnSecondDevice, torch.Tensor
-    return [x.as_subclass(kind) for x, kind in zip(inputs, kinds, strict=True)]
+    """Put the first two inputs on a fake device, the third on another, and the last on the CPU."""
+    classes = OnDevice, OnDevice, OnSecondDevice, torch.Tensor
+    return [x.as_subclass(cls) for x, cls in zip(inputs, classes, strict=True)]
 
 
 @pytest.fixture
-def pretence(monkeypatch):
-    return Pretence(monkeypatch)
+def fake(monkeypatch):
+    return FakeAccelerator(monkeypatch)
 
 
-@pytest.mark.filterwarnings("ignore::sparsecal.SparsecalWarning")
-class TestPretended:
-    def test_two_devices_and_changing_streams_give_the_counts_of_the_cpu(self, pretence):
+class TestOnFakeDevices:
+    def test_two_devices_and_changing_streams_give_the_counts_of_the_cpu(self, fake):
         model, batches = Layers(), steps(13)
-        pretence.finished.set()
+        fake.finished.set()
         with Calibrator(model) as calibrator:
             for step, inputs in enumerate(batches):
-                with Stream(pretence, OnDevice.device) if step % 3 == 1 else nullcontext():
+                with Stream(fake, OnDevice.device) if step % 3 == 1 else nullcontext():
                     model(spread(inputs))
-            found = state(calibrator)
-        assert found == state_after(model, batches)  # the two halves included
+            histograms = state(calibrator)
+        assert histograms == state_after(
+            model, batches
+        )  # This compares the halves of the data too.
 
-    def test_an_update_is_one_copy_for_each_device(self, pretence):
+    def test_an_update_is_one_copy_for_each_device(self, fake):
         model = Layers()
-        pretence.finished.set()
+        fake.finished.set()
         with Calibrator(model) as calibrator:
             for x, layer in zip(spread(steps(1)[0]), model, strict=True):
                 layer(x)
             calibrator.flush()
-            calibrator.flush()  # with nothing new
-            assert [index for index, _ in pretence.copies] == [0, 1]
+            calibrator.flush()  # There is nothing new to copy.
+            assert [index for index, _ in fake.copies] == [0, 1]
 
-    def test_the_model_runs_on_while_a_reader_waits_for_the_device(self, pretence):
+    def test_the_model_runs_on_while_a_reader_waits_for_the_device(self, fake):
         model, batches = Layers(), steps(9)
         with Calibrator(model) as calibrator, ThreadPoolExecutor(1) as reader:
             for inputs in batches[:5]:
                 model(spread(inputs))
-            assert not pretence.someone_waits.is_set()
+            assert not fake.someone_waits.is_set()
             reading = reader.submit(calibrator.flush)
-            assert pretence.someone_waits.wait(20)
+            assert fake.someone_waits.wait(20)
             for inputs in batches[5:]:
                 model(spread(inputs))
             assert not reading.done()
-            pretence.finished.set()
+            fake.finished.set()
             reading.result()
-            found = state(calibrator)
-        assert found == state_after(model, batches)
+            histograms = state(calibrator)
+        assert histograms == state_after(model, batches)
 
-    def test_the_thread_of_the_files_never_waits_for_a_device_with_a_graph(
-        self, pretence, tmp_path, monkeypatch
+    def test_the_background_thread_never_waits_for_a_device_with_a_graph(
+        self, fake, tmp_path, monkeypatch
     ):
         model, batches, waits = Layers(), steps(2), []
-        pretence.finished.set()
+        fake.finished.set()
         bin_tables.torch.accelerator.synchronize = lambda _: waits.append(
             threading.current_thread()
         )
         with Calibrator(model, output=tmp_path) as calibrator, ThreadPoolExecutor(1) as thread:
             model(spread(batches[0]))
-            for own in calibrator._stream.observer._devices.values():
-                own._is_in_a_graph = True
-            with monkeypatch.context() as capture:  # a call of the model ends inside the capture
+            for tables in calibrator._stream.observer._devices.values():
+                tables._is_in_a_graph = True
+            # This call of the model ends inside the capture.
+            with monkeypatch.context() as capture:
                 capture.setattr(bin_tables.DeviceTables, "_is_capturing", lambda _: True)
                 model(spread(batches[0]))
             thread.submit(calibrator._stream._tick).result()
@@ -210,29 +225,29 @@ class TestPretended:
             assert set(waits) == {threading.current_thread()}
             assert calibrator.result().to_frame()["count"].tolist() == [2 * 2400] * 4
 
-    def test_an_error_in_that_thread_is_told_once_and_the_files_catch_up(self, tmp_path):
+    def test_an_error_in_the_background_is_reported_once_and_the_files_catch_up(self, tmp_path):
         model = Layers()
         with Calibrator(model, output=tmp_path) as calibrator:
             stream = calibrator._stream
-            with stream._lock:  # keeps the real thread out
+            with stream._lock:  # The lock keeps the real background thread out.
                 model(steps(1)[0])
-                stream._latest = lambda: 1 / 0
+                stream._snapshot = lambda: 1 / 0
                 with pytest.warns(UserWarning, match="could not be updated") as warned:
                     stream._tick(), stream._tick()
-                del stream._latest
+                del stream._snapshot
                 stream._tick()
             assert len(warned) == 1 and (tmp_path / "thresholds.json").exists()
 
-    def test_a_device_that_cannot_count_hands_its_inputs_to_the_cpu(self, monkeypatch):
-        """As MPS does. No stream may be touched: there, waiting for one raises."""
+    def test_a_device_that_cannot_count_copies_its_inputs_to_the_cpu(self, monkeypatch):
+        """MPS is such a device. No stream may be touched, since waiting for one raises there."""
         monkeypatch.setattr(observer, "choose_count", lambda *_: None)
         monkeypatch.setattr(observer, "DeviceTables", None)
         model, batches = Layers(), steps(3)
         with Calibrator(model) as calibrator:
             for inputs in batches:
                 model(spread(inputs))
-            found = state(calibrator)
-        assert found == state_after(model, batches)
+            histograms = state(calibrator)
+        assert histograms == state_after(model, batches)
 
 
 @needs_cuda
@@ -243,7 +258,7 @@ class TestOnAGpu:
             [x.to(f"cuda:{i % torch.cuda.device_count()}") for i, x in enumerate(inputs)]
             for inputs in batches
         ]
-        state_after(model, moved[:3])  # the first use of a device and dtype does wait
+        state_after(model, moved[:3])  # The first use of a device and dtype does wait.
         with Calibrator(model) as calibrator:
             torch.cuda.set_sync_debug_mode("error")
             try:
@@ -256,8 +271,8 @@ class TestOnAGpu:
                             model(inputs)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-            found = state(calibrator)
-        assert found == state_after(model, batches)
+            histograms = state(calibrator)
+        assert histograms == state_after(model, batches)
 
     def test_under_torch_compile(self):
         model, x = nn.Sequential(nn.Linear(64, 8)), torch.randn(300, 64)

@@ -1,4 +1,4 @@
-"""Real gloo processes on the loopback address."""
+"""Tests calibration on two ranks, which are real gloo processes on the loopback address."""
 
 from collections import OrderedDict
 
@@ -16,6 +16,7 @@ pytestmark = pytest.mark.xdist_group("distributed")
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
+    """Run ranks.py once, and return the folder that holds its runs."""
     folder = tmp_path_factory.mktemp("ranks")
     torchrun(ranks.__file__, folder)
     return folder
@@ -28,7 +29,7 @@ def test_ddp_with_uneven_batches_gives_one_result(runs, name):
 
 
 @pytest.mark.parametrize("name", ["recent", "recent-0", "recent-1", "recent-resumed"])
-def test_the_ranks_pool_their_recent_passes(runs, name):
+def test_the_ranks_pool_their_recent_calls(runs, name):
     assert_same(load(runs / name), calibrate(mlp(), ranks.ROWS[-6:]))
 
 
@@ -39,7 +40,7 @@ def test_each_rank_gets_its_own_counts_back_from_a_lightning_checkpoint(runs):
 
 def test_fsdp2(runs):
     assert_close(load(runs / "fsdp"), calibrate(tiny("llama"), BATCHES[:4]))
-    assert run_of(load(runs / "fsdp")).settings.recent == 200  # It heard the optimizer.
+    assert run_of(load(runs / "fsdp")).settings.recent == 200  # The optimizer's step was noticed.
 
 
 @pytest.mark.parametrize("name", ["exact", "idle-rank"])

@@ -1,4 +1,4 @@
-"""However a real process ends, its files load."""
+"""Tests that a run's files can be loaded, however the process that wrote them has ended."""
 
 import json
 import resource
@@ -17,20 +17,22 @@ from sparsecal import calibrate, load
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and signals")
 
 
-def launch(*arguments, **options):
-    def default_signals():  # a background shell hands down an ignored SIGINT
+def launch(*arguments, max_file_size=None):
+    """Start Python with these arguments. A limit on the size of its files imitates a full disk."""
+
+    def prepare_child():
+        # A shell ignores SIGINT in a background job, and the child would inherit that.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-        if "max_file_size" in options:
-            resource.setrlimit(resource.RLIMIT_FSIZE, (options["max_file_size"],) * 2)
+        if max_file_size is not None:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (max_file_size, max_file_size))
 
     command = [sys.executable, *map(str, arguments)]
     pipe = subprocess.PIPE
-    return subprocess.Popen(
-        command, stdout=pipe, stderr=pipe, text=True, preexec_fn=default_signals
-    )
+    return subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, preexec_fn=prepare_child)
 
 
 def wait_for(condition, process):
+    """Wait until the condition holds, and fail if the process ends or two minutes pass first."""
     deadline = time.monotonic() + 120
     while not condition():
         assert process.poll() is None and time.monotonic() < deadline, process.stderr.read()
@@ -46,6 +48,7 @@ def assert_every_file_loads(folder):
 
 
 def three_batches():
+    """Return the result that most programs of child.py should leave."""
     return calibrate(mlp(), child.BATCHES[:3])
 
 
@@ -108,7 +111,7 @@ def test_sigterm_to_the_command_then_resume(checkpoint, tmp_path, cli):
 
 
 def test_the_command_fails_when_the_disk_is_full(checkpoint, tmp_path):
-    three_batches()  # so that the child has no kernel to cache
+    three_batches()  # This fills numba's cache, so that the child has no kernel to write.
     process = launch("-m", "sparsecal", *command(checkpoint, tmp_path), max_file_size=4096)
     errors = process.communicate(timeout=120)[1]
     assert process.returncode == 1 and "Traceback" not in errors

@@ -1,4 +1,4 @@
-"""The Calibrator inside other people's training loops."""
+"""Tests the Calibrator inside the kinds of training loops that users have."""
 
 import copy
 import gc
@@ -68,8 +68,8 @@ def test_copies_are_inert(family):
         model(ids)
         torch.save(model, saved := io.BytesIO())
         saved.seek(0)
-        for twin in (copy.deepcopy(model), torch.load(saved, weights_only=False)):
-            assert torch.equal(twin(ids).logits, logits)
+        for model_copy in (copy.deepcopy(model), torch.load(saved, weights_only=False)):
+            assert torch.equal(model_copy(ids).logits, logits)
     assert_same(calibrator.result(), expected)
 
 
@@ -88,7 +88,7 @@ def test_a_shared_input_that_changes_between_layers():
     model, x = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)]), torch.ones(3, 4)
     with Calibrator(model) as calibrator:
         model[0](x)
-        x.numpy()[:] = 8  # behind autograd's back
+        x.numpy()[:] = 8  # The tensor's version counter does not see this write.
         model[1](x)
     assert calibrator.result().thresholds() == {"0": 1, "1": 8}
 
@@ -112,7 +112,7 @@ def test_two_threads_with_their_own_masks(tmp_path):
 def test_a_cell_run_twice_leaves_one_set_of_hooks(folder, tmp_path):
     model, x, hooks = mlp(), torch.randn(5, 16), []
     for attempt in range(3):
-        output = folder and tmp_path / (folder if folder == "same" else str(attempt))
+        output = {None: None, "same": tmp_path / "same", "new": tmp_path / str(attempt)}[folder]
         calibrator = Calibrator(model, output=output, overwrite=True)
         model(x)
         hooks.append(hook_count(model))

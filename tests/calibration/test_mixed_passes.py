@@ -1,4 +1,4 @@
-"""A Calibrator says when it has pooled training and evaluation passes."""
+"""Tests that a Calibrator warns when it has pooled training calls with evaluation calls."""
 
 import warnings
 
@@ -43,7 +43,7 @@ def test_a_loop_that_calls_only_the_parts():
         parts.eval()[0](X)
 
 
-def test_one_kind_of_pass_is_not_warned_of():
+def test_one_kind_of_call_is_not_warned_of():
     model = mlp()
     with warnings.catch_warnings(action="error"):
         with Calibrator(model) as calibrator:
@@ -54,4 +54,4 @@ def test_one_kind_of_pass_is_not_warned_of():
                 validate(model)
         with Calibrator(model):
             validate(model)
-            model(X)  # with gradients, but still in eval mode
+            model(X)  # This call has gradients, but is still in eval mode.

@@ -1,4 +1,4 @@
-"""Which forward calls a Calibrator counts, and how it follows a model that changes."""
+"""Tests which forward calls a Calibrator counts, and how it follows a model that changes."""
 
 import collections
 import contextlib
@@ -22,16 +22,18 @@ pytestmark = pytest.mark.filterwarnings("ignore:the activations have drifted")
 ROWS = 20
 
 
-def batches(count, width=16):
+def batches(count):
     generator = torch.Generator().manual_seed(0)
-    return list(torch.randn(count, ROWS, width, generator=generator))
+    return list(torch.randn(count, ROWS, 16, generator=generator))
 
 
 def calls_counted(result, layer="0"):
+    """Return how many of the batches above a layer with 16 inputs has counted."""
     return counts(result)[layer] / (ROWS * 16)
 
 
 def by_hand(model):
+    """Take a step of gradient descent without an optimizer."""
     for weight in model.parameters():
         weight.data -= 0.01 * weight.grad
     model.zero_grad()
@@ -51,7 +53,8 @@ def test_a_model_that_trains_is_followed_unasked_also_in_its_files(update, tmp_p
         for x in batches(300):
             (model(x) - 5).square().mean().backward()
             step(model)
-        default._stream.update(everything=True)  # as its thread does, which reads no weights
+        # The background thread updates in this way, which unlike `flush` reads no weights.
+        default._stream.update(force_state=True)
         assert calls_counted(load(tmp_path)) == 200
     assert_same(default.result(), asked.result())
     assert calls_counted(pooled.result()) == 300
@@ -63,13 +66,14 @@ def test_all_calls_are_pooled_while_the_weights_stay():
     optimizer = torch.optim.SGD(other.parameters(), 0.1)
     with Calibrator(model) as calibrator:
         for x in batches(300):
-            (model(x) + other(x)).sum().backward()  # gradients alone change no weight
+            (model(x) + other(x)).sum().backward()  # Gradients alone change no weight.
             optimizer.step()
         assert_same(calibrator.result(), calibrate(model, batches(300)))
         state = calibrator.state_dict()
         model.load_state_dict(mlp(seed=1).state_dict())
         assert calls_counted(calibrator.result()) == 200
-    with Calibrator(model := mlp()) as resumed:  # the last calls come through a checkpoint too
+    # The window of the last calls comes through a checkpoint too.
+    with Calibrator(model := mlp()) as resumed:
         resumed.load_state_dict(state)
         assert calls_counted(resumed.result()) == 300
         model.load_state_dict(mlp(seed=1).state_dict())
@@ -101,7 +105,7 @@ def test_sparsecals_own_calls_are_not_counted(tmp_path):
 
 
 class Noisy(nn.Module):
-    """Has dropout in the given form, and keeps state as some recurrent models do."""
+    """A model with dropout in the given form, which keeps state as some recurrent models do."""
 
     def __init__(self, form):
         super().__init__()
@@ -144,11 +148,12 @@ def test_repeating_a_call_without_dropout_changes_nothing_in_the_training():
 
     (calibrator, watched), (_, plain) = train(True), train(False)
     torch.testing.assert_close(watched, plain, rtol=0, atol=0)
-    assert calls_counted(calibrator.result(), "first") == 32 + 4  # and then about one call in seven
+    # The sample has the first 32 calls, and then about one call in seven.
+    assert calls_counted(calibrator.result(), "first") == 32 + 4
 
 
 class Momentum(nn.Module):
-    """Changes its state in each of the ways that MoCo and its relatives do."""
+    """A model that changes its state in each of the ways that MoCo and its relatives do."""
 
     def __init__(self):
         super().__init__()
@@ -231,10 +236,13 @@ def test_dropout_that_cannot_be_turned_off_is_warned_of(why):
         "compiled": torch.compile(model, backend="eager", fullgraph=True),
         "layers alone": lambda x: model[2](model[1](model[0](x))),
     }.get(why, model)
+
+    def require_training_mode(layer, _):
+        if not layer.training:
+            raise RuntimeError("this layer runs only in training mode")
+
     if why == "fails in eval mode":
-        model[0].register_forward_pre_hook(
-            lambda layer, _: [None][not layer.training], prepend=True
-        )
+        model[0].register_forward_pre_hook(require_training_mode, prepend=True)
     with pytest.warns(SparsecalWarning, match="dropout"), Calibrator(model) as calibrator:
         for x in batches(3):
             call(x)
@@ -264,10 +272,21 @@ def test_a_run_that_was_counted_under_masks_says_so(family, tmp_path):
         dense.merge(load(tmp_path))
 
 
+def test_masks_are_noticed_on_layers_that_are_not_counted():
+    model = mlp()
+    plan = calibrate(model, batches(1)).plan(include="0")
+    with sparsecal.sparsify(model, plan), Calibrator(model, exclude="0") as calibrator:
+        model(batches(1)[0])
+    assert any("masks on" in text for text in calibrator.result().warnings)
+
+
 def test_a_forward_that_returns_none_is_a_step_and_one_that_raises_is_not():
+    def forward(x):
+        model[0](x)
+
     model = mlp()
     model.register_forward_hook(lambda *_: None)
-    model.forward = lambda x: model[0](x).view(x.shape[0] // ROWS * ROWS, -1)[:0].tolist() or None
+    model.forward = forward
     with Calibrator(model, recent=2, include="0") as calibrator:
         for x in batches(5):
             assert model(x) is None
@@ -291,7 +310,7 @@ def test_layers_that_are_replaced_or_added_are_counted(compiled, tmp_path):
     assert counts(result) == {"0": 2 * ROWS * 16, "2": ROWS * 12, "3": ROWS * 4}
     assert result.thresholds()["3"] == calibrate(model, [after]).thresholds()["3"]
     assert result.channels("0")["max"].tolist() == torch.cat([before, after]).abs().amax(0).tolist()
-    sparsecal.sparsify(model, result).remove()  # the run has the new shapes
+    sparsecal.sparsify(model, result).remove()  # This would raise if the run had the old shapes.
 
 
 def test_a_resized_vocabulary_keeps_its_padding_out_from_the_first_call():
@@ -371,12 +390,15 @@ def test_an_open_calibrator_does_not_keep_its_model_alive(is_held, tmp_path):
     model = mlp()
     calibrator = Calibrator(model, output=tmp_path)
     model(batches(1)[0]).sum().backward()
-    layer, model, calibrator = weakref.ref(model[0]), None, calibrator if is_held else None
+    layer, model = weakref.ref(model[0]), None
+    if not is_held:
+        calibrator = None
     gc.collect()
     assert layer() is None and not list(tmp_path.glob(".writer*"))
     assert not _global_optimizer_post_hooks
-    for result in [load(tmp_path)] + ([calibrator.result()] if is_held else []):
-        assert_same(result, calibrate(mlp(), batches(1)))
+    assert_same(load(tmp_path), calibrate(mlp(), batches(1)))
+    if is_held:
+        assert_same(calibrator.result(), calibrate(mlp(), batches(1)))
 
 
 def test_a_closed_calibrator_lets_go_of_its_model_at_once():

@@ -1,6 +1,6 @@
-"""Every public call that takes a model, on a CUDA device against its result on the CPU.
+"""Tests every public call that takes a model, on a CUDA device against its result on the CPU.
 
-They run on a real GPU where there is one, and otherwise on the stand-in of test_stand_in.py.
+The tests use a real GPU where there is one. Otherwise test_stand_in.py runs them on a stand-in GPU.
 """
 
 import copy
@@ -15,7 +15,7 @@ import torch
 from support import assert_close, counts, mlp, padded, tiny, tokens
 
 import sparsecal
-from sparsecal._shipping import benchmark
+from sparsecal._shipping import benchmark, generation
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, or the stand-in"),
@@ -30,7 +30,10 @@ BATCHES = [padded([first[0], first[1, :15]]) for first in tokens(4)]
 
 @pytest.fixture(params=["cpu", "cuda"], ids="default device {}".format)
 def on_both(request):
-    """Calls `function(model)` with a model on each device, and returns (the GPU's, the CPU's)."""
+    """Return a helper that calls `function(model)` on the GPU and the CPU, and gives both results.
+
+    The parameter is torch's default device during the call on the GPU.
+    """
 
     def call(function, model):
         expected = function(copy.deepcopy(model))
@@ -44,11 +47,12 @@ def on_device_of(model, batch):
     return {name: tensor.to(model.device) for name, tensor in batch.items()}
 
 
-def assert_same_scores(found, expected):
+def assert_same_scores(on_gpu, expected):
+    """Assert that two evaluations have close numbers, and are equal in every other field."""
     for name, value in asdict(expected).items():
-        is_figure = isinstance(value, float | dict)
-        close = pytest.approx(value, rel=0.05, abs=2e-3) if is_figure else value
-        assert getattr(found, name) == close, name
+        is_numeric = isinstance(value, float | dict)
+        close = pytest.approx(value, rel=0.05, abs=2e-3) if is_numeric else value
+        assert getattr(on_gpu, name) == close, name
 
 
 def test_this_file_calls_every_public_name_that_takes_a_model():
@@ -70,16 +74,16 @@ def test_this_file_calls_every_public_name_that_takes_a_model():
 )
 def test_calibrate(family, options, on_both):
     model = tiny(family, num_hidden_layers=1)
-    found, expected = on_both(lambda model: sparsecal.calibrate(model, BATCHES, **options), model)
-    assert counts(found) == counts(expected)
-    assert found.thresholds() == pytest.approx(expected.thresholds(), rel=0.05)
-    for name in found.thresholds():
-        assert found.channels(name).values == pytest.approx(
+    on_gpu, expected = on_both(lambda model: sparsecal.calibrate(model, BATCHES, **options), model)
+    assert counts(on_gpu) == counts(expected)
+    assert on_gpu.thresholds() == pytest.approx(expected.thresholds(), rel=0.05)
+    for name in on_gpu.thresholds():
+        assert on_gpu.channels(name).values == pytest.approx(
             expected.channels(name).values, rel=1e-2
         )
 
 
-@pytest.mark.parametrize("family", ["gpt2", "mixtral"])  # one with dropout, and one with experts
+@pytest.mark.parametrize("family", ["gpt2", "mixtral"])  # GPT-2 has dropout, Mixtral experts.
 def test_a_calibrator_in_a_training_loop(family, on_both, tmp_path):
     def train(model):
         folder, optimizer = tmp_path / model.device.type, torch.optim.SGD(model.parameters(), 0.0)
@@ -92,10 +96,10 @@ def test_a_calibrator_in_a_training_loop(family, on_both, tmp_path):
             metrics = calibrator.metrics()
         return sparsecal.load(folder), metrics
 
-    (found, metrics), (expected, expected_metrics) = on_both(train, tiny(family))
-    assert_close(found, expected)
+    (on_gpu, metrics), (expected, expected_metrics) = on_both(train, tiny(family))
+    assert_close(on_gpu, expected)
     assert metrics == pytest.approx(expected_metrics, abs=5e-3)
-    assert found.channels("lm_head").values == pytest.approx(
+    assert on_gpu.channels("lm_head").values == pytest.approx(
         expected.channels("lm_head").values, 1e-3
     )
 
@@ -121,7 +125,8 @@ def test_the_callbacks(tmp_path):
     class Module(lightning.LightningModule):
         def __init__(self, device):
             super().__init__()
-            self.nets = [tiny("llama").train().to(device)]  # hidden, so that Lightning leaves it
+            # The list hides the model, so that Lightning does not move it to the CPU.
+            self.nets = [tiny("llama").train().to(device)]
 
         def on_fit_start(self):
             self.net = self.nets[0]
@@ -175,10 +180,10 @@ def test_sweep_firing_rates_and_rules(on_both):
         kls = sparsecal.sweep(model, result, BATCHES[:1], [0.2, 0.6])["kl"].tolist()
         kls.append(sparsecal.evaluate(model, sparsecal.rules.n_of_m(2, 4), BATCHES[:1]).kl)
         rates = sparsecal.firing_rates(model, result, BATCHES[:1])
-        return [*kls, *(shares.mean().item() for shares in rates.values())]
+        return [*kls, *(rate.mean().item() for rate in rates.values())]
 
-    found, expected = on_both(score, model)
-    assert found == pytest.approx(expected, rel=0.05)
+    on_gpu, expected = on_both(score, model)
+    assert on_gpu == pytest.approx(expected, rel=0.05)
 
 
 @pytest.mark.parametrize("kernels", [False, True])
@@ -193,8 +198,8 @@ def test_sparsify_and_generate(kernels, on_both):
             assert sparsecal.decoding(model).reason
         return ids
 
-    found, expected = on_both(generate, model)
-    assert found == expected
+    on_gpu, expected = on_both(generate, model)
+    assert on_gpu == expected
 
 
 def test_hold(on_both):
@@ -208,8 +213,8 @@ def test_hold(on_both):
                 optimizer.step()
         return masks.plan().thresholds()
 
-    found, expected = on_both(train, model)
-    assert found == pytest.approx(expected, rel=0.02) and found != result.plan().thresholds()
+    on_gpu, expected = on_both(train, model)
+    assert on_gpu == pytest.approx(expected, rel=0.02) and on_gpu != result.plan().thresholds()
 
 
 @pytest.mark.parametrize("weights", [None, "int4+"])
@@ -227,9 +232,9 @@ def test_export_hf_and_load_model(weights, on_both, tmp_path):
             logits,
         )
 
-    found, expected = on_both(export, model)
-    assert found[:2] == expected[:2]
-    assert (found[2] - expected[2]).norm() < 0.05 * expected[2].norm()
+    on_gpu, expected = on_both(export, model)
+    assert on_gpu[:2] == expected[:2]
+    assert (on_gpu[2] - expected[2]).norm() < 0.05 * expected[2].norm()
 
 
 def test_export_onnx(tmp_path):
@@ -238,36 +243,39 @@ def test_export_onnx(tmp_path):
     result = sparsecal.calibrate(model, [x])
     (path,) = sparsecal.export_onnx(copy.deepcopy(model).cuda(), result, x, tmp_path / "m.onnx")
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    (found,) = session.run(None, {session.get_inputs()[0].name: x.numpy()})
+    (on_gpu,) = session.run(None, {session.get_inputs()[0].name: x.numpy()})
     with sparsecal.sparsify(model, result):
-        torch.testing.assert_close(torch.from_numpy(found), model(x))
+        torch.testing.assert_close(torch.from_numpy(on_gpu), model(x))
 
 
 @pytest.fixture
-def short_race(monkeypatch):
-    monkeypatch.setattr(benchmark, "ANSWER_TOKENS", 2)
+def short_benchmark(monkeypatch):
+    """Let `ship` time each candidate only once, and generate sample replies of two tokens."""
+    monkeypatch.setattr(generation, "ANSWER_TOKENS", 2)
     monkeypatch.setattr(benchmark, "_MOST_ROUNDS", 1)
 
 
 @pytest.mark.filterwarnings("ignore:the timings are too noisy")
 @pytest.mark.parametrize("weights", ["int4+4", "unrounded"])
-def test_ship(weights, short_race, tmp_path, monkeypatch):
+def test_ship(weights, short_benchmark, tmp_path, monkeypatch):
     def ship(device, name):
         model = tiny("llama", tie_word_embeddings=True, num_hidden_layers=1).to(device)
         return sparsecal.ship(model, tokens(), tmp_path / name / "out", 0.3, weights=weights)
 
-    found = ship("cuda" if weights == "unrounded" else "cpu", "with a GPU")
+    on_gpu = ship("cuda" if weights == "unrounded" else "cpu", "with a GPU")
     monkeypatch.setattr("sparsecal._shipping.ship.gpu_with_room", lambda _: None)
     expected = ship("cpu", "without")
     for column in ("target", "kl"):
-        assert found[column].tolist() == pytest.approx(
+        assert on_gpu[column].tolist() == pytest.approx(
             expected[column].tolist(), abs=0.03, nan_ok=True
         )
 
 
 @needs_stand_in
 @pytest.mark.filterwarnings("ignore:the timings are too noisy")
-def test_ship_goes_on_with_the_cpu_if_the_gpu_runs_out(short_race, tmp_path, monkeypatch, capsys):
+def test_ship_goes_on_with_the_cpu_if_the_gpu_runs_out(
+    short_benchmark, tmp_path, monkeypatch, capsys
+):
     stand_in = sys.modules["stand_in_gpu"]
     monkeypatch.setattr("sparsecal._shipping.ship.gpu_with_room", lambda _: torch.device("cuda"))
     stand_in.set_room(stand_in.ROOM - torch.cuda.mem_get_info()[0] + 2e6)
@@ -290,9 +298,9 @@ def test_the_commands(cli, checkpoint, tmp_path):
         ]
         return sparsecal.load(run), kl, text
 
-    found, expected = outputs("cuda"), outputs("cpu")
-    assert_close(found[0], expected[0])
-    assert found[1:] == (pytest.approx(expected[1], rel=0.05), expected[2])
+    on_gpu, expected = outputs("cuda"), outputs("cpu")
+    assert_close(on_gpu[0], expected[0])
+    assert on_gpu[1:] == (pytest.approx(expected[1], rel=0.05), expected[2])
 
 
 @needs_stand_in
@@ -302,5 +310,5 @@ def test_the_files_follow_an_amd_gpu_though_cuda_bindings_is_installed(tmp_path,
     monkeypatch.setattr("sparsecal._calibration.count_cuda.ignore_captures", lambda: 1 / 0)
     with sparsecal.Calibrator(model := mlp().cuda(), output=tmp_path) as calibrator:
         model(torch.randn(300, 16).cuda())
-        calibrator._stream._tick()  # as its thread does
+        calibrator._stream._tick()  # The background thread does this.
         assert len(json.loads((tmp_path / "thresholds.json").read_text())) == 2

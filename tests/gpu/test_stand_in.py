@@ -1,4 +1,4 @@
-"""Runs test_public_calls.py on the stand-in GPU, in a process that loads that before torch."""
+"""Runs test_public_calls.py on the stand-in GPU, in a process that loads it before torch."""
 
 import os
 import re
@@ -16,11 +16,11 @@ import torch
 )
 def test_every_public_call_on_the_stand_in_gpu():
     tests = Path(__file__).with_name("test_public_calls.py")
-    done = subprocess.run(
+    process = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", tests],
         env=os.environ | {"SPARSECAL_STAND_IN_GPU": "1"},
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
-    assert re.match(r"\d+ passed(, \d+ warnings?)? in", done.stdout.splitlines()[-1])
+    assert process.returncode == 0, process.stdout[-8000:] + process.stderr[-2000:]
+    assert re.match(r"\d+ passed(, \d+ warnings?)? in", process.stdout.splitlines()[-1])

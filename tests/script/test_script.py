@@ -1,4 +1,4 @@
-"""`sparsecal run SCRIPT`, against the same script under plain Python and under a Calibrator."""
+"""Tests `sparsecal run SCRIPT` against the same script under plain Python and a Calibrator."""
 
 import signal
 import subprocess
@@ -12,13 +12,14 @@ from support import assert_close, assert_same, counts, mlp, padded, tiny, tokens
 from sparsecal import Calibrator, calibrate, load
 
 COMMAND = [sys.executable, "-m", "sparsecal", "run"]
-DATA = "torch.randn(6, 20, 16, generator=torch.Generator().manual_seed(0))"  # in the scripts
+# This expression replaces the word DATA in each script, and gives the same values as BATCHES.
+DATA = "torch.randn(6, 20, 16, generator=torch.Generator().manual_seed(0))"
 BATCHES = list(torch.randn(6, 20, 16, generator=torch.Generator().manual_seed(0)))
 
 
 @pytest.fixture
 def script(tmp_path, monkeypatch):
-    """Writes a script into a folder of its own, and returns its relative path."""
+    """Return a function that writes a script into a folder, and returns its relative path."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "code").mkdir()
 
@@ -62,8 +63,9 @@ def test_the_script_cannot_tell_that_python_did_not_start_it(script, tmp_path, m
     assert (ours.returncode, ours.stdout) == (plain.returncode, plain.stdout)
     assert ours.returncode == 1 and "customized" in ours.stdout
 
-    def frames(done):  # torch calls a module that has hooks through one more function of its own
-        lines = [line for line in done.stderr.splitlines() if line.startswith("  File")]
+    def frames(process):
+        """Return the traceback without torch's frames, of which a hooked module has one more."""
+        lines = [line for line in process.stderr.splitlines() if line.startswith("  File")]
         return [line for line in lines if "modules/module.py" not in line]
 
     assert frames(ours) == frames(plain) and plain.stderr.splitlines()[-1] in ours.stderr
@@ -76,7 +78,7 @@ def test_each_model_gets_a_whole_run_from_its_first_call(script):
         import copy, dataclasses, sys, torch
         from support import mlp, padded, tiny, tokens
 
-        def collate(rows):  # A model that runs in a worker is no model of the loop's.
+        def collate(rows):  # A model that runs in a worker is not a model of the loop.
             mlp()(rows[0])
             return rows[0]
 
@@ -179,8 +181,8 @@ def test_the_processes_that_lightning_starts_are_calibrated_too(script, monkeypa
 )
 def test_flags_that_make_no_sense_with_a_script_are_refused(flags, script, cli, monkeypatch):
     monkeypatch.setattr("os.execve", pytest.fail)
-    status, _, said = cli("run", *flags.split(), script(""))
-    assert status == 2 and "cannot be used with a script" in said
+    status, _, errors = cli("run", *flags.split(), script(""))
+    assert status == 2 and "cannot be used with a script" in errors
 
 
 @pytest.mark.parametrize(
@@ -189,5 +191,5 @@ def test_flags_that_make_no_sense_with_a_script_are_refused(flags, script, cli, 
 )
 def test_other_mistakes_are_named(arguments, cause, script, cli, monkeypatch):
     monkeypatch.setattr("os.execve", pytest.fail)
-    status, _, said = cli("run", *arguments.split())
-    assert status == 2 and cause in said
+    status, _, errors = cli("run", *arguments.split())
+    assert status == 2 and cause in errors

@@ -1,4 +1,4 @@
-"""Allocation where layers see unequal numbers of tokens, and targets given by globs."""
+"""Tests allocation, also where layers see unequal numbers of tokens, and targets given by globs."""
 
 import json
 from dataclasses import replace
@@ -20,6 +20,7 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def whisper():
+    """Return a tiny Whisper and its batches, with 400 frames for each 8 tokens of text."""
     sizes = {"d_model": 48, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "vocab_size": 97}
     ids = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 0)
     config = transformers.WhisperConfig(
@@ -37,6 +38,7 @@ def whisper():
 
 
 def bart():
+    """Return a tiny BART and its batches, with 400 encoder tokens for each 8 decoder tokens."""
     pairs = zip(tokens(9, length=400), tokens(9, length=8, seed=2), strict=True)
     return tiny("bart"), [{"input_ids": text, "labels": summary} for text, summary in pairs]
 
@@ -47,8 +49,8 @@ def test_a_long_encoder_does_not_take_all_the_sparsity(build):
     allocated = calibrate(model, batches[:6], 0.45, allocate="sensitivity")
     run = run_of(allocated)
     ignoring_tokens = Result(replace(run, settings=replace(run.settings, weighs_tokens=False)))
-    rivals = allocated, calibrate(model, batches[:6], 0.45, refine=True), ignoring_tokens
-    ours, uniform, naive = (sparsecal.evaluate(model, each, batches[6:]) for each in rivals)
+    candidates = allocated, calibrate(model, batches[:6], 0.45, refine=True), ignoring_tokens
+    ours, uniform, naive = (sparsecal.evaluate(model, r, batches[6:]) for r in candidates)
     assert ours.sparsity == pytest.approx(0.45, abs=0.02)
     assert ours.kl < min(uniform.kl, naive.kl)
 
@@ -72,17 +74,18 @@ def test_an_expert_that_seldom_runs_is_as_sparse_as_the_others():
 
 @pytest.mark.parametrize("loss", [None, lambda output, _: output.logits.logsumexp(-1).mean()])
 def test_an_allocation_that_loses_gives_way_to_refined_uniform_thresholds(loss, monkeypatch):
-    def spoilt(job, run, *arguments, **options):
+    def inverted(job, run, *arguments, **options):
+        """Measure the sensitivities, but make the most sensitive layers seem the least."""
         unmeasured = run.with_records(replace(r, sensitivity=None) for r in run.records)
         run = measure(job, unmeasured, *arguments, **options)
         return run.with_records(
-            replace(r, sensitivity=r.sensitivity and r.sensitivity**-3) for r in run.records
+            replace(r, sensitivity=r.sensitivity**-3) if r.sensitivity else r for r in run.records
         )
 
     model, batches, measure = tiny("llama"), tokens(12), allocate.measure_sensitivities
     refined = calibrate(model, batches, refine=True).thresholds()
     assert calibrate(model, batches, allocate="sensitivity").thresholds() != refined
-    monkeypatch.setattr(allocate, "measure_sensitivities", spoilt)
+    monkeypatch.setattr(allocate, "measure_sensitivities", inverted)
     with pytest.warns(SparsecalWarning, match="these are the uniform ones"):
         assert calibrate(model, batches, allocate="sensitivity", loss=loss).thresholds() == refined
 
@@ -95,12 +98,13 @@ def test_no_gradient_comes_from_a_batch_that_checks_the_allocation():
         return output.square().mean()
 
     calibrate(model, batches, allocate="sensitivity", loss=loss)
-    order = [[each[0, 0].item() for each in batches].index(first) for first in seen]
+    first_values = [batch[0, 0].item() for batch in batches]
+    order = [first_values.index(value) for value in seen]
     assert order[-2:] == [3, 7] and set(order[:-2]) == {0, 1, 2, 4, 5, 6}
 
 
 class PostNorm(nn.Module):
-    """As in OLMo, a norm follows each layer, and one token in fifty has only small inputs."""
+    """A model in which, as in OLMo, a norm follows each layer and a few tokens have tiny inputs."""
 
     def __init__(self):
         super().__init__()
@@ -113,7 +117,7 @@ class PostNorm(nn.Module):
         return x
 
 
-def test_a_norm_behind_an_emptied_token_does_not_rule_the_sensitivities():
+def test_a_norm_after_an_emptied_token_does_not_dominate_the_sensitivities():
     model, batches = PostNorm(), list(torch.randn(8, 400, 32))
     signs = torch.randn(400, 32)
     frame = calibrate(
@@ -131,14 +135,13 @@ def test_a_sensitivity_is_the_squared_change_of_the_loss_over_the_energy_dropped
     assert result.to_frame()["sensitivity"].item() == pytest.approx(expected.item(), rel=1e-4)
 
 
-def test_one_odd_batch_does_not_rule_a_sensitivity():
+def test_one_odd_batch_does_not_dominate_a_sensitivity():
     def sensitivity(odd):
         def loss(y, x):
             return y.sum() * (odd if x[0, 0] == batches[1][0, 0] else 1)
 
-        return calibrate(model, batches, allocate="sensitivity", loss=loss).to_frame()[
-            "sensitivity"
-        ]
+        result = calibrate(model, batches, allocate="sensitivity", loss=loss)
+        return result.to_frame()["sensitivity"]
 
     model, batches = mlp(), list(torch.randn(12, 256, 16))
     assert (sensitivity(100) / sensitivity(1)).between(1, 1.4).all()
@@ -159,7 +162,7 @@ def test_a_stored_run_keeps_its_thresholds_also_when_saved_again(name, tmp_path)
     stored = json.loads((FIXTURES / name / "thresholds.json").read_bytes())
     (result := sparsecal.load(FIXTURES / name)).save(tmp_path)
     assert result.thresholds() == stored == sparsecal.load(tmp_path).thresholds()
-    assert any("calibrate again" in each for each in result.warnings) == (name != "v2")
+    assert any("calibrate again" in text for text in result.warnings) == (name != "v2")
 
 
 def test_each_layer_takes_the_first_glob_that_matches(tmp_path):
@@ -182,8 +185,8 @@ def test_globs_are_merged_and_refined_like_one_target():
     with pytest.raises(sparsecal.InputError, match="differ"):
         merged.merge(calibrate(model, batches, 0.3))
     refined = calibrate(model, batches, GLOBS, refine=True)
-    for name, share in sparsecal.evaluate(model, refined, batches).layer_sparsity.items():
-        assert share == pytest.approx(0.6 if "mlp" in name else 0.3, abs=0.02)
+    for name, sparsity in sparsecal.evaluate(model, refined, batches).layer_sparsity.items():
+        assert sparsity == pytest.approx(0.6 if "mlp" in name else 0.3, abs=0.02)
 
 
 def test_a_glob_that_matches_nothing_is_a_warning():

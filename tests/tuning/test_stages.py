@@ -1,4 +1,4 @@
-"""Refining, allocation by sensitivity, and learned biases."""
+"""Tests the later stages of `calibrate`: refining, allocation by sensitivity and learned biases."""
 
 import pytest
 import torch
@@ -25,7 +25,7 @@ def test_refined_thresholds_are_quantiles_of_what_the_masks_let_through():
 
 
 class Branches(nn.Module):
-    """Two layers on one input, of which the output needs the first far more."""
+    """Three layers on one input. The output needs the first most, and the third not at all."""
 
     def __init__(self):
         super().__init__()
