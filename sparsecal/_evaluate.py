@@ -1,4 +1,4 @@
-"""`evaluate` and `sweep`: they round the weights if asked, and then score masks."""
+"""Implements `evaluate` and `sweep`, which quantize the weights if asked, and then score masks."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -14,9 +14,9 @@ from sparsecal._masking.resolve import (
     Masking,
     PlanSource,
     check_agreement,
-    check_prefix,
     resolve_masking,
     resolve_plan,
+    resolve_prefix,
 )
 from sparsecal._masking.scoring import Metric, score, score_runs
 from sparsecal._model.batches import Batch, check_batches
@@ -35,6 +35,9 @@ from sparsecal._utils import check_sparsity
 if TYPE_CHECKING:
     import pandas as pd
 
+# A sweep scores these target sparsities by default. They span the range that most models can use.
+TARGETS = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7)
+
 
 def evaluate(
     model: nn.Module,
@@ -51,25 +54,30 @@ def evaluate(
     weights: Weights | None = None,
     unrounded: Patterns = None,
 ) -> Evaluation:
-    """Run each batch dense and masked, and compare the two.
+    """Run each batch through the dense and the masked model, and compare their outputs.
 
-    A language model gets perplexity, KL and top-1 agreement, and a classifier the last two. Any
-    other model gets the cosine of its output to the dense one.
+    A language model gets perplexity, KL divergence and top-1 agreement, and a classifier gets the
+    last two. Any other model gets the cosine similarity of its output to the dense output.
 
     Args:
-        model: The model to mask. It must have no masks on, unless it is a loaded model, which
-            is scored as it is against a `reference`.
+        model: The model to mask. It must have no masks on. The exception is a model from
+            `load_model`, which is scored as it is, with `result=None` and a `reference`.
         result: A result, a plan, a run's folder, a {name: threshold} mapping or a rule. None adds
             no masks.
-        batches: Data that calibration did not see. Where `labels` are -100, no figure counts.
-        metric: `metric(output, batch)` adds a figure of your own, or a dict of them, averaged
-            over examples.
-        dense_prefix, clip, include, exclude: As for `sparsify`. With a dense prompt, a sequence's
-            labelled tokens are masked and scored, or else its second half.
-        simulate: Round the masked model's linear inputs. By default, as the run did.
-        reference: The dense side, if that is another model, such as the one before fine-tuning.
-        weights, unrounded: Round the masked side's weights, as `load_model` would. The model is
-            left as it is.
+        batches: Data that calibration did not see. Tokens whose `labels` are -100 are not scored.
+        metric: `metric(output, batch)` returns a score of your own, or a dict of scores. Each is
+            averaged over the examples.
+        dense_prefix, clip, include, exclude: As for `sparsify`. With `dense_prefix="prompt"`, the
+            labeled tokens of a sequence are masked and scored, or else its second half.
+        simulate: Downcast the masked model's linear inputs to "fp16", "bf16" or "bf16-truncate".
+            The default is what the run did.
+        reference: The dense model to compare with, if that is another model, such as the one from
+            before fine-tuning.
+        weights, unrounded: Quantize the masked model's weights, as `load_model` would. This is
+            done to a copy, so `model` is left as it is.
+
+    Returns:
+        The scores. Those that do not apply to the model are None.
 
     Example:
         >>> scores = sparsecal.evaluate(model, result, batches)
@@ -82,24 +90,23 @@ def evaluate(
     if result is None and (clip or include or exclude):
         raise InputError("clip, include and exclude shape the masks, so they need a result")
     if result is None and reference is not None and holds_masks(model):
-        from sparsecal._hf.serialization.sparse_model import (
-            split_model_and_plan,  # late, since numba is slow to import
-        )
+        # This is imported here because it imports numba, which is slow.
+        from sparsecal._hf.serialization.sparse_model import split_model_and_plan
 
         model, result = split_model_and_plan(model)
     options = {"dense_prefix": dense_prefix, "clip": clip, "include": include, "exclude": exclude}
-    if result is not None and not is_rule(result):  # its fingerprint is of the unrounded weights
-        result = replace(resolve_plan(result, find_hook_points(model), **options), fingerprint=None)  # type: ignore[arg-type]
-    plan = result if isinstance(result, Plan) else None
+    plan = None
+    if result is not None and not is_rule(result):
+        # The fingerprint is of the unquantized weights, so it is checked here and then dropped.
+        plan = resolve_plan(result, find_hook_points(model), **options)  # type: ignore[arg-type]
+        result = plan = replace(plan, fingerprint=None)
     model, reference = with_weights(model, reference, weights, unrounded, plan)
     hook_points = find_hook_points(model)
     if result is None:
-        masking = Masking(_no_masks(hook_points), check_prefix(dense_prefix, hook_points))
+        masking = Masking(_no_masks(hook_points), resolve_prefix(dense_prefix, hook_points))
     else:
         masking = resolve_masking(result, hook_points, **options)
-    simulate = simulate or masking.simulate
-    found = score(model, [masking], batches, metric=metric, simulate=simulate, reference=reference)
-    return found[0]
+    return score(model, [masking], batches, metric, simulate or masking.simulate, reference)[0]
 
 
 def with_weights(
@@ -109,61 +116,79 @@ def with_weights(
     unrounded: Patterns,
     source: Plan | Run | None,
 ) -> tuple[nn.Module, nn.Module | None]:
-    """The model to mask, and the one to score it against: None if that is the same."""
+    """Quantize a copy of a model for scoring, if a quantization scheme is given.
+
+    Args:
+        model: The dense model, which is not changed.
+        reference: The model to compare with, if the user gave one.
+        weights: The quantization scheme, or None to leave the weights as they are.
+        unrounded: Globs of the layers that stay unquantized.
+        source: The calibration that guides the quantization, if there is one.
+
+    Returns:
+        The model to mask, and the model to compare it with. The second is None if they are one.
+    """
     if weights is None:
         return model, reference
-    from sparsecal._hf.quantization.quantize_model import (
-        quantized_copy,  # late, since its kernels are slow to import
-    )
+    # This is imported here because its kernels are slow to import.
+    from sparsecal._hf.quantization.quantize_model import quantized_copy
 
     require_dense(model, "scoring")
     plan = make_plan(source) if isinstance(source, Run) else source
-    return quantized_copy(
-        model, weights, unrounded, plan
-    ), model if reference is None else reference
+    quantized = quantized_copy(model, weights, unrounded, plan)
+    return quantized, model if reference is None else reference
 
 
 def _no_masks(hook_points: Sequence[HookPoint]) -> Mapping[HookPoint, Mask]:
-    """Thresholds of 0, so that the zeros that the model has by itself are counted."""
-    usual = (
-        hook_point
-        for hook_point in hook_points
-        if hook_point.layers[0].masked_by_default and not hook_point.unsupported_reason
-    )
-    return {hook_point: no_mask(len(hook_point.layers)) for hook_point in usual}
-
-
-TARGETS = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7)
+    """Return masks with thresholds of 0, so that the model's natural zeros are counted."""
+    points = (point for point in hook_points if point.layers[0].masked_by_default)
+    return {point: no_mask(len(point.layers)) for point in points if not point.unsupported_reason}
 
 
 def sweep_rows(scored: Iterable[tuple[Run, Evaluation]]) -> list[dict[str, Any]]:
-    return [
-        {"target": run.settings.sparsity, "allocate": run.settings.allocate} | _figures(each)
-        for run, each in scored
-    ]
+    """Turn the results of a sweep into the rows of a table.
 
+    Args:
+        scored: Each run of the sweep with its evaluation.
 
-def _figures(scores: Evaluation) -> dict[str, float]:
-    """A metric that gives a dict has a column for each name, such as `metric_f1`."""
-    figures = {key: value for key, value in asdict(scores).items() if isinstance(value, float)}
-    for side in ("metric", "dense_metric"):
-        if isinstance(own := getattr(scores, side), dict):
-            figures |= {f"{side}_{name}": value for name, value in own.items()}
-    return figures
+    Returns:
+        A dict for each run, with `target`, `allocate` and the scores that are floats. A metric that
+        returns a dict has a column for each of its names, such as `metric_f1`.
+    """
+    rows = []
+    for run, scores in scored:
+        row: dict[str, Any] = {"target": run.settings.sparsity, "allocate": run.settings.allocate}
+        row |= {key: value for key, value in asdict(scores).items() if isinstance(value, float)}
+        for field in ("metric", "dense_metric"):
+            if isinstance(values := getattr(scores, field), dict):
+                row |= {f"{field}_{name}": value for name, value in values.items()}
+        rows.append(row)
+    return rows
 
 
 def swept(
     run: Run, targets: Iterable[float] | Budget, score: Callable[[list[Run]], list[Evaluation]]
 ) -> list[tuple[Run, Evaluation]]:
-    """The run at each target, an allocated one also as uniform; or at those that a search tries."""
+    """Score a run at several target sparsities.
+
+    Args:
+        run: The run whose histograms give the thresholds for each target.
+        targets: The sparsities. A run with a non-uniform allocation is scored twice at each, with
+            its own allocation and with a uniform one. Given a budget instead, a search for the
+            highest target within it chooses the sparsities, and keeps the run's allocation.
+        score: Returns an evaluation for each run of a list.
+
+    Returns:
+        Each run that was scored, with its evaluation.
+    """
     if isinstance(targets, Budget):
-        at = partial(run.retargeted, allocate=run.settings.allocate)
-        tried = search(lambda target: score([at(target)])[0], targets).tried
-        return [(at(target), scores) for target, scores in tried.items()]
-    ways: dict[Allocation, None] = dict.fromkeys([run.settings.allocate, "uniform"])
-    if not (
-        runs := [run.retargeted(at, way) for at in map(check_sparsity, targets) for way in ways]
-    ):
+        run_at = partial(run.retargeted, allocate=run.settings.allocate)
+        tried = search(lambda target: score([run_at(target)])[0], targets).tried
+        return [(run_at(target), scores) for target, scores in tried.items()]
+    methods: dict[Allocation, None] = dict.fromkeys([run.settings.allocate, "uniform"])
+    sparsities = map(check_sparsity, targets)
+    runs = [run.retargeted(sparsity, method) for sparsity in sparsities for method in methods]
+    if not runs:
         raise InputError("there are no sparsities to sweep")
     return list(zip(runs, score(runs), strict=True))
 
@@ -182,27 +207,31 @@ def sweep(
     max_ppl_increase: float | None = None,
     dense_prefix: DensePrefix | None = None,
 ) -> "pd.DataFrame":
-    """Score several targets from the stored counts: one row for each target and allocation.
+    """Score a model at several target sparsities, without calibrating again.
 
-    The columns are `target`, `allocate` and the figures of `evaluate`. With a budget, the column
-    `within_budget` says which rows keep it, and `best` marks the highest such target.
+    The thresholds for each target come from the run's stored histograms.
 
     Args:
         model: The dense model.
-        result: A result, a run's folder, or a plan, whose options then hold for every target.
-        batches: Data that calibration did not see. It is read once, and kept for a search.
-        sparsities: The targets, each one for the whole model. With a budget and no targets, it
-            searches whole percents for the highest that keeps it.
+        result: A result, a run's folder, or a plan, whose options then apply at every target.
+        batches: Data that calibration did not see. It is read once. A search keeps it in memory.
+        sparsities: The targets, each for the whole model. If a budget is given and `sparsities` is
+            not, whole percents are searched for the highest target that stays within the budget.
         metric, reference, weights, unrounded, dense_prefix: As for `evaluate`.
-        max_kl: A budget for the KL to the dense model.
+        max_kl: A budget for the KL divergence from the dense model.
         max_ppl_increase: A budget for the perplexity: 0.05 allows 5% more.
+
+    Returns:
+        A table with one row for each target and allocation. Its columns are `target`, `allocate`
+        and the scores of `evaluate`. With a budget, `within_budget` says which rows stay within it,
+        and `best` marks the one of those with the highest target.
 
     Example:
         >>> frame = sparsecal.sweep(model, result, batches, [0.3, 0.6])
         >>> frame["target"].tolist(), frame["kl"].is_monotonic_increasing
         ([0.3, 0.6], True)
-        >>> found = sparsecal.sweep(model, result, batches, max_kl=0.05).query("best")
-        >>> bool(found["kl"].item() <= 0.05)
+        >>> best = sparsecal.sweep(model, result, batches, max_kl=0.05).query("best")
+        >>> bool(best["kl"].item() <= 0.05)
         True
     """
     import pandas as pd
@@ -213,16 +242,15 @@ def sweep(
     if isinstance(result, Plan):
         check_agreement(result, options)
         options = options_of(result)
-    model, reference = with_weights(
-        model, reference, weights, unrounded, result if isinstance(result, Plan) else run
-    )
-    if searches := budget is not None and sparsities is TARGETS:
+    source = result if isinstance(result, Plan) else run
+    model, reference = with_weights(model, reference, weights, unrounded, source)
+    targets: Iterable[float] | Budget = sparsities
+    if budget is not None and sparsities is TARGETS:
+        # A search reads the batches again for each target that it tries.
         check_batches(batches)
-        batches = list(batches)
-    score = partial(
-        score_runs, model, batches=batches, metric=metric, reference=reference, **options
-    )
-    scored = swept(run, budget if budget and searches else sparsities, score)
+        targets, batches = budget, list(batches)
+    options |= {"batches": batches, "metric": metric, "reference": reference}
+    scored = swept(run, targets, partial(score_runs, model, **options))
     frame = pd.DataFrame(sweep_rows(scored))
     if budget:
         frame["within_budget"] = [budget.allows(scores) for _, scores in scored]

@@ -1,4 +1,4 @@
-"""Applies a plan to a model, in place."""
+"""Implements `sparsify`, which puts masks on a model in place, and the handle that it returns."""
 
 from contextlib import ExitStack
 from typing import Any, Self
@@ -9,11 +9,7 @@ from sparsecal._errors import InputError
 from sparsecal._hf.acceleration.generate_calls import turn_cache_on
 from sparsecal._masking.hold import Hold
 from sparsecal._masking.mask import KeepRule
-from sparsecal._masking.mask_hooks import (
-    AttachedMasks,
-    holds_masks,
-    masks_in,
-)
+from sparsecal._masking.mask_hooks import AttachedMasks, holds_masks, masks_in
 from sparsecal._masking.resolve import Masking, PlanSource, resolve_masking
 from sparsecal._model.hook_points import find_hook_points
 from sparsecal._model.hooks import forget_compiled_graphs
@@ -23,52 +19,50 @@ from sparsecal._run.plan import NO_RULE, DensePrefix, Plan
 
 
 class Sparsified:
-    """Masks that are in place, until `remove` or the end of a `with` block."""
+    """Masks that are on a model, until `remove` or the end of a `with` block."""
 
     def __init__(self, model: nn.Module, masking: Masking, kernels: bool, hold: bool) -> None:
         masks: Any = masking.masks
-        plan = masking.plan
+        plan, prefix = masking.plan, masking.dense_prefix
         if plan is None and (kernels or hold or holds_masks(model)):
             raise InputError(NO_RULE)
         self._plan, self._in_block = plan, False
         self._hold = Hold(model, masks, plan) if hold and plan else None
-        _remove_earlier(model)
+        _remove_earlier_masks(model)
+        # If any step fails, the stack undoes the earlier ones. Otherwise `remove` does that.
         with ExitStack() as undo:
             undo.callback(forget_compiled_graphs)
-            own = masks
+            to_attach = masks
             if plan and holds_masks(model):
-                from sparsecal._hf.serialization.sparse_model import (
-                    replacing_masks,  # late: numba is slow to import
-                )
+                # This is imported here because it imports numba, which is slow.
+                from sparsecal._hf.serialization.sparse_model import replacing_masks
 
+                # A loaded model takes the masks of its own layers, and manages its own kernels.
                 taken = undo.enter_context(replacing_masks(model, masks, plan, kernels, hold))
-                own, kernels = (
-                    {
-                        hook_point: masks[hook_point]
-                        for hook_point in masks
-                        if hook_point not in taken
-                    },
-                    False,
-                )
-            attached = (
-                undo.enter_context(AttachedMasks(model, own, masking.dense_prefix)) if own else None
-            )
-            if kernels and attached:
-                from sparsecal._hf.acceleration.switch import KernelSwitch
+                to_attach = {point: mask for point, mask in masks.items() if point not in taken}
+                kernels = False
+            if to_attach:
+                attached = undo.enter_context(AttachedMasks(model, to_attach, prefix))
+                if kernels:
+                    from sparsecal._hf.acceleration.switch import KernelSwitch
 
-                undo.callback(turn_cache_on(unwrap(model)))
-                undo.callback((running := KernelSwitch(attached)).remove)
-                running.turn_on()
+                    undo.callback(turn_cache_on(unwrap(model)))
+                    switch = KernelSwitch(attached)
+                    undo.callback(switch.remove)
+                    switch.turn_on()
             if self._hold:
                 undo.enter_context(self._hold)
             for owner in {mask.owner for mask in masks.values()}:
-                owner.holder = self
-                undo.callback(setattr, owner, "holder", None)
+                owner.sparsified = self
+                undo.callback(setattr, owner, "sparsified", None)
             self._undo = undo.pop_all()
         forget_compiled_graphs()
 
     def plan(self) -> Plan:
-        """The plan that is applied: with `hold`, at the thresholds that training has reached.
+        """Return the plan that is applied. With `hold`, it has the thresholds reached in training.
+
+        Raises:
+            InputError: If the masks come from a rule, which has no thresholds.
 
         Example:
             >>> with sparsecal.sparsify(model, result) as masks:
@@ -81,11 +75,14 @@ class Sparsified:
 
     @property
     def achieved_sparsity(self) -> float | None:
-        """With `hold`, the model-wide sparsity of about the last ten training steps, or None."""
+        """Return the model's sparsity over about the last ten training steps.
+
+        It is None without `hold`, and before the first training call.
+        """
         return self._hold.achieved_sparsity() if self._hold else None
 
     def remove(self) -> None:
-        """Put the model back as it was.
+        """Remove the masks, and put the model back as it was.
 
         Example:
             >>> masks = sparsecal.sparsify(model, result)
@@ -101,9 +98,9 @@ class Sparsified:
         self.remove()
 
 
-def _remove_earlier(model: nn.Module) -> None:
-    """Running a notebook cell again must not put masks on top of masks."""
-    for earlier in {mask.owner.holder for mask in masks_in(model) if mask.owner} - {None}:
+def _remove_earlier_masks(model: nn.Module) -> None:
+    """Undo any earlier `sparsify`, so that running a notebook cell again does not stack masks."""
+    for earlier in {mask.owner.sparsified for mask in masks_in(model) if mask.owner} - {None}:
         if earlier._in_block:
             raise InputError("the model is already inside a `with sparsify(...)` block")
         earlier.remove()
@@ -120,17 +117,21 @@ def sparsify(
     include: Patterns = None,
     exclude: Patterns = None,
 ) -> Sparsified:
-    """Zero every linear input below its layer's threshold, until the masks are removed.
+    """Zero each input of a linear layer that is below its threshold, until the masks are removed.
 
     Args:
-        model: It is changed in place. A second call replaces the first one's masks. A model from
-            `load_model` gets its own back afterwards, or under `hold` keeps the held ones.
+        model: The model to mask, in place. A second call replaces the first call's masks. A model
+            from `load_model` gets its own masks back afterwards, except that with `hold` it keeps
+            the thresholds that training has reached.
         result: A result, a plan, a run's folder or a {name: threshold} mapping; or a rule, as
             in `sparsecal.rules`.
         dense_prefix, clip, include, exclude: As for `Result.plan`, with the same defaults.
             With a plan, leave them out: one that contradicts it is an error.
         kernels: Skip the weights of masked inputs while decoding, which makes it faster.
         hold: While the model trains, move each threshold so that its layer keeps its sparsity.
+
+    Returns:
+        A handle to the masks. They stay on until its `remove` is called, or its `with` block ends.
 
     Example:
         >>> with sparsecal.sparsify(model, result):

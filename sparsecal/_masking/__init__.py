@@ -1,1 +1,1 @@
-"""Applying thresholds to a model: masks, holding them in training, and scoring them."""
+"""Applies thresholds to a model as masks, adapts them during training, and scores their cost."""

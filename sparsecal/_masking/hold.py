@@ -1,4 +1,8 @@
-"""Holds each layer at its sparsity while the model trains."""
+"""Implements `sparsify(hold=True)`, which adapts the thresholds while a model trains.
+
+The zeros behind each mask are counted during training. At each optimizer step, controller.py moves
+the thresholds so that every layer keeps its sparsity.
+"""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -24,9 +28,15 @@ from sparsecal._model.wrappers import unwrap
 from sparsecal._run.plan import Plan
 from sparsecal._utils import name_some
 
+# A loop may update its weights by hand. After this many training calls without any optimizer step,
+# each further call counts as a step.
+_CALLS_WITHOUT_OPTIMIZER = 16
+# A threshold of 0 starts to rise from this fraction of its layer's max value.
+_FLOOR = 2.0**-16
+
 
 class _TrainingHooks(AttachedHooks):
-    """Counts zeros, and tells a `Hold` where each outermost forward call begins and ends."""
+    """Hooks that count zeros, and tell a `Hold` where each outermost call begins and ends."""
 
     def __init__(self, hold: "Hold", tokens: TokenTracker) -> None:
         self._hold = hold
@@ -41,110 +51,119 @@ class _TrainingHooks(AttachedHooks):
         is_outermost = self.tokens.depth == 1 and not in_backward()
         super().leave(module, args, output)
         if is_outermost and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            on_backward(output, self._hold.replay())
-
-
-_PASSES_WITHOUT_OPTIMIZER = 16  # after so many with no optimizer's step, each pass is a step
-_FLOOR = 2.0**-16  # the least threshold to move from, as a share of the layer's max value
-
-
-def _check_targets(plan: Plan) -> None:
-    if lacking := [rule.layer.name for rule in plan.rules if rule.sparsity is None]:
-        raise InputError(
-            f"hold needs each layer's sparsity, which bare thresholds lack ({name_some(lacking)}): "
-            "pass a result, a run's folder or a plan of one"
-        )
+            on_backward(output, self._hold.threshold_restorer())
 
 
 class Hold:
-    """Counts the zeros of training passes, and moves the masks' thresholds at each optimizer step.
+    """Counts the zeros of training calls, and moves the masks' thresholds at each optimizer step.
 
     Its hooks are in place inside a `with` block.
+
+    Attributes:
+        counters: For each mask, the count of zeros since the thresholds last moved.
     """
 
     def __init__(self, model: nn.Module, masks: Mapping[HookPoint, Mask], plan: Plan) -> None:
-        _check_targets(plan)
-        if any(hook_point.has_residual_rows for hook_point in masks):
-            raise InputError("hold cannot move second thresholds: train first, and then round")
+        """Prepare to adapt the thresholds. This attaches nothing.
+
+        Args:
+            model: The model that will be trained.
+            masks: The masks that `plan` gives, by hook point.
+            plan: The starting thresholds, and the sparsity that each layer should keep.
+
+        Raises:
+            InputError: If a layer has no sparsity in the plan, or has residual rows.
+        """
+        if lacking := [entry.layer.name for entry in plan.rules if entry.sparsity is None]:
+            raise InputError(
+                "hold needs each layer's sparsity, which bare thresholds lack "
+                f"({name_some(lacking)}): pass a result, a run's folder or a plan of one"
+            )
+        if any(point.has_residual_rows for point in masks):
+            raise InputError("hold cannot train with residual rows: train first, and then quantize")
         self._model, self._masks, self._plan = unwrap(model), masks, plan
         self._tokens = TokenTracker(model, plan.dense_prefix)
-        self._layers = [layer for hook_point in masks for layer in hook_point.layers]
+        self._layers = [layer for point in masks for layer in point.layers]
 
-        by_name = {rule.layer.name: rule for rule in plan.rules}
-        rules = [by_name.get(layer.name) for layer in self._layers]  # None: a dense expert
-        thresholds, targets, largest = np.array(
-            [(r.threshold, r.sparsity, r.max_value or 1) if r else (0, 0, 0) for r in rules], float
-        ).T
-        widths = np.array([layer.in_features for layer in self._layers])
-        self._weights = np.array([rule.layer.weights if rule else 0 for rule in rules])
-        self._steering = ThresholdController(targets, widths, largest * _FLOOR)
-        self._course = self._steering.start(thresholds)
-        self._shown = thresholds  # those that the masks were last given
+        by_name = {entry.layer.name: entry for entry in plan.rules}
+        # A fused expert that stays dense has no entry in the plan, and gets a weight count of 0.
+        entries = [by_name.get(layer.name) for layer in self._layers]
+        rows = [(e.threshold, e.sparsity, e.max_value or 1) if e else (0, 0, 0) for e in entries]
+        thresholds, targets, max_values = np.array(rows, float).T
+        in_features = np.array([layer.in_features for layer in self._layers])
+        self._weight_counts = np.array([entry.layer.weights if entry else 0 for entry in entries])
+        self._controller = ThresholdController(targets, in_features, max_values * _FLOOR)
+        self._state = ControllerState(thresholds, *np.zeros((4, len(thresholds))))
+        # These are the thresholds that the masks were last given.
+        self._applied = thresholds
 
-        self._thread = threading.local()  # It says whether the open forward call is training.
-        self.counters = {
-            hook_point: ZeroCounter(hook_point, self._if_training) for hook_point in masks
-        }
-        self._ranks = Ranks(model)
-        self._optimizers = Optimizers(model, by_name, targets)
+        # Its `is_training` says whether the thread's open forward call is a training call.
+        self._thread = threading.local()
+        self.counters = {point: ZeroCounter(point, self._training_input) for point in masks}
+        self._ranks, self._optimizers = Ranks(model), Optimizers(model, by_name, targets)
         self._undo = ExitStack()
-        self._shared_passes = 0  # training passes that every rank has made
-        self._probe: float | None = None  # see `_is_accumulating`
-        self._is_on = self._has_stepped = self._is_inside_step = False
-        # Whether weights have been loaded since the last step, and whether thresholds have.
-        self._has_other_weights = self._has_their_thresholds = False
+        # This counts the training calls that every rank has made, until an optimizer steps.
+        self._synced_calls = 0
+        self._last_weight_sum: float | None = None
+        self._is_active = self._has_stepped = self._is_inside_step = False
+        # These say whether weights, and whether thresholds, have been loaded since the last step.
+        self._loaded_weights = self._loaded_thresholds = False
 
     def __enter__(self) -> Self:
         self._undo.enter_context(self._optimizers.listening(self))
         self._undo.enter_context(_TrainingHooks(self, self._tokens))
-        self._undo.enter_context(
-            self._model.register_load_state_dict_pre_hook(HookCallable(self._on_load))
-        )
+        on_load = HookCallable(self._on_weights_loaded)
+        self._undo.enter_context(self._model.register_load_state_dict_pre_hook(on_load))
         for mask in self._masks.values():
             mask.is_training = True
             self._undo.callback(setattr, mask, "is_training", False)
-        self._is_on = True
+        self._is_active = True
         return self
 
     def __exit__(self, *_: object) -> None:
         self._catch_up()
-        self._show(self._course.thresholds)
+        self._apply(self._state.thresholds)
         if self._has_stepped:
             self._warn_if_stale()
-        self._is_on = False
+        self._is_active = False
         self._undo.close()
 
     def plan(self) -> Plan:
+        """Return the plan with the thresholds that training has reached."""
         self._optimizers.find()
         self._catch_up()
-        if not (self._course.elements.any() or self._has_their_thresholds):
+        if not (self._state.elements.any() or self._loaded_thresholds):
             return self._plan
         self._warn_if_stale()
         names = (layer.name for layer in self._layers)
-        now = dict(zip(names, self._course.thresholds.tolist(), strict=True))
-        rules = tuple(replace(rule, threshold=now[rule.layer.name]) for rule in self._plan.rules)
-        # The run and its fingerprint describe weights that training has left behind.
-        return replace(self._plan, rules=rules, fingerprint=None, run=None)
+        thresholds = dict(zip(names, self._state.thresholds.tolist(), strict=True))
+        entries = tuple(replace(e, threshold=thresholds[e.layer.name]) for e in self._plan.rules)
+        # The run and its fingerprint describe the weights from before training.
+        return replace(self._plan, rules=entries, fingerprint=None, run=None)
 
     def achieved_sparsity(self) -> float | None:
+        """Return the recent sparsity, averaged by weight count, or None before any training."""
         self._catch_up()
-        zeros, elements = self._course.zeros, self._course.elements
-        if not elements.any():  # before the first step
+        zeros, elements = self._state.zeros, self._state.elements
+        if not elements.any():
+            # Before the first step, only the counters have seen any inputs.
             zeros, elements = self._counts().cpu().numpy()
-        weights = self._weights * (elements > 0)
-        shares = zeros / np.where(elements > 0, elements, 1)
-        return float(np.average(shares, weights=weights)) if weights.any() else None
+        weights = np.where(elements > 0, self._weight_counts, 0)
+        sparsities = zeros / np.where(elements > 0, elements, 1)
+        return float(np.average(sparsities, weights=weights)) if weights.any() else None
 
-    def _on_load(self, _: nn.Module, state: Mapping[str, Any], *__: Any) -> None:
-        self._optimizers.find()  # their state is usually loaded next
-        self._has_other_weights = True
-        # A state that has no thresholds has been filled with the masks' own.
-        own = {mask.thresholds.data_ptr() for mask in self._masks.values()}
-        given = (each.data_ptr() for key, each in state.items() if key.endswith("_mask.thresholds"))
-        self._has_their_thresholds |= not own.issuperset(given)
+    def _on_weights_loaded(self, _: nn.Module, state: Mapping[str, Any], *__: Any) -> None:
+        # The optimizer's state is usually loaded next, so the optimizer must be found before that.
+        self._optimizers.find()
+        self._loaded_weights = True
+        # A loaded model fills a state dict that has no thresholds with its masks' own tensors, so
+        # only other tensors are thresholds from a checkpoint.
+        current = {mask.thresholds.data_ptr() for mask in self._masks.values()}
+        loaded = (state[key].data_ptr() for key in state if key.endswith("_mask.thresholds"))
+        self._loaded_thresholds |= not current.issuperset(loaded)
 
     def _warn_if_stale(self) -> None:
-        if self._has_other_weights and not self._has_their_thresholds:
+        if self._loaded_weights and not self._loaded_thresholds:
             warn(
                 "weights were loaded without their held thresholds, as by load_best_model_at_end "
                 "or after save_only_model, so the masks may miss their sparsity: train on, or "
@@ -154,93 +173,105 @@ class Hold:
     def _is_training(self) -> bool:
         return self._model.training and torch.is_grad_enabled()
 
-    def _if_training(self, x: Tensor, _: RowInfo) -> Tensor | None:
-        # Reentrant checkpointing turns gradients off inside a call, so its beginning decides.
+    def _training_input(self, x: Tensor, _: RowInfo) -> Tensor | None:
+        """Return x if its zeros should be counted, which they are once for each training call."""
+        # Reentrant checkpointing turns gradients off inside a call, so the call's start decides.
         is_training = self._thread.is_training if self._tokens.depth else self._is_training()
         return x if is_training and not in_backward() else None
 
     def on_call(self) -> None:
+        """Bring the masks up to date at the start of an outermost forward call."""
         self._thread.is_training = is_training = self._is_training()
-        is_shared = is_training and self._ranks.note_pass()
+        is_synced = is_training and self._ranks.note_call()
         if torch.compiler.is_compiling():
             return
         if is_training:
             self._optimizers.find(is_last=True)
         self._catch_up()
-        self._show(self._course.thresholds)
-        if is_shared and not (self._has_stepped or self._is_accumulating()):
-            if self._shared_passes >= _PASSES_WITHOUT_OPTIMIZER:
-                self._move()
-                self._ranks.note_pass()
-            self._shared_passes += 1
+        self._apply(self._state.thresholds)
+        if is_synced and not (self._has_stepped or self._is_accumulating()):
+            if self._synced_calls >= _CALLS_WITHOUT_OPTIMIZER:
+                self._update_thresholds()
+                # The update has cleared the note of this call, which belongs to the next step.
+                self._ranks.note_call()
+            self._synced_calls += 1
         self._is_inside_step |= is_training
 
     def _is_accumulating(self) -> bool:
-        """Whether gradients wait for a step: there are some, and their weight has not moved."""
-        waiting = [each for each in self._model.parameters() if each.grad is not None]
-        before, self._probe = self._probe, waiting[-1].detach().sum().item() if waiting else None
-        return self._probe is not None and self._probe == before
+        """Say whether gradients await a step, since a weight that has one has not changed."""
+        weights = [weight for weight in self._model.parameters() if weight.grad is not None]
+        weight_sum = weights[-1].detach().sum().item() if weights else None
+        previous, self._last_weight_sum = self._last_weight_sum, weight_sum
+        return weight_sum is not None and weight_sum == previous
 
     def on_state_loaded(self, optimizer: Optimizer) -> None:
-        if course := self._optimizers.loaded(optimizer):
-            self._take(course)
-            self._has_their_thresholds = True
+        """Adopt the thresholds from an optimizer checkpoint that has just been loaded, if any."""
+        if state := self._optimizers.loaded_state(optimizer):
+            self._set_state(state)
+            self._loaded_thresholds = True
 
     def on_step(self, optimizer: Optimizer) -> None:
+        """Move the thresholds after a step of an optimizer that trains this model."""
         if in_backward() or not self._optimizers.includes(optimizer):
             return
-        self.on_state_loaded(optimizer)  # it may have been made after the first pass
+        # An optimizer that was created after the first training call has no hook for its loading.
+        self.on_state_loaded(optimizer)
         self._warn_if_stale()
-        self._move()
-        self._optimizers.save(optimizer, self._course)
-        if not (self._has_stepped or self._course.elements.any()):
+        self._update_thresholds()
+        self._optimizers.save(optimizer, self._state)
+        if not (self._has_stepped or self._state.elements.any()):
             warn("no threshold moves while the model is in eval mode: call model.train()")
         self._has_stepped = True
 
-    def _move(self) -> None:
+    def _update_thresholds(self) -> None:
+        """Take one step of the controller, with the counts of all ranks."""
         self._read_masks()
-        zeros, elements = self._ranks.summed(self._counts()).cpu().numpy()
+        zeros, elements = self._ranks.sum_counts(self._counts()).cpu().numpy()
         if elements.any():
             for counter in self.counters.values():
                 counter.reset()
-            self._take(self._ranks.agreed(self._steering.moved(self._course, zeros, elements)))
-            self._has_other_weights = self._has_their_thresholds = False
+            proposed = self._controller.step(self._state, zeros, elements)
+            self._set_state(self._ranks.agree_on(proposed))
+            self._loaded_weights = self._loaded_thresholds = False
         self._is_inside_step = False
 
     def _counts(self) -> Tensor:
-        """[2, layers]: the zeros and the elements since the last move."""
+        """Return the zeros and the elements since the thresholds last moved, as [2, layers]."""
         device = next(iter(self._masks)).device
-        return torch.cat([each.totals.to(device) for each in self.counters.values()], 1)
+        return torch.cat([counter.totals.to(device) for counter in self.counters.values()], 1)
 
     def _catch_up(self) -> None:
-        """Take thresholds that came from elsewhere: a checkpoint, or the other ranks."""
-        if self._is_on:
+        """Adopt any thresholds that came from a checkpoint or from the other ranks."""
+        if self._is_active:
             self._read_masks()
-            if not self._is_inside_step and (course := self._ranks.missed()):
-                self._take(course)
+            if not self._is_inside_step and (state := self._ranks.missed_state()):
+                self._set_state(state)
 
     def _read_masks(self) -> None:
-        """A loaded model's thresholds are its own state, which a checkpoint may have set."""
-        found = np.nan_to_num([t for mask in self._masks.values() for t in mask.limits.thresholds])
-        if not np.array_equal(found, self._shown):
-            self._course, self._shown = self._course._replace(thresholds=found), found
-            self._has_their_thresholds = True
+        """Adopt any thresholds that `load_state_dict` has written into a loaded model's masks."""
+        values = [value for mask in self._masks.values() for value in mask.limits.thresholds]
+        current = np.nan_to_num(values)
+        if not np.array_equal(current, self._applied):
+            self._state, self._applied = self._state._replace(thresholds=current), current
+            self._loaded_thresholds = True
 
-    def _take(self, course: ControllerState) -> None:
-        self._course = course
-        self._show(course.thresholds)
+    def _set_state(self, state: ControllerState) -> None:
+        self._state = state
+        self._apply(state.thresholds)
 
-    def _show(self, thresholds: np.ndarray) -> None:
-        if thresholds is not self._shown:
-            self._shown, ends = (
-                thresholds,
-                np.cumsum([len(hook_point.layers) for hook_point in self._masks]),
-            )
-            parts = np.split(np.where(self._weights > 0, thresholds, np.nan), ends[:-1])
-            for mask, own in zip(self._masks.values(), parts, strict=True):
-                mask.set_thresholds(own)
+    def _apply(self, thresholds: np.ndarray) -> None:
+        """Write thresholds [layers] into the masks. A layer that stays dense gets NaN."""
+        if thresholds is not self._applied:
+            self._applied = thresholds
+            ends = np.cumsum([len(point.layers) for point in self._masks])
+            chunks = np.split(np.where(self._weight_counts > 0, thresholds, np.nan), ends[:-1])
+            for mask, chunk in zip(self._masks.values(), chunks, strict=True):
+                mask.set_thresholds(chunk)
 
-    def replay(self) -> Callable[[Tensor], None]:
-        """Gradient checkpointing must repeat a pass with the thresholds that it had."""
-        thresholds = self._shown
-        return lambda _: self._show(thresholds) if self._is_on else None
+    def threshold_restorer(self) -> Callable[[Tensor], None]:
+        """Return a backward hook that gives the masks their present thresholds again.
+
+        Gradient checkpointing must recompute a forward call with the thresholds that the call had.
+        """
+        thresholds = self._applied
+        return lambda _: self._apply(thresholds) if self._is_active else None

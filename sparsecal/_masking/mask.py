@@ -1,4 +1,4 @@
-"""The mask at one site: zero the small inputs, or those that a rule chooses."""
+"""Defines the masks, which zero a layer's small inputs, or the inputs that a user's rule drops."""
 
 import math
 import threading
@@ -17,86 +17,104 @@ from sparsecal._model.tokens import RowInfo
 from sparsecal._run.plan import LayerPlan, Plan, mean_sparsity
 from sparsecal._schemes import HEAD_MULTIPLE, RESIDUAL_MULTIPLE
 
+# This says what an input must reach to read its residual row: a multiple of the layer's threshold,
+# or in an unmasked head a multiple of the token's mean magnitude. None means no residual rows.
+ResidualRows = Literal["threshold", "mean"] | None
+# `rule(layer, x)` gets an input [tokens, in_features], and returns True at the values to keep.
+KeepRule = Callable[[nn.Module, Tensor], Tensor]
+
+# A masked input may have any of these dtypes.
 _DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-_FORMATS = {dtype: torch.finfo(dtype) for dtype in _DTYPES}
+_FINFO = {dtype: torch.finfo(dtype) for dtype in _DTYPES}
+# These attributes of a `Mask` are caches or belong to its attachment, so a copy leaves them out.
+_NOT_COPIED = {"is_training", "rows_of", "owner", "_limits", "_read_at", "_views"}
+# Its attribute `last` is the `DeferredMask` that this thread's next layer will take.
+_deferred = threading.local()
 
 
 def neighbours(value: float, dtype: torch.dtype) -> tuple[float, float]:
-    """The dtype's largest magnitude below the value (or 0), and its least one that is not below.
+    """Return the dtype's largest magnitude below the value (or 0), and its smallest not below it.
 
-    torch rounds a Python number to the nearest before comparing, and if that is below the
-    threshold, a value that should be masked is kept.
+    torch rounds a Python number to the nearest value of the tensor's dtype before it compares. If
+    a threshold were rounded down in that way, an input that should be masked would be kept.
     """
-    form = _FORMATS[dtype]
-    if value > form.max:
-        return form.max, math.inf
-    _, exponent = math.frexp(max(math.nextafter(value, 0), form.tiny))
-    spacing = math.ldexp(form.eps, exponent - 1)
+    finfo = _FINFO[dtype]
+    if value > finfo.max:
+        return finfo.max, math.inf
+    _, exponent = math.frexp(max(math.nextafter(value, 0), finfo.tiny))
+    spacing = math.ldexp(finfo.eps, exponent - 1)
     above = math.ceil(value / spacing) * spacing
     return max(above - spacing, 0.0), above
 
 
 class Limits:
-    """There is a threshold and a bound for each layer of a site. NaN stands for no threshold.
+    """The numbers that a mask compares its inputs with, rounded up for each input dtype.
 
-    A layer's `numbers` are the last four fields of the engine's `Matrix`: its threshold, its bound,
-    the threshold of its second rows, and `of_mean`. A `table` has the first three: [3, layers].
+    Attributes:
+        thresholds: The exact threshold of each layer, or NaN for a layer that has none.
+        chosen: For each layer, whether it has a threshold.
+        zeroes_inputs: Whether any threshold is above 0.
+        mean_factor: Unless it is 0, an input reads its residual row if it reaches this multiple of
+            its token's mean magnitude.
+        numbers: By dtype, a tuple for each layer: its threshold, its clip value, the threshold of
+            its residual rows, and `mean_factor`. The engine's `Matrix` has them in this order.
+        table: By dtype, the first three of those numbers as a CPU tensor [3, layers].
     """
 
     def __init__(
-        self, thresholds: Sequence[float], bounds: Sequence[float], second: float, of_mean: float
+        self,
+        thresholds: Sequence[float],
+        clip_values: Sequence[float],
+        residual_factor: float,
+        mean_factor: float,
     ) -> None:
-        """Second rows are read from `second` times the threshold, or `of_mean` times the mean."""
-        self.thresholds, self.of_mean = thresholds, of_mean
-        self.chosen = [not math.isnan(each) for each in thresholds]
-        thresholds = [0.0 if math.isnan(each) else each for each in thresholds]
-        bounds = [math.inf if math.isnan(each) else each for each in bounds]
-        exact = thresholds, bounds, [second * each for each in thresholds]
-        self.masks = any(thresholds)
+        """Round the numbers. A residual threshold is `residual_factor` times its layer's one."""
+        self.thresholds, self.mean_factor = thresholds, mean_factor
+        self.chosen = [not math.isnan(value) for value in thresholds]
+        thresholds = [0.0 if math.isnan(value) else value for value in thresholds]
+        clip_values = [math.inf if math.isnan(value) else value for value in clip_values]
+        exact = thresholds, clip_values, [residual_factor * value for value in thresholds]
+        self.zeroes_inputs = any(thresholds)
         self.numbers, self.table = {}, {}
         for dtype in _DTYPES:
-            rows = [[neighbours(each, dtype)[1] for each in row] for row in exact]
-            self.numbers[dtype] = [(*each, of_mean) for each in zip(*rows, strict=True)]
+            rows = [[neighbours(value, dtype)[1] for value in row] for row in exact]
+            self.numbers[dtype] = [(*column, mean_factor) for column in zip(*rows, strict=True)]
             with torch.inference_mode(False):
                 self.table[dtype] = torch.tensor(rows, dtype=dtype, device="cpu")
 
 
-# What decides whether an input reads its second row: a multiple of the layer's threshold, or in
-# an unmasked head a multiple of the token's mean magnitude.
-ResidualRows = Literal["threshold", "mean"] | None
-_DERIVED = {"is_training", "rows_of", "owner", "_limits", "_read_at", "_views"}
-_deferred = threading.local()
-
-
 def _map_nested(function: Callable[..., Tensor], x: Tensor, *arguments: Any) -> Tensor:
+    """Apply a function to each part of a nested tensor."""
     parts = [function(part, *arguments) for part in x.unbind()]
     return torch.nested.as_nested_tensor(parts, layout=x.layout)
 
 
-def _zeroed(x: Tensor, threshold: float | Tensor, dense: Tensor | None) -> Tensor:
-    """Zero every magnitude below the threshold, outside the dense rows."""
+def _zero_below(x: Tensor, threshold: float | Tensor, dense: Tensor | None) -> Tensor:
+    """Zero every magnitude below the threshold, except in the rows where `dense` is True."""
     if isinstance(threshold, Tensor) or torch.compiler.is_compiling():
         small = x.abs() < threshold
         return x.masked_fill(small if dense is None else small & ~dense[..., None], 0)
-    # The same, several times faster in eager mode, where masked_fill branches.
+    # `hardshrink` is several times faster in eager mode, where `masked_fill` branches on each
+    # value. It zeroes its bound too, so it gets the value just below the threshold.
     masked = torch.hardshrink(x, neighbours(threshold, x.dtype)[0])
     if dense is not None and x.is_cpu and not masked.requires_grad:
-        masked[dense] = x[dense]  # far faster than `where`, but a GPU would have to wait
+        # Indexing is far faster than `where`, but on a GPU it would make the host wait.
+        masked[dense] = x[dense]
     elif dense is not None:
         masked = torch.where(dense[..., None], x, masked)
     return masked
 
 
 class _StraightThrough(torch.autograd.Function):
-    """`_zeroed`, which passes all gradients on as if it had zeroed nothing.
+    """`_zero_below` with a straight-through estimator, which backpropagates as the identity.
 
-    The true gradient is 0 at a masked input, and blind to its growing past the threshold.
-    Averaged over the inputs, with those jumps counted, a mask's slope is close to 1.
+    The true gradient is 0 at a masked input, and ignores the jump when that input grows past the
+    threshold. Averaged over the inputs, with those jumps counted, a mask's slope is close to 1.
     """
 
     @staticmethod
     def forward(_: Any, x: Tensor, threshold: float | Tensor, dense: Tensor | None) -> Tensor:
-        return _zeroed(x, threshold, dense)
+        return _zero_below(x, threshold, dense)
 
     @staticmethod
     def backward(_: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -104,40 +122,69 @@ class _StraightThrough(torch.autograd.Function):
 
 
 class DeferredMask(NamedTuple):
-    """What a mask's hook leaves for a layer of sparsecal's own, whose forward runs next."""
+    """What a mask's pre-hook leaves for one of sparsecal's own layers, whose forward runs next.
+
+    Attributes:
+        layer: The layer that it is meant for.
+        mask: The layer's mask.
+        rows: The facts about the rows of the layer's input.
+        is_applied: Whether the hook has masked the input already. If not, the layer must, which
+            its kernel does faster than torch.
+    """
 
     layer: nn.Module
     mask: "Mask"
     rows: RowInfo
-    is_applied: bool  # or else the layer applies it, which a kernel does faster than torch
+    is_applied: bool
 
 
 def take_deferred_mask(layer: nn.Module) -> DeferredMask | None:
-    if (found := getattr(_deferred, "last", None)) is None or found.layer is not layer:
+    """Take the mask that a pre-hook has just left for a layer, in this thread.
+
+    Args:
+        layer: The layer whose forward is running.
+
+    Returns:
+        The deferred mask, which a second call no longer finds. None if there is none for the layer.
+    """
+    if (deferred := getattr(_deferred, "last", None)) is None or deferred.layer is not layer:
         return None
     _deferred.last = None
-    return found
+    return deferred
 
 
 class Mask(CastProof, LayerHook):
-    """The thresholds of one site. In a loaded model, it is a child of its layer.
+    """The thresholds of one hook point, as a hook that zeroes the inputs below them.
 
-    There is a number for each layer of the site, or NaN for none: such an expert stays dense.
+    In a loaded model, the mask is also a submodule of its layer, so that it is saved and copied.
+    Each tensor has an entry for each layer of the hook point, which is NaN where there is no value.
+    A fused expert whose threshold is NaN stays dense. Stored models fix the attributes' names.
+
+    Attributes:
+        thresholds: The thresholds, float64 [layers].
+        bounds: The max values from calibration, float64 [layers]. They are the clip values.
+        sparsities: The sparsity that each threshold gave in calibration, float64 [layers].
+        learned_bias: What is added to the output of masked tokens, fp32 [layers, out_features].
+        clips: Whether inputs are clamped to `bounds`.
+        second_rows: What decides which inputs read their residual row. See `ResidualRows`.
+        is_training: Whether gradients go straight through the mask, and the thresholds may move.
+            It is independent of `nn.Module.training`.
+        owner: The `AttachedMasks` that has attached the mask.
     """
 
-    __module__ = "sparsecal.hf"  # the name that pickle stores
+    # Pickles store this module name, which stays valid when private modules move.
+    __module__ = "sparsecal.hf"
     order = HookPriority.MASK
 
-    thresholds: Tensor  # [layers]
-    bounds: Tensor  # [layers]: the max values, which apply only if it clips
-    sparsities: Tensor  # [layers]: what each threshold gave in calibration
-    learned_bias: Tensor | None  # [layers, outputs]
+    thresholds: Tensor
+    bounds: Tensor
+    sparsities: Tensor
+    learned_bias: Tensor | None
     STAYS_ON_CPU = "thresholds", "bounds", "sparsities"
     EXACT: ClassVar = dict.fromkeys(STAYS_ON_CPU, torch.float64) | {"learned_bias": torch.float32}
 
-    # These are set while a model runs, and are left out of a copy.
-    is_training = False  # gradients pass straight through, and the thresholds may move
-    owner: Any = None  # the `Masks` that has attached it
+    is_training = False
+    owner: Any = None
 
     def __init__(
         self,
@@ -146,79 +193,105 @@ class Mask(CastProof, LayerHook):
         clips: bool = False,
         second_rows: ResidualRows = None,
     ) -> None:
-        """`values` has the threshold, the max value and the sparsity of each layer."""
+        """Create a mask on the CPU.
+
+        Args:
+            values: The threshold, the max value and the sparsity of each layer, or None for each.
+            bias: The learned bias, fp32 [layers, out_features].
+            clips, second_rows: As the attributes of those names.
+        """
         super().__init__()
         self.clips, self.second_rows, self.changes_output = clips, second_rows, bias is not None
         with torch.inference_mode(False):
-            columns = (torch.from_numpy(each.copy()) for each in np.array(values, np.float64).T)
+            columns = (torch.from_numpy(column.copy()) for column in np.array(values, np.float64).T)
             self.thresholds, self.bounds, self.sparsities = columns
             self.learned_bias = None if bias is None else torch.from_numpy(bias)
-        self._read()
+        self._refresh_limits()
 
     def values(self, name: str) -> list[float]:
+        """Return `thresholds`, `bounds` or `sparsities` by name, as a float for each layer."""
         return self.exact(name).tolist()
 
     def set_thresholds(self, values: np.ndarray) -> None:
+        """Overwrite the thresholds in place with an array [layers]."""
         with torch.inference_mode(self.thresholds.is_inference()):
             self.thresholds.copy_(torch.from_numpy(values.copy()))
-        self._read()
+        self._refresh_limits()
 
     @property
     def bias(self) -> Tensor | None:
+        """Return the learned bias, fp32 [layers, out_features], or None if there is none."""
         return self.exact("learned_bias")
 
     @property
     def limits(self) -> Limits:
-        """It follows the tensors, however they are written. A new object shows a change."""
+        """Return the limits that the mask's tensors hold, however those were last written.
+
+        The object is the same until the tensors change, so its identity shows a change.
+        """
         if not torch.compiler.is_compiling() and self._read_at != self._stamp():
-            self._read()
+            self._refresh_limits()
         return self._limits
 
     @property
     def chosen(self) -> list[bool]:
-        """For each layer of the site, whether it has a threshold."""
+        """Say for each layer of the hook point whether it has a threshold."""
         return self.limits.chosen
 
     def _stamp(self) -> tuple[Any, ...]:
-        """It is taken at every call of the layer, so it reads through views that are kept."""
+        """Return a value that changes when the thresholds or bounds are replaced or written to."""
+        # This runs at every call of the layer, so it reads through cached numpy views.
         thresholds, bounds = self._views
-        places = self.thresholds.data_ptr(), self.bounds.data_ptr()
-        return places, thresholds.tobytes(), bounds.tobytes()
+        addresses = self.thresholds.data_ptr(), self.bounds.data_ptr()
+        return addresses, thresholds.tobytes(), bounds.tobytes()
 
-    def _read(self) -> None:
+    def _refresh_limits(self) -> None:
         thresholds = self.values("thresholds")
-        bounds = self.values("bounds") if self.clips else [math.inf] * len(thresholds)
-        second = RESIDUAL_MULTIPLE if self.second_rows == "threshold" else 0.0
-        of_mean = HEAD_MULTIPLE * self.values("sparsities")[0] if self.second_rows == "mean" else 0
-        self._limits = Limits(thresholds, bounds, second, float(of_mean))
+        clip_values = self.values("bounds") if self.clips else [math.inf] * len(thresholds)
+        residual_factor = RESIDUAL_MULTIPLE if self.second_rows == "threshold" else 0.0
+        sparsity = self.values("sparsities")[0] if self.second_rows == "mean" else 0.0
+        self._limits = Limits(thresholds, clip_values, residual_factor, HEAD_MULTIPLE * sparsity)
         self._views = self.thresholds.numpy(), self.bounds.numpy()
         self._read_at = self._stamp()
 
     def before(self, x: Tensor, rows: RowInfo) -> Tensor:
+        """Zero the small inputs outside the dense rows, and clip all rows if the mask clips."""
         if x.is_nested:
             return _map_nested(self.before, x, rows)
         limits = self.limits
         threshold: Any
-        bound: Any
-        # Numbers that move would be compiled anew at every step, so those come from a tensor too.
+        clip: Any
+        # Fused experts need a number for each row. Moving thresholds come from a tensor too, since
+        # Python numbers would be compiled in as constants, and cause a recompile at every step.
         if rows.expert is not None or (self.is_training and torch.compiler.is_compiling()):
             table = limits.table[x.dtype][:2].to(x.device, non_blocking=True)
-            threshold, bound = table[:, :1] if rows.expert is None else table[:, rows.expert, None]
+            threshold, clip = table[:, :1] if rows.expert is None else table[:, rows.expert, None]
         else:
-            threshold, bound, *_ = limits.numbers[x.dtype][0]
+            threshold, clip, *_ = limits.numbers[x.dtype][0]
         if self.is_training:
             x = _StraightThrough.apply(x, threshold, rows.dense)
-        elif limits.masks and not rows.is_prompt:
-            x = _zeroed(x, threshold, rows.dense)
-        return x.clamp(-bound, bound) if self.clips else x
+        elif limits.zeroes_inputs and not rows.is_prompt:
+            x = _zero_below(x, threshold, rows.dense)
+        return x.clamp(-clip, clip) if self.clips else x
 
     def arguments(self, x: Tensor, rows: RowInfo) -> dict[str, Tensor]:
-        reads_all = not (self.limits.masks or self.limits.of_mean)
+        """Return the input that multiplies the weights' residual rows.
+
+        Args:
+            x: The masked input [..., in_features].
+            rows: The facts about the rows of x.
+
+        Returns:
+            `{"second_input": tensor}`, where the tensor is x with zeros at the inputs that are too
+            small to read their residual row. The dict is empty if no input skips a residual row.
+        """
+        reads_all = not (self.limits.zeroes_inputs or self.limits.mean_factor)
         if rows.is_prompt or not self.second_rows or reads_all:
             return {}
         size = x.detach().abs()
         if self.second_rows == "mean":
-            small = size < self.limits.of_mean * size.mean(-1, keepdim=True, dtype=torch.float32)
+            mean = size.mean(-1, keepdim=True, dtype=torch.float32)
+            small = size < self.limits.mean_factor * mean
         elif rows.expert is None:
             small = size < self.limits.numbers[x.dtype][0][2]
         else:
@@ -227,12 +300,16 @@ class Mask(CastProof, LayerHook):
         return {"second_input": x.masked_fill(small, 0)}
 
     def after(self, y: Tensor, rows: RowInfo) -> Tensor:
+        """Add the learned bias to the output of the masked tokens."""
         assert self.bias is not None
         return add_bias(y, self.bias, rows)
 
     def at_layer(self, layer: nn.Module, x: Tensor, rows: RowInfo) -> Tensor:
-        """A layer of sparsecal's own applies the mask, unless a hook or a wrapper comes between."""
-        is_left = (
+        """Mask x, or defer that to the layer if it is one of sparsecal's own.
+
+        Masking is not deferred if another hook or a wrapper would then see the unmasked input.
+        """
+        defers = (
             not (torch.compiler.is_compiling() or layer._forward_hooks)
             and hasattr(forward := layer.forward, "takes_mask")
             and not hasattr(forward, "__wrapped__")
@@ -240,9 +317,10 @@ class Mask(CastProof, LayerHook):
         )
         if self.owner is not None and not torch.compiler.is_compiling() and not x.is_nested:
             self.owner.tokens_at_last_layer = x.numel() // max(x.shape[-1], 1)
-        if is_left or self.second_rows:
-            _deferred.last = DeferredMask(layer, self, rows, is_applied=not is_left)
-        return x if is_left else self.before(x, rows)
+        # A layer with residual rows always needs the mask, to know which inputs read those rows.
+        if defers or self.second_rows:
+            _deferred.last = DeferredMask(layer, self, rows, is_applied=not defers)
+        return x if defers else self.before(x, rows)
 
     def train(self, mode: bool = True) -> Self:
         if mode and self.owner:
@@ -252,10 +330,10 @@ class Mask(CastProof, LayerHook):
     def take_from_buffers(self) -> None:
         super().take_from_buffers()
         vars(self).update({name: getattr(self, name).cpu() for name in self.STAYS_ON_CPU})
-        self._read()
+        self._refresh_limits()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in _DERIVED}
+        return {key: value for key, value in vars(self).items() if key not in _NOT_COPIED}
 
     def extra_repr(self) -> str:
         first, *others = self.values("thresholds")
@@ -263,7 +341,16 @@ class Mask(CastProof, LayerHook):
 
 
 def add_bias(y: Tensor, bias: Tensor, rows: RowInfo) -> Tensor:
-    """Add each layer's row of `bias` [layers, outputs] to its masked tokens."""
+    """Add a learned bias to the output of the tokens that are masked.
+
+    Args:
+        y: A layer's output [..., out_features].
+        bias: The bias of each layer of the hook point, [layers, out_features].
+        rows: Says which rows are dense and get no bias, and which expert each row belongs to.
+
+    Returns:
+        A new tensor of y's shape and dtype.
+    """
     if y.is_nested:
         return _map_nested(add_bias, y, bias, rows)
     bias = bias.to(y)[0 if rows.expert is None else rows.expert]
@@ -271,89 +358,105 @@ def add_bias(y: Tensor, bias: Tensor, rows: RowInfo) -> Tensor:
 
 
 def no_mask(layers: int = 1) -> Mask:
+    """Return a mask that changes nothing, with a threshold of 0 for each of `layers` layers."""
     return Mask([(0.0, None, None)] * layers)
 
 
 def build_masks(hook_points: Sequence[HookPoint], plan: Plan) -> dict[HookPoint, Mask]:
-    """A mask for each site that the plan has a rule for, and for a head with second rows."""
-    by_name, masks = {rule.layer.name: rule for rule in plan.rules}, {}
-    for hook_point in hook_points:
-        rules = [by_name.get(layer.name) for layer in hook_point.layers]
-        if not any(rules):
-            is_head = hook_point.layers[0].role == "head"
-            if is_head and hook_point.has_residual_rows and (sparsity := mean_sparsity(plan)):
-                masks[hook_point] = Mask([(None, None, sparsity)], second_rows="mean")
+    """Create the masks of a plan. They are not attached yet.
+
+    Args:
+        hook_points: The model's hook points.
+        plan: A plan whose layer names are the model's.
+
+    Returns:
+        A mask for each hook point with a layer in the plan, on that hook point's device. An output
+        head with residual rows gets a mask too, which only chooses the inputs that read those rows.
+
+    Raises:
+        InputError: If the plan has a layer that cannot be masked.
+    """
+    by_name, masks = {entry.layer.name: entry for entry in plan.rules}, {}
+    for point in hook_points:
+        entries, first = [by_name.get(layer.name) for layer in point.layers], point.layers[0]
+        if not any(entries):
+            if first.role == "head" and point.has_residual_rows and (mean := mean_sparsity(plan)):
+                masks[point] = Mask([(None, None, mean)], second_rows="mean")
             continue
-        if hook_point.unsupported_reason:
-            raise InputError(
-                f"{hook_point.layers[0].name} cannot be masked: {hook_point.unsupported_reason}"
-            )
-        if any(weight.is_complex() for weight in hook_point.module.parameters()):
-            raise InputError(
-                f"{hook_point.layers[0].name} cannot be masked, since its inputs are complex"
-            )
-        values = [(r.threshold, r.max_value, r.sparsity) if r else (None,) * 3 for r in rules]
-        bias, zeros = None, np.zeros(hook_point.layers[0].out_features, np.float32)
-        if any(rule and rule.packed_bias for rule in rules):
-            bias = np.stack([zeros if r is None or r.bias is None else r.bias for r in rules])
-        masks[hook_point] = Mask(
-            values, bias, plan.clip, "threshold" if hook_point.has_residual_rows else None
-        )
+        if point.unsupported_reason:
+            raise InputError(f"{first.name} cannot be masked: {point.unsupported_reason}")
+        if any(weight.is_complex() for weight in point.module.parameters()):
+            raise InputError(f"{first.name} cannot be masked, since its inputs are complex")
+        values = [(e.threshold, e.max_value, e.sparsity) if e else (None,) * 3 for e in entries]
+        bias, zeros = None, np.zeros(first.out_features, np.float32)
+        if any(entry and entry.packed_bias for entry in entries):
+            bias = np.stack([zeros if e is None or e.bias is None else e.bias for e in entries])
+        residual_rows: ResidualRows = "threshold" if point.has_residual_rows else None
+        masks[point] = Mask(values, bias, plan.clip, residual_rows)
     with torch.inference_mode(False):
-        return {hook_point: mask.to(hook_point.device) for hook_point, mask in masks.items()}
+        return {point: mask.to(point.device) for point, mask in masks.items()}
 
 
 def layer_plans_of(masks: Mapping[HookPoint, Mask]) -> tuple[LayerPlan, ...]:
-    """The rules that `build_masks` would make these masks from."""
-    rules = []
-    for hook_point, mask in masks.items():
+    """Read a plan's entries back from masks. This is the inverse of `build_masks`.
+
+    Args:
+        masks: The mask of each hook point.
+
+    Returns:
+        A `LayerPlan` for each layer that has a threshold, in the order of `masks`.
+    """
+    entries = []
+    for point, mask in masks.items():
         columns = map(mask.values, ("thresholds", "bounds", "sparsities"))
-        for at, (layer, threshold, *others) in enumerate(
-            zip(hook_point.layers, *columns, strict=True)
-        ):
+        for i, (layer, threshold, *optional) in enumerate(zip(point.layers, *columns, strict=True)):
             if not math.isnan(threshold):
-                bound, sparsity = (None if math.isnan(each) else each for each in others)
-                bias = None if mask.bias is None else mask.bias[at].cpu().numpy().tobytes()
-                rules.append(LayerPlan(layer, threshold, bound, sparsity, bias))
-    return tuple(rules)
-
-
-# (a layer, its input [tokens, inputs]) -> True at the inputs to keep
-KeepRule = Callable[[nn.Module, Tensor], Tensor]
+                max_value, sparsity = (None if math.isnan(value) else value for value in optional)
+                bias = None if mask.bias is None else mask.bias[i].cpu().numpy().tobytes()
+                entries.append(LayerPlan(layer, threshold, max_value, sparsity, bias))
+    return tuple(entries)
 
 
 class RuleMask(LayerHook):
-    """The rule sees no padding and no dense token, so not even a mean over tokens counts them."""
+    """A hook that zeroes the inputs that a `KeepRule` does not keep.
+
+    The rule sees no padding and no dense token, so even a mean over its tokens leaves those out.
+
+    Attributes:
+        chosen: For each layer of the hook point, whether the rule applies to it.
+        owner: The `AttachedMasks` that has attached the mask.
+    """
 
     order = HookPriority.MASK
-
     owner: Any = None
 
-    def __init__(self, hook_point: HookPoint, rule: KeepRule, chosen: list[bool]) -> None:
-        self._hook_point, self._rule, self.chosen = hook_point, rule, chosen
+    def __init__(self, point: HookPoint, rule: KeepRule, chosen: list[bool]) -> None:
+        self._point, self._rule, self.chosen = point, rule, chosen
 
     def before(self, x: Tensor, rows: RowInfo) -> Tensor:
         if x.is_nested:
             return _map_nested(self.before, x, rows)
-        wanted = rows.maskable
+        maskable = rows.maskable
         if rows.expert is not None and not all(self.chosen):
             is_chosen = torch.tensor(self.chosen, device=x.device)[rows.expert]
-            wanted = is_chosen if wanted is None else wanted & is_chosen
-        tokens = x.detach().reshape(-1, x.shape[-1]) if wanted is None else x.detach()[wanted]
+            maskable = is_chosen if maskable is None else maskable & is_chosen
+        tokens = x.detach().reshape(-1, x.shape[-1]) if maskable is None else x.detach()[maskable]
         if not len(tokens):
             return x
-        if wanted is None:
-            return x.masked_fill(~self._kept(tokens).reshape(x.shape), 0)
+        if maskable is None:
+            return x.masked_fill(~self._run_rule(tokens).reshape(x.shape), 0)
         dropped = torch.zeros_like(x, dtype=torch.bool)
-        dropped[wanted] = ~self._kept(tokens)
+        dropped[maskable] = ~self._run_rule(tokens)
         return x.masked_fill(dropped, 0)
 
-    def _kept(self, tokens: Tensor) -> Tensor:
-        name = self._hook_point.layers[0].name
+    def _run_rule(self, tokens: Tensor) -> Tensor:
+        """Return True at the inputs of `tokens` [tokens, in_features] that the rule keeps."""
+        name = self._point.layers[0].name
         try:
-            kept = self._rule(self._hook_point.module, tokens)
+            kept = self._rule(self._point.module, tokens)
         except InputError as error:
             raise InputError(f"{name}: {error}") from error
+        # A rule may also give one answer for all the tokens.
         shapes = tokens.shape, tokens.shape[1:], (1, tokens.shape[1])
         if not isinstance(kept, Tensor) or kept.dtype != torch.bool or kept.shape not in shapes:
             got = f"{kept.dtype} {tuple(kept.shape)}" if isinstance(kept, Tensor) else type(kept)
@@ -367,12 +470,6 @@ class RuleMask(LayerHook):
 def rule_masks(
     hook_points: Sequence[HookPoint], rule: KeepRule, names: Collection[str]
 ) -> dict[HookPoint, RuleMask]:
-    chosen = {
-        hook_point: [layer.name in names for layer in hook_point.layers]
-        for hook_point in hook_points
-    }
-    return {
-        hook_point: RuleMask(hook_point, rule, own)
-        for hook_point, own in chosen.items()
-        if any(own)
-    }
+    """Create a `RuleMask` for each hook point that has a layer among `names`."""
+    chosen = {point: [layer.name in names for layer in point.layers] for point in hook_points}
+    return {point: RuleMask(point, rule, flags) for point, flags in chosen.items() if any(flags)}

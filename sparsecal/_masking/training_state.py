@@ -1,4 +1,4 @@
-"""What `hold` must know of the training around it: its ranks, optimizers and checkpoints."""
+"""Connects `hold` to the training around it: the ranks, the optimizers and their checkpoints."""
 
 import base64
 import gc
@@ -21,148 +21,166 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from sparsecal._masking.controller import ControllerState
 from sparsecal._model.wrappers import is_under_fsdp
 
-_NUMBERS = count()
+# This numbers the keys in the process group's store, so that each `Hold` has its own.
+_STORE_KEY_NUMBERS = count()
+# The controller's state is saved under this key of the optimizer's first parameter group.
+_GROUP_KEY = "sparsecal"
+# A restarted script may calibrate again, so its targets may differ by this much on average from
+# those in a checkpoint.
+_TARGET_TOLERANCE = 0.02
+# These are the saved states that this process has written or read, by `id`. Any other state in an
+# optimizer has just been loaded from a checkpoint.
+_KNOWN_STATES: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
 
 class Ranks:
-    """The ranks that share this model's gradients. One that trains alone has no others.
+    """The ranks that average this model's gradients. A process that trains alone has no others.
 
-    They sum their counts. Under DDP's `join`, where a rank that has run out of batches would leave
-    that sum hanging, they all take the thresholds of whichever rank moves first instead.
+    The ranks sum their counts. Under DDP's `join`, a rank that has run out of batches would leave
+    that sum hanging. There they all adopt the state of whichever rank steps first, through the
+    process group's store.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._ddp: DistributedDataParallel | None = None
         self._is_sharded: bool | None = None
-        self._went_through_ddp = False  # since the last sum
-        self._key, self._agreed = f"sparsecal/hold/{next(_NUMBERS)}", ""
+        self._used_ddp_since_sum = False
+        # `_agreed` is the encoded state that this rank last took from the store.
+        self._key, self._agreed = f"sparsecal/hold/{next(_STORE_KEY_NUMBERS)}", ""
 
-    def note_pass(self) -> bool:
-        """A training pass begins. Says whether the other ranks are sure to make it too."""
+    def note_call(self) -> bool:
+        """Note that a training call begins, and say whether every other rank makes it too."""
         # Trainer wraps the model after `sparsify`, and torch has no public way to find the wrapper.
         ddp = DistributedDataParallel._active_ddp_module
         if ddp is None:
             return self._ddp is None
-        self._ddp, self._went_through_ddp = ddp, True
+        self._ddp, self._used_ddp_since_sum = ddp, True
         return ddp.require_backward_grad_sync
 
-    def summed(self, counts: Tensor) -> Tensor:
-        """The counts of all ranks. A collective."""
+    def sum_counts(self, counts: Tensor) -> Tensor:
+        """Sum the counts over the ranks, in place, and return them. This is a collective."""
         if self._is_sharded is None:
             self._is_sharded = is_under_fsdp(self._model)
         if self._is_sharded:
             dist.all_reduce(counts)
-        elif self._ddp is not None and self._went_through_ddp and not self._may_be_uneven():
+        elif self._ddp is not None and self._used_ddp_since_sum and not self._is_under_join():
             dist.all_reduce(counts, group=self._ddp.process_group)
-        self._went_through_ddp = False
+        self._used_ddp_since_sum = False
         return counts
 
-    def agreed(self, course: ControllerState) -> ControllerState:
-        """The course that all ranks take, given the one that this rank would."""
-        if not self._may_be_uneven():
-            return course
-        proposed = base64.b64encode(np.stack(course).tobytes()).decode()
-        return self._take(self._store().compare_set(self._key, self._agreed, proposed))
+    def agree_on(self, proposed: ControllerState) -> ControllerState:
+        """Return the state that all ranks adopt, given the state that this rank proposes."""
+        if not self._is_under_join():
+            return proposed
+        encoded = base64.b64encode(np.stack(proposed).tobytes()).decode()
+        return self._adopt(self._store().compare_set(self._key, self._agreed, encoded))
 
-    def missed(self) -> ControllerState | None:
-        """The course that the others took after this rank had run out of batches."""
-        if not (self._may_be_uneven() and dist.is_initialized()):
+    def missed_state(self) -> ControllerState | None:
+        """Return the state that the others adopted after this rank ran out of batches, if any."""
+        if not (self._is_under_join() and dist.is_initialized()):
             return None
         latest = self._store().get(self._key) if self._store().check([self._key]) else b""
-        return None if latest.decode() == self._agreed else self._take(latest)
+        return None if latest.decode() == self._agreed else self._adopt(latest)
 
-    def _may_be_uneven(self) -> bool:
+    def _is_under_join(self) -> bool:
         return self._ddp is not None and self._ddp._join_config.enable
 
     def _store(self) -> "torch.distributed.Store":
         assert self._ddp is not None
         return self._ddp.process_group.get_group_store()
 
-    def _take(self, encoded: bytes) -> ControllerState:
+    def _adopt(self, encoded: bytes) -> ControllerState:
+        """Decode a state from the store, and remember it as the agreed one."""
         self._agreed = encoded.decode()
-        return ControllerState(
-            *np.frombuffer(base64.b64decode(encoded)).reshape(len(ControllerState._fields), -1)
-        )
+        values = np.frombuffer(base64.b64decode(encoded))
+        return ControllerState(*values.reshape(len(ControllerState._fields), -1))
 
 
-# Carries the thresholds through a checkpoint, inside the optimizer's state.
-# Every resumable checkpoint holds the optimizer's `param_groups`, whether it holds the whole model
-# or only an adapter. An entry there comes back with `load_state_dict`, and leaves the weights'
-# files as other tools expect them.
+class OptimizerListener(Protocol):
+    """An object that is told when an optimizer has stepped, or has loaded a state dict."""
 
-_KEY = "sparsecal"
-_SAME_TARGET = 0.02  # a restarted script may calibrate again, and differ by this much
-
-# The entries that this process has written or read. Any other has just been loaded.
-_SEEN: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
-
-
-class Listener(Protocol):
     def on_step(self, optimizer: Optimizer) -> None: ...
 
     def on_state_loaded(self, optimizer: Optimizer) -> None: ...
 
 
-def _tell(method: "WeakMethod[Any]", optimizer: Optimizer, *_: Any) -> None:
-    if (call := method()) is not None:
-        call(optimizer)
+def _call_if_alive(reference: "WeakMethod[Any]", optimizer: Optimizer, *_: Any) -> None:
+    if (method := reference()) is not None:
+        method(optimizer)
 
 
 class Optimizers:
-    """The optimizers that train one model."""
+    """The optimizers that train one model. They carry the thresholds through checkpoints.
+
+    Every resumable checkpoint holds the optimizer's `param_groups`, whether it holds the whole
+    model or only an adapter. An entry there comes back with `load_state_dict`, and leaves the files
+    of weights as other tools expect them.
+    """
 
     def __init__(self, model: nn.Module, names: Iterable[str], targets: np.ndarray) -> None:
+        """Remember the masked layers' names and targets, which a checkpoint must match."""
         self._model, self._targets = model, targets
-        self._layers = hashlib.sha256("\n".join(names).encode()).hexdigest()[:16]
-        self._found: WeakSet[Optimizer] = WeakSet()
-        self._on_load: Callable[..., None] | None = None  # until the search has ended
+        self._names_digest = hashlib.sha256("\n".join(names).encode()).hexdigest()[:16]
+        self._known: WeakSet[Optimizer] = WeakSet()
+        # This callback is set only for as long as `find` should search.
+        self._on_load: Callable[..., None] | None = None
 
     @contextmanager
-    def listening(self, listener: Listener) -> Iterator[None]:
-        """The listener is held weakly: masks that are never removed must not keep a model alive."""
-        self._on_load = partial(_tell, WeakMethod(listener.on_state_loaded))
-        handle = register_optimizer_step_post_hook(partial(_tell, WeakMethod(listener.on_step)))
+    def listening(self, listener: OptimizerListener) -> Iterator[None]:
+        """Tell the listener of every optimizer step inside the block, and of loaded states.
+
+        The listener is held weakly, so that masks that are never removed keep no model alive.
+        """
+        self._on_load = partial(_call_if_alive, WeakMethod(listener.on_state_loaded))
+        on_step = partial(_call_if_alive, WeakMethod(listener.on_step))
+        handle = register_optimizer_step_post_hook(on_step)
         with ExitStack() as self._hooks:
             self._hooks.callback(finalize(listener, handle.remove))
             yield
         self._on_load = None
 
     def find(self, is_last: bool = False) -> None:
-        """Take any state that they have loaded, and hear of later ones.
+        """Find the model's optimizers, and report the states that they have loaded or will load.
 
-        Nothing leads from a model to its optimizers, and Trainer makes its own, so they are looked
-        for among Python's objects. That ends with the first training pass.
+        Nothing leads from a model to its optimizers, and Trainer creates its own, so they are
+        searched for among all of Python's objects.
+
+        Args:
+            is_last: Whether later calls should do nothing. The first training call ends the search.
         """
         if (on_load := self._on_load) is None:
             return
         self._on_load = None if is_last else on_load
-        for each in gc.get_objects():
-            # A wrapper, such as accelerate's, has no hooks of its own.
-            is_plain = issubclass(type(each), Optimizer) and "param_groups" in vars(each)
-            # During a pass, FSDP's modules hold other weights than their optimizer does.
-            if is_plain and (self.includes(each) or is_under_fsdp(self._model)):
-                self._hooks.enter_context(each.register_load_state_dict_post_hook(on_load))
-                on_load(each)
+        for candidate in gc.get_objects():
+            # A wrapper around an optimizer, such as accelerate's, has no hooks of its own.
+            is_plain = issubclass(type(candidate), Optimizer) and "param_groups" in vars(candidate)
+            # During a forward call, FSDP's modules hold other weights than their optimizer does.
+            if is_plain and (self.includes(candidate) or is_under_fsdp(self._model)):
+                self._hooks.enter_context(candidate.register_load_state_dict_post_hook(on_load))
+                on_load(candidate)
 
     def includes(self, optimizer: Optimizer) -> bool:
-        weights = (weight for group in optimizer.param_groups for weight in group["params"])
-        if optimizer not in self._found and not set(self._model.parameters()).isdisjoint(weights):
-            self._found.add(optimizer)
-        return optimizer in self._found
+        """Say whether an optimizer trains any of the model's parameters."""
+        trained = (weight for group in optimizer.param_groups for weight in group["params"])
+        if optimizer not in self._known and not set(self._model.parameters()).isdisjoint(trained):
+            self._known.add(optimizer)
+        return optimizer in self._known
 
-    def save(self, optimizer: Optimizer, course: ControllerState) -> None:
-        values = torch.from_numpy(np.stack([self._targets, *course]))
-        _SEEN[id(values)] = values
-        optimizer.param_groups[0][_KEY] = {"version": 1, "layers": self._layers, "values": values}
+    def save(self, optimizer: Optimizer, state: ControllerState) -> None:
+        """Put the controller's state where the optimizer's next checkpoint will include it."""
+        values = torch.from_numpy(np.stack([self._targets, *state]))
+        _KNOWN_STATES[id(values)] = values
+        entry = {"version": 1, "layers": self._names_digest, "values": values}
+        optimizer.param_groups[0][_GROUP_KEY] = entry
 
-    def loaded(self, optimizer: Optimizer) -> ControllerState | None:
-        """The course in a checkpoint that has just been loaded, if it was for the same targets."""
-        stored = optimizer.param_groups[0].get(_KEY)
-        if stored is None or stored["version"] != 1 or id(stored["values"]) in _SEEN:
+    def loaded_state(self, optimizer: Optimizer) -> ControllerState | None:
+        """Return the state in a newly loaded checkpoint, if it has the same layers and targets."""
+        entry = optimizer.param_groups[0].get(_GROUP_KEY)
+        if entry is None or entry["version"] != 1 or id(entry["values"]) in _KNOWN_STATES:
             return None
-        _SEEN[id(stored["values"])] = stored["values"]
-        targets, *course = stored["values"].cpu().numpy().copy()
-        is_ours = stored["layers"] == self._layers
-        is_ours = is_ours and np.abs(targets - self._targets).mean() < _SAME_TARGET
-        return ControllerState(*course) if is_ours else None
+        _KNOWN_STATES[id(entry["values"])] = entry["values"]
+        targets, *state = entry["values"].cpu().numpy().copy()
+        has_same_layers = entry["layers"] == self._names_digest
+        fits = has_same_layers and np.abs(targets - self._targets).mean() < _TARGET_TOLERANCE
+        return ControllerState(*state) if fits else None

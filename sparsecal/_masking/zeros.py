@@ -1,4 +1,4 @@
-"""Counts the zeros that masks leave: for scores, firing rates, `hold` and `generate`."""
+"""Counts the zeros that masks leave, for scores, firing rates, `hold` and `sparsecal generate`."""
 
 from collections.abc import Callable
 
@@ -12,32 +12,47 @@ from sparsecal._model.tokens import RowInfo, row_groups
 
 
 class ZeroCounter(LayerHook):
+    """An observer that counts the zeros in a hook point's masked inputs.
+
+    Padding and dense tokens are not counted.
+    """
+
     order = HookPriority.MEASURE
 
     def __init__(
         self,
-        hook_point: HookPoint,
+        point: HookPoint,
         view: Callable[[Tensor, RowInfo], Tensor | None] = lambda x, _: x,
-        per_input: bool = False,
+        per_channel: bool = False,
     ) -> None:
-        """`view` gives what to count in place of an input, or None to count nothing."""
-        self._hook_point, self._view, self._per_input = hook_point, view, per_input
+        """Start with no counts.
+
+        Args:
+            point: The hook point that the counter will be attached to.
+            view: `view(x, rows)` returns the tensor to count in place of the input x, with the same
+                shape, or None to count nothing.
+            per_channel: Whether to count each input channel separately, for `kept_fractions`.
+        """
+        self._point, self._view, self._per_channel = point, view, per_channel
         self.reset()
 
     def reset(self) -> None:
-        # Row 0 takes padding and dense tokens. A layer's row has its tokens, and then its zeros.
-        columns = 1 + (self._hook_point.layers[0].in_features if self._per_input else 1)
-        shape, device = (1 + len(self._hook_point.layers), columns), self._hook_point.device
+        """Set all counts to 0."""
+        # Row 0 absorbs padding and dense tokens, and each further row belongs to one layer. Column
+        # 0 counts tokens, and the other columns count zeros.
+        layers = self._point.layers
+        shape = 1 + len(layers), 1 + (layers[0].in_features if self._per_channel else 1)
         with torch.inference_mode(False):
-            self._sums = torch.zeros(shape, dtype=torch.long, device=device)
+            self._sums = torch.zeros(shape, dtype=torch.long, device=self._point.device)
 
     def before(self, x: Tensor, rows: RowInfo) -> Tensor:
-        if (seen := self._view(x, rows)) is not None:
-            kept = countable(seen).bool().view(torch.uint8)  # NaN is not zero
-            if self._per_input:
-                zeros = 1 - kept.long()
+        if (values := self._view(x, rows)) is not None:
+            # NaN converts to True, so it does not count as a zero.
+            nonzero = countable(values).bool().view(torch.uint8)
+            if self._per_channel:
+                zeros = 1 - nonzero.long()
             else:
-                zeros = kept.shape[1] - kept.sum(1, keepdim=True, dtype=torch.int32).long()
+                zeros = nonzero.shape[1] - nonzero.sum(1, keepdim=True, dtype=torch.int32).long()
             ones, group = zeros.new_ones(len(zeros)), row_groups(rows)
             counts = torch.cat([ones[:, None], zeros], 1)
             row = ones if group is None else group + 1
@@ -46,12 +61,15 @@ class ZeroCounter(LayerHook):
 
     @property
     def totals(self) -> Tensor:
-        """[2, layers]: the zeros, and the elements."""
+        """Return the number of zeros and the number of elements, as int64 [2, layers]."""
         tokens, zeros = self._sums[1:, 0], self._sums[1:, 1:].sum(1)
-        return torch.stack([zeros, tokens * self._hook_point.layers[0].in_features])
+        return torch.stack([zeros, tokens * self._point.layers[0].in_features])
 
     @property
     def kept_fractions(self) -> Tensor:
-        """With `per_input`, [layers, inputs]. They are NaN for a layer that got no token."""
+        """Return the fraction of tokens at which each channel was not zero, [layers, in_features].
+
+        This needs `per_channel`. The fractions are NaN for a layer that got no token.
+        """
         tokens, zeros = self._sums[1:, :1], self._sums[1:, 1:]
         return (tokens - zeros) / tokens

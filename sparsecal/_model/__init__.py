@@ -1,1 +1,1 @@
-"""Reading a model: where its linear products are, and which token each input row is."""
+"""Finds a model's linear layers, hooks their inputs, and tells which token each input row is."""

@@ -1,4 +1,4 @@
-"""Keeps the batches of a one-time iterator, so that they can be read again."""
+"""Caches the batches of a one-shot iterator, so that calibration can sweep over them again."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
@@ -13,53 +13,68 @@ from sparsecal._model.batches import Batch
 
 
 def rereadable(batches: Iterable[Batch]) -> Iterable[Batch]:
+    """Make a source of batches safe to iterate over more than once.
+
+    Args:
+        batches: Any iterable of batches, including one that can be read only once.
+
+    Returns:
+        An iterable that yields the batches on every sweep. It raises `InputError` on the second
+        sweep if the source cannot restart and its batches were too large to cache.
+    """
     if isinstance(batches, Sequence | Tensor):
         return batches
     if isinstance(batches, Iterator):
         return list(batches)
-    return _KeptBatches(batches, room=free_memory() // 8)
+    # The cache may turn out to be needless, so it gets only a small part of the free memory.
+    return _CachedBatches(batches, max_bytes=free_memory() // 8)
 
 
-class _KeptBatches:
-    """For a source that may hide a generator, as a progress bar or a DataLoader can.
+class _CachedBatches:
+    """A source that may hide a one-shot generator, as a progress bar or a DataLoader can.
 
-    Only a second reading tells. Until then the batches are kept, if they fit in `room` bytes.
+    Only a second sweep shows whether the source restarts. Until then the batches are cached, as
+    long as they fit in `max_bytes`.
     """
 
-    def __init__(self, source: Iterable[Batch], room: int) -> None:
-        self._source, self._room = source, room
-        self._first_pass = iter(source)
-        self._kept: list[Batch] | None = []  # None once they have been let go
-        self._is_read = False
+    def __init__(self, source: Iterable[Batch], max_bytes: int) -> None:
+        self._source, self._bytes_left = source, max_bytes
+        self._first_sweep = iter(source)
+        # The cache becomes None once it has outgrown its memory, or the source has restarted.
+        self._cache: list[Batch] | None = []
+        self._first_sweep_is_done = False
 
     def __iter__(self) -> Iterator[Batch]:
-        if self._is_read or self._kept is None:
+        if self._first_sweep_is_done or self._cache is None:
             yield from self._read_again()
             return
-        yield from self._kept  # those that a short trial has taken
-        for batch in self._first_pass:
-            self._keep(batch)
+        # An earlier reader may have taken a few batches for a trial, and then stopped.
+        yield from self._cache
+        for batch in self._first_sweep:
+            self._add_to_cache(batch)
             yield batch
-        self._is_read = True
+        self._first_sweep_is_done = True
 
-    def _keep(self, batch: Batch) -> None:
+    def _add_to_cache(self, batch: Batch) -> None:
         leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
-        self._room -= sum(each.numel() * each.itemsize for each in filter(torch.is_tensor, leaves))
-        if self._kept and self._room < 0:
-            self._kept = None
-        elif self._kept is not None:
-            self._kept.append(batch)
+        self._bytes_left -= sum(x.numel() * x.itemsize for x in filter(torch.is_tensor, leaves))
+        if self._cache and self._bytes_left < 0:
+            self._cache = None
+        elif self._cache is not None:
+            self._cache.append(batch)
 
     def _read_again(self) -> Iterable[Batch]:
+        """Restart the source if it allows that, and otherwise return the cached batches."""
         try:
-            again = iter(self._source)
-            first = next(again)
-        except Exception as error:  # a spent source is empty, or says so in its own way
-            if self._kept is not None:
-                return self._kept
+            restarted = iter(self._source)
+            first = next(restarted)
+        # An exhausted source is either empty, or raises an error of its own choice.
+        except Exception as error:
+            if self._cache is not None:
+                return self._cache
             raise InputError(
                 "these batches cannot be read again, and take too much memory to keep for the "
-                "next pass: give fewer, or a source that starts afresh each time"
+                "next sweep over the data: give fewer, or a source that starts afresh each time"
             ) from error
-        self._kept = None
-        return chain([first], again)
+        self._cache = None
+        return chain([first], restarted)

@@ -1,4 +1,4 @@
-"""Calling any model on any batch, reading batches again, and taking them apart."""
+"""Calls any model on a batch of any supported form, and reads the tokens of a batch."""
 
 import copy
 import sys
@@ -20,21 +20,34 @@ from sparsecal._model.transformers_facts import cache_in, is_transformers_model
 from sparsecal._model.wrappers import unwrap
 from sparsecal._utils import is_a, name_some
 
+# A batch is the model's only argument, its positional arguments, or its keyword arguments.
 Batch = Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
-# Wraps one pass over the batches, given a word for it. The command line puts a bar here.
+# `progress(items, label)` wraps one sweep over the items. The command line shows a bar with it.
 Progress = Callable[[Iterable[Any], str], Iterable[Any]]
 
 
 def silent(items: Iterable[Any], _: str) -> Iterable[Any]:
+    """Return the items unchanged. This is the `Progress` that shows nothing."""
     return items
 
 
 def check_batches(batches: Iterable[Batch]) -> None:
+    """Raise `InputError` if `batches` is a single mapping or string, or cannot be iterated over."""
     if isinstance(batches, Mapping | str) or not isinstance(batches, Iterable):
         raise InputError(f"batches must be an iterable of batches, not a {type(batches).__name__}")
 
 
 def to_device(model: nn.Module, batch: Batch) -> Batch:
+    """Move a batch's tensors to the device of the model's first weight.
+
+    Args:
+        model: The model that will get the batch.
+        batch: The batch, which is not changed.
+
+    Returns:
+        The moved batch, in which any mapping has become a dict. For a model that is on the CPU or
+        offloaded, it is the batch itself.
+    """
     device = device_of(model)
     if device.type == "cpu":
         return batch
@@ -43,10 +56,22 @@ def to_device(model: nn.Module, batch: Batch) -> Batch:
 
 
 def forward(model: nn.Module, batch: Batch) -> Any:
+    """Call the model on a copy of the batch, on the model's device.
+
+    Args:
+        model: Any module, which may be wrapped.
+        batch: A tensor, a tuple or list of positional arguments, or a mapping.
+
+    Returns:
+        The model's output.
+
+    Raises:
+        InputError: If the batch does not fit the signature of the model's `forward`.
+    """
     # DDP broadcasts buffers on every call, which hangs when ranks have unequal batch counts.
     if is_a(model, "torch.nn.parallel.DistributedDataParallel"):
         model = model.get_submodule("module")
-    args, kwargs = arguments_of(model, copy_of_batch(to_device(model, batch)))
+    args, kwargs = arguments_of(model, _copy_batch(to_device(model, batch)))
     if "position_ids" in kwargs and is_transformers_model(unwrap(model)):
         # With a cache, transformers lets each packed document attend to those before it.
         makes_cache = getattr(unwrap(model).config, "use_cache", False) and cache_in(kwargs) is None
@@ -54,11 +79,12 @@ def forward(model: nn.Module, batch: Batch) -> Any:
     try:
         return model(*args, **kwargs)
     except (TypeError, ValueError, RuntimeError) as error:
-        _explain_how_it_was_passed(error, model, args, kwargs)
+        _explain_arguments(error, model, args, kwargs)
         raise
 
 
-def _explain_how_it_was_passed(error: Exception, model: nn.Module, args: Any, kwargs: Any) -> None:
+def _explain_arguments(error: Exception, model: nn.Module, args: Any, kwargs: Any) -> None:
+    """Raise if the arguments do not fit the model, or else note on `error` how they were bound."""
     expected = _signature(model)
     try:
         names = list(expected.bind(*args, **kwargs).arguments)
@@ -76,15 +102,16 @@ def _signature(model: nn.Module) -> Signature:
     return signature(unwrap(model, peft=False).forward)
 
 
-def copy_of_batch(batch: Any) -> Any:
-    """A model may write into what it is given, which would spoil the batch for the next pass."""
+def _copy_batch(batch: Any) -> Any:
+    """Clone a batch, since a model that writes into its inputs would spoil the next sweep."""
     if isinstance(batch, Tensor):
         return batch.clone()
-    if isinstance(batch, UserDict):  # as a tokenizer returns, and `tree_map_only` does not enter
-        twin = copy.copy(batch)
-        twin.data = copy_of_batch(batch.data)
-        return twin
-    return tree_map_only((Tensor, UserDict), copy_of_batch, batch)
+    # A tokenizer returns a UserDict, and `tree_map_only` does not look inside one.
+    if isinstance(batch, UserDict):
+        clone = copy.copy(batch)
+        clone.data = _copy_batch(batch.data)
+        return clone
+    return tree_map_only((Tensor, UserDict), _copy_batch, batch)
 
 
 def arguments_of(model: nn.Module, batch: Batch) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
@@ -92,21 +119,22 @@ def arguments_of(model: nn.Module, batch: Batch) -> tuple[tuple[Any, ...], Mappi
     if isinstance(batch, Tensor):
         return (batch,), {}
     if not isinstance(batch, Mapping | tuple | list):
-        kind = type(batch).__name__
-        raise InputError(f"a batch is a tensor, a tuple of arguments or a mapping, not a {kind}")
+        name = type(batch).__name__
+        raise InputError(f"a batch is a tensor, a tuple of arguments or a mapping, not a {name}")
     parameters = _signature(model).parameters.values()
     positional = [p for p in parameters if p.kind < Parameter.VAR_POSITIONAL]
     if isinstance(batch, Mapping):
         # A model such as a SentenceTransformer takes the whole mapping as its one argument.
         required = [p.name for p in positional if p.default is p.empty]
-        is_argument = len(required) == 1 and all(p.name not in batch for p in parameters)
-        return ((batch,), {}) if is_argument else ((), batch)
+        is_one_argument = len(required) == 1 and all(p.name not in batch for p in parameters)
+        return ((batch,), {}) if is_one_argument else ((), batch)
     if any(p.kind == Parameter.VAR_POSITIONAL for p in parameters):
         return tuple(batch), {}
-    # What the model has no parameter for, such as a DataLoader's labels, is for a loss or metric.
+    # Items that the model has no parameter for, such as a DataLoader's labels, are left out. They
+    # are meant for a loss or a metric.
     count = len(positional)
     if is_transformers_model(unwrap(model)) and min(count, len(batch)) > 1:
-        # These models have many optional parameters, and none but `labels` takes one class a row.
+        # These models have many optional parameters, but only `labels` takes one class per example.
         is_label = isinstance(batch[1], Tensor) and batch[1].dim() == 1
         count = 1 if is_label and positional[1].name != "labels" else count
     return tuple(batch[:count]), {}
@@ -114,31 +142,35 @@ def arguments_of(model: nn.Module, batch: Batch) -> tuple[tuple[Any, ...], Mappi
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Run sparsecal's own forward calls: in eval mode, with no gradients, and uncounted.
+    """Run sparsecal's own forward calls in eval mode, without gradients, and unseen by Calibrators.
 
-    Every module gets its own mode back. Compiled code runs eagerly, so that it sees hooks come and
-    go with no recompiling.
+    Compiled code runs eagerly inside the block, so that hooks can come and go without recompiling.
+
+    Args:
+        model: The model to put in eval mode. Each of its modules gets its own mode back afterwards.
     """
     may_be_compiled = "torch._dynamo" in sys.modules
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
-        with (
-            own_calls(),
-            torch.no_grad(),
-            torch.compiler.set_stance("force_eager") if may_be_compiled else nullcontext(),
-        ):
+        eager = torch.compiler.set_stance("force_eager") if may_be_compiled else nullcontext()
+        with eager, own_calls(), torch.no_grad():
             yield
     finally:
-        # A module may do more in `train` than set its flag, as transformers swaps its kernels.
-        for module, training in modes.items():  # outer modules come first
+        # A module may do more in `train` than set its flag, as when transformers swaps its kernels.
+        # `train` also sets the children's mode, which is harmless because parents come first here.
+        for module, training in modes.items():
             if module.training != training:
                 module.train(training)
 
 
 @contextmanager
 def frozen(model: nn.Module) -> Iterator[None]:
-    """Gradients on, but none for the weights."""
+    """Enable gradients inside the block, but compute none for the model's parameters.
+
+    Args:
+        model: The model to freeze. Its trainable parameters are trainable again afterwards.
+    """
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     for parameter in trainable:
         parameter.requires_grad_(False)
@@ -151,26 +183,54 @@ def frozen(model: nn.Module) -> Iterator[None]:
 
 
 def sequence_length(model: nn.Module, batch: Batch) -> int | None:
-    """How many tokens each sequence of the output has, padding included, if the batch tells."""
-    tokens = TokenTracker(model).tokens(*arguments_of(model, batch))
+    """Return how many tokens each sequence of the model's output has, padding included.
+
+    Args:
+        model: The model that will get the batch. It is not called.
+        batch: One batch.
+
+    Returns:
+        The length, or None if the batch has neither token ids nor embeddings.
+    """
+    tokens = TokenTracker(model).token_tensor(*arguments_of(model, batch))
     return None if tokens is None else tokens.shape[1]
 
 
 def real_tokens(model: nn.Module, batch: Batch, output: Tensor) -> Tensor | None:
-    """[batch, tokens] for an output with those axes: False at padding. None if there is none."""
-    real = TokenTracker(model).real_tokens(*arguments_of(model, batch))
-    fits = real is not None and output.dim() >= 3 and real.shape == output.shape[:2]
-    return real.to(output.device) if real is not None and fits else None
+    """Find the positions of a model's output that are not padding.
+
+    Args:
+        model: The model that got the batch.
+        batch: One batch.
+        output: The model's output for the batch, usually [batch, tokens, ...].
+
+    Returns:
+        A bool tensor [batch, tokens] on the output's device, which is False at padding. None if
+        the batch has no padding, or if the output has no such axes.
+    """
+    non_padding = TokenTracker(model).non_padding(*arguments_of(model, batch))
+    if non_padding is None or output.dim() < 3 or non_padding.shape != output.shape[:2]:
+        return None
+    return non_padding.to(output.device)
 
 
 def input_ids_of(model: nn.Module, batch: Batch) -> Tensor | None:
-    """Return a batch's token ids, which a plain module may take under any name."""
+    """Return a batch's token ids [batch, tokens], which a plain module may take under any name."""
     if isinstance(batch, Mapping) and "input_ids" not in batch:
-        return token_ids([batch.get(next(iter(_signature(model).parameters), ""))])
+        first_parameter = next(iter(_signature(model).parameters), "")
+        return token_ids([batch.get(first_parameter)])
     return token_ids(batch)
 
 
 def token_ids(batch: Batch) -> Tensor | None:
+    """Return the token ids of a batch.
+
+    Args:
+        batch: A tensor of ids, a mapping with `input_ids`, or a tuple that starts with the ids.
+
+    Returns:
+        An integer tensor [batch, tokens], or None if the batch has no such tensor in that place.
+    """
     if isinstance(batch, Mapping):
         ids = batch.get("input_ids")
     else:

@@ -1,4 +1,7 @@
-"""Takes the fingerprint of a model's weights. `_run/same_weights.py` says what one is."""
+"""Takes a fingerprint of a model's weights, which shows later whether they have changed.
+
+`_run/same_weights.py` describes the format of a fingerprint, and compares two of them.
+"""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -13,83 +16,104 @@ from sparsecal._run.plan import Renaming
 from sparsecal._run.same_weights import MOST_PARAMETERS, VALUES, encode, key_of, same_weights
 from sparsecal._utils import is_a
 
-_LORA = "peft.tuners.lora.LoraLayer"
-_OWN_NAMES = Renaming()
+_LORA_LAYER = "peft.tuners.lora.LoraLayer"
+_SAME_NAMES = Renaming()
 
 
-def fingerprint(hook_points: Sequence[HookPoint], renaming: Renaming = _OWN_NAMES) -> str | None:
+def fingerprint(hook_points: Sequence[HookPoint], renaming: Renaming = _SAME_NAMES) -> str | None:
+    """Compute the fingerprint of a model's weights.
+
+    Args:
+        hook_points: The model's hook points.
+        renaming: Maps the model's names to those of a run that was calibrated inside, or without,
+            a wrapper module.
+
+    Returns:
+        The fingerprint, or None if none of the weights can be read.
+    """
     if not hook_points:
         return None
-    readable = sorted(_parameters(hook_points[0].model, renaming), key=lambda each: each[0])[
-        :MOST_PARAMETERS
-    ]
+    readable = sorted(_readable_weights(hook_points[0].model, renaming), key=lambda item: item[0])
     with torch.no_grad():
-        sample = {each[0]: _sample(*each).float().cpu().numpy() for each in readable}
-    return encode(_signs(hook_points), sample)
+        samples = {
+            key: _sample(key, weight, lora).float().cpu().numpy()
+            for key, weight, lora in readable[:MOST_PARAMETERS]
+        }
+    return encode(_hash_of_signs(hook_points), samples)
 
 
 def has_other_weights(
-    hook_points: Sequence[HookPoint], stored: str | None, renaming: Renaming = _OWN_NAMES
+    hook_points: Sequence[HookPoint], stored: str | None, renaming: Renaming = _SAME_NAMES
 ) -> bool:
-    """Whether the model is known not to be the one that a fingerprint was taken of."""
+    """Say whether a model's weights are known to differ from those of a stored fingerprint.
+
+    Args:
+        hook_points: The model's hook points.
+        stored: The fingerprint of a run or a plan, if it has one.
+        renaming: As for `fingerprint`.
+
+    Returns:
+        True if the weights differ. False if they are the same, or if that cannot be told.
+    """
     if stored is None or same_weights(stored, fingerprint(hook_points, renaming)) is not False:
         return False
-    # A LoRA adapter that is still all zero changes the hash of the signs, but not the model.
-    adapters = [hook_point for hook_point in hook_points if hook_point.layers[0].role == "adapter"]
-    outputs = [
-        hook_point.module for hook_point in adapters if ".lora_B." in hook_point.layers[0].name
-    ]
-    is_untrained = not any(weight.any() for module in outputs for weight in module.parameters())
-    return not (is_untrained and stored == _signs([s for s in hook_points if s not in adapters]))
+    # A LoRA adapter whose B matrices are still zero changes the hash of signs, but not the model.
+    adapters = [point for point in hook_points if point.layers[0].role == "adapter"]
+    lora_b = [point.module for point in adapters if ".lora_B." in point.layers[0].name]
+    is_untrained = not any(weight.any() for module in lora_b for weight in module.parameters())
+    base_points = [point for point in hook_points if point not in adapters]
+    return not (is_untrained and stored == _hash_of_signs(base_points))
 
 
-def _signs(hook_points: Sequence[HookPoint]) -> str | None:
-    """Stored runs hold this hash, so what goes into it must never change."""
+def _hash_of_signs(hook_points: Sequence[HookPoint]) -> str | None:
+    """Hash the signs of a few weights of each layer, or return None if a weight cannot be read.
+
+    Stored runs hold this hash, so what goes into it must never change.
+    """
     digest = hashlib.sha256()
-    for hook_point in hook_points:
-        weight = hook_point.module._parameters.get(
-            "weight" if hook_point.stacked else hook_point.projection or "weight"
-        )
-        if weight is None:
+    for point in hook_points:
+        name = point.projection if point.projection and not point.stacked else "weight"
+        if (weight := point.module._parameters.get(name)) is None:
             continue
         if type(weight) is not nn.Parameter or weight.is_meta:
-            return None  # sharded, quantised or offloaded
+            return None  # The weight is sharded, quantized or offloaded.
         row = weight.detach()[(0,) * (weight.dim() - 1)] if weight.numel() else weight.detach()
         digest.update(row[:256].cpu().float().signbit().numpy().tobytes())
     return digest.hexdigest()[:16]
 
 
-def _parameters(
-    model: nn.Module, renaming: Renaming
-) -> Iterator[tuple[int, Tensor, nn.Module | None]]:
-    """A key for each plain parameter, the parameter, and the LoRA layer that adds to it."""
+def _readable_weights(model: nn.Module, renaming: Renaming) -> Iterator[tuple[int, Tensor, Any]]:
+    """Yield each plain floating-point parameter as (key, parameter, its LoRA layer or None)."""
     modules = list(plain_modules(model))
-    lora = {m.get_submodule("base_layer"): m for _, m in modules if is_a(m, _LORA)}
+    lora = {m.get_submodule("base_layer"): m for _, m in modules if is_a(m, _LORA_LAYER)}
     adapters = {part for _, module in modules for part in adapter_modules(module)}
     if any(is_a(m, "torch.distributed.fsdp.FullyShardedDataParallel") for m in model.modules()):
-        return  # its parameters look plain, but hold one rank's shard
+        return  # FSDP1's parameters look plain, but hold only this rank's shard.
     for name, module in modules:
-        for key, weight in () if module in adapters else module.named_parameters(recurse=False):
+        if module in adapters:
+            continue
+        for key, weight in module.named_parameters(recurse=False):
             is_plain = type(weight) is nn.Parameter and weight.layout == torch.strided
             is_float = weight.is_floating_point() and weight.itemsize > 1
             has_values = weight.dim() and weight.numel() and not weight.is_meta
-            stored_as = renaming.to_stored(join(name, key))
-            if is_plain and is_float and has_values and stored_as:
-                yield key_of(stored_as), weight, lora.get(module) if key == "weight" else None
+            stored_name = renaming.to_stored(join(name, key))
+            if is_plain and is_float and has_values and stored_name:
+                yield key_of(stored_name), weight, lora.get(module) if key == "weight" else None
 
 
 def _sample(key: int, weight: Tensor, lora: Any) -> Tensor:
-    """A few values from all over the weight, as they are once any LoRA adapter is merged."""
-    places = [
-        [(key + 7919 * axis + size * each // VALUES) % size for each in range(VALUES)]
+    """Return a few values from all over the weight, as they are once any LoRA adapter is merged."""
+    # The indices are evenly spaced along each axis. A prime offset keeps them off the diagonal.
+    indices = [
+        [(key + 7919 * axis + size * i // VALUES) % size for i in range(VALUES)]
         for axis, size in enumerate(weight.shape)
     ]
-    values = weight[tuple(places)]
+    values = weight[tuple(indices)]
     if lora is None or lora.merged or lora.disable_adapters or weight.dim() != 2:
         return values
-    rows, columns = reversed(places) if getattr(lora, "fan_in_fan_out", False) else places
+    rows, columns = reversed(indices) if getattr(lora, "fan_in_fan_out", False) else indices
     for name in lora.active_adapters:
         if name in lora.lora_A and type(down := lora.lora_A[name].weight) is nn.Parameter:
-            change = (lora.lora_B[name].weight[rows].float() * down[:, columns].T.float()).sum(1)
-            values = values + (change * lora.scaling[name]).to(values)
+            delta = (lora.lora_B[name].weight[rows].float() * down[:, columns].T.float()).sum(1)
+            values = values + (delta * lora.scaling[name]).to(values)
     return values

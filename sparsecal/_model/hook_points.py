@@ -1,4 +1,8 @@
-"""Finds a model's linear products, and gives each its plain name."""
+"""Finds the places in a model where an input is multiplied by a weight matrix.
+
+Each such place is a `HookPoint`. Its layers carry the names that they have when nothing, such as
+DDP or PEFT, wraps the model.
+"""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -23,26 +27,41 @@ from sparsecal._run.layers import Layer, Role
 from sparsecal._schemes import Scheme, Weights
 from sparsecal._utils import is_a
 
+# These modules have weights, but are not linear layers.
 _NOT_LINEAR = (nn.Embedding, nn.EmbeddingBag, nn.modules.conv._ConvNd, nn.LayerNorm)
+# The quantized layers of other libraries state their shape under one of these pairs of names.
 _FEATURE_NAMES = (("in_features", "out_features"), ("infeatures", "outfeatures"))
-_NO_VOCABULARY = re.compile(r"(?:\b|_)(?:pos|wpe|type|segment)")
-_TABLE_WORDS = ("embed", "bias", "token", "pos")
-# How many weights an element of a packed tensor holds, if they have the usual four bits.
-_PACKING = {torch.uint8: 2, torch.int16: 4, torch.int32: 8}
+# An embedding with such a name holds positions or token types, and not the vocabulary.
+_NOT_VOCABULARY = re.compile(r"(?:\b|_)(?:pos|wpe|type|segment)")
+# A bare matrix with one of these words in its name is looked up or added, and not multiplied by.
+_LOOKUP_TABLE_WORDS = ("embed", "bias", "token", "pos")
+# An element of a packed tensor holds this many weights, if they have the usual four bits.
+_WEIGHTS_PER_ELEMENT = {torch.uint8: 2, torch.int16: 4, torch.int32: 8}
+# These are transformers' names for the output head of a model.
 _HEAD_NAMES = ("lm_head", "classifier", "score", "qa_outputs")
 
 
 @dataclass(frozen=True, eq=False)
 class HookPoint:
-    """A place where inputs arrive: one layer, or one product of a whole bank of experts."""
+    """A place where inputs arrive: one linear layer, or one projection of all fused experts.
+
+    Attributes:
+        module: The linear layer, or the module that holds the fused experts.
+        layers: The one layer, or a layer for each of the fused experts.
+        projection: For fused experts, the name of their 3-D parameter. Otherwise None.
+        unsupported_reason: Why no hook can see the inputs, or None if one can. Runs store it.
+        stacked: Whether every expert gets every token, with zeros for those routed elsewhere.
+        expert_group: A name that the same projection of all experts of an MoE block has in common.
+        model: The model in which the hook point was found.
+    """
 
     module: nn.Module
     layers: tuple[Layer, ...]
-    projection: str | None = None  # the experts' 3-D parameter
-    unsupported_reason: str | None = None  # why no hook can see these inputs
-    stacked: bool = False  # its experts all get every token, as zeros where it is not theirs
-    expert_group: str | None = None  # shared by the same product of all the experts of one block
-    model: nn.Module = field(default_factory=nn.Module, repr=False)  # where it was found
+    projection: str | None = None
+    unsupported_reason: str | None = None
+    stacked: bool = False
+    expert_group: str | None = None
+    model: nn.Module = field(default_factory=nn.Module, repr=False)
 
     @property
     def device(self) -> torch.device:
@@ -50,39 +69,59 @@ class HookPoint:
 
     @property
     def scheme(self) -> Scheme | None:
-        """What sparsecal has rounded its weights to, if anything."""
-        found = getattr(self.module, "scheme", None)
-        return found if isinstance(found, Scheme) else None
+        """Return the scheme that sparsecal has quantized the weights with, or None."""
+        return _scheme_of_module(self.module)
 
     @property
     def has_residual_rows(self) -> bool:
+        """Say whether the weights have residual rows, which hold their quantization error."""
         return self.scheme is not None and self.scheme.residual_fraction > 0
 
     @property
     def second_inputs(self) -> Tensor | None:
-        """[layers, count]: the inputs that have a second row, if only some do."""
+        """Return the input channels [layers, count] with a residual row, if only some have one."""
         module: Any = self.module
-        chosen = module.exact(module.names(self.projection)[2]) if self.scheme else None
-        return None if chosen is None else chosen.view(len(self.layers), -1)
+        channels = module.exact(module.names(self.projection)[2]) if self.scheme else None
+        return None if channels is None else channels.view(len(self.layers), -1)
+
+
+def _scheme_of_module(module: nn.Module) -> Scheme | None:
+    # Another library's layer may have an attribute of the same name.
+    scheme = getattr(module, "scheme", None)
+    return scheme if isinstance(scheme, Scheme) else None
 
 
 def scheme_of(hook_points: Iterable[HookPoint]) -> Weights | None:
-    """The `weights` that a model was given, or None if none of its layers is rounded."""
-    schemes = [hook_point.scheme for hook_point in hook_points if hook_point.scheme]
-    return (
-        min(schemes, key=lambda scheme: scheme.bits).name if schemes else None
-    )  # a head may be wider
+    """Return the name of the quantization scheme that a model was given as `weights`.
+
+    Args:
+        hook_points: The model's hook points.
+
+    Returns:
+        A name such as "int4", or None if sparsecal has quantized none of the layers.
+    """
+    schemes = [point.scheme for point in hook_points if point.scheme]
+    # The output head may have more bits than the other layers.
+    return min(schemes, key=lambda scheme: scheme.bits).name if schemes else None
 
 
 def device_of(module: nn.Module) -> torch.device:
-    """Where the first weight is; the CPU if it is offloaded or there is none."""
-    held = filter(torch.is_tensor, vars(module).values())  # as rounded weights are
-    weight = next(chain(module.parameters(), module.buffers(), held), None)
+    """Return the device of a module's first weight.
+
+    Args:
+        module: A layer or a whole model.
+
+    Returns:
+        The device, which is the CPU if that weight is offloaded or the module has no weights.
+    """
+    # Quantized weights are plain attributes, and neither parameters nor buffers.
+    attributes = filter(torch.is_tensor, vars(module).values())
+    weight = next(chain(module.parameters(), module.buffers(), attributes), None)
     return torch.device("cpu") if weight is None or weight.is_meta else weight.device
 
 
 def _features(module: nn.Module) -> Features | None:
-    """The shape of a module that acts as a linear layer, however it stores its weights."""
+    """Return the shape of a module that acts as a linear layer, however it stores its weights."""
     if isinstance(module, nn.Linear):
         if isinstance(module, nn.LazyLinear):
             raise InputError("a LazyLinear has no shape yet: run the model once first")
@@ -95,21 +134,19 @@ def _features(module: nn.Module) -> Features | None:
             # An adapter or an MLP may state its shape too, but leaves the work to its layers.
             parts = (part for part in module.modules() if part is not module)
             has_layers = any(_features(part) or isinstance(part, _NOT_LINEAR) for part in parts)
-            holds = chain(module.parameters(), module.buffers(), vars(module).values())
-            has_weights = any(map(torch.is_tensor, holds)) or hasattr(module, "weight")
+            values = chain(module.parameters(), module.buffers(), vars(module).values())
+            has_weights = any(map(torch.is_tensor, values)) or hasattr(module, "weight")
             return (inputs, outputs) if has_weights and not has_layers else None
     return None
 
 
 def vocabulary_sizes(model: nn.Module) -> set[int]:
-    """How many outputs would make a layer of a plain module a head over its tokens."""
-    tables = [
-        module
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Embedding) and not _NO_VOCABULARY.search(name.lower())
-    ]
+    """Return the sizes of a plain module's token embeddings. Its head has as many outputs."""
+    embeddings = ((name, m) for name, m in model.named_modules() if isinstance(m, nn.Embedding))
+    tables = [table for name, table in embeddings if not _NOT_VOCABULARY.search(name.lower())]
     largest = max((table.num_embeddings for table in tables), default=0)
-    # Any layer is as wide as the model, so such a table counts only if it is clearly the main one.
+    # Many layers have `hidden_size` outputs, so an embedding with `hidden_size` entries counts
+    # only if it is clearly the main one.
     return {
         table.num_embeddings
         for table in tables
@@ -119,13 +156,15 @@ def vocabulary_sizes(model: nn.Module) -> set[int]:
 
 
 def _roles(model: nn.Module, modules: Sequence[tuple[str, nn.Module]]) -> dict[nn.Module, Role]:
+    """Return the role of each module that belongs to an output head, a router or an adapter."""
     roles: dict[nn.Module, Role] = {}
     inner = unwrap(model)
     heads = [module for name, module in modules if name.rpartition(".")[2] == "lm_head"]
     if is_transformers_model(inner):
         heads += [module for name, module in modules if name in _HEAD_NAMES]
         heads.append(inner.get_output_embeddings() or nn.Identity())  # type: ignore[operator]
-    else:  # a plain language model's head is its last linear layer, as wide as its vocabulary
+    else:
+        # A plain language model's head is its last linear layer, with an output for each token id.
         last = [(module, shape) for _, module in modules if (shape := _features(module))][-1:]
         heads += [module for module, shape in last if shape[1] in vocabulary_sizes(inner)]
     for head in heads:
@@ -133,71 +172,65 @@ def _roles(model: nn.Module, modules: Sequence[tuple[str, nn.Module]]) -> dict[n
     for name, module in modules:
         if "router" in name.split(".") and _features(module):
             roles[module] = "router"
-        roles |= dict.fromkeys(routers(module), "router")
+        roles |= dict.fromkeys(_routers(module), "router")
         roles |= dict.fromkeys(adapter_modules(module), "adapter")
     return roles
 
 
 def _expert_groups(modules: Sequence[tuple[str, nn.Module]]) -> dict[nn.Module, str]:
-    """For each module inside a listed expert, its name with a star for the expert's number."""
+    """Map each module inside a listed expert to its name, with a star for the expert's index."""
     return {
-        part: join(name, key.rpartition(".")[0], "*", inner)
-        for name, block in modules
-        for key, expert in listed_experts(block)
-        for inner, part in plain_modules(expert)
+        part: join(block_name, expert_name.rpartition(".")[0], "*", part_name)
+        for block_name, block in modules
+        for expert_name, expert in listed_experts(block)
+        for part_name, part in plain_modules(expert)
     }
 
 
-def _expert_hook_points(name: str, module: nn.Module) -> Iterator[HookPoint]:
-    own: Any = module
-    is_quantized = hasattr(module, "features") and isinstance(
-        getattr(module, "scheme", None), Scheme
-    )
-    for projection, features in (
-        own.features if is_quantized else fused_projections(module)
-    ).items():
-        count = own.num_experts if is_quantized else len(getattr(module, projection))
+def _fused_expert_points(name: str, module: Any) -> Iterator[HookPoint]:
+    """Yield a hook point for each projection of fused experts, and none for any other module."""
+    is_quantized = hasattr(module, "features") and _scheme_of_module(module) is not None
+    projections = module.features if is_quantized else fused_projections(module)
+    for projection, features in projections.items():
+        count = module.num_experts if is_quantized else len(getattr(module, projection))
         layers = (Layer(join(name, str(i), projection), "expert", *features) for i in range(count))
-        expert_group = join(name, "*", projection)
-        yield HookPoint(
-            module, tuple(layers), projection, stacked=is_stacked(module), expert_group=expert_group
-        )
+        stacked, group = is_stacked(module), join(name, "*", projection)
+        yield HookPoint(module, tuple(layers), projection, stacked=stacked, expert_group=group)
 
 
-def _unreachable_hook_points(name: str, module: nn.Module) -> Iterator[HookPoint]:
-    """Matrices that are probably multiplied by, but not through a module that a hook can watch."""
-    kind = type(module).__name__
+def _unsupported_points(name: str, module: nn.Module) -> Iterator[HookPoint]:
+    """Yield the matrices that the module probably multiplies by, out of the reach of any hook."""
+    class_name = type(module).__name__
     if packed := packed_projections(module):
         for projection, features in packed.items():
             layer = Layer(join(name, projection), "expert", *features)
-            yield HookPoint(
-                module, (layer,), unsupported_reason=f"quantised experts, inside {kind}"
-            )
+            reason = f"quantised experts, inside {class_name}"
+            yield HookPoint(module, (layer,), unsupported_reason=reason)
         return
     is_embedding = hasattr(module, "num_embeddings")
-    if is_embedding or isinstance(module, _NOT_LINEAR) or "Parametrization" in kind:
+    if is_embedding or isinstance(module, _NOT_LINEAR) or "Parametrization" in class_name:
         return
-    buffers = (each for each in module.named_buffers(recurse=False) if _is_weight(*each))
+    buffers = (item for item in module.named_buffers(recurse=False) if _is_weight(*item))
     for key, weight in chain(module.named_parameters(recurse=False), buffers):
-        is_table = any(word in join(name, key) for word in _TABLE_WORDS)
-        is_matrix = weight.dim() in (2, 3) or (weight.dim() == 4 and weight.dtype in _PACKING)
-        if is_matrix and min(weight.shape) > 1 and not is_table:
+        is_lookup_table = any(word in join(name, key) for word in _LOOKUP_TABLE_WORDS)
+        packing = _WEIGHTS_PER_ELEMENT.get(weight.dtype, 1)
+        is_matrix = weight.dim() in (2, 3) or (weight.dim() == 4 and packing > 1)
+        if is_matrix and min(weight.shape) > 1 and not is_lookup_table:
             columns = weight.shape[-1]
-            rows = weight.numel() // columns * _PACKING.get(weight.dtype, 1)
-            layer = Layer(join(name, key), "linear", columns, rows)
-            yield HookPoint(
-                module, (layer,), unsupported_reason=f"a bare weight, used inside {kind}"
-            )
+            layer = Layer(join(name, key), "linear", columns, weight.numel() // columns * packing)
+            reason = f"a bare weight, used inside {class_name}"
+            yield HookPoint(module, (layer,), unsupported_reason=reason)
 
 
 def _is_weight(key: str, buffer: Tensor) -> bool:
-    """Most buffers are masks, indices or tables. A quantised weight shows by name or dtype."""
-    is_narrow = buffer.itemsize == 1 and buffer.dtype not in (torch.bool, torch.uint8)
-    return (is_narrow or "weight" in key or "proj" in key) and "scale" not in key
+    """Say whether a buffer's name or dtype shows a quantized weight, and not a mask or a table."""
+    is_8_bit = buffer.itemsize == 1 and buffer.dtype not in (torch.bool, torch.uint8)
+    return (is_8_bit or "weight" in key or "proj" in key) and "scale" not in key
 
 
-def _unsupported_reason(module: nn.Module, bypassed: Collection[nn.Module]) -> str | None:
-    if module in bypassed:
+def _unsupported_reason(module: nn.Module, never_called: Collection[nn.Module]) -> str | None:
+    """Say why a hook on this linear layer would not see its float inputs, or return None."""
+    if module in never_called:
         return "MultiheadAttention uses its weight without calling it"
     is_dynamic = is_a(module, "torch.ao.nn.quantized.dynamic.Linear")
     if is_a(module, "torch.ao.nn.quantized.Linear") and not is_dynamic:
@@ -206,45 +239,47 @@ def _unsupported_reason(module: nn.Module, bypassed: Collection[nn.Module]) -> s
 
 
 def find_hook_points(model: nn.Module) -> list[HookPoint]:
-    """Every linear product, in model order. A module with two names goes by the first."""
+    """Find every linear layer of a model, and every projection of its fused experts.
+
+    Args:
+        model: Any module, which may be wrapped by DDP, FSDP, PEFT or `torch.compile`.
+
+    Returns:
+        The hook points in model order, including those that have an `unsupported_reason`. A module
+        that the model holds under two names appears once, under the first.
+
+    Raises:
+        InputError: If the model is not a module, is TorchScript or tensor-parallel, or has a lazy
+            layer without a shape.
+    """
     if not isinstance(model, nn.Module):
         raise InputError(f"expected a torch.nn.Module, not {type(model).__name__}")
     modules = list(plain_modules(model))
     if any(isinstance(module, torch.jit.ScriptModule) for _, module in modules):
         raise InputError("a TorchScript module takes no hooks: pass the original model")
     roles, expert_groups = _roles(model, modules), _expert_groups(modules)
-    bypassed = {m.out_proj for _, m in modules if type(m) is nn.MultiheadAttention}
-    hook_points: list[HookPoint] = []
-    storage: set[nn.Module] = set()  # the parts of linear layers, which hold their packed weights
+    never_called = {m.out_proj for _, m in modules if type(m) is nn.MultiheadAttention}
+    points: list[HookPoint] = []
+    # A submodule of a linear layer only holds that layer's packed weights.
+    inside_layers: set[nn.Module] = set()
     for name, module in modules:
         if getattr(module, "_distribute_module_applied", False) or vars(module).get("_tp_size"):
             refuse_tensor_parallel(name)
-        role = roles.get(module, "linear")
-        features = _features(module)
+        role, features = roles.get(module, "linear"), _features(module)
         if features is None and role == "router" and "weight" in module._parameters:
             features = tuple(reversed(module.weight.shape))  # type: ignore[assignment, arg-type]
         if features is not None:
-            layers, unsupported_reason = (
-                (Layer(name, role, *features),),
-                _unsupported_reason(module, bypassed),
-            )
-            hook_points.append(
-                HookPoint(
-                    module,
-                    layers,
-                    unsupported_reason=unsupported_reason,
-                    expert_group=expert_groups.get(module),
-                )
-            )
-            storage.update(module.modules())
-        elif module not in storage:
-            hook_points += list(_expert_hook_points(name, module)) or _unreachable_hook_points(
-                name, module
-            )
-    return [replace(hook_point, model=model) for hook_point in hook_points]
+            layers = (Layer(name, role, *features),)
+            reason, group = _unsupported_reason(module, never_called), expert_groups.get(module)
+            points.append(HookPoint(module, layers, unsupported_reason=reason, expert_group=group))
+            inside_layers.update(module.modules())
+        elif module not in inside_layers:
+            points += list(_fused_expert_points(name, module)) or _unsupported_points(name, module)
+    return [replace(point, model=model) for point in points]
 
 
 def refuse_tensor_parallel(name: str) -> None:
+    """Raise the `InputError` for a module of this name that is tensor-parallel."""
     raise InputError(
         f"{name or 'the model'} is tensor-parallel, so hooks would see shards or replicas: "
         "use DDP, FSDP2 or a device_map instead"
@@ -252,31 +287,32 @@ def refuse_tensor_parallel(name: str) -> None:
 
 
 def gates(block: nn.Module) -> list[nn.Module]:
+    """Return the children of a block whose names suggest that they route tokens to experts."""
     return [child for key, child in block.named_children() if "gate" in key or "router" in key]
 
 
 def listed_experts(block: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """The experts that the block holds as modules of their own, with their names inside it.
+    """Yield the experts that a block holds as separate modules, with their names in the block.
 
-    A list of modules is one of experts if its name says so, or if a gate has an output for each.
+    A ModuleList or ModuleDict holds experts if its name says so, or if a gate of the block has one
+    output for each of its modules.
     """
     for key, child in block.named_children():
         if isinstance(child, nn.ModuleList | nn.ModuleDict) and len(child) > 1:
-            scores = (m for gate in gates(block) for m in gate.modules())
-            if "expert" in key or any(getattr(m, "out_features", 0) == len(child) for m in scores):
-                yield from ((f"{key}.{index}", each) for index, each in child.named_children())
+            sizes = (getattr(m, "out_features", 0) for gate in gates(block) for m in gate.modules())
+            if "expert" in key or len(child) in sizes:
+                yield from ((f"{key}.{index}", expert) for index, expert in child.named_children())
 
 
-def routers(block: nn.Module) -> Iterator[nn.Module]:
-    """Beside a child called `experts`, the matrices that give one score an expert."""
-    held = block._modules.get("experts")
-    if held is None:
+def _routers(block: nn.Module) -> Iterator[nn.Module]:
+    """Yield the layers that score the block's `experts`, with one output each or one in all."""
+    if (experts := block._modules.get("experts")) is None:
         return
-    if isinstance(held, nn.ModuleList | nn.ModuleDict):
-        sizes = {len(held)}
+    if isinstance(experts, nn.ModuleList | nn.ModuleDict):
+        sizes = {len(experts)}
     else:
-        sizes = {len(weight) for weight in held.parameters() if weight.dim() == 3}
-        sizes.add(getattr(held, "num_experts", 1))
+        sizes = {len(weight) for weight in experts.parameters() if weight.dim() == 3}
+        sizes.add(getattr(experts, "num_experts", 1))
     for module in (module for gate in gates(block) for module in gate.modules()):
         weight = module._parameters.get("weight")
         outputs = len(weight) if weight is not None and weight.dim() == 2 else None

@@ -1,4 +1,4 @@
-"""Tells what kind of forward call is running: a real one, a traced one, or sparsecal's own."""
+"""Tells what kind of forward call is running: the user's, a traced one, or sparsecal's own."""
 
 import threading
 from collections.abc import Iterator
@@ -29,7 +29,11 @@ def in_func_transform() -> bool:
 
 @contextmanager
 def own_calls(caller: object = "sparsecal") -> Iterator[None]:
-    """Mark this thread's forward calls inside the block as sparsecal's, and not the user's."""
+    """Mark this thread's forward calls inside the block as sparsecal's, and not the user's.
+
+    Args:
+        caller: Identifies the part of sparsecal that makes the calls. `own_caller` returns it.
+    """
     outer, _thread.caller = own_caller(), caller
     try:
         yield

@@ -1,7 +1,7 @@
-"""What measuring and masking rely on in transformers' models, caches and fused experts.
+"""Holds what measuring and masking assume about transformers' models, caches and fused experts.
 
-Nothing here imports transformers before it is needed. tests/hf/test_transformers_facts.py checks each
-assumption.
+Nothing here imports transformers before it is needed. tests/hf/test_transformers_facts.py checks
+these assumptions against the installed release.
 """
 
 import inspect
@@ -14,12 +14,26 @@ from torch import Tensor, nn
 
 from sparsecal._utils import is_a
 
-CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by model and by release
+# The argument that holds the cache has one of these names, depending on the model and the release.
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+# Reformer and XLNet keep their past in these arguments, which are not cache objects.
 OTHER_STATES = ("past_buckets_states", "mems")
-MANY = 1 << 30  # the length of a cache that only tells that it is not empty
+# This is the length of a cache that only tells that it is not empty. It is past any dense prefix.
+UNKNOWN_LENGTH = 1 << 30
+# This key of config.json names the file of weights. transformers prints its value if no such file
+# exists.
+WEIGHTS_FILE_KEY = "transformers_weights"
+# The names of the folders that Trainer saves begin with this.
+CHECKPOINT_PREFIX = "checkpoint"
+# These are the projections of fused experts for which `has_usual_form` is True.
+PROJECTIONS = "gate_up_proj", "down_proj"
+
+# The shape of a linear layer, as (in_features, out_features).
+Features = tuple[int, int]
 
 
 def cache_in(arguments: Mapping[str, Any]) -> Any:
+    """Return the cache among a forward call's keyword arguments or outputs, or None."""
     for name in CACHE_NAMES:
         if arguments.get(name) is not None:
             return arguments[name]
@@ -27,19 +41,22 @@ def cache_in(arguments: Mapping[str, Any]) -> Any:
 
 
 def is_static(cache: Any) -> bool:
+    """Say whether a cache has a fixed capacity, as a `StaticCache` does."""
     return getattr(cache, "is_compileable", False)
 
 
 def cache_length(cache: Any) -> int | Tensor | None:
-    """How many tokens a cache has had. None if it does not say."""
+    """Return how many tokens have gone into a cache, or None if the cache does not say."""
     if not hasattr(cache, "get_seq_length"):
         return getattr(cache, "seqlen_offset", None)
     return _longest(getattr(cache, "layers", None) or [cache])
 
 
 def _longest(layers: Sequence[Any]) -> int | Tensor:
-    """The length of a cache. In a hybrid model, some layers keep nothing in it."""
-    tensors: dict[str, Tensor] = {}  # one of each kind of layer: reading them would wait for a GPU
+    """Return the length of a cache's layers, of which some keep no tokens in a hybrid model."""
+    # Reading a length that is a tensor would wait for a GPU. So one such length is kept for each
+    # class of layer, and their maximum stays a tensor.
+    tensors: dict[str, Tensor] = {}
     for layer in layers:
         if hasattr(layer, "get_seq_length") and type(layer).__name__ not in tensors:
             length = layer.get_seq_length()
@@ -49,59 +66,69 @@ def _longest(layers: Sequence[Any]) -> int | Tensor:
                 return length
     if tensors:
         return reduce(lambda one, other: one.maximum(other.to(one)), tensors.values())
-    return MANY if any(map(_has_state, layers)) else 0
+    return UNKNOWN_LENGTH if any(map(_has_state, layers)) else 0
 
 
 def _has_state(layer: Any) -> bool:
-    """All that a recurrent layer tells, in the releases of transformers where it keeps no count."""
+    """Say whether a recurrent cache layer has seen tokens. Some releases do not count them."""
     flags = getattr(layer, "has_previous_state", False)
     return flags is True or (isinstance(flags, Mapping) and any(flags.values()))
 
 
 def is_decoding(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
-    """Whether a call adds one token to each of the sequences in a cache."""
+    """Say whether a forward call adds one token to each of the sequences in a cache.
+
+    Args:
+        args, kwargs: The arguments of the call.
+    """
     ids = kwargs.get("decoder_input_ids", args[0] if args else kwargs.get("input_ids"))
     cache = cache_in(kwargs)
     if cache is None or not isinstance(ids, Tensor) or ids.shape[-1:] != (1,):
         return False
     length = cache_length(cache)
-    return not isinstance(length, int) or length > 0  # reading a tensor would wait for a GPU
-
-
-# A key of config.json that names the file of weights. transformers prints it if there is none.
-WEIGHTS_FILE_KEY = "transformers_weights"
-CHECKPOINT_PREFIX = "checkpoint"  # of the folders that Trainer saves
+    # A length that is a tensor is taken to be positive, since reading it would wait for a GPU.
+    return not isinstance(length, int) or length > 0
 
 
 def is_transformers_model(module: nn.Module) -> bool:
+    """Say whether a module is a `PreTrainedModel`, without importing transformers."""
     return is_a(module, "transformers.modeling_utils.PreTrainedModel")
 
 
 def is_conv1d(module: nn.Module) -> bool:
-    """GPT-2's linear layer, whose weight is [inputs, outputs]."""
+    """Say whether a module is GPT-2's linear layer, whose weight is [in_features, out_features]."""
     return is_a(module, "transformers.pytorch_utils.Conv1D")
 
 
 def is_idle_hook(hook: Any) -> bool:
-    """These stay after output_hidden_states or gradient checkpointing, and change no decoding."""
+    """Say whether a PyTorch hook is a leftover of transformers that decoding may skip.
+
+    Such hooks stay on a model after `output_hidden_states` or gradient checkpointing.
+    """
     home, name = getattr(hook, "__module__", None), getattr(hook, "__name__", None)
     return home == "transformers.utils.output_capturing" or name == "make_inputs_require_grads"
 
 
 def parameter_names(module: nn.Module) -> list[str]:
+    """Return the parameter names of the `forward` of a module's class, without `self`."""
     return list(inspect.signature(type(module).forward).parameters)[1:]
 
 
 def pad_ids_of(model: nn.Module) -> list[int]:
-    """The tokens that a collator may pad with: for want of a padding token, the end token."""
+    """Return the ids that a collator may pad with: the padding token, or the end-of-text token."""
     config = getattr(model, "config", None)
-    found = [getattr(config, name, None) for name in ("pad_token_id", "eos_token_id")]
-    listed = (each if isinstance(each, list) else [each] for each in found)
-    return [token for tokens in listed for token in tokens if isinstance(token, int)]
+    values = [getattr(config, name, None) for name in ("pad_token_id", "eos_token_id")]
+    lists = (value if isinstance(value, list) else [value] for value in values)
+    return [token for tokens in lists for token in tokens if isinstance(token, int)]
+
+
+def is_encoder_decoder(model: nn.Module) -> bool:
+    """Say whether a module has a config, and that config describes an encoder-decoder."""
+    return getattr(getattr(model, "config", None), "is_encoder_decoder", False)
 
 
 def is_causal(model: nn.Module) -> bool | None:
-    """Whether a transformers model reads left to right. None for any other module."""
+    """Say whether a transformers model reads left to right. Return None for any other module."""
     if not is_transformers_model(model):
         return None
     config: Any = model.config
@@ -109,27 +136,35 @@ def is_causal(model: nn.Module) -> bool | None:
     if flags:
         return any(flag is True for flag in flags)
     if hasattr(config, "is_decoder"):
-        return bool(config.is_decoder or getattr(config, "is_encoder_decoder", False))
+        return bool(config.is_decoder or is_encoder_decoder(model))
     from transformers.models.auto import modeling_auto as auto
 
-    kind = config.model_type
     return bool(set(CACHE_NAMES) & set(parameter_names(model))) or (
-        kind in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-        and kind not in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        config.model_type in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        and config.model_type not in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
         and not config.is_encoder_decoder
     )
 
 
 def is_causal_language_model(model: Any) -> bool:
-    """Whether a model of transformers continues a prompt, with no encoder."""
+    """Say whether a transformers model is decoder-only, and can continue a prompt."""
     return not model.config.is_encoder_decoder and model.can_generate() and bool(is_causal(model))
 
 
 def context_of(config: Any) -> int:
-    """The most tokens that a sequence may have."""
+    """Return the context length of a model.
+
+    Args:
+        config: The model's transformers config.
+
+    Returns:
+        The most tokens that a sequence may have, with any RoPE scaling. A model that states no
+        limit gets a number that no sequence reaches.
+    """
     config = config.get_text_config()
     stated = getattr(config, "max_position_embeddings", None) or -1
-    if stated < 0:  # XLNet's way to say that there is no limit
+    # XLNet states -1, to say that it has no limit.
+    if stated < 0:
         return 1 << 40
     rope = getattr(config, "rope_parameters", None) or {}
     # Model cards say to add these kinds of scaling, and to leave the stated length as it is.
@@ -142,53 +177,69 @@ def context_of(config: Any) -> int:
 def forget_lost_ties(model: nn.Module) -> None:
     """Drop each pair from transformers' list of tied weights that is no longer one parameter.
 
-    transformers would look for a weight that has been quantized, or not save one that was untied.
+    Otherwise transformers would look for a weight that has been quantized, or would not save one
+    that has been untied.
+
+    Args:
+        model: A module whose transformers models are changed in place.
     """
     for module in filter(is_transformers_model, model.modules()):
         weights = dict(module.named_parameters(remove_duplicate=False))
         ties: Any = getattr(module, "all_tied_weights_keys", {})
         kept = {
-            a: b
-            for a, b in ties.items()
-            if {a, b} <= weights.keys() and (weights[a].is_meta or weights[a] is weights[b])
+            target: source
+            for target, source in ties.items()
+            if {target, source} <= weights.keys()
+            and (weights[target].is_meta or weights[target] is weights[source])
         }
         if kept != ties:
             vars(module).update(all_tied_weights_keys=kept, _tied_weights_keys=kept or None)
 
 
-Features = tuple[int, int]  # inputs, outputs
-PROJECTIONS = "gate_up_proj", "down_proj"  # of experts that have the usual form
-
-
 def is_stacked(module: nn.Module) -> bool:
-    """Llama 4's experts, which all get every token, and are outside the experts interface."""
+    """Say whether a module holds Llama 4's experts, each of which gets every token.
+
+    These experts do not use transformers' common interface for fused experts.
+    """
     return is_a(module, "transformers.models.llama4.modeling_llama4.Llama4TextExperts")
 
 
-def _is_unquantised(weight: object) -> TypeGuard[Tensor]:
+def _is_unquantized(weight: object) -> TypeGuard[Tensor]:
     return isinstance(weight, Tensor) and weight.is_floating_point() and weight.itemsize > 1
 
 
 def fused_projections(module: Any) -> dict[str, Features]:
-    """The 3-D parameters of fused experts whose inputs can be reached, and each expert's shape."""
+    """Find the projections of unquantized fused experts, whose inputs hooks can reach.
+
+    Args:
+        module: Any module.
+
+    Returns:
+        The name of each 3-D parameter, with one expert's (in_features, out_features). The dict is
+        empty if the module holds no such experts.
+    """
     if is_stacked(module):
         has_gate = is_transposed = True
     elif all(hasattr(module, flag) for flag in ("has_gate", "is_transposed", "config")):
         has_gate, is_transposed = module.has_gate, module.is_transposed
     else:
         return {}
-    products = {}
-    for projection in ("gate_up_proj" if has_gate else "up_proj", "down_proj"):
-        weight = getattr(module, projection, None)
-        if not _is_unquantised(weight) or weight.dim() != 3:
+    projections = {}
+    for name in ("gate_up_proj" if has_gate else "up_proj", "down_proj"):
+        weight = getattr(module, name, None)
+        if not _is_unquantized(weight) or weight.dim() != 3:
             return {}
         _, rows, columns = weight.shape
-        products[projection] = (rows, columns) if is_transposed else (columns, rows)
-    return products
+        projections[name] = (rows, columns) if is_transposed else (columns, rows)
+    return projections
 
 
 def has_usual_form(module: Any) -> bool:
-    """Whether each expert is `down(act_fn(gate(x)) * up(x))`, with no bias, as in Mixtral."""
+    """Say whether fused experts each compute `down(act_fn(gate(x)) * up(x))` with no bias.
+
+    Args:
+        module: Any module. Mixtral's experts are an example of the usual form.
+    """
     flags, gate = vars(module), getattr(type(module), "_apply_gate", None)
     return (
         getattr(gate, "__name__", None) == "_default_apply_gate"
@@ -201,32 +252,34 @@ def has_usual_form(module: Any) -> bool:
 
 
 def packed_projections(module: Any) -> dict[str, Features]:
-    """The products of quantised fused experts, each as one matrix of all the experts' outputs.
+    """Return the projections of fused experts that another library has quantized.
 
-    The sizes come from the module: its packed weights are smaller, and may not even be tensors.
+    Each projection is described as one matrix with the outputs of all the experts. The sizes come
+    from the module's attributes, since its packed weights are smaller and may not be tensors.
     """
 
     def size(*names: str) -> int:
-        return next((n for name in names if isinstance(n := getattr(module, name, None), int)), 0)
+        values = (getattr(module, name, None) for name in names)
+        return next((value for value in values if isinstance(value, int)), 0)
 
     experts, hidden = size("num_experts"), size("hidden_size", "hidden_dim")
-    middle = size("intermediate_size", "intermediate_dim", "expert_dim")
-    if not (experts and hidden and middle):
+    intermediate = size("intermediate_size", "intermediate_dim", "expert_dim")
+    if not (experts and hidden and intermediate):
         return {}
-    held = [*vars(module), *module._parameters, *module._buffers]
+    keys = [*vars(module), *module._parameters, *module._buffers]
     shapes = {
-        "gate_up_proj": (hidden, experts * 2 * middle),
-        "gate_proj": (hidden, experts * middle),
-        "up_proj": (hidden, experts * middle),
-        "down_proj": (middle, experts * hidden),
+        "gate_up_proj": (hidden, experts * 2 * intermediate),
+        "gate_proj": (hidden, experts * intermediate),
+        "up_proj": (hidden, experts * intermediate),
+        "down_proj": (intermediate, experts * hidden),
     }
-    if any(_is_unquantised(getattr(module, name, None)) for name in shapes):
+    if any(_is_unquantized(getattr(module, name, None)) for name in shapes):
         return {}
-    return {name: each for name, each in shapes.items() if any(k.startswith(name) for k in held)}
+    return {name: shapes[name] for name in shapes if any(key.startswith(name) for key in keys)}
 
 
 def register_forward(name: str, forward: Callable[..., Tensor]) -> None:
-    """Experts call it if their config's `_experts_implementation` is this name."""
+    """Make fused experts call `forward` if their config's `_experts_implementation` is `name`."""
     from transformers.integrations import moe
 
     moe.ALL_EXPERTS_FUNCTIONS.register(name, forward)
@@ -235,7 +288,19 @@ def register_forward(name: str, forward: Callable[..., Tensor]) -> None:
 def project_experts(
     module: Any, config: Any, projection: str, x: Tensor, expert: Tensor, ends: Tensor
 ) -> Tensor:
-    """Rows sorted by expert, times each one's matrix, in the way that the config asks for."""
+    """Multiply each row by its expert's matrix, with the implementation that the config names.
+
+    Args:
+        module: The module of fused experts.
+        config: Its original config.
+        projection: The name of the 3-D parameter to multiply by.
+        x: The rows [rows, in_features], sorted by expert.
+        expert: The expert of each row, [rows].
+        ends: The index at which each expert's rows end, [experts].
+
+    Returns:
+        The output [rows, out_features], with any bias added.
+    """
     from transformers.integrations import moe
 
     weight = getattr(module, projection)
@@ -243,20 +308,30 @@ def project_experts(
     if config._experts_implementation not in ("eager", "batched_mm", None):
         return moe._grouped_linear(x, weight, ends, bias, module.is_transposed)
     matrices = weight if module.is_transposed else weight.mT
-    shares = x.tensor_split(ends[:-1].tolist())
-    y = torch.cat([share @ matrix for share, matrix in zip(shares, matrices, strict=True)])
+    chunks = x.tensor_split(ends[:-1].tolist())
+    y = torch.cat([chunk @ matrix for chunk, matrix in zip(chunks, matrices, strict=True)])
     return y if bias is None else y + bias
 
 
 def through_experts(
-    module: Any, x: Tensor, expert: Tensor, projection: Callable[[str, Tensor], Tensor]
+    module: Any, x: Tensor, expert: Tensor, project: Callable[[str, Tensor], Tensor]
 ) -> Tensor:
-    """Each row through its own expert. `product(name, rows)` multiplies."""
+    """Run each row through the MLP of its expert.
+
+    Args:
+        module: The module of fused experts.
+        x: The rows [rows, hidden_size].
+        expert: The expert of each row, [rows].
+        project: `project(name, rows)` computes the projection of that name.
+
+    Returns:
+        The output [rows, hidden_size], before the router's weights are applied.
+    """
     if module.has_gate:
-        middle = module._apply_gate(projection("gate_up_proj", x))
+        intermediate = module._apply_gate(project("gate_up_proj", x))
     else:
-        middle = module.act_fn(projection("up_proj", x))
-    y = projection("down_proj", middle)
+        intermediate = module.act_fn(project("up_proj", x))
+    y = project("down_proj", intermediate)
     if getattr(module, "has_post_expert_norm", False):
         return module._apply_post_expert_norm(y, expert)
     return y

@@ -1,1 +1,1 @@
-"""Exporting a model with its masks as an ONNX graph."""
+"""Exports a model with its masks as an ONNX graph."""

@@ -1,4 +1,4 @@
-"""Exports a model with its masks, by tracing it while the hooks of `sparsify` are in place."""
+"""Implements `export_onnx`, which traces a model while the hooks of `sparsify` are in place."""
 
 import inspect
 import logging
@@ -20,50 +20,60 @@ from sparsecal._errors import InputError, warn
 from sparsecal._masking.mask_hooks import require_dense
 from sparsecal._masking.resolve import PlanSource
 from sparsecal._model.batches import Batch, evaluating, to_device
-from sparsecal._model.hook_points import unwrap
 from sparsecal._model.transformers_facts import is_transformers_model
+from sparsecal._model.wrappers import unwrap
 from sparsecal._run.files import PathLike, as_path
 from sparsecal._run.layers import Patterns
 from sparsecal._run.plan import PROMPT, DensePrefix
 from sparsecal._sparsify import sparsify
 from sparsecal._utils import require
 
-OPSET = 18  # the oldest that torch writes directly, so the one that most runtimes read
+# This is the oldest opset that torch writes directly, so it is the one that most runtimes read.
+_OPSET = 18
+# The first two axes of each input may have any size, and get these names in the graph.
 _AXES = ("batch", "sequence")
 
 
-def _by_name(model: nn.Module, example: Batch) -> tuple[dict[str, Any], list[str]]:
-    """The example's arguments under the model's names for them, and which go by position."""
+def _named_arguments(model: nn.Module, example: Batch) -> tuple[dict[str, Any], list[str]]:
+    """Return the example's arguments by parameter name, and the names of the positional ones."""
     if isinstance(example, Mapping):
         return dict(example), []
     if not isinstance(example, Tensor | tuple | list):
-        kind = type(example).__name__
-        raise InputError(f"an example is a tensor, a tuple of arguments or a mapping, not a {kind}")
+        name = type(example).__name__
+        raise InputError(f"an example is a tensor, a tuple of arguments or a mapping, not a {name}")
     values = [example] if isinstance(example, Tensor) else example
     parameters = inspect.signature(unwrap(model).forward).parameters.values()
-    known = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    names = [known[at] if at < len(known) else f"input_{at}" for at in range(len(values))]
+    positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    names = [positional[i] if i < len(positional) else f"input_{i}" for i in range(len(values))]
     return dict(zip(names, values, strict=True)), names
 
 
-def _widened(tensors: Sequence[Tensor], axis: int) -> list[Tensor]:
-    """Doubled along the axis if it has size 1, which tracing would take for a constant."""
+def _avoid_size_one(tensors: Sequence[Tensor], axis: int) -> list[Tensor]:
+    """Double the tensors along an axis of size 1, since tracing takes that size for a constant."""
     if tensors[0].dim() < 2 or tensors[0].shape[axis] != 1:
         return list(tensors)
     return [torch.cat([x, x], axis) if x.shape[axis : axis + 1] == (1,) else x for x in tensors]
 
 
-class _Graph(nn.Module):
-    """The model as a function from the example's tensors to tensors, with a name for each."""
+class _Traceable(nn.Module):
+    """The model as a function from a list of tensors to a dict of tensors.
+
+    Attributes:
+        arguments: All the model's arguments by name. Those that are not tensors become constants.
+        positional: The names of the arguments that the model gets by position.
+        inputs: The names of the arguments that are tensors, which become the graph's inputs.
+        example: The tensors to trace with, in the order of `inputs`.
+    """
 
     def __init__(self, model: nn.Module, example: Batch) -> None:
         super().__init__()
         self.model = model
-        self.arguments, self.positional = _by_name(model, to_device(model, example))
+        self.arguments, self.positional = _named_arguments(model, to_device(model, example))
         config: Any = unwrap(model).config if is_transformers_model(unwrap(model)) else None
         if config is not None:
+            # Labels would only feed a loss, unless an encoder-decoder makes its inputs from them.
             if not config.is_encoder_decoder or "decoder_input_ids" in self.arguments:
-                self.arguments.pop("labels", None)  # they would only feed a loss
+                self.arguments.pop("labels", None)
             if "use_cache" in inspect.signature(unwrap(model).forward).parameters:
                 self.arguments["use_cache"] = False
         for name, value in self.arguments.items():
@@ -72,10 +82,10 @@ class _Graph(nn.Module):
         self.inputs = [name for name, value in self.arguments.items() if torch.is_tensor(value)]
         if not self.inputs:
             raise InputError("the example holds no tensor")
-        # Copies, or a tensor that is passed twice would become one input.
-        self.example = _widened([self.arguments[name].clone() for name in self.inputs], 0)
+        # Without the clones, a tensor that is given as two arguments would become a single input.
+        self.example = _avoid_size_one([self.arguments[name].clone() for name in self.inputs], 0)
         if config is not None and "input_ids" in self.inputs:
-            self.example = _widened(self.example, 1)
+            self.example = _avoid_size_one(self.example, 1)
 
     def forward(self, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
         keywords = self.arguments | dict(zip(self.inputs, tensors, strict=True))
@@ -84,18 +94,19 @@ class _Graph(nn.Module):
             named = {str(key): value for key, value in output.items() if torch.is_tensor(value)}
             return {"logits": named["logits"]} if "logits" in named else named
         leaves = filter(torch.is_tensor, tree_leaves(output))
-        return {f"output_{at}" if at else "output": leaf for at, leaf in enumerate(leaves)}
+        return {f"output_{i}" if i > 0 else "output": leaf for i, leaf in enumerate(leaves)}
 
 
 @contextmanager
-def _exporter_errors(model: nn.Module) -> Iterator[None]:
-    """One line in place of the exporter's pages of logs, graphs and advice."""
+def _quiet_exporter(model: nn.Module) -> Iterator[None]:
+    """Silence the exporter's pages of logs, graphs and advice, and report any error in one line."""
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
             yield
-    except Exception as error:  # the model's own code runs here, and may raise anything
+    # The model's own code runs in the block, and may raise anything.
+    except Exception as error:
         cause: BaseException = error
         while isinstance(cause, torch.onnx.OnnxExporterError) and cause.__cause__:
             cause = cause.__cause__
@@ -105,21 +116,25 @@ def _exporter_errors(model: nn.Module) -> Iterator[None]:
         logging.disable(level)
 
 
-def _warn_of_fixed_axes(traced: ExportedProgram, inputs: int) -> None:
-    """Warn of sizes that tracing has fixed or limited: ONNX would not check them."""
-    first = traced.graph.find_nodes(op="placeholder")[-inputs].meta["val"]
+def _warn_of_fixed_axes(traced: ExportedProgram, input_count: int) -> None:
+    """Warn of sizes of the first input that tracing has fixed or limited, as ONNX would not."""
+    # The placeholders of the inputs come after those of the weights.
+    first = traced.graph.find_nodes(op="placeholder")[-input_count].meta["val"]
+    # Token ids have a batch and a sequence axis. Of any other input, only a batch axis is checked.
     is_ids = first.dim() == 2 and not first.is_floating_point()
     for axis, size in zip(_AXES, first.shape if is_ids else first.shape[:-1][:1], strict=False):
-        sizes = traced.range_constraints.get(size.node.expr) if type(size) is torch.SymInt else None
-        if sizes is None:
+        valid = traced.range_constraints.get(size.node.expr) if type(size) is torch.SymInt else None
+        if valid is None:
             warn(f"the model's code fixes the {axis} size: the graph takes only {size}")
-        elif sizes.upper < 2**31 or sizes.lower > 2:
-            lower = [f"at least {sizes.lower}"] if sizes.lower > 2 else []
-            upper = [f"at most {sizes.upper}"] if sizes.upper < 2**31 else []
+        # Tracing assumes that every free size is at least 2, so that lower bound means nothing.
+        elif valid.upper < 2**31 or valid.lower > 2:
+            lower = [f"at least {valid.lower}"] if valid.lower > 2 else []
+            upper = [f"at most {valid.upper}"] if valid.upper < 2**31 else []
             warn(f"the graph is right only for a {axis} size of {' and '.join(lower + upper)}")
 
 
 def _name_axes(program: ONNXProgram) -> None:
+    """Name the free axes. A second, independent axis of one kind gets its input's name in front."""
     names: dict[Any, str] = {}
     for value in program.model.graph.inputs:
         for axis, size in zip(_AXES, value.shape or (), strict=False):
@@ -128,19 +143,20 @@ def _name_axes(program: ONNXProgram) -> None:
     program.rename_axes(names)
 
 
-def trace(model: nn.Module, example: Batch) -> ONNXProgram:
-    """The model as it stands, hooks included, before any tidying."""
-    graph = _Graph(unwrap(model, peft=False), example)
-    # The first two axes are free unless the model fixes them, as a weight does its features.
+def _trace(model: nn.Module, example: Batch) -> ONNXProgram:
+    """Export the model with its hooks to an ONNX program, without optimizing the graph."""
+    graph = _Traceable(unwrap(model, peft=False), example)
+    # The first two axes are free, unless the model fixes them, as a weight fixes its in_features.
     free = [dict.fromkeys(range(min(x.dim(), len(_AXES))), Dim.AUTO) for x in graph.example]
-    with evaluating(graph), _exporter_errors(model):
+    with evaluating(graph), _quiet_exporter(model):
         traced = torch.export.export(graph, (graph.example,), dynamic_shapes=(free,), strict=False)
-        outputs = traced.call_spec.out_spec.context  # the keys of the returned dict
+        # The context of the output's spec holds the keys of the returned dict.
+        outputs = traced.call_spec.out_spec.context
         program = torch.onnx.export(
             traced,
             input_names=graph.inputs,
             output_names=[f"{name}_out" if name in graph.inputs else name for name in outputs],
-            opset_version=OPSET,
+            opset_version=_OPSET,
             optimize=False,
             verbose=False,
         )
@@ -151,17 +167,22 @@ def trace(model: nn.Module, example: Batch) -> ONNXProgram:
 
 
 def _has_bfloat16(program: ONNXProgram) -> bool:
-    """Judged by the graph, since autocast or a part of the model may differ from the rest."""
+    """Say whether any node takes bf16, which autocast or one part of the model may cause."""
     values = (value for node in program.model.graph.all_nodes() for value in node.inputs)
     return any(v is not None and v.dtype is not None and v.dtype.name == "BFLOAT16" for v in values)
 
 
 def _save(program: ONNXProgram, path: Path) -> list[Path]:
-    """A large model's weights go to `path`.data, a name that the graph records."""
+    """Write the program through a temporary folder, and return the files.
+
+    A large model's weights go to `path` plus ".data". The graph records that name, so the files
+    have their final names in the temporary folder already.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as scratch:
         program.save(Path(scratch, path.name))
-        files = sorted(Path(scratch).iterdir(), reverse=True)  # the graph last
+        # The graph is moved last, so that it never appears without its weights.
+        files = sorted(Path(scratch).iterdir(), reverse=True)
         return sorted(file.replace(path.with_name(file.name)) for file in files)
 
 
@@ -176,15 +197,18 @@ def export_onnx(
     include: Patterns = None,
     exclude: Patterns = None,
 ) -> list[Path]:
-    """Write the model as ONNX, computing what it does under `sparsify` with these options.
+    """Write an ONNX graph that computes what the model does under `sparsify` with these options.
 
     Args:
-        model: It must have no masks on.
+        model: The model to export. It must have no masks on.
         result: A result, a plan, a run's folder or a {name: threshold} mapping.
         example: A batch. Its tensors become the graph's inputs, with any batch size and sequence
             length. Give it an `attention_mask` if later batches will be padded.
         path: The file to write.
         clip, dense_prefix, include, exclude: As for `sparsify`.
+
+    Returns:
+        The files that were written: `path`, and for a large model a file of weights beside it.
 
     Example:
         >>> written = sparsecal.export_onnx(model, result, batches[0], "model.onnx")
@@ -206,8 +230,8 @@ def export_onnx(
                 f"an ONNX graph has no cache and decodes nothing, so with dense_prefix={PROMPT!r} "
                 "it would be dense: give a number"
             )
-        program = trace(model, example)
-    with _exporter_errors(model):
+        program = _trace(model, example)
+    with _quiet_exporter(model):
         tidy(program.model)
     files = _save(program, path)
     if _has_bfloat16(program):
