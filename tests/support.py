@@ -1,4 +1,4 @@
-"""Tiny random models, and oracles that use no sparsecal code."""
+"""Tiny random models, test data, and reference implementations that use no sparsecal code."""
 
 import math
 import os
@@ -13,7 +13,9 @@ from decimal import Decimal
 import torch
 from torch import nn
 
+# No other size of the tiny models is 97, so an axis of this size is always the vocabulary.
 VOCABULARY = 97
+# These config values make a model tiny. Its large initial weights let masks change its output.
 _SIZES = {
     "vocab_size": VOCABULARY,
     "hidden_size": 32,
@@ -28,6 +30,7 @@ _SIZES = {
 }
 _DECODER = _SIZES | {"num_key_value_heads": 2, "head_dim": 8}
 _EXPERTS = _DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2}
+# This maps each family's name to its transformers class and its config values.
 _FAMILIES = {
     "llama": ("LlamaForCausalLM", _DECODER),
     "mistral": ("MistralForCausalLM", _DECODER),
@@ -81,6 +84,13 @@ _FAMILIES = {
 
 
 def tiny(family, seed=0, **changes):
+    """Build a tiny transformers model with random weights, in eval mode.
+
+    Args:
+        family: A key of `_FAMILIES`, or "gemma with images".
+        seed: The seed of the weights.
+        changes: Config values that replace the defaults.
+    """
     import transformers
 
     if family == "gemma with images":
@@ -98,37 +108,41 @@ def tiny(family, seed=0, **changes):
 
 
 def save_checkpoint(model, folder):
+    """Save the model with a byte-level tokenizer of 256 tokens, and return the folder."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    core = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = decoders.ByteLevel()
-    PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(folder)
+    tokenizer = Tokenizer(models.BPE({char: index for index, char in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
     model.save_pretrained(folder)
     return folder
 
 
 def mlp(seed=0):
+    """Build a two-layer MLP with 16 inputs and 8 outputs."""
     torch.manual_seed(seed)
     return nn.Sequential(nn.Linear(16, 24), nn.GELU(), nn.Linear(24, 8))
 
 
 def tokens(batches=3, size=2, length=24, seed=1):
+    """Return a list of `batches` tensors [size, length] of random ids, with no special tokens."""
     generator = torch.Generator().manual_seed(seed)
     return list(torch.randint(3, VOCABULARY, (batches, size, length), generator=generator))
 
 
 def padded(sequences, side="right"):
+    """Pad 1-D tensors of token ids into one batch, with `input_ids` and `attention_mask`."""
     pad = nn.utils.rnn.pad_sequence
     ids = pad(sequences, batch_first=True, padding_side=side)
-    mask = pad([torch.ones_like(each) for each in sequences], batch_first=True, padding_side=side)
+    mask = pad([torch.ones_like(row) for row in sequences], batch_first=True, padding_side=side)
     return {"input_ids": ids, "attention_mask": mask}
 
 
 def by_sort(values, sparsity):
-    """The rule, by sorting."""
+    """Compute the exact threshold by sorting: the smallest finite magnitude that is kept."""
     magnitudes = values.detach().flatten().float().abs()
     magnitudes = magnitudes[magnitudes.isfinite()].sort(descending=True).values
     kept = max(1, math.floor(len(magnitudes) * (1 - Decimal(str(sparsity)))))
@@ -136,17 +150,19 @@ def by_sort(values, sparsity):
 
 
 def is_lower_edge(threshold, exact):
+    """Say whether a threshold is at most one histogram bin below the exact threshold."""
     return exact * (1 - 2**-8) - 2**-134 <= threshold <= exact
 
 
 def linears(model):
-    kinds = ("Linear", "Conv1D")
-    return {name: m for name, m in model.named_modules() if type(m).__name__ in kinds}
+    """Return the model's linear layers by name, including GPT-2's Conv1D."""
+    class_names = ("Linear", "Conv1D")
+    return {name: m for name, m in model.named_modules() if type(m).__name__ in class_names}
 
 
 @contextmanager
 def hooked(model, hook):
-    """Calls hook(name, x) before every linear layer; what it returns replaces x."""
+    """Call `hook(name, x)` before every linear layer. A tensor that it returns replaces x."""
     handles = [
         module.register_forward_pre_hook(lambda _, args, name=name: hook(name, args[0]))
         for name, module in linears(model).items()
@@ -159,7 +175,7 @@ def hooked(model, hook):
 
 
 def inputs_of(model, batches):
-    """{layer name: all its inputs, flat}."""
+    """Run the batches, and return all the inputs of each linear layer as one flat tensor."""
     seen = defaultdict(list)
     with hooked(model, lambda name, x: seen[name].append(x.flatten().clone())), torch.no_grad():
         for batch in batches:
@@ -168,7 +184,14 @@ def inputs_of(model, batches):
 
 
 def masked_by_hand(model, thresholds, prefix=1, zeros=None):
-    """Masks for unpadded [batch, tokens, width] inputs. `zeros` collects each call's share."""
+    """Return a context manager that masks the model with plain PyTorch hooks.
+
+    Args:
+        model: A model whose layers get unpadded inputs [batch, tokens, in_features].
+        thresholds: The threshold of each layer, by name. The output head always stays dense.
+        prefix: How many tokens at the start of each sequence stay dense.
+        zeros: If given, a dict that collects each layer's sparsity at every call.
+    """
 
     def mask(name, x):
         if name in ("lm_head", "head") or name not in thresholds:
@@ -183,30 +206,34 @@ def masked_by_hand(model, thresholds, prefix=1, zeros=None):
 
 
 def torchrun(*arguments):
+    """Run a script in two processes on the loopback address, and return what they printed."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "2"]
     address = ["--master-addr", "127.0.0.1", "--master-port", str(port)]
-    done = subprocess.run(
+    process = subprocess.run(
         [sys.executable, *launcher, *address, *map(str, arguments)],
         env=os.environ | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}),
         capture_output=True,
         text=True,
         timeout=300,
     )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    assert process.returncode == 0, process.stderr
+    return process.stdout
 
 
 def hook_count(model):
+    """Count the forward hooks and pre-hooks on all of a model's modules."""
     return sum(len(m._forward_pre_hooks) + len(m._forward_hooks) for m in model.modules())
 
 
 def counts(result):
+    """Return how many input values a result has counted for each layer."""
     return result.to_frame()["count"].to_dict()
 
 
 def assert_same(result, expected):
+    """Assert that two results have exactly the same counts, max values and thresholds."""
     assert counts(result) == counts(expected)
     assert result.max_values() == expected.max_values()
     for sparsity in (None, 0.1, 0.9):
@@ -214,7 +241,7 @@ def assert_same(result, expected):
 
 
 def assert_close(result, expected):
-    """The same counts of values that may differ by rounding."""
+    """Assert that two results counted equally many values, which agree up to rounding."""
     import pytest
 
     assert counts(result) == counts(expected)
@@ -223,9 +250,9 @@ def assert_close(result, expected):
 
 
 def with_biases(plan, size=1.0):
-    """The plan with a random learned bias at every layer."""
-    rules = (
-        replace(rule, packed_bias=(size * torch.randn(rule.layer.out_features)).numpy().tobytes())
-        for rule in plan.rules
+    """Return the plan with a random learned bias, of standard deviation `size`, at each layer."""
+    entries = (
+        replace(e, packed_bias=(size * torch.randn(e.layer.out_features)).numpy().tobytes())
+        for e in plan.rules
     )
-    return replace(plan, rules=tuple(rules))
+    return replace(plan, rules=tuple(entries))

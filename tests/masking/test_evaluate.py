@@ -1,3 +1,5 @@
+"""Tests of `evaluate` and `sweep`, against scores computed with plain PyTorch."""
+
 import math
 from statistics import mean, stdev
 
@@ -9,7 +11,7 @@ from sparsecal import InputError, calibrate, evaluate, sparsify, sweep
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_figures_match_plain_pytorch(device, family):
+def test_scores_match_plain_pytorch(device, family):
     model = tiny(family).to(device)
     result, ids, zeros = calibrate(model, tokens()), torch.cat(tokens(seed=2)).to(device), {}
     dense = model(ids, labels=ids)
@@ -39,8 +41,8 @@ def test_padding_is_not_scored(side):
     result, sequences = calibrate(model, tokens()), [tokens()[0][0], tokens()[1][0, :7]]
     together = evaluate(model, result, [padded(sequences, side)])
     apart = evaluate(model, result, [ids[None] for ids in sequences])
-    for figure in ("sparsity", "perplexity", "kl", "kl_stderr", "top1_agreement", "tokens"):
-        assert getattr(together, figure) == pytest.approx(getattr(apart, figure), rel=1e-4)
+    for score in ("sparsity", "perplexity", "kl", "kl_stderr", "top1_agreement", "tokens"):
+        assert getattr(together, score) == pytest.approx(getattr(apart, score), rel=1e-4)
 
 
 def test_an_encoder_has_no_perplexity_and_an_encoder_decoder_that_of_its_labels():

@@ -1,4 +1,4 @@
-"""A figure is the same however its masks, its model or its text were put together."""
+"""Tests that a score is the same however its masks, its model or its text were put together."""
 
 import json
 import pickle
@@ -13,8 +13,6 @@ from torch.testing import assert_close
 import sparsecal
 from sparsecal import InputError
 
-pytestmark = pytest.mark.filterwarnings("ignore::sparsecal.SparsecalWarning")
-
 
 @pytest.mark.parametrize("prefix", [1, "prompt"])
 @pytest.mark.parametrize("labels", [True, False])
@@ -25,33 +23,34 @@ def test_packed_documents_score_as_they_do_apart(prefix, labels):
     collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
 
     def pack(rows):
-        return {name: each for name, each in collate(rows).items() if labels or name != "labels"}
+        return {key: value for key, value in collate(rows).items() if labels or key != "labels"}
 
     apart, packed = [pack([row]) for row in rows], [pack(rows)]
+    together, alone = (sparsecal.evaluate(model, plan, data) for data in (packed, apart))
     for name in ("kl", "kl_stderr", "perplexity", "tokens", "sparsity"):
-        found = (getattr(sparsecal.evaluate(model, plan, each), name) for each in (packed, apart))
-        assert next(found) == pytest.approx(next(found), rel=1e-4)
-    assert_close(*(sparsecal.firing_rates(model, plan, each) for each in (packed, apart)))
-    packed, apart = (sparsecal.calibrate(model, each).max_values() for each in (packed, apart))
+        assert getattr(together, name) == pytest.approx(getattr(alone, name), rel=1e-4)
+    assert_close(*(sparsecal.firing_rates(model, plan, data) for data in (packed, apart)))
+    packed, apart = (sparsecal.calibrate(model, data).max_values() for data in (packed, apart))
     assert packed == pytest.approx(apart, rel=1e-4)
 
 
-def test_the_same_masks_give_the_same_two_shares(cli, tmp_path):
+def test_the_same_masks_give_the_same_two_sparsities(cli, tmp_path):
     model, batches = tiny("llama"), tokens()
     by_include = sparsecal.calibrate(model, batches, include="*down_proj")
     by_target = sparsecal.calibrate(model, batches, {"*down_proj": 0.5}, output=tmp_path)
-    part = 32 * 48 / (3 * 32 * 48 + 2 * 32 * 32 + 2 * 32 * 16)
+    fraction = 32 * 48 / (3 * 32 * 48 + 2 * 32 * 32 + 2 * 32 * 16)
     chosen_later = sparsecal.calibrate(model, batches).plan(include="*down_proj")
     for source in (by_include, by_target, by_target.thresholds(), chosen_later):
         scores = sparsecal.evaluate(model, source, batches)
         assert scores.sparsity == pytest.approx(0.5, abs=0.02)
-        assert scores.overall_sparsity == pytest.approx(scores.sparsity * part)
+        assert scores.overall_sparsity == pytest.approx(scores.sparsity * fraction)
     for result in (by_include, by_target):
-        shares = result.achieved_sparsity, result.overall_sparsity
-        assert shares == pytest.approx((0.5, 0.5 * part), abs=0.005)
+        sparsities = result.achieved_sparsity, result.overall_sparsity
+        assert sparsities == pytest.approx((0.5, 0.5 * fraction), abs=0.005)
     assert "of the masked layers' inputs and 0.100 of all" in cli("show", tmp_path)[1]
 
 
+@pytest.mark.filterwarnings("ignore:no tokenizer was found")
 @pytest.mark.parametrize("is_loaded", [False, True])
 def test_a_held_plan_gives_the_trained_model_before_it_is_merged(is_loaded, tmp_path):
     base, ids = tiny("llama"), tokens(1)[0]
@@ -59,7 +58,7 @@ def test_a_held_plan_gives_the_trained_model_before_it_is_merged(is_loaded, tmp_
     if is_loaded:
         base = sparsecal.load_model(sparsecal.export_hf(base, result, tmp_path / "out"))
     model = peft.get_peft_model(base, peft.LoraConfig(r=4, target_modules="all-linear")).train()
-    optimizer = torch.optim.SGD([each for each in model.parameters() if each.requires_grad], 1.0)
+    optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 1.0)
     with sparsecal.sparsify(model, result, hold=True) as masks:
         for _ in range(3):
             model(input_ids=ids, labels=ids).loss.backward()
@@ -75,7 +74,8 @@ def test_a_held_plan_gives_the_trained_model_before_it_is_merged(is_loaded, tmp_
         assert_close(model(ids).logits, trained.logits)
 
 
-def test_a_run_outlasts_added_tokens_but_no_other_width():
+@pytest.mark.filterwarnings("ignore:the model has other weights")
+def test_a_run_outlasts_added_tokens_but_no_other_layer_size():
     result, grown = sparsecal.calibrate(tiny("llama"), tokens()), tiny("llama")
     grown.resize_token_embeddings(101, mean_resizing=False)
     assert sparsecal.evaluate(grown, result, tokens(), include="*").layer_sparsity["lm_head"] > 0.4
@@ -90,13 +90,13 @@ def test_the_dense_prefix_chooses_the_tokens_with_no_masks_too():
         sparsecal.evaluate(model, None, tokens(), dense_prefix=-1)
 
 
-def test_a_metric_may_give_several_figures():
+def test_a_metric_may_give_several_scores():
     def metric(output, _):
         return {"top": output.logits.max(), "one": 1}
 
     model, batches = tiny("llama"), tokens()
     result = sparsecal.calibrate(model, batches)
-    alone = sparsecal.evaluate(model, result, batches, metric=lambda *given: metric(*given)["top"])
+    alone = sparsecal.evaluate(model, result, batches, metric=lambda *args: metric(*args)["top"])
     scores = sparsecal.evaluate(model, result, batches, metric=metric)
     assert scores.metric == {"top": alone.metric, "one": 1} != scores.dense_metric
     frame = sparsecal.sweep(model, result, batches, [0.5], metric=metric)
@@ -108,11 +108,11 @@ def test_sweep_searches_within_a_budget_or_marks_its_targets():
     result = sparsecal.calibrate(model, batches)
     frame = sparsecal.sweep(model, result, iter(batches), max_kl=0.05, weights="int8")
     best = frame.query("best")["target"].item()
-    found = [
-        sparsecal.evaluate(model, result.with_sparsity(each), batches, weights="int8").kl
-        for each in (best, round(best + 0.01, 2))
+    kls = [
+        sparsecal.evaluate(model, result.with_sparsity(target), batches, weights="int8").kl
+        for target in (best, round(best + 0.01, 2))
     ]
-    assert found[0] <= 0.05 < found[1]
+    assert kls[0] <= 0.05 < kls[1]
     marked = sparsecal.sweep(model, result, batches, [0.01, 0.05, 0.9], max_kl=0.05)
     assert marked["within_budget"].tolist() == [True, True, False]
     assert marked["best"].tolist() == [False, True, False]
@@ -132,6 +132,7 @@ def test_a_suggested_glob_has_no_doubled_star():
 class TestAnExport:
     @pytest.fixture
     def folders(self, tmp_path):
+        """Return the folders of a checkpoint, of its run, and of its int4 export."""
         source = save_checkpoint(tiny("llama", vocab_size=300), tmp_path / "source")
         model = transformers.AutoModelForCausalLM.from_pretrained(source)
         result = sparsecal.calibrate(model, tokens(), 0.3, output=tmp_path / "run")
@@ -153,11 +154,11 @@ class TestAnExport:
 
     def test_it_is_shown_with_its_head_masked(self, folders, cli, tmp_path):
         _, run, out = folders
-        shown, found = cli("show", out)[1], json.loads(cli("show", out, "--json")[1])
+        shown, as_json = cli("show", out)[1], json.loads(cli("show", out, "--json")[1])
         assert "int4" in shown and "fused step" in shown and "(dense)" not in shown
         assert "(dense)" in cli("show", run)[1] and "warning" not in shown
-        assert found["thresholds"] == sparsecal.load(run).thresholds()
-        assert found["achieved_sparsity"] == pytest.approx(0.3, abs=0.01)
+        assert as_json["thresholds"] == sparsecal.load(run).thresholds()
+        assert as_json["achieved_sparsity"] == pytest.approx(0.3, abs=0.01)
         assert cli("compare", run, out)[0] == cli("report", out, "-o", tmp_path / "a.html")[0] == 0
 
 
@@ -168,5 +169,5 @@ def test_kl_p99_is_the_quantile_of_the_tokens():
     dense = model(ids).logits.log_softmax(-1)
     with masked_by_hand(model, result.thresholds()):
         kls = (dense.exp() * (dense - model(ids).logits.log_softmax(-1))).sum(-1)
-    found = sparsecal.evaluate(model, result, batches).kl_p99
-    assert found == pytest.approx(kls.flatten().sort().values[-5].item(), rel=0.05)
+    kl_p99 = sparsecal.evaluate(model, result, batches).kl_p99
+    assert kl_p99 == pytest.approx(kls.flatten().sort().values[-5].item(), rel=0.05)

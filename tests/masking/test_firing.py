@@ -1,3 +1,5 @@
+"""Tests of `firing_rates` and of its plot."""
+
 import pytest
 import torch
 from support import hook_count, inputs_of, linears, masked_by_hand, padded, tiny, tokens
@@ -28,7 +30,7 @@ def test_their_mean_is_what_evaluate_finds_under_padding(family):
     result = sparsecal.calibrate(model, tokens())
     rates = sparsecal.firing_rates(model, result, batches)
     expected = sparsecal.evaluate(model, result, batches).layer_sparsity
-    assert {name: 1 - each.mean().item() for name, each in rates.items()} == pytest.approx(
+    assert {name: 1 - rate.mean().item() for name, rate in rates.items()} == pytest.approx(
         expected, abs=1e-6
     )
 
@@ -42,7 +44,7 @@ def test_batches_with_no_masked_token_are_refused():
 
 
 def test_the_plot_shows_the_channels_that_are_never_and_always_kept():
-    rates = {f"blocks.{at}.fc": torch.tensor([0, 0, 1e-9, 0.3, 0.99, 1, 1, 1]) for at in range(30)}
+    rates = {f"blocks.{i}.fc": torch.tensor([0, 0, 1e-9, 0.3, 0.99, 1, 1, 1]) for i in range(30)}
     ax = plots.firing(rates)
     widths = {bars.get_label(): [bar.get_width() for bar in bars] for bars in ax.containers}
     assert (widths["never"], widths["always"], widths["over 90%"]) == ([2 / 8], [3 / 8], [1 / 8])

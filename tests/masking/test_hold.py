@@ -1,4 +1,4 @@
-"""sparsify(hold=True): thresholds that follow the training."""
+"""Tests of sparsify(hold=True), whose thresholds follow the training."""
 
 import copy
 import gc
@@ -15,10 +15,11 @@ from torch.optim.optimizer import _global_optimizer_post_hooks
 
 from sparsecal import InputError, Plan, SparsecalWarning, calibrate, evaluate, sparsify
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:`gradient_checkpointing.* is deprecated")
 
 
 def train(model, batches, rate=3e-3, optimizer=None):
+    """Take an optimizer step for each batch, and return the optimizer."""
     optimizer = optimizer or torch.optim.Adam(model.parameters(), rate)
     model.train()
     for batch in batches:
@@ -34,17 +35,18 @@ def train(model, batches, rate=3e-3, optimizer=None):
     return optimizer
 
 
-def shares_by_hand(model, plan, batches):
-    """Each layer's sparsity at the plan's thresholds, with none of sparsecal's hooks."""
+def sparsities_by_hand(model, plan, batches):
+    """Measure each layer's sparsity at the plan's thresholds, with none of sparsecal's hooks."""
     zeros = {}
     with masked_by_hand(model.eval(), plan.thresholds(), zeros=zeros), torch.no_grad():
         for ids in batches:
             model(ids)
-    return {name: sum(each) / len(each) for name, each in zeros.items()}
+    return {name: sum(values) / len(values) for name, values in zeros.items()}
 
 
-def worst_miss(shares, plan):
-    return max(abs(shares[rule.layer.name] - rule.sparsity) for rule in plan.rules)
+def worst_miss(sparsities, plan):
+    """Return the largest difference between a layer's sparsity and its target in the plan."""
+    return max(abs(sparsities[entry.layer.name] - entry.sparsity) for entry in plan.rules)
 
 
 @pytest.mark.parametrize("options", [{}, {"allocate": "sensitivity"}], ids=str)
@@ -54,9 +56,9 @@ def test_every_layer_keeps_its_sparsity_where_fixed_masks_drift(options):
     with sparsify(model, result, hold=True) as masks:
         assert masks.achieved_sparsity is None and masks.plan() == result.plan()
         train(model, tokens(120, size=8, seed=3), rate=1e-2)
-    shares = shares_by_hand(model, masks.plan(), held_out)
-    assert worst_miss(shares, result.plan()) < 0.03
-    assert worst_miss(shares_by_hand(model, result.plan(), held_out), result.plan()) > 0.1
+    sparsities = sparsities_by_hand(model, masks.plan(), held_out)
+    assert worst_miss(sparsities, result.plan()) < 0.03
+    assert worst_miss(sparsities_by_hand(model, result.plan(), held_out), result.plan()) > 0.1
     assert masks.achieved_sparsity == pytest.approx(0.5, abs=0.02)
     assert hook_count(model) == 0 and not _global_optimizer_post_hooks
 
@@ -67,8 +69,8 @@ def test_a_sudden_change_of_scale_is_followed(target, scale):
     model, x = nn.Sequential(nn.Linear(64, 2)), torch.randn(80, 64, 64)
     with sparsify(model, calibrate(model, x[:8], target), hold=True) as masks:
         train(model, x * scale)
-    share = ((x * scale).abs() < masks.plan().thresholds()["0"]).float().mean()
-    assert share == pytest.approx(target, abs=0.01)
+    sparsity = ((x * scale).abs() < masks.plan().thresholds()["0"]).float().mean()
+    assert sparsity == pytest.approx(target, abs=0.01)
 
 
 def test_unlike_batches_give_the_pooled_quantile():
@@ -88,7 +90,6 @@ def test_a_threshold_of_zero_can_rise():
     assert masks.achieved_sparsity == pytest.approx(result.achieved_sparsity, abs=0.02)
 
 
-@pytest.mark.filterwarnings("ignore::sparsecal.SparsecalWarning")
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_it_masks_as_its_plan_does(family, dtype):
@@ -102,25 +103,26 @@ def test_it_masks_as_its_plan_does(family, dtype):
         assert torch.equal(model(ids).logits, held)
 
 
+@pytest.mark.filterwarnings("ignore:the model has other weights")
 def test_routed_experts_are_held():
     model = tiny("mixtral")
     result = calibrate(model, tokens(8, size=8))
     for block in model.model.layers:
         block.post_attention_layernorm.weight.data *= 2
-    with warnings.catch_warnings(action="ignore"), sparsify(model, result, hold=True) as masks:
+    with sparsify(model, result, hold=True) as masks:
         train(model, tokens(80, size=8, seed=3), rate=0)
-    shares = evaluate(model, masks.plan(), tokens(4, size=32, seed=2)).layer_sparsity
-    assert worst_miss(shares, result.plan()) < 0.04
+    sparsities = evaluate(model, masks.plan(), tokens(4, size=32, seed=2)).layer_sparsity
+    assert worst_miss(sparsities, result.plan()) < 0.04
 
 
-def test_evaluation_passes_move_nothing():
+def test_evaluation_calls_move_nothing():
     def thresholds(evaluates):
         model = mlp()
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         with sparsify(model, calibrate(model, x), hold=True) as masks:
             for batch in x:
                 train(model, [2 * batch], optimizer=optimizer)
-                for _ in range(9 * evaluates):
+                for _ in range(9 if evaluates else 0):
                     with torch.no_grad():
                         model.train()(batch * 100)
                     model.eval()(batch * 100)
@@ -138,8 +140,8 @@ def test_padding_is_not_counted():
         return masks.plan().thresholds()
 
     batch = padded([tokens()[0][0], tokens()[0][1, :5]])
-    wider = {key: nn.functional.pad(value, (0, 40)) for key, value in batch.items()}
-    assert thresholds(wider) == pytest.approx(thresholds(batch), rel=1e-3)
+    longer = {key: nn.functional.pad(value, (0, 40)) for key, value in batch.items()}
+    assert thresholds(longer) == pytest.approx(thresholds(batch), rel=1e-3)
 
 
 def test_accumulated_batches_move_it_as_one():
@@ -158,14 +160,14 @@ def test_accumulated_batches_move_it_as_one():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_recomputes_with_the_thresholds_of_the_first_pass(reentrant):
+def test_checkpointing_recomputes_with_the_thresholds_of_the_original_call(reentrant):
     def gradients(checkpoints):
         model = tiny("llama", use_cache=False)
         result = calibrate(model, tokens(), 0.3)
         if checkpoints:
             model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         with sparsify(model.train(), result, hold=True) as masks:
-            # With no optimizer, the last passes each move the thresholds before any backward.
+            # With no optimizer, the last calls each move the thresholds before any backward.
             losses = [model(ids, labels=ids).loss for ids in tokens(20, length=8, seed=5)]
             for loss in losses:
                 loss.backward()
@@ -208,6 +210,7 @@ def test_the_optimizer_carries_the_thresholds_through_a_checkpoint():
 
 
 def lora(model, **options):
+    """Add a LoRA adapter to every linear layer."""
     from peft import LoraConfig, get_peft_model
 
     return get_peft_model(model, LoraConfig(r=4, target_modules="all-linear", **options))
@@ -269,7 +272,7 @@ def test_what_cannot_be_held_is_refused_or_warned_of():
         sparsify(model, result, hold=True, kernels=True)
     assert hook_count(model) == 0
     with sparsify(model.eval(), result, hold=True):
-        train(mlp(), x)  # another model's optimizer
+        train(mlp(), x)  # Another model's optimizer is ignored.
         model(x).sum().backward()
         with pytest.warns(SparsecalWarning, match=r"model\.train\(\)"):
             torch.optim.SGD(model.parameters()).step()

@@ -1,4 +1,4 @@
-"""The numbers that a mask compares with, and the count of the zeros that it leaves."""
+"""Tests of the numbers that a mask compares with, and of the count of the zeros that it leaves."""
 
 import math
 

@@ -1,8 +1,7 @@
-"""Scores and batches of models that transformers did not make, against their own losses."""
+"""Tests of scoring models from outside transformers, against their own losses."""
 
 import json
 import math
-import warnings
 
 import pytest
 import torch
@@ -19,13 +18,14 @@ X, Y = IDS[:, :-1], IDS[:, 1:]
 
 
 class GPT(nn.Module):
-    """nanoGPT's interface. `returns` picks what it gives back."""
+    """A language model with nanoGPT's interface. `returns(logits, loss)` picks its output."""
 
     def __init__(self, returns=lambda logits, loss: (logits, loss), **loss_options):
         super().__init__()
         torch.manual_seed(0)
         self.wte, self.fc, self.lm_head = nn.Embedding(50, 32), nn.Linear(32, 32), nn.Linear(32, 50)
-        self.lm_head.weight.data *= 10  # so that the loss depends on which token is the label
+        # Large logits make the loss depend on which token is the label.
+        self.lm_head.weight.data *= 10
         self.returns, self.loss_options = returns, loss_options
 
     def logits(self, idx):
@@ -40,12 +40,14 @@ class GPT(nn.Module):
 
 
 def perplexities(model, batch, **options):
+    """Calibrate and evaluate on one batch. Return the dense and masked perplexity, and the run."""
     result = calibrate(model, [batch])
     scores = evaluate(model, result, [batch], **options)
     return scores.dense_perplexity, scores.perplexity, result
 
 
-def of_logits(model, targets=Y, **options):
+def logit_perplexity(model, targets=Y, **options):
+    """Compute the perplexity of a `GPT` on X directly from its logits."""
     return cross_entropy(model.logits(X).flatten(0, 1), targets.flatten(), **options).exp().item()
 
 
@@ -65,7 +67,7 @@ def of_logits(model, targets=Y, **options):
 def test_labels_that_are_the_next_tokens_give_the_models_own_perplexity(batch, returns):
     model = GPT(returns)
     dense, sparse, result = perplexities(model, batch)
-    assert dense == pytest.approx(of_logits(model), rel=1e-5)
+    assert dense == pytest.approx(logit_perplexity(model), rel=1e-5)
     with sparsecal.sparsify(model, result):
         model.returns = lambda _, loss: loss
         assert sparse == pytest.approx(math.exp(model(X, Y).item()), rel=1e-5) and sparse != dense
@@ -73,7 +75,7 @@ def test_labels_that_are_the_next_tokens_give_the_models_own_perplexity(batch, r
 
 def test_ignored_labels_and_a_dense_prompt_score_the_tokens_that_they_name():
     model, targets = GPT(ignore_index=-1), Y.masked_fill(torch.arange(32) < 20, -1)
-    expected = of_logits(model, targets, ignore_index=-1)
+    expected = logit_perplexity(model, targets, ignore_index=-1)
     for prefix in (1, "prompt"):
         dense, _, result = perplexities(model, (X, targets), dense_prefix=prefix)
         assert dense == pytest.approx(expected, rel=1e-5)
@@ -85,7 +87,7 @@ def test_a_loss_that_is_not_the_plain_cross_entropy_is_taken_and_named():
     model.returns = lambda logits, loss: (logits, loss + 1)
     with pytest.warns(SparsecalWarning, match="own loss"):
         dense = perplexities(model, (X, targets))[0]
-    assert dense == pytest.approx(math.e * of_logits(model, label_smoothing=0.5), rel=1e-5)
+    assert dense == pytest.approx(math.e * logit_perplexity(model, label_smoothing=0.5), rel=1e-5)
 
 
 @pytest.mark.parametrize("batch", [X, {"idx": X, "labels": Y.flip(0)}], ids=["last", "unrelated"])
@@ -102,6 +104,7 @@ def test_a_model_of_transformers_is_told_that_its_labels_are_shifted_already():
 
 
 def vision_encoder():
+    """Build a tiny DINOv2."""
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
     config = transformers.Dinov2Config(**sizes, image_size=16, patch_size=4, initializer_range=0.2)
     return transformers.Dinov2Model(config).eval()
@@ -158,6 +161,7 @@ def test_a_complex_layer_is_calibrated_but_not_masked():
         sparsecal.sparsify(model, result)
 
 
+@pytest.mark.filterwarnings("ignore:decoding layer by layer")
 @torch.no_grad()
 def test_decoding_says_dense_when_the_layers_get_too_many_tokens_for_a_kernel():
     model, llama = GPT().eval(), tiny("llama")
@@ -166,10 +170,10 @@ def test_decoding_says_dense_when_the_layers_get_too_many_tokens_for_a_kernel():
             model(X[:1, :length])
             assert sparsecal.decoding(model).path == path
     masks = sparsecal.sparsify(llama, calibrate(llama, tokens()), kernels=True)
-    with masks, warnings.catch_warnings(action="ignore", category=SparsecalWarning):
+    with masks:
         for size, path in ((12, "dense"), (2, "layer by layer"), (1, "fused step")):
             llama.generate(tokens(1, size)[0], min_new_tokens=2, max_new_tokens=2)
-            llama(tokens()[0])  # Scoring is no decoding.
+            llama(tokens()[0])  # A call that only scores does not change the path.
             assert sparsecal.decoding(llama).path == path
 
 
@@ -177,4 +181,4 @@ def test_decoding_says_dense_when_the_layers_get_too_many_tokens_for_a_kernel():
 @pytest.mark.parametrize("batch", [(X, X.flip(1)), {"idx": X, "targets": X.flip(1)}])
 def test_targets_of_any_other_task_give_the_models_own_perplexity(batch):
     dense, *_ = perplexities(model := GPT(), batch)
-    assert dense == pytest.approx(of_logits(model, X.flip(1)), rel=1e-5)
+    assert dense == pytest.approx(logit_perplexity(model, X.flip(1)), rel=1e-5)

@@ -1,4 +1,4 @@
-"""Rules, against masks made by hand from a sort."""
+"""Tests of rules, against masks made by hand from a sort."""
 
 import pickle
 
@@ -16,15 +16,16 @@ pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
 def by_sort(x, kept, group):
+    """Zero all but the `kept` largest magnitudes in every `group` consecutive inputs."""
     groups = x.unflatten(-1, (-1, group))
-    least = groups.abs().sort(descending=True).values[..., kept - 1 : kept]
-    return (groups * (groups.abs() >= least)).flatten(-2)
+    smallest = groups.abs().sort(descending=True).values[..., kept - 1 : kept]
+    return (groups * (groups.abs() >= smallest)).flatten(-2)
 
 
 @pytest.mark.parametrize(
     ("rule", "shape"),
     [
-        (rules.top_k(0.75), lambda width: (width // 4, width)),
+        (rules.top_k(0.75), lambda size: (size // 4, size)),
         (rules.n_of_m(2, 4), lambda _: (2, 4)),
         (pickle.loads(pickle.dumps(rules.n_of_m(8, 16))), lambda _: (8, 16)),
     ],
@@ -41,7 +42,7 @@ def test_it_masks_the_chosen_layers_after_the_dense_prefix(rule, shape):
     assert not model(IDS).logits.allclose(expected)
 
 
-def test_ties_keep_exactly_the_share():
+def test_ties_keep_exactly_the_fraction():
     assert rules.top_k(0.9)(None, torch.ones(3, 10)).sum(1).tolist() == [1] * 3
     assert rules.n_of_m(2, 4)(None, torch.ones(1, 8)).view(2, 4).sum(1).tolist() == [2, 2]
 
@@ -53,10 +54,10 @@ def test_a_rule_that_pools_its_tokens_sees_no_padding(prefix):
         return x.abs() > x.abs().mean()
 
     model, row = tiny("llama"), IDS[0, :7]
-    batch = {name: each[:1] for name, each in padded([row, IDS[1]]).items()}
+    batch = {name: value[:1] for name, value in padded([row, IDS[1]]).items()}
     alone, with_padding = (
-        sparsecal.evaluate(model, above_the_mean, [each], dense_prefix=prefix)
-        for each in (row[None], batch)
+        sparsecal.evaluate(model, above_the_mean, [inputs], dense_prefix=prefix)
+        for inputs in (row[None], batch)
     )
     assert with_padding.kl == pytest.approx(alone.kl, rel=1e-3) and alone.kl > 0
 
@@ -90,7 +91,7 @@ def test_what_needs_thresholds_refuses_a_rule(use, tmp_path):
     [
         (lambda: lambda _, x: x.abs(), "boolean tensor"),
         (lambda: lambda _, x: x[:, :1] > 0, "boolean tensor"),
-        (lambda: rules.n_of_m(2, 5), "q_proj: its 32 inputs make no whole groups of 5"),
+        (lambda: rules.n_of_m(2, 5), "q_proj: its 32 inputs do not split into groups of 5"),
         (lambda: rules.n_of_m(5, 4), "1 <= n <= m"),
         (lambda: rules.top_k(50), "give 0.5"),
     ],

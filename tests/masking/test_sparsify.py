@@ -1,3 +1,5 @@
+"""Tests of `sparsify`: which inputs it masks, under caches, checkpointing and compilation."""
+
 import copy
 import math
 from functools import partial
@@ -26,8 +28,9 @@ CAUSAL = [
 ]
 
 
-def identity(width, dtype=torch.float32):
-    model = nn.Sequential(nn.Linear(width, width, bias=False, dtype=dtype))
+def identity(size, dtype=torch.float32):
+    """Build a model of one linear layer that returns its masked input."""
+    model = nn.Sequential(nn.Linear(size, size, bias=False, dtype=dtype))
     nn.init.eye_(model[0].weight)
     return model
 
@@ -49,7 +52,7 @@ def test_a_result_a_folder_and_a_mapping_are_the_same(tmp_path):
     model, x = mlp(), torch.randn(9, 16)
     result, outputs = calibrate(model, [x], output=tmp_path), []
     for source in (result, tmp_path, str(tmp_path), result.thresholds()):
-        masks = sparsify(model, source)  # each replaces the one before
+        masks = sparsify(model, source)  # Each call replaces the earlier masks.
         outputs.append(model(x))
     masks.remove()
     assert all(torch.equal(y, outputs[0]) for y in outputs) and hook_count(model) == 0
@@ -63,7 +66,7 @@ def test_exactly_the_values_below_the_threshold_are_zeroed(dtype, threshold):
     values = [near, -near, near.nextafter(near + 1), near.nextafter(near - 1)]
     x, model, seen = torch.stack([*values, near * math.nan]), identity(5, dtype), []
     with sparsify(model, {"0": threshold}), hooked(model, lambda _, x: seen.append(x)):
-        model(x.repeat(20, 1))  # long enough for vector instructions
+        model(x.repeat(20, 1))  # This is long enough for vector instructions.
     seen = seen[0]
     assert seen[0][:4].tolist() == [0 if abs(v) < threshold else v for v in x[:4].tolist()]
     assert seen[0][4].isnan()
@@ -79,8 +82,8 @@ def test_clip_clamps_to_the_max_value():
 
 
 @pytest.mark.parametrize("family", CAUSAL)
-def test_left_padding_and_cached_decoding_give_the_logits_of_a_full_pass(family):
-    # fp64, so that rounding moves no value across a threshold. Bloom's own padding gives NaN there.
+def test_left_padding_and_cached_decoding_give_the_logits_of_one_full_call(family):
+    # In fp64, rounding moves no value across a threshold. Bloom's padding gives NaN in fp64.
     dtype = torch.float32 if family == "bloom" else torch.float64
     model = tiny(family, experts_implementation="eager").to(dtype)
     prompts = [tokens()[0][0, :9], tokens()[0][1, :1], tokens()[1][0, :4]]
@@ -138,7 +141,7 @@ def test_a_plain_module_called_with_token_ids_counts_as_causal():
     ids = tokens()[0]
     with masked_by_hand(model, {"1": 0.7}):
         expected = model(ids)
-    with sparsify(model, {"1": 0.7, "2": 0.7}):  # the second is its head
+    with sparsify(model, {"1": 0.7, "2": 0.7}):  # Layer 2 is the head, and stays dense.
         assert torch.equal(model(ids), expected)
 
 
@@ -149,7 +152,7 @@ def test_head_and_routers_stay_dense_unless_included():
     assert default.keys() == {n for n in result.thresholds() if not n.endswith(("head", "gate"))}
     named = evaluate(model, result, tokens(), include=["lm_head", "*.gate"]).layer_sparsity
     assert named.keys() == result.thresholds().keys() - default.keys()
-    assert all(0.4 < share < 0.6 for share in named.values())
+    assert all(0.4 < sparsity < 0.6 for sparsity in named.values())
 
 
 def test_each_expert_is_masked_by_its_own_threshold():
@@ -161,15 +164,15 @@ def test_each_expert_is_masked_by_its_own_threshold():
         got = experts(x, chosen, weights)
     expected = 0
     for slot, (index, first, second) in enumerate([(0, 0.5, 0), (2, 0, 0.3)]):
-        middle = experts._apply_gate((x * (x.abs() >= first)) @ experts.gate_up_proj[index].T)
-        y = (middle * (middle.abs() >= second)) @ experts.down_proj[index].T
+        intermediate = experts._apply_gate((x * (x.abs() >= first)) @ experts.gate_up_proj[index].T)
+        y = (intermediate * (intermediate.abs() >= second)) @ experts.down_proj[index].T
         expected = expected + y * weights[:, slot, None]
     torch.testing.assert_close(got, expected)
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral", "t5"])
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_gradients_under_checkpointing_with_two_passes_before_one_backward(family, reentrant):
+def test_gradients_under_checkpointing_with_two_calls_before_one_backward(family, reentrant):
     model, ids = tiny(family, use_cache=False, dropout_rate=0).train(), tokens()[0]
     batches = [padded([ids[0], ids[1, :length]], "left") | {"labels": ids} for length in (5, 15)]
 
@@ -200,6 +203,8 @@ def test_a_reentrant_checkpoint_around_a_block_that_takes_the_mask_itself():
 
 
 class Checkpointed(nn.Module):
+    """A wrapper that runs a block under reentrant gradient checkpointing."""
+
     def __init__(self, block):
         super().__init__()
         self.block = block

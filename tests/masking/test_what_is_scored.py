@@ -1,4 +1,4 @@
-"""A figure covers the tokens, the batches and the model that the user takes it for."""
+"""Tests that a score covers the tokens, the batches and the model that the user expects."""
 
 import copy
 import math
@@ -15,11 +15,13 @@ from sparsecal import InputError, SparsecalWarning, calibrate, evaluate
 
 
 def divergence(dense, sparse):
+    """Compute the mean KL(dense || sparse) of two tensors of logits."""
     dense, sparse = dense.log_softmax(-1), sparse.log_softmax(-1)
     return (dense.exp() * (dense - sparse)).sum(-1).mean().item()
 
 
 def fine_tuned(model, size=1e-3):
+    """Return a copy of the model whose weights have relative noise of this size."""
     tuned = copy.deepcopy(model)
     for weight in tuned.parameters():
         weight.data.mul_(1 + size * torch.randn_like(weight))
@@ -27,10 +29,11 @@ def fine_tuned(model, size=1e-3):
 
 
 @torch.no_grad()
-def test_every_figure_covers_the_labelled_tokens():
+def test_every_score_covers_the_labelled_tokens():
     model, (ids,) = tiny("llama"), tokens(1)
     result, labels = calibrate(model, tokens()), ids.masked_fill(torch.arange(24) < 15, -100)
-    dense, scored = model(ids).logits, slice(14, 23)  # the positions that predict a label
+    # The scored positions are those that predict a label.
+    dense, scored = model(ids).logits, slice(14, 23)
     with masked_by_hand(model, result.thresholds()):
         sparse, seen = model(ids, labels=labels), inputs_of(model, [ids])
     scores = evaluate(model, result, [{"input_ids": ids, "labels": labels}])
@@ -38,12 +41,14 @@ def test_every_figure_covers_the_labelled_tokens():
     assert (scores.tokens, scores.top1_agreement) == (18, pytest.approx(agreement.item()))
     assert scores.kl == pytest.approx(divergence(dense[:, scored], sparse.logits[:, scored]), 1e-4)
     assert scores.perplexity == pytest.approx(math.exp(sparse.loss), 1e-4)
-    for name, share in scores.layer_sparsity.items():
+    for name, sparsity in scores.layer_sparsity.items():
         zeros = seen[name].view(2, 24, -1)[:, scored] == 0
-        assert share == pytest.approx(zeros.float().mean().item())
+        assert sparsity == pytest.approx(zeros.float().mean().item())
 
 
 class Stream(IterableDataset):
+    """A dataset that hides a one-shot iterator."""
+
     def __init__(self, items):
         self.items = items
 

@@ -1,4 +1,4 @@
-"""Layers on packed weights, Llama 4's experts, what cannot be seen, and what is a head."""
+"""Tests of packed weights, Llama 4's experts, layers that no hook can see, and output heads."""
 
 import copy
 import pickle
@@ -14,6 +14,8 @@ from sparsecal import Calibrator, SparsecalWarning, calibrate, evaluate, sparsif
 
 
 class Packed(nn.Module):
+    """Another library's int8 layer. `spelling` names its shape attributes, or None omits them."""
+
     def __init__(self, layer, spelling="{}_features"):
         super().__init__()
         if spelling:
@@ -26,6 +28,7 @@ class Packed(nn.Module):
 
 
 def packed_and_plain(**options):
+    """Return a Llama with `Packed` layers, and one with the same weights in plain layers."""
     packed, plain = tiny("llama"), tiny("llama")
     for name, layer in plain.named_modules():
         if name.endswith("proj"):
@@ -40,7 +43,8 @@ def test_packed_layers_are_measured_and_masked_like_plain_ones(spelling):
     result = calibrate(packed, tokens(), allocate="sensitivity")
     assert_same(result, calibrate(plain, tokens(), allocate="sensitivity"))
     assert result.coverage == 1
-    expected = replace(evaluate(plain, result, tokens()), bits_read=None)  # its bits are unknown
+    # The bits per weight of another library's layer are unknown.
+    expected = replace(evaluate(plain, result, tokens()), bits_read=None)
     assert evaluate(packed, result, tokens()) == expected
 
 
@@ -59,7 +63,8 @@ def test_mxfp4_experts_count_against_coverage_at_their_true_size():
     frame = calibrate(model, tokens()).to_frame()
     for block in model.model.layers:
         block.mlp.experts = Mxfp4GptOssExperts(model.config)
-        block.mlp.experts.forward = lambda hidden, *_, **__: hidden  # the real one needs a GPU
+        # The real forward needs a GPU.
+        block.mlp.experts.forward = lambda hidden, *_, **__: hidden
     with pytest.warns(SparsecalWarning, match=r"quantised experts.*mlp\.experts\.gate_up_proj"):
         result = calibrate(model, tokens())
     seen = frame.query("role != 'expert'")["weights"].sum()
@@ -68,6 +73,7 @@ def test_mxfp4_experts_count_against_coverage_at_their_true_size():
 
 @pytest.fixture
 def llama4():
+    """Build a one-layer Llama 4 with three experts."""
     sizes = {"hidden_size": 32, "intermediate_size": 24, "head_dim": 8, "num_hidden_layers": 1}
     config = transformers.Llama4TextConfig(
         **sizes, vocab_size=VOCABULARY, num_attention_heads=4, num_key_value_heads=2
@@ -86,8 +92,8 @@ def test_llama4_experts_count_only_the_tokens_routed_to_them(llama4):
     for index, x in enumerate(seen[0].view(3, -1, 32)):
         x = x[x.any(1)]
         gate, up = (x @ experts.gate_up_proj[index]).chunk(2, -1)
-        for product, inputs in (("gate_up_proj", x), ("down_proj", up * experts.act_fn(gate))):
-            name = f"model.layers.0.feed_forward.experts.{index}.{product}"
+        for projection, inputs in (("gate_up_proj", x), ("down_proj", up * experts.act_fn(gate))):
+            name = f"model.layers.0.feed_forward.experts.{index}.{projection}"
             assert counts(result)[name] == inputs.numel()
             assert result.thresholds()[name] == pytest.approx(by_sort(inputs, 0.5), rel=1e-4)
     with Calibrator(llama4):
@@ -98,7 +104,7 @@ def test_llama4_experts_count_only_the_tokens_routed_to_them(llama4):
 def test_llama4_experts_are_masked_but_for_padding_the_prefix_and_copies(llama4):
     ids = tokens()[0]
     sequences, dense = [ids[0], ids[1, :9]], llama4(ids).logits
-    apart = calibrate(llama4, [each[None] for each in sequences])
+    apart = calibrate(llama4, [row[None] for row in sequences])
     assert_close(calibrate(llama4, [padded(sequences)]), apart)
     plan = calibrate(llama4, tokens(), refine=True).plan(include="*.experts.*")
     assert evaluate(llama4, plan, tokens()).sparsity == pytest.approx(0.5, abs=0.1)
@@ -106,10 +112,10 @@ def test_llama4_experts_are_masked_but_for_padding_the_prefix_and_copies(llama4)
         masked = llama4(ids).logits
         copies = copy.deepcopy(llama4), pickle.loads(pickle.dumps(llama4))
     assert torch.equal(masked[:, 0], dense[:, 0]) and not torch.allclose(masked, dense)
-    for each in copies:
-        assert torch.equal(each(ids).logits, dense)
-        assert_same(calibrate(each, [ids]), calibrate(llama4, [ids]))
-        assert torch.equal(each(ids).logits, dense)
+    for clone in copies:
+        assert torch.equal(clone(ids).logits, dense)
+        assert_same(calibrate(clone, [ids]), calibrate(llama4, [ids]))
+        assert torch.equal(clone(ids).logits, dense)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +129,7 @@ def test_llama4_experts_are_masked_but_for_padding_the_prefix_and_copies(llama4)
         ({"words": 16, "positions": 24}, 16, "head"),
     ],
 )
-def test_a_plain_modules_head_is_as_wide_as_its_vocabulary(tables, outputs, role):
+def test_a_plain_modules_head_has_an_output_for_each_token_id(tables, outputs, role):
     class Encoder(nn.ModuleDict):
         def forward(self, ids):
             return self.last(self.first(sum(self[name](ids) for name in tables)))

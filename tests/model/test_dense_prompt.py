@@ -1,4 +1,4 @@
-"""dense_prefix="prompt": only decoded tokens are masked, and scoring follows that."""
+"""Tests of dense_prefix="prompt", under which only decoded tokens are masked and scored."""
 
 import json
 import pickle
@@ -57,19 +57,19 @@ def test_generating_and_replaying_agree_and_the_first_token_is_the_dense_models(
 
 
 def scores_by_hand(model, thresholds, ids, masked, scored):
-    """The KL of each scored position, and each masked layer's share of zeros there."""
-    shares = []
+    """Return the KL at each scored position, and each masked layer's sparsity there."""
+    sparsities = []
 
     def mask(name, x):
         x = x * (~masked[:, None] | (x.abs() >= thresholds.get(name, 0)))
         if name in thresholds:
-            shares.append((x[0, masked & scored] == 0).float().mean().item())
+            sparsities.append((x[0, masked & scored] == 0).float().mean().item())
         return x
 
     dense = model(ids[None]).logits[0].log_softmax(-1)
     with hooked(model, mask):
         sparse = model(ids[None]).logits[0].log_softmax(-1)
-    return (dense.exp() * (dense - sparse)).sum(-1)[scored], shares
+    return (dense.exp() * (dense - sparse)).sum(-1)[scored], sparsities
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -87,9 +87,9 @@ def test_replies_are_masked_and_scored():
     is_reply[4:11] = is_reply[22:] = True
     batch = {"input_ids": IDS, "labels": IDS.where(is_reply, -100)}
     scores = sparsecal.evaluate(model, thresholds, [batch], dense_prefix="prompt")
-    kl, shares = scores_by_hand(model, thresholds, IDS[0], is_reply, is_reply.roll(-1))
+    kl, sparsities = scores_by_hand(model, thresholds, IDS[0], is_reply, is_reply.roll(-1))
     assert (scores.tokens, scores.kl) == (15, pytest.approx(kl.mean().item(), rel=1e-3))
-    assert list(scores.layer_sparsity.values()) == pytest.approx(shares)
+    assert list(scores.layer_sparsity.values()) == pytest.approx(sparsities)
 
 
 def test_labels_that_leave_out_only_the_first_token_mark_no_reply():
@@ -107,8 +107,8 @@ def test_firing_rates_and_the_reported_sparsity_count_the_same_tokens():
         scores.layer_sparsity
     )
     with sparsecal.sparsify(model, plan, kernels=True):
-        found = decoded_sparsity(model, plan, torch.cat([IDS, IDS[:, :1]], 1), 15)
-    assert found == pytest.approx(scores.sparsity)
+        sparsity = decoded_sparsity(model, plan, torch.cat([IDS, IDS[:, :1]], 1), 15)
+    assert sparsity == pytest.approx(scores.sparsity)
 
 
 def test_holding_masks_the_training_tokens_and_keeps_the_setting():

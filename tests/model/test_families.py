@@ -1,4 +1,4 @@
-"""Model families, padding, experts and adapters."""
+"""Tests of calibration across model families, with padding, experts and adapters."""
 
 import copy
 from collections import defaultdict
@@ -24,6 +24,7 @@ EXPERTS = ["mixtral", "qwen_moe", "gpt_oss"]
 
 
 def batches_for(family):
+    """Return batches of the kind that the family takes: images, audio or token ids."""
     if family == "vit":
         return list(torch.randn(2, 2, 3, 16, 16))
     if family == "wav2vec2":
@@ -34,6 +35,7 @@ def batches_for(family):
 
 
 def ragged(*lengths):
+    """Return up to three sequences of token ids, with these lengths."""
     return [ids[0, :length] for ids, length in zip(tokens(), lengths, strict=True)]
 
 
@@ -78,15 +80,16 @@ def test_a_stacks_own_additive_mask_is_not_taken_for_padding():
     assert counts(result)["longformer.encoder.layer.0.intermediate.dense"] == 40 * 32
 
 
-@pytest.mark.filterwarnings("ignore")
+@pytest.mark.filterwarnings("ignore:.*unobserved.*MultiheadAttention")
+@pytest.mark.filterwarnings("ignore:enable_nested_tensor is True")
 @pytest.mark.parametrize("target_length", [8, 5])
 def test_stock_sequence_first_transformer_with_as_many_tokens_as_sequences(target_length):
     model = nn.Transformer(16, 2, 1, 1, 24, dropout=0).eval()
-    tokens_before = torch.arange(8).expand(8, 8)
+    positions = torch.arange(8).expand(8, 8)
     batch = {"src": torch.randn(8, 8, 16), "tgt": torch.randn(8, 8, 16)}
-    batch["src_key_padding_mask"] = tokens_before >= 3
+    batch["src_key_padding_mask"] = positions >= 3
     if target_length < 8:
-        batch["tgt_key_padding_mask"] = tokens_before >= target_length
+        batch["tgt_key_padding_mask"] = positions >= target_length
     thresholds, seen = calibrate(model, [batch], exact=True).thresholds(), inputs_of(model, [batch])
     for stack, length in (("encoder", 3), ("decoder", target_length)):
         name = f"{stack}.layers.0.linear1"
@@ -97,8 +100,8 @@ def test_a_positional_or_prepared_mask_counts_too():
     model, batch = tiny("llama"), padded(ragged(20, 7, 13))
     ids, mask = batch.values()
     allowed = torch.ones(20, 20).tril().bool() & mask.bool()[:, None, None]
-    for given in (mask, allowed, torch.zeros(allowed.shape).masked_fill(~allowed, -1e9)):
-        assert_close(calibrate(model, [(ids, given)]), calibrate(model, [batch]))
+    for attention_mask in (mask, allowed, torch.zeros(allowed.shape).masked_fill(~allowed, -1e9)):
+        assert_close(calibrate(model, [(ids, attention_mask)]), calibrate(model, [batch]))
 
     class Wrapper(nn.Sequential):
         def forward(self, batch):
@@ -108,13 +111,13 @@ def test_a_positional_or_prepared_mask_counts_too():
 
 
 @pytest.mark.parametrize("cache", [None, "static"])
-def test_generation_counts_each_real_token_once(cache):
+def test_generation_counts_each_non_padding_token_once(cache):
     model, batch = tiny("llama"), padded(ragged(9, 4, 6), "left")
     with Calibrator(model) as calibrator:
         model.generate(**batch, max_new_tokens=4, min_new_tokens=4, cache_implementation=cache)
-    found = counts(calibrator.result())
-    assert found["model.layers.1.mlp.up_proj"] == (19 + 3 * 3) * 32
-    assert found["lm_head"] == 3 * 4 * 32
+    counted = counts(calibrator.result())
+    assert counted["model.layers.1.mlp.up_proj"] == (19 + 3 * 3) * 32
+    assert counted["lm_head"] == 3 * 4 * 32
 
 
 def test_a_mask_as_long_as_the_static_cache():
@@ -149,7 +152,8 @@ def test_stock_transformer_encoder(training):
     padding = torch.arange(6) >= torch.tensor([[6], [2]])
     with pytest.warns(SparsecalWarning, match="MultiheadAttention"), torch.no_grad():
         with Calibrator(model) as calibrator:
-            dense = model(x, src_key_padding_mask=padding)  # nested tensors, in eval mode
+            # In eval mode, the layers get nested tensors.
+            dense = model(x, src_key_padding_mask=padding)
         result = calibrator.result()
         with sparsify(model, result):
             assert not torch.allclose(model(x, src_key_padding_mask=padding), dense)
@@ -161,7 +165,7 @@ def test_stock_transformer_encoder(training):
 
 
 def expert_inputs(model, batches):
-    """Each expert's two inputs, worked out from the routing."""
+    """Return the inputs of each expert's two projections, worked out from the routing."""
     seen, handles = defaultdict(list), []
 
     def record(name, experts, hidden, chosen):
@@ -184,7 +188,7 @@ def expert_inputs(model, batches):
 
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm"])
 @pytest.mark.parametrize("family", EXPERTS)
-def test_a_threshold_for_each_expert_and_product(family, implementation):
+def test_a_threshold_for_each_expert_and_projection(family, implementation):
     model, batches = tiny(family, experts_implementation=implementation), tokens()
     expected, logits = expert_inputs(model, batches), model(batches[0]).logits
     result = calibrate(model, batches, exact=True)
@@ -214,8 +218,9 @@ def test_lora_layers_keep_their_names_and_adapters_stay_dense():
     config = LoraConfig(
         r=4, target_modules=["q_proj"], modules_to_save=["lm_head"], task_type="CAUSAL_LM"
     )
-    model = get_peft_model(copy.deepcopy(base), config)  # starts as the identity
-    result, plain = (calibrate(each, [padded(sequences)]) for each in (model, base))
+    # A new LoRA adapter does not change the model's output.
+    model = get_peft_model(copy.deepcopy(base), config)
+    result, plain = calibrate(model, [padded(sequences)]), calibrate(base, [padded(sequences)])
     assert plain.thresholds().items() <= result.thresholds().items()
     assert counts(result)["model.layers.0.self_attn.q_proj.lora_B.default"] == 40 * 4
     with sparsify(model, plain), sparsify(base, result):

@@ -1,4 +1,4 @@
-"""Models and batches as TRL, sentence-transformers and Lightning shape them."""
+"""Tests of models and batches in the forms of TRL, sentence-transformers and Lightning."""
 
 import pytest
 import torch
@@ -9,15 +9,19 @@ import sparsecal
 from sparsecal import InputError, SparsecalWarning, calibrate, evaluate, sparsify
 
 
-def packed(rows, pad, restarts):
-    """Rows of documents with no mask. TRL has counted through the padding, and has left it at 0."""
-    width = max(sum(map(len, row)) for row in rows)
-    ids, positions = torch.full((len(rows), width), pad), torch.zeros(len(rows), width).long()
-    for at, row in enumerate(rows):
+def packed(rows, pad, counts_through):
+    """Pack documents into rows, as TRL does, with position ids and no attention mask.
+
+    Depending on its release, TRL counts positions through the padding, or leaves them at 0.
+    """
+    length = max(sum(map(len, row)) for row in rows)
+    ids, positions = torch.full((len(rows), length), pad), torch.zeros(len(rows), length).long()
+    for index, row in enumerate(rows):
         used = sum(map(len, row))
-        ids[at, :used] = torch.cat(row)
-        positions[at, :used] = torch.cat([torch.arange(len(each)) for each in row])
-        positions[at, used:] = torch.arange(width - used) * restarts
+        ids[index, :used] = torch.cat(row)
+        positions[index, :used] = torch.cat([torch.arange(len(document)) for document in row])
+        if counts_through:
+            positions[index, used:] = torch.arange(length - used)
     return {"input_ids": ids, "position_ids": positions, "use_cache": False}
 
 
@@ -25,7 +29,7 @@ def packed(rows, pad, restarts):
 @pytest.mark.parametrize(("pad", "short"), [(0, 5), (0, 20), (2, 20), (50, 5)])
 def test_the_padding_of_packed_rows_is_neither_counted_nor_scored(pad, short, counts_through):
     model, (first, second) = tiny("llama"), tokens()[0]
-    second[short - 1] = pad  # a document may end in the token that pads
+    second[short - 1] = pad  # A document may end with the padding token.
     rows = [[first[:12], first[12:21]], [second[:short]]]
     batch, apart = packed(rows, pad, counts_through), [d[None] for row in rows for d in row]
     assert_close(result := calibrate(model, [batch]), calibrate(model, apart))
@@ -34,7 +38,7 @@ def test_the_padding_of_packed_rows_is_neither_counted_nor_scored(pad, short, co
 
 
 class Encoder(nn.Module):
-    """It calls its model past any hook, and writes its output into the features."""
+    """A sentence-transformers module. It skips its model's hooks, and writes into its input."""
 
     def __init__(self):
         super().__init__()
@@ -48,6 +52,8 @@ class Encoder(nn.Module):
 
 
 class Pair(nn.Module):
+    """A model that encodes a query and a document with the same encoder."""
+
     def __init__(self, encoder):
         super().__init__()
         self.encoder = encoder
@@ -65,28 +71,30 @@ def test_a_mask_inside_a_dict_of_features_is_followed():
     assert list(counts(pair).values()) == [2 * count for count in counts(expected).values()]
 
 
-@pytest.mark.parametrize("as_given", [dict, "BatchEncoding"])
-def test_an_output_that_is_written_into_the_batch_is_scored(as_given):
+@pytest.mark.parametrize("container", [dict, "BatchEncoding"])
+def test_an_output_that_is_written_into_the_batch_is_scored(container):
     import transformers
 
     model, features = Encoder(), padded(list(tokens()[0]))
-    result, given = calibrate(model, [(features,)]), as_given
-    given = getattr(transformers, given) if isinstance(given, str) else given
+    result = calibrate(model, [(features,)])
+    container = getattr(transformers, container) if isinstance(container, str) else container
     dense = model(dict(features))["sentence_embedding"]
     with sparsify(model, result):
         masked = model(dict(features))["sentence_embedding"]
-    scores = evaluate(model, result, [(given(features),)])
+    scores = evaluate(model, result, [(container(features),)])
     assert scores.output_error == pytest.approx(((masked - dense).norm() / dense.norm()).item())
     assert scores.cosine == pytest.approx(torch.cosine_similarity(dense, masked).mean().item())
     assert scores.cosine < 0.999 and scores.kl is None and len(features) == 2
 
 
-def test_a_model_that_overwrites_its_input_gets_it_whole_in_each_pass():
+def test_a_model_that_overwrites_its_input_gets_it_whole_in_each_call():
     model, x = nn.Sequential(nn.SiLU(inplace=True), nn.Linear(16, 8)), torch.randn(300, 16)
     assert evaluate(model, {"1": 0.0}, [x]).output_error == 0
 
 
 class Classifier(nn.Module):
+    """A plain classifier, whose last layer has torchvision's name."""
+
     def __init__(self):
         super().__init__()
         self.body, self.fc = nn.Linear(16, 24), nn.Linear(24, 5)
@@ -95,14 +103,14 @@ class Classifier(nn.Module):
         return self.fc(self.body(x).tanh())
 
 
-@pytest.mark.parametrize("kind", ["vit", "plain"])
-def test_a_classifier_gets_the_kl_and_agreement_of_its_classes(kind):
-    model = tiny("vit", num_labels=5) if kind == "vit" else Classifier()
-    x = torch.randn(60, *(3, 16, 16) if kind == "vit" else [16])
-    result = calibrate(model, x.split(15), allocate="sensitivity")  # it needs no loss
+@pytest.mark.parametrize("family", ["vit", "plain"])
+def test_a_classifier_gets_the_kl_and_agreement_of_its_classes(family):
+    model = tiny("vit", num_labels=5) if family == "vit" else Classifier()
+    x = torch.randn(60, *(3, 16, 16) if family == "vit" else [16])
+    result = calibrate(model, x.split(15), allocate="sensitivity")  # This needs no loss.
     with sparsify(model, result):
         masked = model(x)
-    p, q = (getattr(each, "logits", each).log_softmax(-1) for each in (model(x), masked))
+    p, q = (getattr(y, "logits", y).log_softmax(-1) for y in (model(x), masked))
     scores = evaluate(model, result, x.split(25))
     assert scores.kl == pytest.approx((p.exp() * (p - q)).sum(-1).mean().item(), rel=1e-3)
     assert scores.top1_agreement == pytest.approx(
@@ -117,6 +125,8 @@ def test_a_regression_has_no_kl():
 
 
 class Wrapper(nn.Module):
+    """A module that holds a model under the attribute `name`, and optionally a `value` head."""
+
     def __init__(self, name, model, **others):
         super().__init__()
         self.name = name
@@ -131,6 +141,7 @@ class Wrapper(nn.Module):
 
 
 def logits(model, source):
+    """Return the model's logits under the masks of `source`."""
     with sparsify(model, source):
         return model(tokens()[0]).logits
 

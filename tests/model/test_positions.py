@@ -1,4 +1,4 @@
-"""Every token in its place: caches, packed requests, captions, threads and listed experts."""
+"""Tests that each row's token is known, with caches, packing, captions, threads and experts."""
 
 import threading
 from collections import defaultdict
@@ -27,25 +27,29 @@ HYBRIDS = {
 
 
 def dense_rows(model, thresholds, call):
-    """For each call, which rows of the last masked layer's input have no zero."""
-    found, layer = [], model.get_submodule(list(thresholds)[-1])
+    """Run `call`, and return which input rows of the last masked layer had no zero, per call."""
+    rows, layer = [], model.get_submodule(list(thresholds)[-1])
     hook = layer.register_forward_pre_hook(
-        lambda _, args: found.append((args[0] != 0).all(-1).flatten().tolist())
+        lambda _, args: rows.append((args[0] != 0).all(-1).flatten().tolist())
     )
     with torch.no_grad():
         call()
     hook.remove()
-    return found
+    return rows
 
 
 def everything_masked(model, **options):
-    """Thresholds that zero every input of one layer, so that a dense token stands out."""
+    """Zero every input of one layer, so that a dense token stands out.
+
+    Returns the thresholds and the attached masks.
+    """
     names = [n for n, m in model.named_modules() if isinstance(m, nn.Linear) and "head" not in n]
     thresholds = {names[-1]: 1e9}
     return thresholds, sparsify(model, thresholds, **options)
 
 
 def build(name):
+    """Build a tiny model of a family from support.py or from `HYBRIDS`."""
     if name not in HYBRIDS:
         return tiny(name)
     model_class = getattr(transformers, f"{name}ForCausalLM")
@@ -58,7 +62,7 @@ def test_each_kind_of_cache_tells_the_position_with_no_mask(name):
     thresholds, _ = everything_masked(model, dense_prefix=3)
 
     def decode():
-        key = next(each for each in CACHE_NAMES if each in signature(model.forward).parameters)
+        key = next(arg for arg in CACHE_NAMES if arg in signature(model.forward).parameters)
         cache = {} if name == "MiniMax" else {key: transformers.DynamicCache(config=model.config)}
         for piece in (ids[:, :2], *ids[:, 2:8].split(1, dim=1)):
             output = model(piece, use_cache=True, **cache)
@@ -72,10 +76,10 @@ def test_each_packed_sequence_has_the_whole_prefix(use_cache):
     model, positions = tiny("llama"), torch.tensor([[0, 1, 2, 0, 0, 1, 2, 3]])
     thresholds, _ = everything_masked(model, dense_prefix=2)
     ids = tokens(size=1, length=8)[0]
-    found = dense_rows(
+    rows = dense_rows(
         model, thresholds, lambda: model(ids, position_ids=positions, use_cache=use_cache)
     )
-    assert found == (positions < 2).tolist()
+    assert rows == (positions < 2).tolist()
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -92,24 +96,26 @@ def test_a_sliding_window_shorter_than_a_padded_prompt_read_in_chunks(cache):
 def test_continuous_batching_decodes_as_generate_does(tokens_at_once):
     model, ids = tiny("llama", eos_token_id=None), tokens()[0]
     prompts = [ids[0, :11].tolist(), ids[1, :5].tolist(), ids[1, 9:10].tolist()]
-    how = transformers.GenerationConfig(max_new_tokens=6, eos_token_id=-1, pad_token_id=0)
+    config = transformers.GenerationConfig(max_new_tokens=6, eos_token_id=-1, pad_token_id=0)
     pages = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=tokens_at_once)
 
     def one_by_one():
-        answers = (model.generate(torch.tensor([each]), max_new_tokens=6) for each in prompts)
+        answers = (model.generate(torch.tensor([prompt]), max_new_tokens=6) for prompt in prompts)
         return [answer[0, -6:].tolist() for answer in answers]
 
     dense = one_by_one()
     with sparsify(model, calibrate(model, tokens()), dense_prefix=2):
         expected = one_by_one()
         answers = model.generate_batch(
-            prompts, generation_config=how, continuous_batching_config=pages, progress_bar=False
+            prompts, generation_config=config, continuous_batching_config=pages, progress_bar=False
         )
-    found = {tuple(each.prompt_ids): each.generated_tokens for each in answers.values()}
-    assert [found[tuple(each)] for each in prompts] == expected != dense
+    generated = {tuple(answer.prompt_ids): answer.generated_tokens for answer in answers.values()}
+    assert [generated[tuple(prompt)] for prompt in prompts] == expected != dense
 
 
 class Decoder(nn.Module):
+    """A hand-written decoder that takes a cache and a position, as Meta's Llama does."""
+
     def __init__(self):
         super().__init__()
         self.words, self.layer = nn.Embedding(VOCABULARY, 8), nn.Linear(8, 8)
@@ -126,11 +132,13 @@ def test_a_position_that_cannot_be_known_is_a_warning():
         assert dense_rows(model, thresholds, lambda: model(one, object())) == [[False]]
     with pytest.warns(SparsecalWarning, match="comes alone"):
         model(one)
-    told = dense_rows(model, thresholds, lambda: [model(one, object(), at) for at in (0, 7)])
-    assert told == [[True], [False]]
+    rows = dense_rows(model, thresholds, lambda: [model(one, object(), pos) for pos in (0, 7)])
+    assert rows == [[True], [False]]
 
 
 class Denoiser(nn.Module):
+    """A diffusion model that projects its caption before cross-attention reads the caption."""
+
     def __init__(self):
         super().__init__()
         self.caption = nn.Sequential(nn.Linear(6, 8), nn.GELU(), nn.Linear(8, 8))
@@ -141,6 +149,8 @@ class Denoiser(nn.Module):
 
 
 class Pipeline(nn.Sequential):
+    """A module that hands several arguments on to the model inside it."""
+
     def forward(self, *inputs):
         return self[0](*inputs)
 
@@ -158,16 +168,16 @@ def test_a_projected_caption_leaves_its_padding_out_or_says_so(wrap):
 
 
 def test_each_thread_counts_under_the_mask_that_it_gave():
-    model, meet = nn.Sequential(nn.Linear(8, 8)), threading.Barrier(2)
+    model, barrier = nn.Sequential(nn.Linear(8, 8)), threading.Barrier(2)
 
-    def work(real):
-        with calibrator.attention_mask(torch.arange(10)[None] < real):
-            meet.wait()
+    def work(length):
+        with calibrator.attention_mask(torch.arange(10)[None] < length):
+            barrier.wait()
             model(torch.randn(1, 10, 8))
-            meet.wait()
+            barrier.wait()
 
     with Calibrator(model) as calibrator:
-        threads = [threading.Thread(target=work, args=(real,)) for real in (1, 6)]
+        threads = [threading.Thread(target=work, args=(length,)) for length in (1, 6)]
         for step in (threading.Thread.start, threading.Thread.join):
             for thread in threads:
                 step(thread)
@@ -176,24 +186,30 @@ def test_each_thread_counts_under_the_mask_that_it_gave():
 
 
 class Mixture(nn.Module):
-    """Equal tokens have equal rows here, and an expert gets them by rank before position."""
+    """An MoE block with listed experts, whose rows are hard to trace.
+
+    Equal tokens have equal rows here, and an expert gets its tokens sorted by their router rank
+    before their position. `routed` records the tokens that each expert last got.
+    """
 
     def __init__(self, expert=lambda: nn.Sequential(nn.Linear(8, 8)), top=2, scale=1):
         super().__init__()
         self.norm, self.gate, self.top, self.scale = nn.LayerNorm(8), nn.Linear(8, 3), top, scale
         self.branches = nn.ModuleList(expert() for _ in range(3))
-        self.dealt = {}
+        self.routed = {}
 
     def forward(self, hidden):
         x = self.norm(hidden).flatten(0, 1)
         chosen, out = self.gate(x).topk(self.top).indices, torch.zeros_like(x)
         for index, expert in enumerate(self.branches):
-            self.dealt[index] = token = (index == chosen.T).nonzero()[:, 1]
+            self.routed[index] = token = (index == chosen.T).nonzero()[:, 1]
             out = out.index_add(0, token, expert(x[token] * self.scale))
         return out.view_as(hidden)
 
 
 class Routed(nn.Module):
+    """An embedding followed by one `Mixture`."""
+
     def __init__(self, **options):
         super().__init__()
         self.words, self.block = nn.Embedding(VOCABULARY, 8), Mixture(**options)
@@ -207,10 +223,10 @@ class Routed(nn.Module):
 def test_listed_experts_leave_out_padding_and_spare_the_prefix(options, side):
     model, ids = Routed(**options), torch.randint(12, (3, 20))
     sequences = [ids[0], ids[1, :6], ids[2, :11]]
-    batch, alone = padded(sequences, side), [each[None] for each in sequences]
+    batch, alone = padded(sequences, side), [row[None] for row in sequences]
     result = calibrate(model, [batch])
     assert_close(result, calibrate(model, alone))
-    together, apart = (evaluate(model, result, each).layer_sparsity for each in ([batch], alone))
+    together, apart = (evaluate(model, result, data).layer_sparsity for data in ([batch], alone))
     assert together == pytest.approx(apart)
 
     seen, names = defaultdict(list), [name for name in counts(result) if "branches" in name]
@@ -221,7 +237,7 @@ def test_listed_experts_leave_out_padding_and_spare_the_prefix(options, side):
         model(**batch)
     first = (batch["attention_mask"].cumsum(1) * batch["attention_mask"] == 1).flatten()
     for index, name in enumerate(names):
-        assert torch.equal(seen[name][0].any(1), first[model.block.dealt[index]])
+        assert torch.equal(seen[name][0].any(1), first[model.block.routed[index]])
 
 
 def test_experts_whose_rows_cannot_be_traced_say_so():
@@ -237,8 +253,8 @@ def test_listed_experts_under_gradient_checkpointing(reentrant):
     model, ids = Routed(), torch.randint(12, (3, 20))
     with sparsify(model, calibrate(model, [ids])):
         (expected,) = torch.autograd.grad(model(ids).square().sum(), model.words.weight)
-        kind = wrappers.CheckpointImpl["REENTRANT" if reentrant else "NO_REENTRANT"]
-        model.block = wrappers.checkpoint_wrapper(model.block, kind)
+        implementation = wrappers.CheckpointImpl["REENTRANT" if reentrant else "NO_REENTRANT"]
+        model.block = wrappers.checkpoint_wrapper(model.block, implementation)
         model(ids).square().sum().backward()
     torch.testing.assert_close(model.words.weight.grad, expected)
 
@@ -248,6 +264,6 @@ def test_the_switch_transformers_experts_leave_out_padding():
         vocab_size=VOCABULARY, d_model=16, d_ff=24, d_kv=4, num_heads=4, num_layers=3, num_experts=2
     )
     model, ids = transformers.SwitchTransformersEncoderModel(config).eval(), tokens()[0]
-    found = counts(calibrate(model, [padded([ids[0], ids[1, :7]])]))
-    inputs = [count for name, count in found.items() if "expert" in name and name.endswith("wi")]
+    counted = counts(calibrate(model, [padded([ids[0], ids[1, :7]])]))
+    inputs = [count for name, count in counted.items() if "expert" in name and name.endswith("wi")]
     assert inputs and sum(inputs) == len(inputs) // 2 * 31 * 16

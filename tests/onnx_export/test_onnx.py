@@ -1,4 +1,4 @@
-"""Exported models in onnxruntime and in MNN, against `sparsify`. Each is traced once."""
+"""Tests of exported graphs in onnxruntime and MNN, against `sparsify`. Each is traced once."""
 
 import json
 import warnings
@@ -19,11 +19,12 @@ from sparsecal import InputError, SparsecalWarning
 from sparsecal._onnx import rewrites
 from sparsecal._run.result import run_of
 
+# Each entry has the sequence lengths of one test batch, and the side that it is padded on.
 LENGTHS = [((1,), "right"), ((9, 3, 1), "left"), ((13, 5), "right"), ((4, 4, 4, 4), "right")]
 
 
 def with_bias(result):
-    """As if each layer had learned one."""
+    """Return the result as if each layer had learned a random bias."""
     random = np.random.default_rng(0)
     records = [
         replace(record, bias=random.normal(size=record.layer.out_features).astype(np.float32))
@@ -33,10 +34,12 @@ def with_bias(result):
 
 
 def text(lengths, side="right"):
+    """Return a padded batch of random sequences with these lengths."""
     return padded([torch.randint(3, 97, (length,)) for length in lengths], side)
 
 
 def in_onnxruntime(path, batch):
+    """Run an ONNX file on a batch, and return its first output."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(path, options)
@@ -44,23 +47,29 @@ def in_onnxruntime(path, batch):
 
 
 def in_torch(model, batch, result, **options):
+    """Run the model under `sparsify`, and return its output as a numpy array."""
     with sparsecal.sparsify(model, result, **options), torch.no_grad():
         output = model(**batch)
     return getattr(output, "logits", output).numpy()
 
 
-def assert_same_where_real(got, expected, batch):
+def assert_same_outside_padding(got, expected, batch):
+    """Assert that two outputs agree at every position that is not padding."""
     assert got.shape == expected.shape
-    real = batch["attention_mask"].numpy() > 0 if "attention_mask" in batch else ...
-    np.testing.assert_allclose(got[real], expected[real], atol=1e-4)
+    non_padding = batch["attention_mask"].numpy() > 0 if "attention_mask" in batch else ...
+    np.testing.assert_allclose(got[non_padding], expected[non_padding], atol=1e-4)
 
 
 def op_counts(path):
+    """Count the nodes of each op type in an ONNX file."""
     return Counter(node.op_type for node in onnx.load(path).graph.node)
 
 
 def export(folder, model, result, example, **options):
-    """Writes the graph as it was before the rules, too."""
+    """Export the model, and also save its graph from before `tidy` has rewritten it.
+
+    Returns the paths `before` and `after`, and `expected(batch)`, which runs the model in torch.
+    """
     tidy, before, after = rewrites.tidy, folder / "before.onnx", folder / "after.onnx"
 
     def save_and_tidy(graph):
@@ -77,7 +86,7 @@ def export(folder, model, result, example, **options):
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    """From one token, with labels: the least that an example can show."""
+    """Export a Llama from the least informative example: a single token, with labels."""
     model = tiny("llama", num_hidden_layers=1)
     result = with_bias(sparsecal.calibrate(model, tokens(1, 1, 6), sparsity=0.5))
     example = text([1]) | {"labels": torch.tensor([[5]])}
@@ -87,17 +96,18 @@ def llama(tmp_path_factory):
 
 @pytest.mark.parametrize("stage", ["before", "after"])
 def test_llama_with_bias_and_clip_at_any_size_and_padding(llama, stage):
-    for batch in (text(*each) for each in LENGTHS):
+    for batch in (text(lengths, side) for lengths, side in LENGTHS):
         got = in_onnxruntime(getattr(llama, stage), batch)
-        assert_same_where_real(got, llama.expected(batch), batch)
+        assert_same_outside_padding(got, llama.expected(batch), batch)
 
 
 def test_llamas_graph_is_tidy(llama):
     model = onnx.load(llama.after)
     onnx.checker.check_model(model, full_check=True)
     before, after = op_counts(llama.before), op_counts(llama.after)
-    assert (before["Abs"], after["Abs"], after["Clip"]) == (7, 4, 4)  # qkv, o, gate and up, down
-    constants = {each.name: onnx.numpy_helper.to_array(each) for each in model.graph.initializer}
+    # The seven masks merge into four: q with k and v, o, gate with up, and down.
+    assert (before["Abs"], after["Abs"], after["Clip"]) == (7, 4, 4)
+    constants = {value.name: onnx.numpy_helper.to_array(value) for value in model.graph.initializer}
     clips = [node for node in model.graph.node if node.op_type == "Clip"]
     maxima = {value for name, value in llama.result.max_values().items() if name != "lm_head"}
     bounds = {tuple(constants[name].item() for name in node.input[1:]) for node in clips}
@@ -105,14 +115,15 @@ def test_llamas_graph_is_tidy(llama):
     assert not after["ConstantOfShape"]
     assert not any(n.op_type == "Expand" and n.input[0] in constants for n in model.graph.node)
     assert b"sparsecal/" not in llama.after.read_bytes()
-    ends = [*model.graph.input, *model.graph.output]
-    assert {v.name: [d.dim_param for d in v.type.tensor_type.shape.dim[:2]] for v in ends} == {
+    values = [*model.graph.input, *model.graph.output]
+    assert {v.name: [d.dim_param for d in v.type.tensor_type.shape.dim[:2]] for v in values} == {
         name: ["batch", "sequence"] for name in ("input_ids", "attention_mask", "logits")
     }
 
 
 def test_llama_runs_in_mnn_with_one_op_a_clip(llama, tmp_path):
-    # Not MNN.tools.mnnconvert or its command, which install a package and send telemetry.
+    # This avoids MNN.tools.mnnconvert, which installs a package and sends telemetry,
+    # as its command does too.
     convert = pytest.importorskip("_tools").mnnconvert
     import MNN
 
@@ -120,14 +131,14 @@ def test_llama_runs_in_mnn_with_one_op_a_clip(llama, tmp_path):
     convert(["", "-f", "ONNX", "--modelFile", str(llama.after), "--MNNModel", path])
     convert(["", "-f", "MNN", "--modelFile", path, "--JsonFile", str(listing)])
     ops = Counter(op["type"] for op in json.loads(listing.read_text())["oplists"])
-    assert ops["ReLU6"] == 4  # MNN's name for any Clip with constant bounds
+    assert ops["ReLU6"] == 4  # MNN calls any Clip with constant bounds ReLU6.
     net = MNN.nn.load_module_from_file(path, ["input_ids", "attention_mask"], ["logits"])
     layout = MNN.expr.NCHW
-    for batch in (text(*each) for each in LENGTHS):
+    for batch in (text(lengths, side) for lengths, side in LENGTHS):
         arrays = [x.int().numpy() for x in batch.values()]
         [logits] = net.forward([MNN.expr.const(x, x.shape, layout, MNN.expr.int) for x in arrays])
         logits = MNN.expr.convert(logits, layout)
-        assert_same_where_real(logits.read(), llama.expected(batch), batch)
+        assert_same_outside_padding(logits.read(), llama.expected(batch), batch)
 
 
 def test_gpt2_from_a_bare_tensor_with_a_longer_prefix(tmp_path):
@@ -157,6 +168,8 @@ def test_mlp_keeps_a_tie_passes_nan_and_has_no_mask_for_zero(tmp_path):
 
 
 class Gated(nn.Module):
+    """A model with three layers on one input, and with `zeros_like` and `ones_like`."""
+
     def __init__(self):
         super().__init__()
         self.q, self.k, self.v = (nn.Linear(8, 8) for _ in range(3))
@@ -171,10 +184,8 @@ def test_only_equal_masks_are_shared_and_no_fill_is_built(tmp_path, dtype):
     model, x = Gated().to(dtype), torch.randn(5, 8).to(dtype)
     thresholds, path = {"q": 0.3, "k": 0.3, "v": 0.6}, tmp_path / "model.onnx"
     sparsecal.export_onnx(model, thresholds, (x[:2], 2.0), path)
-    got, expected = (
-        in_onnxruntime(path, {"x": x}),
-        in_torch(model, {"x": x, "scale": 2}, thresholds),
-    )
+    got = in_onnxruntime(path, {"x": x})
+    expected = in_torch(model, {"x": x, "scale": 2}, thresholds)
     np.testing.assert_allclose(got, expected, atol=10 * torch.finfo(dtype).eps, strict=True)
     ops = op_counts(path)
     assert (ops["Less"], ops["Expand"], ops["ConstantOfShape"], ops["Shape"]) == (2, 0, 0, 0)
@@ -191,6 +202,8 @@ def test_a_models_own_clamp_merges_with_clip(tmp_path, dtype):
 
 
 class Custom(nn.Module):
+    """A linear layer followed by any function `step`."""
+
     def __init__(self, step):
         super().__init__()
         self.linear, self.step = nn.Linear(4, 4), step
@@ -243,7 +256,7 @@ def test_the_command_exports_the_runs_model(tmp_path, cli, checkpoint):
     path, batch = tmp_path / "onnx" / "model.onnx", text((7, 2, 12), "left")
     assert status == 0 and json.loads(out)["files"] == [str(path)]
     expected = in_torch(tiny("llama", vocab_size=300), batch, tmp_path, exclude="*.mlp.*")
-    assert_same_where_real(in_onnxruntime(path, batch), expected, batch)
+    assert_same_outside_padding(in_onnxruntime(path, batch), expected, batch)
     status, _, err = cli(*command)
     assert status == 2 and "--overwrite" in err
 

@@ -1,4 +1,4 @@
-"""The rules, on graphs in ONNX's text syntax, with onnxruntime on the untouched graph as oracle."""
+"""Tests of the rewrite rules, on graphs in ONNX's text syntax, against the original graphs."""
 
 import numpy as np
 import onnx
@@ -12,6 +12,7 @@ from sparsecal._onnx.rewrites import tidy
 
 
 def run(proto, feed):
+    """Run a graph in onnxruntime without its optimizations, and return the first output."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
@@ -19,7 +20,7 @@ def run(proto, feed):
 
 
 def tidied(signature, body, **feed):
-    """The ops that are left, once the result is known to be the same and to have settled."""
+    """Tidy a graph, check that its output is unchanged and it has settled, and return its ops."""
     text = f'<ir_version: 10, opset_import: ["": 18]> graph {signature} {{ {body} }}'
     before = onnx.shape_inference.infer_shapes(onnx.parser.parse_model(text), data_prop=True)
     model = ir.from_proto(onnx.load_from_string(before.SerializeToString()))
@@ -33,10 +34,12 @@ def tidied(signature, body, **feed):
 
 
 def numbers(dtype=np.float32):
+    """Return a [3, 4] array of negative and positive whole numbers."""
     return np.arange(-6, 6).reshape(3, 4).astype(dtype)
 
 
 def clip(output, source, low, high):
+    """Return the text of a Clip node with constant bounds."""
     return f"""{output}_low = Constant <value_float = {low:.1f}> ()
         {output}_high = Constant <value_float = {high:.1f}> ()
         {output} = Clip(
@@ -45,21 +48,21 @@ def clip(output, source, low, high):
 
 
 @pytest.mark.parametrize(
-    ("kind", "dtype"), [("float", np.float32), ("double", np.float64), ("int32", np.int32)]
+    ("onnx_type", "dtype"), [("float", np.float32), ("double", np.float64), ("int32", np.int32)]
 )
 @pytest.mark.parametrize(
     "fill",
     [
-        "z = ConstantOfShape <value = {kind}[1] {{3}}> (s)",
-        "c = Constant <value = {kind} {{1}}> () z = Expand(c, s)",
+        "z = ConstantOfShape <value = {onnx_type}[1] {{3}}> (s)",
+        "c = Constant <value = {onnx_type} {{1}}> () z = Expand(c, s)",
         "f = ConstantOfShape(s) z = Cast <to = {code}> (f)",
         "c = Constant <value_float = 2.5> () f = Expand(c, s) z = Cast <to = {code}> (f)",
     ],
 )
-def test_a_full_like_becomes_a_scalar_of_its_dtype(kind, dtype, fill):
-    fill = fill.format(kind=kind, code=ir.DataType.from_numpy(np.dtype(dtype)).value)
+def test_a_full_like_becomes_a_scalar_of_its_dtype(onnx_type, dtype, fill):
+    fill = fill.format(onnx_type=onnx_type, code=ir.DataType.from_numpy(np.dtype(dtype)).value)
     body = f"s = Shape(x) {fill} c2 = Less(x, z) w = Where(c2, z, x) y = Max(w, z)"
-    ops = tidied(f"({kind}[n, 4] x) => ({kind}[n, 4] y)", body, x=numbers(dtype))
+    ops = tidied(f"({onnx_type}[n, 4] x) => ({onnx_type}[n, 4] y)", body, x=numbers(dtype))
     assert ops == ["Less", "Where", "Max"]
 
 
@@ -94,7 +97,7 @@ def test_chained_clips_merge(bounds):
 
 def test_two_chains_from_one_tensor_keep_their_own_bounds():
     chains = [("a", "x", -5, 4), ("b", "a", -3, 5), ("c", "x", -1, 2), ("d", "c", -2, 1)]
-    body = "".join(clip(*each) for each in chains) + "y = Add(b, d)"
+    body = "".join(clip(*chain) for chain in chains) + "y = Add(b, d)"
     assert tidied("(float[n, 4] x) => (float[n, 4] y)", body, x=numbers()).count("Clip") == 2
 
 
