@@ -1,15 +1,16 @@
-"""What sparsecal raises and warns, and asking about libraries without importing them."""
+"""Defines the error that sparsecal raises for bad input, and the warning that it issues."""
 
 import warnings
 
 
 class InputError(ValueError):
-    """Something the caller can put right. The command line prints it as one line and exits 2."""
+    """An error that the caller can fix. The command line prints it as one line and exits with 2."""
 
 
 class SparsecalWarning(UserWarning):
-    """A result that needs a second look."""
+    """A warning that a result needs a second look."""
 
 
 def warn(message: str) -> None:
+    """Issue a `SparsecalWarning`, attributed to the caller of the function that warns."""
     warnings.warn(message, SparsecalWarning, stacklevel=3)

@@ -1,4 +1,4 @@
-"""Statistics of each input channel of a layer: its max, its RMS and how often it is not zero."""
+"""Holds the statistics of a layer's input channels: max, RMS and how often each is not zero."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -8,16 +8,21 @@ import numpy as np
 if TYPE_CHECKING:
     import pandas as pd
 
-# The rows of a channel table. NaN and infinite inputs are left out of all four.
+# These index the rows of a channel table, of which there are `STATISTICS`. NONZERO and FINITE count
+# tokens. NaN and infinite inputs are left out of all four rows.
 MAX, SUM_OF_SQUARES, NONZERO, FINITE = range(4)
 STATISTICS = 4
 
 
 @dataclass(frozen=True, eq=False)
 class ChannelStats:
-    """The statistics of one layer. Adding two gives the statistics of both sets of tokens."""
+    """The channel statistics of one layer. Adding two gives those of both sets of tokens.
 
-    table: np.ndarray  # float64 [STATISTICS, in_features]
+    Attributes:
+        table: float64 [STATISTICS, in_features].
+    """
+
+    table: np.ndarray
 
     def __add__(self, other: "ChannelStats") -> "ChannelStats":
         table = self.table + other.table
@@ -38,5 +43,7 @@ class ChannelStats:
 
 
 def add_channels(first: ChannelStats | None, second: ChannelStats | None) -> ChannelStats | None:
-    """Add two layers' statistics, either of which may be missing."""
-    return first + second if first and second else first or second
+    """Add two sets of statistics of the same layer, either of which may be missing."""
+    if first is None or second is None:
+        return first or second
+    return first + second

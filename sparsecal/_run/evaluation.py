@@ -1,4 +1,8 @@
-"""Measured quality: its figures, their files in a run's folder, and budgets for them."""
+"""Defines the scores of a masked model, and keeps them in a run's eval.json and sweep.json.
+
+Both files hold a digest of the thresholds that were scored. So scores are never shown beside other
+thresholds than their own.
+"""
 
 import hashlib
 import json
@@ -12,15 +16,15 @@ from sparsecal._errors import warn
 from sparsecal._run import files
 from sparsecal._run.run import Run
 
+# This is the format version of eval.json and sweep.json.
 _VERSION = 1
-_UNREADABLE = (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
-    """A masked model against the dense one, as `evaluate` returns it.
+    """The scores of a masked model against the dense one, as `evaluate` returns them.
 
-    A figure that does not apply to the model is None. docs/api.md explains each.
+    A score that does not apply to the model is None. docs/api.md explains each.
 
     Example:
         >>> scores = sparsecal.evaluate(model, result, batches)
@@ -29,35 +33,41 @@ class Evaluation:
     """
 
     sparsity: float
-    """The masked layers' share of zero inputs, outside padding and the dense prefix."""
+    """The fraction of the masked layers' inputs that are zero, without padding or dense prefix."""
     overall_sparsity: float | None = None
-    """The same over all linear layers, where those that stay dense have no zeros."""
+    """The same fraction over all linear layers. A layer that stays dense counts as 0."""
     perplexity: float | None = None
     dense_perplexity: float | None = None
     kl: float | None = None
-    """Mean KL(dense || sparse) a token, in nats."""
+    """The mean KL(dense || sparse) per token, in nats."""
     kl_stderr: float | None = None
-    """Its standard error, with each sequence as one observation."""
+    """The standard error of `kl`, with each sequence as one observation."""
     kl_p99: float | None = None
-    """The 99th percentile of the tokens' KL. One such token can derail an answer."""
+    """The 99th percentile of the per-token KL. One such token can derail an answer."""
     top1_agreement: float | None = None
+    """The fraction of tokens for which both models have the same argmax."""
     output_error: float | None = None
     """|sparse - dense| / |dense| over all outputs."""
     cosine: float | None = None
-    """Of an embedding to the dense one, in the mean. It is for outputs that are no logits."""
+    """The mean cosine between the sparse and dense embeddings, for outputs that are not logits."""
     metric: float | dict[str, float] | None = None
+    """What the user's own metric returned for the masked model."""
     dense_metric: float | dict[str, float] | None = None
     tokens: int = 0
+    """How many tokens were scored."""
     data: str = ""
+    """A description of the data that was scored."""
     simulate: str | None = None
+    """The 16-bit dtype that the layers' inputs were rounded to, if any."""
     weights: str | None = None
-    """What the masked model's weights were rounded to."""
+    """The quantization scheme of the masked model's weights, if any."""
     bits_read: float | None = None
-    """For each weight of the masked layers, while decoding. Steps and second rows are included."""
+    """The bits that decoding reads per masked weight, with group scales and residual rows."""
     layer_sparsity: dict[str, float] = field(default_factory=dict, repr=False)
+    """The sparsity of each masked layer, by name."""
 
 
-# The label and the format of each figure of an `Evaluation`, wherever it is shown.
+# Every table of scores takes its labels and format specs from here, so that they all agree.
 FIGURES = {
     "sparsity": ("sparsity of the masked layers", ".3f"),
     "overall_sparsity": ("sparsity of all layers", ".3f"),
@@ -75,9 +85,17 @@ FIGURES = {
 
 
 def formatted(scores: Evaluation, names: Iterable[str] = FIGURES) -> dict[str, str]:
-    """Return {label: text} for each of the named figures that the scores have."""
-    figures = ((*FIGURES[name], getattr(scores, name)) for name in names)
-    return {label: format(value, style) for label, style, value in figures if value is not None}
+    """Format scores for display.
+
+    Args:
+        scores: The scores to show.
+        names: The fields to show, in order. By default, all that have a label.
+
+    Returns:
+        {label: text} for each of those fields that is not None.
+    """
+    rows = ((*FIGURES[name], getattr(scores, name)) for name in names)
+    return {label: format(value, spec) for label, spec, value in rows if value is not None}
 
 
 def _digest(thresholds: Mapping[str, float]) -> str:
@@ -85,27 +103,40 @@ def _digest(thresholds: Mapping[str, float]) -> str:
 
 
 def write_scores(run: Run, name: str, scores: Any) -> bool:
-    """Keep scores in the folder that the run came from. False if it came from none.
+    """Store scores in the folder that the run was loaded from.
 
-    An evaluation replaces only an earlier one on the same data.
+    A sweep replaces the stored sweep. An evaluation replaces only an earlier one on the same data.
+
+    Args:
+        run: The run whose thresholds were scored.
+        name: The file's name, which is `files.EVALUATION` or `files.SWEEP`.
+        scores: An `Evaluation` as a dict, or a sweep's list of such dicts.
+
+    Returns:
+        Whether the scores were stored. They are not if the run has no folder.
     """
     if run.folder is None:
         return False
     stored = {"version": _VERSION, "thresholds": _digest(run.thresholds), "scores": scores}
     if name == files.EVALUATION:
-        data = scores.get("data")
-        others = (old for old in read_scores(run, name) or () if old.get("data") != data)
-        stored["on_other_data"] = list(others)
-    # A model that the masks broke scores NaN or infinity, which strict JSON spells null.
+        earlier = read_scores(run, name) or ()
+        stored["on_other_data"] = [old for old in earlier if old.get("data") != scores.get("data")]
+    # A model that the masks broke scores NaN or infinity. Strict JSON has neither, so use null.
     strict = json.loads(json.dumps(stored), parse_constant=lambda _: None)
     files.write_json(run.folder / name, strict)
     return True
 
 
 def read_scores(run: Run, name: str) -> Any:
-    """Return the stored scores of these very thresholds, or None. A damaged file only warns.
+    """Read the stored scores of the run's thresholds. A damaged file only causes a warning.
 
-    They are a sweep's rows, or the evaluation on each data from the oldest to the latest.
+    Args:
+        run: The run, with the folder that it was loaded from.
+        name: The file's name, which is `files.EVALUATION` or `files.SWEEP`.
+
+    Returns:
+        A list of dicts: a sweep's rows, or one evaluation per data set with the latest last. None
+        if there is no readable file, or if the file's scores are of other thresholds.
     """
     if run.folder is None or not (path := run.folder / name).exists():
         return None
@@ -116,10 +147,10 @@ def read_scores(run: Run, name: str) -> Any:
         elif stored["thresholds"] != _digest(run.thresholds):
             return None
         elif name == files.SWEEP:
-            return _checked_sweep(stored["scores"])
+            return _check_sweep(stored["scores"])
         else:
-            return list(map(_checked, [*stored.get("on_other_data", ()), stored["scores"]]))
-    except _UNREADABLE as error:
+            return list(map(_check_scores, [*stored.get("on_other_data", ()), stored["scores"]]))
+    except files.DAMAGED_JSON_ERRORS as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         problem = f"is damaged, and is left out: {cause}"
     warn(f"{path} {problem}")
@@ -127,7 +158,7 @@ def read_scores(run: Run, name: str) -> Any:
 
 
 def stored_evaluations(run: Run) -> list[Evaluation]:
-    """Return the evaluation on each data that the run was scored on, with the latest last."""
+    """Return one evaluation for each data set that the run was scored on, with the latest last."""
     names = {field.name for field in fields(Evaluation)}
     return [
         Evaluation(**{name: scores[name] for name in names & scores.keys()})
@@ -136,42 +167,47 @@ def stored_evaluations(run: Run) -> list[Evaluation]:
 
 
 def stored_evaluation(run: Run) -> Evaluation | None:
+    """Return the latest evaluation in the run's folder, or None if there is none."""
     return next(reversed(stored_evaluations(run)), None)
 
 
 def remove_stale_scores(run: Run, folder: Path) -> None:
-    """Delete the scores of thresholds that the run has moved on from."""
+    """Delete the folder's score files if they are of other thresholds than the run's."""
     for path in (folder / files.EVALUATION, folder / files.SWEEP):
-        with suppress(*_UNREADABLE):
+        with suppress(*files.DAMAGED_JSON_ERRORS):
             if json.loads(path.read_bytes())["thresholds"] != _digest(run.thresholds):
                 path.unlink()
 
 
-def _checked_sweep(rows: Any) -> Any:
+def _check_sweep(rows: Any) -> Any:
+    """Return a sweep's stored rows unchanged, or raise a TypeError or KeyError if one is wrong."""
     if not (isinstance(rows, list) and rows):
-        raise TypeError("its scores are no list of rows")
-    for row in map(_checked, rows):
+        raise TypeError("its scores are not a list of rows")
+    for row in map(_check_scores, rows):
         _check_type("target", row["target"], float)
         _check_type("allocate", row["allocate"], str)
     return rows
 
 
-def _checked(scores: Any) -> Any:
-    """The scores, if each has the type that `Evaluation` gives it. Other keys are let be."""
+def _check_scores(scores: Any) -> Any:
+    """Return stored scores unchanged, if each has the type that `Evaluation` gives it.
+
+    Keys that are not fields of `Evaluation` are not checked.
+    """
     _check_type("scores", scores, dict)
     _check_type("sparsity", scores["sparsity"], float)
-    for each in fields(Evaluation):
-        if each.name == "layer_sparsity" and each.name in scores:
-            _check_type(each.name, scores[each.name], dict)
-            for name, share in scores[each.name].items():
-                _check_type(name, share, float | None)
-        elif each.name in scores:
-            kind = float | None if each.name.endswith("metric") else each.type
-            _check_type(each.name, scores[each.name], kind)
+    types: dict[str, Any] = {field.name: field.type for field in fields(Evaluation)}
+    # `isinstance` does not take the generic types that these three are declared with.
+    types |= {"metric": float | None, "dense_metric": float | None, "layer_sparsity": dict}
+    for name in sorted(types.keys() & scores.keys()):
+        _check_type(name, scores[name], types[name])
+    for name, sparsity in scores.get("layer_sparsity", {}).items():
+        _check_type(name, sparsity, float | None)
     return scores
 
 
-def _check_type(name: str, value: Any, kind: Any) -> None:
-    is_float_as_int = type(value) is int and isinstance(float(value), kind)
-    if not (isinstance(value, kind) or is_float_as_int):
+def _check_type(name: str, value: Any, expected_type: Any) -> None:
+    # JSON may spell a float without a decimal point, and Python then reads it as an int.
+    is_whole_float = type(value) is int and isinstance(float(value), expected_type)
+    if not (isinstance(value, expected_type) or is_whole_float):
         raise TypeError(f"{name!r} is {value!r:.40}")

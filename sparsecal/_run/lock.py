@@ -1,7 +1,7 @@
-"""File locks that keep a second writer out of a run's folder.
+"""Provides the file locks that keep a second writer out of a run's folder.
 
-Each writer holds `.writer-RANK-of-RANKS.lock`; a lone process is rank 0 of 1. The operating system
-frees the lock of a process that dies, and the next writer deletes its file.
+Each writer holds the lock `.writer-RANK-of-RANKS.lock`. A single process is rank 0 of 1. If a
+process dies, the operating system releases its lock, and the next writer deletes the lock's file.
 """
 
 import os
@@ -11,21 +11,28 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-_TURN_SECONDS = 120
+# A process holds the folder's exclusive lock only briefly, so a wait this long means it is stuck.
+_TIMEOUT_SECONDS = 120
 
 
 def _delete_and_release(lock: FileLock) -> None:
-    # In this order, or another process could lock the file just before it is deleted.
-    with suppress(OSError):  # Windows cannot, and there filelock deletes the file itself
+    # The file is deleted first, or else another process could lock it just before it is deleted.
+    # Windows cannot delete a locked file, but there filelock deletes the file on release.
+    with suppress(OSError):
         Path(lock.lock_file).unlink()
     lock.release()
 
 
 @contextmanager
 def taking_turns(folder: Path, name: str = ".turn.lock") -> Iterator[None]:
-    """Run a short block while no other process runs one for this folder."""
+    """Hold an exclusive lock on a folder for a short block, after waiting for other processes.
+
+    Args:
+        folder: The folder to lock.
+        name: The name of the lock's file. Only blocks that use the same name exclude each other.
+    """
     lock = FileLock(folder / name)
-    lock.acquire(timeout=_TURN_SECONDS, poll_interval=0.005)
+    lock.acquire(timeout=_TIMEOUT_SECONDS, poll_interval=0.005)
     try:
         yield
     finally:
@@ -33,7 +40,7 @@ def taking_turns(folder: Path, name: str = ".turn.lock") -> Iterator[None]:
 
 
 def _live_locks(folder: Path) -> list[Path]:
-    """The locks that some process holds. The files of the others are deleted."""
+    """Return the writer locks that some process holds, and delete the files of all others."""
     live = []
     for path in folder.glob(".writer-*.lock"):
         lock = FileLock(path)
@@ -47,46 +54,50 @@ def _live_locks(folder: Path) -> list[Path]:
 
 
 class WriterLock:
-    """Shares a folder only with the other ranks of the same job."""
+    """The lock of one writer. Only the other ranks of the same job may write to the folder too."""
 
     def __init__(self, folder: Path, rank: int, ranks: int) -> None:
         self._folder, self._path = folder, folder / f".writer-{rank}-of-{ranks}.lock"
-        self._peers = f".writer-*-of-{ranks}.lock"
+        self._peer_glob = f".writer-*-of-{ranks}.lock"
+        # The stat of the locked file shows whether the file at `_path` is still the same one.
         self._held: tuple[FileLock, os.stat_result] | None = None
         self._made_folders: list[Path] = []
 
     def is_held(self) -> bool:
-        """False also once the lock's file has been deleted or moved."""
+        """Say whether this writer holds the lock. Deleting or moving the lock's file ends that."""
         with suppress(OSError):
             return self._held is not None and os.path.samestat(self._path.stat(), self._held[1])
         return False
 
     def acquire(self) -> None:
-        """Raises BlockingIOError if the folder has another writer."""
-        self._let_go()
-        self._made_folders += [p for p in (self._folder, *self._folder.parents) if not p.exists()]
+        """Take the lock, or raise a `BlockingIOError` if the folder has another writer."""
+        self._unlock()
+        folders = (self._folder, *self._folder.parents)
+        self._made_folders += [folder for folder in folders if not folder.exists()]
         with taking_turns(self._folder):
             live = _live_locks(self._folder)
-            if self._path in live or not all(path.match(self._peers) for path in live):
+            if self._path in live or not all(path.match(self._peer_glob) for path in live):
                 raise BlockingIOError("another run is writing there")
             lock = FileLock(self._path, thread_local=False)
             lock.acquire(blocking=False)
             self._held = lock, self._path.stat()
 
     def release(self) -> None:
-        """Leave no lock file behind, nor an empty folder that was made for one."""
-        self._let_go()
+        """Release the lock. Delete its file, and any empty folder that was made to hold it."""
+        self._unlock()
         with suppress(OSError):
-            if any(self._folder.glob(".writer-*.lock")):  # perhaps that of a rank that has died
+            # A remaining lock file may belong to a rank that has died, and is then deleted too.
+            if any(self._folder.glob(".writer-*.lock")):
                 with taking_turns(self._folder):
                     _live_locks(self._folder)
             while self._made_folders:
                 self._made_folders.pop(0).rmdir()
 
-    def _let_go(self) -> None:
+    def _unlock(self) -> None:
         if self._held is not None:
             if self.is_held():
                 _delete_and_release(self._held[0])
-            else:  # a file of that name would be another writer's
+            else:
+                # The locked file is gone, so a file of the same name would be another writer's.
                 self._held[0].release()
             self._held = None

@@ -1,9 +1,13 @@
-"""The Plan: what to do to each layer of a model. Every back end reads this, and nothing else."""
+"""Defines the `Plan`, which says which layers of a model to mask and how, and fits one to a model.
+
+Masks, kernels and exports are all built from a plan. Only MNN's export and the int4+ scheme read
+the run behind it too.
+"""
 
 import base64
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from difflib import get_close_matches
@@ -20,12 +24,17 @@ from sparsecal._run.run import Run
 from sparsecal._utils import name_some
 
 DensePrefix = int | Literal["prompt"]
-PROMPT: Final = "prompt"  # only the tokens that are decoded one at a time are masked
+# With this dense prefix, only the tokens that are decoded one at a time are masked.
+PROMPT: Final = "prompt"
+# The first token is an attention sink, and masking it costs far more than masking any other.
 DEFAULT_DENSE_PREFIX = 1
+# This is longer than any sequence, and still fits in an int32.
 MAX_DENSE_PREFIX = 1 << 30
-_VERSION = 2  # the dense prefix of version 1 is always a number
+# This is the format version of `Plan.to_dict`. In version 1, the dense prefix is always a number.
+_VERSION = 2
 _BIAS_DTYPE = "<f4"
-_MAX_BYTES = 1 << 30  # of a file. The plan of 30,000 layers with learned biases takes half of this
+# A larger file is not read as a plan. One of 30,000 layers with learned biases takes half of this.
+_MAX_FILE_BYTES = 1 << 30
 NO_RULE = (
     "a rule has no thresholds, which plans, kernels, hold, sweeps and exports need: "
     "calibrate, and pass the result"
@@ -33,11 +42,12 @@ NO_RULE = (
 
 
 def is_rule(source: object) -> bool:
-    """Whether this is a function that chooses inputs, as those of `sparsecal.rules` are."""
+    """Say whether this is a rule: a function that chooses inputs, as in `sparsecal.rules`."""
     return callable(source) and not hasattr(source, "named_modules")
 
 
 def check_dense_prefix(prefix: Any) -> DensePrefix:
+    """Return a user's `dense_prefix` unchanged, or raise an `InputError` if it is not valid."""
     if prefix != PROMPT and not (isinstance(prefix, int) and 0 <= prefix <= MAX_DENSE_PREFIX):
         raise InputError(
             f"dense_prefix must be a whole number from 0 to {MAX_DENSE_PREFIX:,}, or {PROMPT!r}, "
@@ -48,19 +58,27 @@ def check_dense_prefix(prefix: Any) -> DensePrefix:
 
 @dataclass(frozen=True)
 class LayerPlan:
-    """What happens at one layer."""
+    """The part of a plan that is about one layer.
+
+    Attributes:
+        threshold: The mask zeroes the inputs with `|x| < threshold`.
+        max_value: The largest input magnitude in calibration. It is the clip value if the plan
+            clips.
+        sparsity: The sparsity that the threshold gave in calibration.
+        packed_bias: The learned bias as bytes, which unlike an array are immutable and hashable.
+    """
 
     layer: Layer
     threshold: float
-    max_value: float | None = None  # the bound on the inputs, if the plan clips
-    sparsity: float | None = None  # the share of zeros that the threshold gave in calibration
-    packed_bias: bytes | None = field(default=None, repr=False)  # bytes, so that it cannot change
+    max_value: float | None = None
+    sparsity: float | None = None
+    packed_bias: bytes | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        for what, value in (("threshold", self.threshold), ("max value", self.max_value or 0)):
+        for label, value in (("threshold", self.threshold), ("max value", self.max_value or 0)):
             if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
                 raise InputError(
-                    f"the {what} of {self.layer.name} must be finite and at least 0: {value!r}"
+                    f"the {label} of {self.layer.name} must be finite and at least 0: {value!r}"
                 )
 
     @property
@@ -71,15 +89,21 @@ class LayerPlan:
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """Which layers to mask, and how: all that `sparsify` needs, without the counts.
+    """Which layers to mask, and how. This is all that `sparsify` needs, without the histograms.
 
-    Get one from `Result.plan`, and pass it wherever a result is accepted. It never changes, and can
+    Get one from `Result.plan`, and pass it wherever a result is accepted. It is immutable, and can
     be pickled or, through `to_dict`, stored as JSON.
 
     Attributes:
+        rules: The threshold and the other values of each masked layer, in model order. These are
+            unrelated to the functions of `sparsecal.rules`.
         dense_prefix: How many tokens at the start of each sequence stay dense, or "prompt".
         clip: Whether inputs are also clamped to their layer's max value.
         include, exclude: The globs that chose the layers.
+        simulate: The 16-bit dtype that calibration rounded the inputs to, if any.
+        fingerprint: Identifies the weights that the thresholds were calibrated on.
+        run: The run that the plan was made from, which sweeps, plots and model cards use. It is
+            neither stored nor compared.
 
     Example:
         >>> plan = result.plan(exclude="*.o_proj")
@@ -92,32 +116,31 @@ class Plan:
     clip: bool = False
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
-    simulate: str | None = None  # the precision that calibration rounded the inputs to
-    fingerprint: str | None = None  # of the weights that the thresholds fit
-    # The run behind it, for sweeps, plots and a model card. It is neither stored nor compared.
+    simulate: str | None = None
+    fingerprint: str | None = None
     run: Run | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         check_dense_prefix(self.dense_prefix)
         if not self.rules:
             raise InputError(
-                "there is no layer to mask: none has a threshold, but for those that are excluded "
-                "or that stay dense unless include names them (the output head, routers, adapters)"
+                "there is no layer to mask: every layer with a threshold is either excluded, or "
+                "stays dense unless include names it (the output head, routers and adapters)"
             )
-        if self.clip and any(rule.max_value is None for rule in self.rules):
+        if self.clip and any(entry.max_value is None for entry in self.rules):
             raise InputError("clip needs max values: pass a result or a run's folder that has them")
 
     def thresholds(self) -> dict[str, float]:
-        """{layer name: threshold} of the layers that are masked, in model order.
+        """Return {layer name: threshold} for the layers that are masked, in model order.
 
         Example:
             >>> "lm_head" in result.plan().thresholds()
             False
         """
-        return {rule.layer.name: rule.threshold for rule in self.rules}
+        return {entry.layer.name: entry.threshold for entry in self.rules}
 
     def to_dict(self) -> dict[str, Any]:
-        """The plan as JSON values, which `from_dict` reads back.
+        """Return the plan as JSON values, which `from_dict` reads back.
 
         Example:
             >>> result.plan(clip=True).to_dict()["clip"]
@@ -131,15 +154,21 @@ class Plan:
             "exclude": list(self.exclude),
             "simulate": self.simulate,
             "fingerprint": self.fingerprint,
-            "layers": [_rule_to_dict(rule) for rule in self.rules],
+            "layers": [_layer_plan_to_dict(entry) for entry in self.rules],
         }
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Plan":
-        """The plan that `to_dict` described.
+        """Rebuild a plan from the output of `to_dict`.
 
         Args:
             stored: What `to_dict` returned, in this release or an earlier one.
+
+        Returns:
+            A plan that equals the original.
+
+        Raises:
+            InputError: If the dict is damaged, or was written by a newer release.
 
         Example:
             >>> sparsecal.Plan.from_dict(result.plan().to_dict()).dense_prefix
@@ -149,7 +178,7 @@ class Plan:
             if stored["version"] > _VERSION:
                 raise InputError("this plan was written by a newer sparsecal: upgrade sparsecal")
             return cls(
-                tuple(map(_rule_from_dict, stored["layers"])),
+                tuple(map(_layer_plan_from_dict, stored["layers"])),
                 stored["dense_prefix"],
                 bool(stored["clip"]),
                 tuple(stored["include"]),
@@ -160,39 +189,43 @@ class Plan:
         except InputError:
             raise
         except (LookupError, TypeError, ValueError) as error:
-            raise InputError(f"this is no plan, or a damaged one: {error!r}") from error
+            raise InputError(f"this is not a plan, or is a damaged one: {error!r}") from error
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Plan.from_dict, (self.to_dict(),)  # so that a pickle names nothing private
+        # Going through the dict keeps private class names out of a pickle.
+        return Plan.from_dict, (self.to_dict(),)
 
     def __repr__(self) -> str:
         options = f"dense_prefix={self.dense_prefix!r}, clip={self.clip}"
         return f"<Plan: {len(self.rules)} layers, {options}>"
 
 
-Plan.__module__ = "sparsecal"  # the name that pickle stores
+# A pickle stores this module name, which must be the public one.
+Plan.__module__ = "sparsecal"
 
 
 def read_plan(path: Path) -> Plan | None:
     """Return the plan that a JSON file holds, or None if the path is anything else."""
     stored = None
-    with suppress(OSError, ValueError, RecursionError):  # The reader of runs says what is wrong.
-        if path.suffix.lower() == ".json" and path.stat().st_size <= _MAX_BYTES:
+    # Errors are ignored, since the caller then tries the path as a run, and that names the problem.
+    with suppress(OSError, ValueError, RecursionError):
+        if path.suffix.lower() == ".json" and path.stat().st_size <= _MAX_FILE_BYTES:
             stored = json.loads(path.read_text("utf-8-sig"))
-    is_plan = isinstance(stored, dict) and isinstance(stored.get("layers"), list)
-    return Plan.from_dict(stored) if stored and is_plan else None
+    if isinstance(stored, dict) and isinstance(stored.get("layers"), list):
+        return Plan.from_dict(stored)
+    return None
 
 
-def _rule_to_dict(rule: LayerPlan) -> dict[str, Any]:
-    return asdict(rule.layer) | {
-        "threshold": rule.threshold,
-        "max_value": rule.max_value,
-        "sparsity": rule.sparsity,
-        "bias": rule.packed_bias and base64.b64encode(rule.packed_bias).decode(),
+def _layer_plan_to_dict(entry: LayerPlan) -> dict[str, Any]:
+    return asdict(entry.layer) | {
+        "threshold": entry.threshold,
+        "max_value": entry.max_value,
+        "sparsity": entry.sparsity,
+        "bias": entry.packed_bias and base64.b64encode(entry.packed_bias).decode(),
     }
 
 
-def _rule_from_dict(stored: Mapping[str, Any]) -> LayerPlan:
+def _layer_plan_from_dict(stored: Mapping[str, Any]) -> LayerPlan:
     shape = int(stored["in_features"]), int(stored["out_features"])
     layer = Layer(str(stored["name"]), stored["role"], *shape)
     bias = None if stored["bias"] is None else base64.b64decode(stored["bias"], validate=True)
@@ -202,63 +235,80 @@ def _rule_from_dict(stored: Mapping[str, Any]) -> LayerPlan:
     return LayerPlan(layer, stored["threshold"], stored["max_value"], sparsity, bias)
 
 
-def _rules_of(source: Run | Mapping[str, float]) -> list[LayerPlan]:
-    """A rule for every layer that has a threshold."""
-    if not isinstance(source, Run):
-        # `item` unwraps a tensor or an array of one number.
-        return [
-            LayerPlan(Layer(str(name), "linear", 0, 0), value.item() if _is_one(value) else value)  # type: ignore[attr-defined]
-            for name, value in source.items()
-        ]
-    return [
-        LayerPlan(
-            record.layer,
-            threshold,
-            record.max,
-            record.sparsity_at(threshold),
-            None if record.bias is None else record.bias.astype(_BIAS_DTYPE).tobytes(),
-        )
-        for record in source.records
-        if (threshold := source.thresholds.get(record.layer.name)) is not None
-    ]
+def _layer_plans_of_run(run: Run) -> Iterator[LayerPlan]:
+    """Yield a `LayerPlan` for each layer that has a threshold."""
+    for record in run.records:
+        if (threshold := run.thresholds.get(record.name)) is not None:
+            bias = None if record.bias is None else record.bias.astype(_BIAS_DTYPE).tobytes()
+            sparsity = record.sparsity_at(threshold)
+            yield LayerPlan(record.layer, threshold, record.max, sparsity, bias)
 
 
-def _is_one(value: object) -> bool:
-    return hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1
+def _bare_layer_plan(name: str, threshold: Any, max_value: float | None = None) -> LayerPlan:
+    """Make the `LayerPlan` of a layer whose role and shape are unknown."""
+    # A user's threshold may be a tensor or an array that holds one number.
+    if hasattr(threshold, "item") and math.prod(getattr(threshold, "shape", ())) == 1:
+        threshold = threshold.item()
+    return LayerPlan(Layer(str(name), "linear", 0, 0), threshold, max_value)
 
 
-def fit_rules(rules: Iterable[LayerPlan], layers: Sequence[Layer]) -> tuple[LayerPlan, ...]:
-    """The rules with a model's own names, roles and shapes, or an error if they are another's."""
-    own, rules = {layer.name: layer for layer in layers}, list(rules)
-    renaming = find_renaming([rule.layer for rule in rules], layers)
-    named = ((renaming.to_own(rule.layer.name), rule) for rule in rules)
-    # An adapter that the model lacks has been merged into its weights.
-    by_name = {n: r for n, r in named if n is not None and (n in own or r.layer.role != "adapter")}
-    if not any(rule.layer.weights for rule in by_name.values()):  # MNN splits a fused qkv_proj
-        values = renamed_for(own, {n: (r.threshold, r.max_value) for n, r in by_name.items()})
-        by_name = {
-            name: LayerPlan(Layer(name, "linear", 0, 0), *pair) for name, pair in values.items()
-        }
-    if lacking := [name for name in by_name if name not in own]:
-        closest = get_close_matches(lacking[0], own, n=1)
+def fit_rules(entries: Sequence[LayerPlan], layers: Sequence[Layer]) -> tuple[LayerPlan, ...]:
+    """Match the entries of a plan to the layers of a model.
+
+    Args:
+        entries: One `LayerPlan` per masked layer, under the names that it had in calibration.
+        layers: The model's linear layers.
+
+    Returns:
+        The entries with the model's own names, roles and shapes, in model order.
+
+    Raises:
+        InputError: If the model lacks one of the layers, or has it in another shape.
+    """
+    in_model = {layer.name: layer for layer in layers}
+    renaming, by_name = find_renaming([entry.layer for entry in entries], layers), {}
+    for entry in entries:
+        name = renaming.to_own(entry.layer.name)
+        # If the model lacks an adapter, that adapter has been merged into the model's weights.
+        if name is not None and (name in in_model or entry.layer.role != "adapter"):
+            by_name[name] = entry
+    # Thresholds without shapes may be MNN's, which uses Llama's names and splits a fused qkv_proj.
+    if not any(entry.layer.weights for entry in by_name.values()):
+        pairs = {name: (entry.threshold, entry.max_value) for name, entry in by_name.items()}
+        pairs = renamed_for(in_model, pairs)
+        by_name = {name: _bare_layer_plan(name, *pair) for name, pair in pairs.items()}
+    if missing := [name for name in by_name if name not in in_model]:
+        closest = get_close_matches(missing[0], in_model, n=1)
         hint = f" (the closest that it has is {closest[0]})" if closest else ""
-        raise InputError(f"the model has no linear layer {name_some(lacking)}{hint}")
-    for name, rule in by_name.items():
-        was, now = ((each.out_features, each.in_features) for each in (rule.layer, own[name]))
-        # A threshold is one of inputs, so it outlasts the new outputs of added tokens.
-        has_grown = own[name].role == "head" and was[1] == now[1] and not rule.packed_bias
-        if rule.layer.weights and was != now and not has_grown:
+        raise InputError(f"the model has no linear layer {name_some(missing)}{hint}")
+    for name, entry in by_name.items():
+        old, new = entry.layer, in_model[name]
+        was, now = (old.out_features, old.in_features), (new.out_features, new.in_features)
+        # Added tokens give the head more outputs. Its threshold is on inputs, and so still holds.
+        is_resized_head = new.role == "head" and was[1] == now[1] and not entry.packed_bias
+        if old.weights and was != now and not is_resized_head:
             raise InputError(f"the result is of another model: {name} was {was}, and is {now}")
-    return tuple(replace(by_name[name], layer=own[name]) for name in own if name in by_name)
+    return tuple(replace(by_name[n], layer=layer) for n, layer in in_model.items() if n in by_name)
 
 
 def chosen_names(
-    layers: Sequence[Layer], include: Patterns, exclude: Patterns, also: Sequence[str] = ()
+    layers: Sequence[Layer], include: Patterns, exclude: Patterns, also_masked: Sequence[str] = ()
 ) -> set[str]:
-    """The head, routers and adapters stay dense, unless `include` or `also` has them."""
+    """Select the layers to mask.
+
+    Args:
+        layers: All linear layers.
+        include: If there are any of these globs, only the layers that match one are masked.
+        exclude: The layers that match one of these globs stay dense.
+        also_masked: The names of heads, routers and adapters to mask. Layers of those roles stay
+            dense unless they are named here or match `include`.
+
+    Returns:
+        The names of the layers to mask.
+    """
     left_out = skip_reasons([layer.name for layer in layers], include, exclude, skip_raster=False)
-    wanted = (each for each in layers if include or each.masked_by_default or each.name in also)
-    return {layer.name for layer in wanted}.difference(left_out)
+    names = {layer.name for layer in layers if include or layer.masked_by_default}
+    return names.union(also_masked).difference(left_out)
 
 
 def make_plan(
@@ -270,81 +320,126 @@ def make_plan(
     include: Patterns = None,
     exclude: Patterns = None,
 ) -> Plan:
-    """Choose the layers to mask. `layers` are those of the model, if it is at hand."""
-    run = source if isinstance(source, Run) else None
-    rules: Sequence[LayerPlan] = _rules_of(source)
-    also = run.settings.also_masked if run else ()
-    if layers is None:
-        layers = [record.layer for record in run.records] if run else [r.layer for r in rules]
+    """Make a plan from a run or from bare thresholds.
+
+    Args:
+        source: A run, or {layer name: threshold}.
+        layers: The model's linear layers, if the model is at hand. The plan is then checked against
+            them, and uses their names.
+        dense_prefix, clip, include, exclude: As in `Result.plan`.
+
+    Returns:
+        The plan.
+
+    Raises:
+        InputError: If no layer is left to mask, or if the thresholds are of another model.
+    """
+    entries: Sequence[LayerPlan]
+    if isinstance(source, Run):
+        entries, also_masked = list(_layer_plans_of_run(source)), source.settings.also_masked
+        stored_layers = [record.layer for record in source.records]
+        origin: tuple[Any, ...] = source.settings.simulate, source.settings.fingerprint, source
     else:
-        if also:
-            renaming = find_renaming([rule.layer for rule in rules], layers)
-            also = tuple(filter(None, map(renaming.to_own, also)))
-        rules = fit_rules(rules, layers)
+        entries = [_bare_layer_plan(name, threshold) for name, threshold in source.items()]
+        also_masked, stored_layers, origin = (), [entry.layer for entry in entries], ()
+    if layers is None:
+        layers = stored_layers
+    else:
+        if also_masked:
+            renaming = find_renaming([entry.layer for entry in entries], layers)
+            also_masked = tuple(filter(None, map(renaming.to_own, also_masked)))
+        entries = fit_rules(entries, layers)
     include, exclude = as_patterns(include), as_patterns(exclude)
-    names = chosen_names(layers, include, exclude, also)
-    chosen = tuple(rule for rule in rules if rule.layer.name in names)
-    origin = (run.settings.simulate, run.settings.fingerprint, run) if run else ()
+    names = chosen_names(layers, include, exclude, also_masked)
+    chosen = tuple(entry for entry in entries if entry.layer.name in names)
     return Plan(chosen, dense_prefix, bool(clip), include, exclude, *origin)
 
 
 def mean_sparsity(plan: Plan) -> float | None:
-    """Of the masked layers in calibration, by weight count. None for bare thresholds."""
-    known = {r.layer: (r.threshold, r.sparsity) for r in plan.rules if r.sparsity is not None}
+    """Return the sparsity that a plan's layers had in calibration, weighted by their sizes.
+
+    The result is None for a plan that was made from bare thresholds.
+    """
+    known = {e.layer: (e.threshold, e.sparsity) for e in plan.rules if e.sparsity is not None}
     return mean_sparsities(known).masked if known else None
 
 
 def options_of(plan: Plan) -> dict[str, Any]:
-    """The arguments of `make_plan` that treat another run as this plan treats its own."""
+    """Return the keyword arguments with which `make_plan` applies this plan's options to a run."""
     return {name: getattr(plan, name) for name in ("dense_prefix", "clip", "include", "exclude")}
 
 
 class Renaming(NamedTuple):
-    """What the names begin with in the run, and in the model. Each is empty or ends in a dot."""
+    """A change of prefix between the layers' names in a run and their names in a model.
 
-    stored: str = ""
-    own: str = ""
+    It is needed when only one of the two has a wrapper around the model, such as a LightningModule.
+    Each prefix is either empty or ends in a dot.
+
+    Attributes:
+        stored_prefix: What the names start with in the run.
+        model_prefix: What the names start with in the model.
+    """
+
+    stored_prefix: str = ""
+    model_prefix: str = ""
 
     def to_own(self, name: str) -> str | None:
-        """None for a layer of the wrapper that is outside the model."""
-        return self.own + name[len(self.stored) :] if name.startswith(self.stored) else None
+        """Convert a run's name to the model's. None for a wrapper's layer outside the model."""
+        if not name.startswith(self.stored_prefix):
+            return None
+        return self.model_prefix + name.removeprefix(self.stored_prefix)
 
     def to_stored(self, name: str) -> str | None:
-        return Renaming(self.own, self.stored).to_own(name)
+        """Convert a model's name to the run's. None for a layer outside the calibrated module."""
+        return Renaming(self.model_prefix, self.stored_prefix).to_own(name)
 
 
-def _prefixes(name: str) -> Iterator[str]:
-    yield ""
-    yield from (name[: at + 1] for at, letter in enumerate(name) if letter == ".")
+def _prefixes(name: str) -> list[str]:
+    """Return "", "a." and "a.b." for the name "a.b.c"."""
+    return ["", *(name[: index + 1] for index, char in enumerate(name) if char == ".")]
 
 
 def find_renaming(stored: Sequence[Layer], layers: Sequence[Layer]) -> Renaming:
-    """The one under which the most stored layers are the model's. No change if there is none."""
-    own = {layer.name: layer for layer in layers}
-    stored = [layer for layer in stored if layer.role != "adapter"]  # it may have been merged
-    if all(layer.name in own for layer in stored):
+    """Find the change of prefix under which the most layers of a run are layers of a model.
+
+    Args:
+        stored: The run's layers.
+        layers: The model's layers.
+
+    Returns:
+        The best renaming. It changes nothing if the names already fit, or if no renaming fits.
+
+    Raises:
+        InputError: If several renamings fit equally well.
+    """
+    in_model = {layer.name: layer for layer in layers}
+    # Adapters do not count, since they may have been merged into the model's weights.
+    stored = [layer for layer in stored if layer.role != "adapter"]
+    if all(layer.name in in_model for layer in stored):
         return Renaming()
 
     def fits(layer: Layer, renaming: Renaming) -> bool:
-        found = own.get(renaming.to_own(layer.name) or "")
-        return found is not None and layer.in_features in (0, found.in_features)
+        match = in_model.get(renaming.to_own(layer.name) or "")
+        return match is not None and layer.in_features in (0, match.in_features)
 
-    firsts = {prefix: layer for layer in reversed(stored) for prefix in _prefixes(layer.name)}
-    matched = {}
-    for prefix, first in firsts.items():
-        rest = first.name[len(prefix) :]
-        # A wrapper's other layers may be left out only if what remains is the whole model.
-        is_all = prefix == "" or all(layer.name.startswith(prefix) for layer in stored)
-        ends = [name for name in own if f".{name}".endswith(f".{rest}")] if is_all else [rest]
-        for renaming in (Renaming(prefix, name.removesuffix(rest)) for name in ends if name in own):
+    # Each stored prefix is tried with the first layer under it, which suggests the model's prefix.
+    first_under = {prefix: layer for layer in reversed(stored) for prefix in _prefixes(layer.name)}
+    layer_counts = {}
+    for prefix, first in first_under.items():
+        tail = first.name.removeprefix(prefix)
+        if all(layer.name.startswith(prefix) for layer in stored):
+            candidates = [name for name in in_model if f".{name}".endswith(f".{tail}")]
+        else:
+            # A wrapper's other layers may be left out only if what remains is the whole model.
+            candidates = [tail] if tail in in_model else []
+        for renaming in (Renaming(prefix, name.removesuffix(tail)) for name in candidates):
             inside = [layer for layer in stored if layer.name.startswith(prefix)]
             if all(fits(layer, renaming) for layer in inside):
-                matched[renaming] = len(inside)
-    most = max(matched.values(), default=0)
-    # Taking off `net.model.` and putting on `model.` is the same as taking off `net.`.
-    best = [each for each in matched if matched[each] == most and not _shares_an_end(each)]
+                layer_counts[renaming] = len(inside)
+    most = max(layer_counts.values(), default=0)
+    best = [r for r, count in layer_counts.items() if count == most and not _is_redundant(r)]
     if len(best) > 1:
-        ways = sorted(f"{each.stored}* as {each.own}*" for each in best)
+        ways = sorted(f"{old}* as {new}*" for old, new in best)
         raise InputError(
             f"the run's layers fit the model in several ways ({name_some(ways)}): calibrate "
             "and mask the one module that is meant"
@@ -352,5 +447,9 @@ def find_renaming(stored: Sequence[Layer], layers: Sequence[Layer]) -> Renaming:
     return best[0] if best else Renaming()
 
 
-def _shares_an_end(renaming: Renaming) -> bool:
+def _is_redundant(renaming: Renaming) -> bool:
+    """Say whether both prefixes end in the same module, so that shorter ones do the same job.
+
+    For example, replacing `net.model.` with `model.` is the same as removing `net.`.
+    """
     return all(renaming) and len({prefix.split(".")[-2] for prefix in renaming}) == 1

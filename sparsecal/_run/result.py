@@ -1,4 +1,4 @@
-"""The public face of a run. The work is done in the files beside this one."""
+"""Defines `Result` and `load`, the public interface to a run. The other modules do the work."""
 
 import os
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from sparsecal._errors import InputError
 from sparsecal._run.evaluation import Evaluation, read_scores, stored_evaluation
 from sparsecal._run.files import SWEEP, PathLike, as_path
-from sparsecal._run.layers import Sparsity, as_given, in_words
+from sparsecal._run.layers import Sparsity, format_target, public_target
 from sparsecal._run.plan import DEFAULT_DENSE_PREFIX, NO_RULE, DensePrefix, Plan, is_rule, make_plan
 from sparsecal._run.run import Run
 from sparsecal._run.store import load_run, merge
@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 
 
 class Result:
-    """The counts of every layer, from which the thresholds for any sparsity follow.
+    """The histogram of every layer's inputs, from which the thresholds for any sparsity follow.
 
-    Get one from `calibrate`, `Calibrator.result` or `load`. It never changes.
+    Get one from `calibrate`, `Calibrator.result` or `load`. It is immutable.
 
     Example:
         >>> result = sparsecal.calibrate(model, batches, sparsity=0.5)
@@ -39,48 +39,52 @@ class Result:
 
     @property
     def sparsity(self) -> float | dict[str, float] | None:
-        """The target, or {glob: target}. None for thresholds that were read without counts."""
-        return as_given(self._run.settings.sparsity)
+        """The target sparsity, or {glob: target}. None for thresholds read without histograms."""
+        return public_target(self._run.settings.sparsity)
 
     @property
     def achieved_sparsity(self) -> float | None:
-        """The masked layers' sparsity on the calibration data, weighted by weight count."""
+        """The masked layers' mean sparsity on the calibration data, weighted by their sizes."""
         return self._run.achieved_sparsity
 
     @property
     def overall_sparsity(self) -> float | None:
-        """The same over all linear layers, where those that stay dense have no zeros."""
+        """The mean sparsity over all linear layers, in which a dense layer counts as 0."""
         return self._run.overall_sparsity
 
     @property
     def coverage(self) -> float | None:
-        """The share of the model's linear weights that have a threshold."""
+        """The fraction of the model's linear weights that are in layers with a threshold."""
         return self._run.coverage
 
     @property
     def warnings(self) -> list[str]:
-        """Everything that deserves a second look, from ties to too little data."""
+        """A message for each thing that needs a second look, such as too little data."""
         return [concern.text for concern in concerns(self._run)]
 
     @property
     def evaluation(self) -> Evaluation | None:
-        """What `sparsecal eval` stored in the folder that this result was loaded from."""
+        """The latest scores that `sparsecal eval` stored in this result's folder, or None."""
         return stored_evaluation(self._run)
 
     def thresholds(self, sparsity: Sparsity | None = None) -> dict[str, float]:
-        """{layer name: threshold}, in model order. Layers that saw no input are absent.
+        """Return the threshold of each layer.
 
         Args:
-            sparsity: Another target than the run's own.
+            sparsity: The target to compute the thresholds for. By default, the run's own.
+
+        Returns:
+            {layer name: threshold}, in model order. Layers that saw no input are absent.
 
         Example:
             >>> result.thresholds(0.7)["lm_head"] > result.thresholds()["lm_head"]
             True
         """
-        return dict((self if sparsity is None else self.with_sparsity(sparsity))._run.thresholds)
+        run = self._run if sparsity is None else self._run.with_sparsity(sparsity)
+        return dict(run.thresholds)
 
     def max_values(self) -> dict[str, float]:
-        """{layer name: largest finite input magnitude}.
+        """Return {layer name: largest finite input magnitude}.
 
         Example:
             >>> result.max_values()["lm_head"] > result.thresholds()["lm_head"]
@@ -89,10 +93,13 @@ class Result:
         return dict(self._run.max_values)
 
     def with_sparsity(self, sparsity: Sparsity) -> "Result":
-        """The same counts at another target. A learned bias fits one target, so it is dropped.
+        """Compute the thresholds for another target, from the same histograms.
 
         Args:
-            sparsity: The share of inputs to zero, from 0 to below 1, or {glob: share}.
+            sparsity: The fraction of inputs to zero, from 0 to below 1, or {glob: fraction}.
+
+        Returns:
+            The result at that target. Learned biases fit only the old target, and are dropped.
 
         Example:
             >>> result.with_sparsity(0.3).sparsity
@@ -118,6 +125,9 @@ class Result:
             include: Globs. Mask only these layers, which may be the head, routers or adapters.
             exclude: Globs. Leave these layers dense.
 
+        Returns:
+            A plan, which can be passed wherever a result is accepted.
+
         Example:
             >>> result.plan(include="*.mlp.*", clip=True)
             <Plan: 6 layers, dense_prefix=1, clip=True>
@@ -127,7 +137,7 @@ class Result:
         )
 
     def to_frame(self) -> "pd.DataFrame":
-        """One row a layer, indexed by name. docs/api.md explains the columns.
+        """Return a frame with one row per layer, indexed by name. docs/api.md explains the columns.
 
         Example:
             >>> result.to_frame().loc["lm_head", "role"]
@@ -175,7 +185,9 @@ class Result:
         return channels.to_frame()
 
     def history(self) -> "pd.DataFrame":
-        """One row a layer and update: the running values, and those of that interval alone.
+        """Return how each layer's values moved during the run, with one row per layer and update.
+
+        The columns that start with `interval_` cover only the inputs since the previous update.
 
         Example:
             >>> list(result.history().columns[:4])
@@ -184,7 +196,7 @@ class Result:
         return self._run.history.to_frame()
 
     def sweep_frame(self) -> "pd.DataFrame | None":
-        """What `sparsecal sweep` stored in the folder that this result was loaded from.
+        """Return the scores that `sparsecal sweep` stored in this result's folder, or None.
 
         Example:
             >>> result.sweep_frame() is None
@@ -196,10 +208,16 @@ class Result:
         return None if rows is None else pd.DataFrame(rows)
 
     def merge(self, other: "Result") -> "Result":
-        """The result of one run over the data of both.
+        """Add the histograms of another result to those of this one.
 
         Args:
             other: A result of the same model and settings, on other data.
+
+        Returns:
+            The result that one run over the data of both would give.
+
+        Raises:
+            InputError: If the models or settings differ, or if either run was refined.
 
         Example:
             >>> first, rest = (sparsecal.calibrate(model, b) for b in (batches[:1], batches[1:]))
@@ -222,21 +240,32 @@ class Result:
 
     def __repr__(self) -> str:
         run = self._run
-        shares = {key: getattr(self, key) for key in ("achieved_sparsity", "coverage")}
-        figures = [f"{key}={share:.3g}" for key, share in shares.items() if share is not None]
+        parts = [f"{len(run.thresholds)} of {len(run.records)} layers"]
         if run.settings.sparsity is not None:
-            figures.insert(0, f"sparsity={in_words(run.settings.sparsity)}")
-        layers = f"{len(run.thresholds)} of {len(run.records)} layers"
-        return f"<Result {self.model}: {', '.join([layers, *figures, run.settings.method])}>"
+            parts.append(f"sparsity={format_target(run.settings.sparsity)}")
+        fractions = {"achieved_sparsity": run.achieved_sparsity, "coverage": run.coverage}
+        parts += [f"{key}={value:.3g}" for key, value in fractions.items() if value is not None]
+        return f"<Result {self.model}: {', '.join(parts)}, {run.settings.method}>"
 
     def _repr_html_(self) -> str:
-        from sparsecal._report.html import render  # late, since pandas is slow to import
+        # This import waits until it is needed, because it loads pandas, which is slow.
+        from sparsecal._report.html import render
 
         return render("summary.html", self._run)
 
 
 def run_of(source: Result | Plan | PathLike) -> Run:
-    """The run behind a result, a plan or a folder."""
+    """Get the run behind a user's argument.
+
+    Args:
+        source: A result, a plan that was made from a result, or the path of a run's folder.
+
+    Returns:
+        The run. For a path, it is loaded from the disk.
+
+    Raises:
+        InputError: If the argument has no run behind it, as with a stored plan or a rule.
+    """
     if isinstance(source, Result):
         return source._run
     if isinstance(source, Plan) and source.run is not None:
@@ -245,16 +274,19 @@ def run_of(source: Result | Plan | PathLike) -> Run:
         return load_run(source)
     if is_rule(source):
         raise InputError(NO_RULE)
-    what = "a stored plan, which has none" if isinstance(source, Plan) else type(source).__name__
-    raise InputError(f"this needs counts: pass a result or a run's folder, not {what}")
+    actual = "a stored plan, which has none" if isinstance(source, Plan) else type(source).__name__
+    raise InputError(f"this needs counts: pass a result or a run's folder, not {actual}")
 
 
 def load(folder: PathLike) -> Result:
     """Open a run's folder, finished or not. Call it again to see a live run's newer counts.
 
     Args:
-        folder: A run's folder. Thresholds without their counts, as MNN writes them, are read
+        folder: A run's folder. Thresholds without histograms, as MNN writes them, are read
             too: give the JSON file, or its folder.
+
+    Returns:
+        The run's result.
 
     Example:
         >>> result.save("runs/a")

@@ -1,116 +1,135 @@
-"""Solves the histograms of a run for its thresholds, uniformly or by sensitivity."""
+"""Computes a run's thresholds from its histograms, uniformly or by the layers' sensitivities."""
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from sparsecal._run.histogram import EMPTY, Histogram
-from sparsecal._run.layers import (
-    match,
-    sparsity_of,
-)
+from sparsecal._run.layers import Target, match_target, sparsity_of
 from sparsecal._run.record import Record, Settings
 
-_MOST_SPARSE = 0.99  # however little a layer seems to matter, it keeps some input
+# Allocation goes no higher, so that a layer keeps some input however little it seems to matter.
+_MAX_LAYER_SPARSITY = 0.99
 
 
 def solve(records: Sequence[Record], settings: Settings) -> dict[str, float]:
+    """Compute the thresholds for the target in the settings.
+
+    Args:
+        records: The layers, with their histograms and any sensitivities.
+        settings: The run's settings, which must have a target.
+
+    Returns:
+        {layer name: threshold} for each observed layer. A layer that has no sensitivity gets its
+        uniform threshold, whichever allocation the settings ask for.
+    """
     target, observed = settings.sparsity, [record for record in records if record.observed]
     assert target is not None
-    thresholds = {
-        r.layer.name: r.seen.threshold(sparsity_of(target, r.layer.name)) for r in observed
-    }
+    thresholds = {r.name: r.seen.threshold(sparsity_of(target, r.name)) for r in observed}
     if settings.allocate == "sensitivity":
-        for sparsity, shares in _shares(observed, settings):
-            if shares and sparsity > 0:
-                thresholds |= _by_sensitivity(shares, sparsity)
+        for sparsity, groups in _groups_by_glob(observed, target, settings.weighs_tokens):
+            if groups and sparsity > 0:
+                thresholds |= _allocate(groups, sparsity)
     return thresholds
 
 
 @dataclass(frozen=True)
-class _Share:
-    """What allocation gives one sparsity to: a layer, or one product of a bank of experts."""
+class _AllocationGroup:
+    """The layers that get one sparsity: a single layer, or one projection of a block's experts.
+
+    Attributes:
+        records: The records of those layers.
+        tokens: The number of tokens that reached the group.
+    """
 
     records: list[Record]
     tokens: float
 
     @cached_property
-    def seen(self) -> Histogram:
+    def histogram(self) -> Histogram:
+        """The pooled histogram of the layers' inputs."""
         return sum((record.seen for record in self.records), EMPTY)
 
     @property
     def sensitivity(self) -> float:
+        """The mean of the layers' known sensitivities, weighted by their numbers of inputs."""
         known = [record for record in self.records if record.sensitivity]
         total = sum(record.seen.count for record in known)
-        return sum((r.sensitivity or 0) * (r.seen.count / total) for r in known)
+        return sum((record.sensitivity or 0) * (record.seen.count / total) for record in known)
 
     def thresholds(self, threshold: float, sparsity: float) -> dict[str, float]:
-        """Each layer's threshold, from the threshold and the sparsity of their pooled inputs."""
+        """Return each layer's threshold, given the threshold and sparsity of the pooled inputs."""
         if len(self.records) == 1:
-            return {self.records[0].layer.name: threshold}
-        return {record.layer.name: record.seen.threshold(sparsity) for record in self.records}
+            return {self.records[0].name: threshold}
+        return {record.name: record.seen.threshold(sparsity) for record in self.records}
 
 
-def _shares(observed: Sequence[Record], settings: Settings) -> list[tuple[float, list[_Share]]]:
-    """For each glob of the target: its sparsity, and the shares that meet it together.
+def _groups_by_glob(
+    observed: Sequence[Record], target: Target, weighs_tokens: bool
+) -> list[tuple[float, list[_AllocationGroup]]]:
+    """Return, for each glob of the target, its sparsity and the groups that must meet it together.
 
-    The experts of a bank are one share, so that those that seldom run are not emptied for the
-    sake of their weight count. A bank takes the token count of the layer before it.
+    The experts of a block form one group per projection. Otherwise, allocation would empty the
+    experts that seldom run, since their weights count fully for the target and cost little loss.
+    A group of experts takes its number of tokens from the last ordinary layer before it.
     """
-    assert settings.sparsity is not None
-    found: dict[tuple[str | None, float], dict[str, _Share]] = defaultdict(dict)
+    by_glob: dict[tuple[str | None, float], dict[str, _AllocationGroup]] = defaultdict(dict)
     tokens = next((record.tokens for record in observed if record.expert_group is None), 1.0)
     for record in observed:
         tokens = record.tokens if record.expert_group is None else tokens
         if record.layer.masked_by_default:
-            new = _Share([], tokens if settings.weighs_tokens else 1.0)
-            shares = found[match(settings.sparsity, record.layer.name)]
-            shares.setdefault(record.expert_group or record.layer.name, new).records.append(record)
+            new_group = _AllocationGroup([], tokens if weighs_tokens else 1.0)
+            groups = by_glob[match_target(target, record.name)]
+            groups.setdefault(record.expert_group or record.name, new_group).records.append(record)
     return [
-        (sparsity, [share for share in shares.values() if share.sensitivity])
-        for (_, sparsity), shares in found.items()
+        (sparsity, [group for group in groups.values() if group.sensitivity])
+        for (_, sparsity), groups in by_glob.items()
     ]
 
 
-def _by_sensitivity(shares: Sequence[_Share], sparsity: float) -> dict[str, float]:
-    """Meet the target so that one more point of it costs the same loss in every layer.
+def _allocate(groups: Sequence[_AllocationGroup], sparsity: float) -> dict[str, float]:
+    """Find thresholds that meet a target, such that more sparsity costs the same in every group.
 
-    Zeroing an input x costs about sensitivity * x**2. A layer has `count` inputs and counts for
-    the target by its `weights`, so the costs are level when threshold = c * sqrt(weights /
-    (count * sensitivity)), which is c * sqrt(out_features / (tokens * sensitivity)).
-    That leaves the one number c to find.
+    Zeroing an input x adds about sensitivity * x**2 to the loss. A layer has `count` inputs, and
+    counts for the target in proportion to its `weights`. So the marginal costs are equal when
+
+        threshold = c * sqrt(weights / (count * sensitivity))
+                  = c * sqrt(out_features / (tokens * sensitivity))
+
+    with the same c for all groups. Bisection finds the smallest c that meets the target.
     """
-    most = max(share.tokens for share in shares)  # so that equal counts cancel exactly
+    # Token counts are taken relative to the largest, so that equal counts cancel exactly.
+    most = max(group.tokens for group in groups)
     scales = [
-        math.sqrt(share.records[0].layer.out_features / (share.tokens / most * share.sensitivity))
-        for share in shares
+        math.sqrt(group.records[0].layer.out_features / (group.tokens / most * group.sensitivity))
+        for group in groups
     ]
-    weights = np.array([sum(r.layer.weights for r in share.records) for share in shares], float)
-    # Per share: the thresholds on offer, and the sparsity that each gives.
-    offers = []
-    for share in shares:
-        seen = share.seen
-        edges = seen.edges[seen.edges <= seen.threshold(max(sparsity, _MOST_SPARSE))]
-        below = (np.cumsum(seen.counts) - seen.counts)[: len(edges)]
-        offers.append((edges.astype(float), np.maximum(below, seen.zeros_at(0)) / seen.count))
+    weights = np.array([sum(r.layer.weights for r in group.records) for group in groups], float)
+    # For each group, these are the bin edges that may become its threshold, and their sparsities.
+    candidates = []
+    for histogram in (group.histogram for group in groups):
+        highest = histogram.threshold(max(sparsity, _MAX_LAYER_SPARSITY))
+        edges = histogram.edges[histogram.edges <= highest].astype(float)
+        below = (np.cumsum(histogram.counts) - histogram.counts)[: len(edges)]
+        candidates.append((edges, np.maximum(below, histogram.zeros_at(0)) / histogram.count))
 
-    def choose(c: float) -> list[tuple[float, float]]:
-        places = (
-            min(int(edges.searchsorted(c * scale)), len(edges) - 1)
-            for (edges, _), scale in zip(offers, scales, strict=True)
-        )
-        return [(float(e[i]), float(s[i])) for (e, s), i in zip(offers, places, strict=True)]
+    def choose(c: float) -> Iterator[tuple[float, float]]:
+        """Yield the threshold and the sparsity of each group, for one value of c."""
+        for (edges, sparsities), scale in zip(candidates, scales, strict=True):
+            index = min(int(edges.searchsorted(c * scale)), len(edges) - 1)
+            yield float(edges[index]), float(sparsities[index])
 
-    low, high = -200.0, 200.0  # log c
+    # These are bounds on the logarithm of c.
+    low, high = -200.0, 200.0
     for _ in range(32):
         middle = (low + high) / 2
-        achieved = np.average([each[1] for each in choose(math.exp(middle))], weights=weights)
+        achieved = np.average([value for _, value in choose(math.exp(middle))], weights=weights)
         low, high = (middle, high) if achieved < sparsity else (low, middle)
     thresholds: dict[str, float] = {}
-    for share, chosen in zip(shares, choose(math.exp(high)), strict=True):
-        thresholds |= share.thresholds(*chosen)
+    for group, chosen in zip(groups, choose(math.exp(high)), strict=True):
+        thresholds |= group.thresholds(*chosen)
     return thresholds
