@@ -1,1 +1,1 @@
-"""Tables, plots and pages about runs."""
+"""Presents runs as tables, plots and HTML pages. Nothing in this folder imports torch."""

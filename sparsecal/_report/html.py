@@ -1,4 +1,4 @@
-"""A run as HTML. The templates escape every value."""
+"""Fills the HTML templates. They escape every value, so a layer's name cannot inject markup."""
 
 from typing import Any
 
@@ -20,11 +20,21 @@ _TEMPLATES.filters |= {"cell": cell, "printable": printable}
 
 
 def fill(template: str, **values: Any) -> str:
+    """Fill the template of this file name with some variables, and return the HTML."""
     return _TEMPLATES.get_template(template).render(**values)
 
 
 def render(template: str, run: Run, **values: Any) -> str:
-    """Fill a template with the run's overview and further values."""
+    """Fill a template that shows the summary of a run.
+
+    Args:
+        template: The name of a file in `templates/`.
+        run: The run whose facts, warnings and kinds of layer the summary shows.
+        **values: The template's other variables.
+
+    Returns:
+        The HTML.
+    """
     warnings = [concern.text for concern in concerns(run)]
     kinds = kind_table(layer_frame(run))
     return fill(template, facts=facts(run), warnings=warnings, kinds=kinds, **values)

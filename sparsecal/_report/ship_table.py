@@ -1,4 +1,4 @@
-"""The candidates of `ship`: one table for the terminal, the card and the page, and their plot."""
+"""Presents the candidates that `ship` measured: a table for the terminal, model card and page."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,99 +12,141 @@ from sparsecal._run.budget import Budget
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+# The original model's row has this in the `weights` column, where the others have their scheme.
 ORIGINAL = "original"
 _HEADER = ["weights", "", "sparsity", "KL", "KL p99", "top-1", "tokens/s", "first token", "size"]
-_SCORES = ("sparsity", "kl", "kl_stderr", "kl_p99", "top1_agreement")
+# These are the scores in the frame, with the values that the original has against itself.
+_ORIGINAL_SCORES = dict.fromkeys(["sparsity", "kl", "kl_stderr", "kl_p99"], 0.0)
+_ORIGINAL_SCORES["top1_agreement"] = 1.0
 
 
 def frame_of(
     candidates: Sequence[Any], speeds: Sequence[Any], sizes: Mapping[str, int], best: int
 ) -> pd.DataFrame:
-    """`speeds` has the original's first."""
-    exact = dict(zip(_SCORES, (0.0, 0.0, 0.0, 0.0, 1.0), strict=True))
-    rows = [{"weights": ORIGINAL, "target": 0.0, **exact}]
-    for each in candidates:
-        scores = {name: getattr(each.scores, name) for name in _SCORES}
-        rows.append({"weights": each.scheme, "target": each.target, **scores})
+    """Build the frame that `ship` returns.
+
+    Args:
+        candidates: Each has a quantization `scheme`, a `target` sparsity, `scores` and `is_within`.
+        speeds: The speed of the original model, and then that of each candidate.
+        sizes: The size in bytes for each scheme, and for `ORIGINAL`.
+        best: The index of the chosen candidate in `candidates`.
+
+    Returns:
+        A row for the original model, and then one for each candidate.
+    """
+    rows = [{"weights": ORIGINAL, "target": 0.0, **_ORIGINAL_SCORES}]
+    for candidate in candidates:
+        scores = {name: getattr(candidate.scores, name) for name in _ORIGINAL_SCORES}
+        rows.append({"weights": candidate.scheme, "target": candidate.target, **scores})
     frame = pd.concat([pd.DataFrame(rows), pd.DataFrame(speeds)], axis=1)
     frame["bytes"] = frame["weights"].map(sizes)
-    frame["within_budget"] = [True, *(each.is_within for each in candidates)]
+    frame["within_budget"] = [True, *(candidate.is_within for candidate in candidates)]
     frame["chosen"] = frame.index == 1 + best
     return frame
 
 
 def megabytes(size: float) -> str:
+    """Format a number of bytes, such as "1,250 MB" or "0.125 MB"."""
     return f"{size / 1e6:,.0f} MB" if size >= 1e7 else f"{size / 1e6:.3g} MB"
 
 
 def with_error(kl: float | None, error: float | None) -> str:
+    """Format a KL divergence with its standard error, such as "0.0123 +- 0.0004"."""
     spec = ".1e" if kl and abs(kl) < 1e-4 else ".4f"
     return f"{cell(kl, spec)} +- {cell(error, spec)}"
 
 
 def rows_of(frame: pd.DataFrame) -> list[list[str]]:
-    """A header, and a row of text for each candidate."""
-    return [_HEADER] + [
-        [
+    """Format the frame of candidates as a header and one row of texts for each model."""
+    rows = [_HEADER]
+    for row in frame.to_dict("records"):
+        budget_note = "" if row["within_budget"] else "over budget"
+        cells = [
             row["weights"],
-            "chosen" if row["chosen"] else "" if row["within_budget"] else "over budget",
+            "chosen" if row["chosen"] else budget_note,
             f"{row['sparsity']:.2f}",
-            "0" if row["weights"] == ORIGINAL else with_error(row["kl"], row["kl_stderr"]),
-            cell(row["kl_p99"], ".3f"),
-            cell(row["top1_agreement"], ".1%"),
-            f"{row['tokens_per_second']:.1f}",
-            f"{row['seconds_to_first_token']:.2f} s",
-            megabytes(row["bytes"]),
         ]
-        for row in frame.to_dict("records")
-    ]
+        kl = "0" if row["weights"] == ORIGINAL else with_error(row["kl"], row["kl_stderr"])
+        quality = [kl, cell(row["kl_p99"], ".3f"), cell(row["top1_agreement"], ".1%")]
+        speed = [f"{row['tokens_per_second']:.1f}", f"{row['seconds_to_first_token']:.2f} s"]
+        rows.append([*cells, *quality, *speed, megabytes(row["bytes"])])
+    return rows
 
 
 def method(budget: Budget, tokens: int, machine: str, prompt: int) -> str:
+    """Write the paragraph that explains how `ship` chose among the candidates.
+
+    Args:
+        budget: The budget that the candidates had to keep to.
+        tokens: How many tokens the chosen candidate was scored on.
+        machine: A description of the machine that the candidates were timed on.
+        prompt: The most tokens in a prompt that was timed.
+
+    Returns:
+        The paragraph, as plain text.
+    """
     return (
-        f"Of those within {budget} of the original, the fastest was chosen, unless its lead was "
-        "within the timings' noise. KL, with its standard error and its 99th percentile, and top-1 "
-        "agreement are of decoded tokens that played no part in choosing a row's sparsity: "
-        f"{tokens:,} for the chosen one. Speeds are of one sequence, after up to {prompt} tokens, "
-        f"on {machine}, taking turns; the original runs in transformers alone."
+        f"Of the candidates within {budget} of the original, the fastest was chosen, unless its "
+        "lead was within the noise of the timings. The KL, its standard error, its 99th percentile "
+        "and the top-1 agreement were measured on decoded tokens that played no part in choosing a "
+        f"row's sparsity: {tokens:,} tokens for the chosen row. Speeds are for one sequence, after "
+        f"a prompt of up to {prompt} tokens, on {machine}. The models were timed in turn, and the "
+        "original ran in plain transformers."
     )
 
 
 def markdown(frame: pd.DataFrame, method: str) -> str:
+    """Write the model card's section on how the model was chosen.
+
+    Args:
+        frame: The frame of candidates.
+        method: The paragraph that explains the choice.
+
+    Returns:
+        Markdown with a heading, that paragraph and the table.
+    """
     header, *rows = (f"| {' | '.join(row)} |" for row in rows_of(frame))
     lines = ["", "## How it was chosen", "", method, "", header, "|---" * len(_HEADER) + "|", *rows]
     return "\n".join(lines) + "\n"
 
 
 def endings(answers: Sequence[Sequence[Any]], limit: int) -> str:
-    """`answers` has the original's and the sparse model's to each prompt."""
-    sides = list(zip(*answers, strict=True))
-    ended = [sum(each.has_ended for each in side) for side in sides]
-    lengths = [sum(each.tokens for each in side) / len(side) for side in sides]
+    """Write the paragraph on how many sample answers ended by themselves, and how long they were.
+
+    Args:
+        answers: For each prompt, the original model's answer and the sparse model's answer.
+        limit: The number of tokens at which an answer was cut off.
+
+    Returns:
+        The paragraph, as plain text.
+    """
+    by_model = list(zip(*answers, strict=True))
+    original_ended, sparse_ended = (sum(a.has_ended for a in model) for model in by_model)
+    original_mean, sparse_mean = (sum(a.tokens for a in model) / len(model) for model in by_model)
     return (
-        f"Of {len(answers)} answers, {ended[1]} of the sparse model's and {ended[0]} of the "
-        f"original's ended by themselves within {limit} tokens. Their mean lengths are "
-        f"{lengths[1]:.0f} and {lengths[0]:.0f} tokens."
+        f"Of {len(answers)} answers, {sparse_ended} of the sparse model's and {original_ended} of "
+        f"the original's ended by themselves within {limit} tokens. Their mean lengths are "
+        f"{sparse_mean:.0f} and {original_mean:.0f} tokens."
     )
 
 
 def plot(frame: pd.DataFrame, max_kl: float, *, ax: "Axes") -> None:
-    series.prepared(ax).axhline(
-        max_kl, color=series.GREY, linewidth=1, linestyle="--", label="budget"
-    )
-    # Each point is named in the legend, where no two names can overprint.
+    """Plot each candidate's KL against its speed, with the budget as a line."""
+    ax = series.prepare_axes(ax)
+    ax.axhline(max_kl, color=series.GREY, linewidth=1, linestyle="--", label="budget")
     styles = dict(zip(frame["weights"].unique(), series.styles(), strict=False))
     for row in frame.to_dict("records"):
-        style = styles[row["weights"]] | {"linestyle": "none"}
-        style |= {} if row["target"] else {"markerfacecolor": "white"}
-        label = row["weights"] + f" at {row['sparsity']:.2f}" * bool(row["target"])
+        # Each point is named in the legend, since labels beside the points could overlap.
+        label, style = row["weights"], styles[row["weights"]] | {"linestyle": "none"}
+        if row["target"]:
+            label += f" at {row['sparsity']:.2f}"
+        else:
+            style["markerfacecolor"] = "white"
         ax.errorbar(row["tokens_per_second"], row["kl"], row["kl_stderr"], label=label, **style)
     chosen = frame[frame["chosen"]]
     ring: dict[str, Any] = {"s": 220, "facecolors": "none", "edgecolors": series.BLACK}
     ax.scatter(chosen["tokens_per_second"], chosen["kl"], label="chosen", **ring)
     ax.margins(0.15)
-    ax.set(xlabel="tokens a second", ylabel="KL to the original", xlim=(0, None))
-    ax.legend(
-        loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small", labelspacing=1
-    )
-    series.title(ax, "Loss against speed")
+    ax.set(xlabel="tokens per second", ylabel="KL to the original", xlim=(0, None))
+    ax.legend(labelspacing=1, **series.LEGEND_BESIDE)
+    series.set_title(ax, "Loss against speed")

@@ -1,4 +1,8 @@
-"""Runs in words and small tables, the same in the terminal, a notebook and the report."""
+"""Describes runs in words and small tables, for the terminal, a notebook and the report alike.
+
+Layers are arranged by block and by kind. In "model.layers.3.mlp.down_proj", the block is
+"model.layers.3" and the kind is "mlp.down_proj".
+"""
 
 import re
 from collections.abc import Iterable
@@ -7,53 +11,65 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from sparsecal._run.evaluation import Evaluation, formatted, stored_evaluations
-from sparsecal._run.layers import STRAY_ZEROS, in_words
+from sparsecal._run.evaluation import FIGURES, Evaluation, stored_evaluations
+from sparsecal._run.layers import STRAY_ZEROS, format_target
+from sparsecal._run.record import Settings
 from sparsecal._run.run import Run, model_wide_sparsity
 from sparsecal._run.same_weights import same_weights
 from sparsecal._run.summary import to_frame
 from sparsecal._utils import name_some, printable
 
-MOST_KINDS = 24  # more rows than this are no pattern that a reader could use
+# If the names give more kinds than this, they have no pattern that would help a reader.
+MAX_KINDS = 24
 
-_EXPERT = re.compile(r"(?<=experts\.)\d+(?=\.|$)|(?<=expert_)\d+")
-_INDEX = re.compile(r"(?<!\d)\d+(?=\.)|(?<![^.])\d+$")  # layers.3.fc, block3.fc, net.3; not fc3
-
-
-class Place(NamedTuple):
-    block: str  # "model.layers.3", or "" outside every block
-    kind: str  # "mlp.down_proj"; the experts of one block share "mlp.experts.*.down_proj"
+_EXPERT_INDEX = re.compile(r"(?<=experts\.)\d+(?=\.|$)|(?<=expert_)\d+")
+# This matches the 3 in layers.3.fc, block3.fc and net.3, but not the 3 in fc3.
+_BLOCK_INDEX = re.compile(r"(?<!\d)\d+(?=\.)|(?<![^.])\d+$")
 
 
-def _split(name: str, depth: int) -> Place:
-    """Cut after the name's `depth`-th index, or after its last."""
-    indices = list(_INDEX.finditer(name))[:depth]
+class GridCell(NamedTuple):
+    """A layer's position in the grid of blocks and kinds.
+
+    Attributes:
+        block: The block's name. It is empty for a layer outside every block.
+        kind: The layer's name within its block. All experts have the same kind, such as
+            "mlp.experts.*.down_proj".
+    """
+
+    block: str
+    kind: str
+
+
+def _split_name(name: str, depth: int) -> GridCell:
+    """Split a name after its `depth`-th index, or after its last index if it has fewer."""
+    indices = list(_BLOCK_INDEX.finditer(name))[:depth]
     if not indices:
-        return Place("", name)
+        return GridCell("", name)
     start, end = indices[-1].span()
-    return Place(name[:end], name[end + 1 :] or f"{name[:start]}*")
+    return GridCell(name[:end], name[end + 1 :] or f"{name[:start]}*")
 
 
-def places(names: Iterable[str]) -> dict[str, Place] | None:
-    """Each layer's cell in the smallest grid that the names suggest. None if they suggest none."""
-    pooled = {name: _EXPERT.sub("*", name) for name in names}
+def grid_cells(names: Iterable[str]) -> dict[str, GridCell] | None:
+    """Place each layer in the smallest grid that the names suggest. None if they suggest none."""
+    pooled = {name: _EXPERT_INDEX.sub("*", name) for name in names}
 
-    def rows_and_columns(grid: dict[str, Place]) -> int:
+    def rows_plus_columns(grid: dict[str, GridCell]) -> int:
         return sum(len(set(axis)) for axis in zip(*grid.values(), strict=True))
 
-    # Which index counts the blocks: T5's first (block.3.layer.0), Swin's second (2.blocks.3).
-    grids = ({name: _split(each, depth) for name, each in pooled.items()} for depth in (1, 2, 3))
-    readable = [grid for grid in grids if len({p.kind for p in grid.values()}) <= MOST_KINDS]
-    return min(readable, key=rows_and_columns, default=None)
+    # Models differ in which index counts the blocks. In T5 it is the first (block.3.layer.0), and
+    # in Swin the second (2.blocks.3).
+    grids = ({name: _split_name(pooled[name], depth) for name in pooled} for depth in (1, 2, 3))
+    readable = [grid for grid in grids if len({kind for _, kind in grid.values()}) <= MAX_KINDS]
+    return min(readable, key=rows_plus_columns, default=None)
 
 
 def shortened(text: str, width: int) -> str:
-    """Printable, and cut at the front: names differ at the end."""
+    """Make a name printable and fit it in a width. Its start is cut, as names differ at the end."""
     text = printable(text)
     return text if len(text) <= width else "..." + text[3 - width :]
 
 
-# The columns of `Result.to_frame` that a table of layers shows, and their formats.
+# A table of layers shows these columns of `Result.to_frame`, with these format specs.
 LAYER_COLUMNS = {
     "threshold": ".4g",
     "max": ".4g",
@@ -67,34 +83,50 @@ LAYER_COLUMNS = {
 
 
 def cell(value: float | None, spec: str) -> str:
+    """Format a number with a format spec. None and NaN become a dash."""
     return "-" if pd.isna(value) else format(value, spec)
 
 
-def both_sparsities(masked: float | None, overall: float | None, spec: str = ".3f") -> str:
-    """One figure, or both if some layers stay dense."""
-    if overall is None or cell(masked, spec) == cell(overall, spec):
-        return cell(masked, spec)
-    return f"{cell(masked, spec)} of the masked layers' inputs and {overall:{spec}} of all"
+def _format_sparsities(masked: float | None, overall: float | None) -> str:
+    """Format the masked layers' sparsity, and also the overall one if it differs."""
+    if overall is None or cell(masked, ".3f") == cell(overall, ".3f"):
+        return cell(masked, ".3f")
+    return f"{cell(masked, '.3f')} of the masked layers' inputs and {overall:.3f} of all"
 
 
-def _sparsity(run: Run) -> str:
-    if run.achieved_sparsity is None and run.settings.sparsity is None:
+def _describe_sparsity(run: Run) -> str:
+    target = run.settings.sparsity
+    if run.achieved_sparsity is None and target is None:
         return "unknown: these thresholds came without their counts"
-    target = "" if run.settings.sparsity is None else f"target {in_words(run.settings.sparsity)}, "
-    achieved = both_sparsities(run.achieved_sparsity, run.overall_sparsity)
-    return f"{target}achieved {achieved} on the calibration data"
+    prefix = "" if target is None else f"target {format_target(target)}, "
+    achieved = _format_sparsities(run.achieved_sparsity, run.overall_sparsity)
+    return f"{prefix}achieved {achieved} on the calibration data"
 
 
-def _quality(scores: Evaluation) -> str:
-    """Return the main scores in a line that fits a terminal, so with short labels."""
+def _describe_quality(scores: Evaluation) -> str:
+    """Return the main scores in one line. The labels are short so that it fits a terminal."""
     labels = {"perplexity": "perplexity", "dense_perplexity": "dense", "kl": "KL"}
     labels |= {"top1_agreement": "top-1 agreement", "output_error": "error", "cosine": "cosine"}
-    parts = (
-        f"{label} {text}"
-        for name, label in labels.items()
-        for text in formatted(scores, [name]).values()
-    )
+    values = {name: value for name in labels if (value := getattr(scores, name)) is not None}
+    parts = (f"{labels[name]} {value:{FIGURES[name][1]}}" for name, value in values.items())
     return ", ".join(parts) or "not finite"
+
+
+def _describe_amount(settings: Settings) -> str:
+    """Say how much data a run has seen: in tokens if that is known, and otherwise in steps."""
+    recipe = settings.recipe
+    # A merged run keeps the recipe that its parts have in common, though it has seen them all. So
+    # the recipe gives the amount only if it agrees with the number of steps.
+    if settings.steps * (recipe.batch_size or 0) != recipe.samples:
+        amount = "1 step" if settings.steps == 1 else f"{settings.steps:,} steps"
+    elif recipe.real_tokens:
+        amount = f"{recipe.real_tokens:,} tokens in {recipe.samples} windows"
+    else:
+        amount = f"{recipe.samples} x {recipe.seq_len} tokens"
+    # Old steps are dropped an eighth of `recent` at a time, so the first may go before `recent`.
+    if settings.recent and settings.steps > settings.recent * 7 // 8:
+        amount += f", of which about the last {settings.recent:,} count"
+    return amount
 
 
 def has_zeros(run: Run) -> bool:
@@ -103,58 +135,68 @@ def has_zeros(run: Run) -> bool:
 
 
 def facts(run: Run) -> dict[str, str]:
-    """The headline, as {label: one line}. What is not known is left out."""
-    settings = run.settings
-    recipe, has_counts = settings.recipe, run.settings.sparsity is not None
-    size = f"{settings.steps:,} step{'s' * (settings.steps != 1)}"
-    # A merged run keeps the recipe that its parts share, though it has seen all of them.
-    if settings.steps * (recipe.batch_size or 0) == recipe.samples:
-        size = f"{recipe.samples} x {recipe.seq_len} tokens"
-        if recipe.real_tokens:
-            size = f"{recipe.real_tokens:,} tokens in {recipe.samples} windows"
-    if settings.recent and settings.steps > settings.recent * 7 // 8:
-        size += f", of which about the last {settings.recent:,} count"
-    share = None if run.coverage is None else f"{run.coverage:.1%} of the linear weights"
-    parts: dict[str, list[object]] = {  # only the strings among them are shown
-        "model": [run.settings.model, recipe.revision and f"at {recipe.revision}", settings.dtype],
-        "data": [settings.data, has_counts and size, not settings.finished and "unfinished"],
-        "method": [
-            has_counts and settings.method,
-            settings.simulate and f"inputs rounded to {settings.simulate}",
-        ],
-        "sparsity": [_sparsity(run)],
-        "zeros": [has_zeros(run) and f"{run.zero_fraction:.1%} of the inputs are exactly zero"],
-        "coverage": [f"{len(run.thresholds)} of {len(run.records)} layers", share],
+    """Describe a run in a few lines, for the top of its summary.
+
+    Args:
+        run: A run, or the description of an exported model.
+
+    Returns:
+        {label: one printable line}, in the order of display. What is not known is left out.
+    """
+    settings, revision = run.settings, run.settings.recipe.revision
+    has_counts = settings.sparsity is not None
+    # Each line is a list of phrases, of which the empty ones are left out.
+    lines: dict[str, list[str | None]] = {
+        "model": [settings.model, f"at {revision}" if revision else "", settings.dtype],
+        "data": [settings.data, _describe_amount(settings) if has_counts else ""],
+        "method": [settings.method if has_counts else ""],
+        "sparsity": [_describe_sparsity(run)],
     }
+    if not settings.finished:
+        lines["data"].append("unfinished")
+    if settings.simulate:
+        lines["method"].append(f"inputs rounded to {settings.simulate}")
+    if has_zeros(run):
+        lines["zeros"] = [f"{run.zero_fraction:.1%} of the inputs are exactly zero"]
+    coverage = "" if run.coverage is None else f"{run.coverage:.1%} of the linear weights"
+    lines["coverage"] = [f"{len(run.thresholds)} of {len(run.records)} layers", coverage]
     if export := run.export:
-        parts["weights"] = [export["weights"] or "not rounded", f"{export['bytes'] / 1e6:,.0f} MB"]
-        parts["dense prefix"] = [str(export["dense_prefix"]), export["clip"] and "inputs clipped"]
-        parts["decodes"] = [export["decodes"]]
+        lines["weights"] = [
+            export["weights"] or "not quantized",
+            f"{export['bytes'] / 1e6:,.0f} MB",
+        ]
+        clipped = "inputs clipped" if export["clip"] else ""
+        lines["dense prefix"] = [str(export["dense_prefix"]), clipped]
+        lines["decodes"] = [export["decodes"]]
     evaluations = stored_evaluations(run)
     for scores in evaluations:
-        which = f" ({scores.data})" if len(evaluations) > 1 else ""
-        parts[f"quality{which}"] = [_quality(scores)]
-        parts[f"scored on{which}"] = [
+        suffix = f" ({scores.data})" if len(evaluations) > 1 else ""
+        is_cast = scores.simulate != settings.simulate
+        lines[f"quality{suffix}"] = [_describe_quality(scores)]
+        lines[f"scored on{suffix}"] = [
             scores.data,
-            f"{scores.tokens:,} tokens" if scores.tokens else None,
-            f"at sparsity {both_sparsities(scores.sparsity, scores.overall_sparsity)}",
-            scores.weights and f"with {scores.weights} weights",
-            scores.simulate != settings.simulate and f"inputs rounded to {scores.simulate}",
+            f"{scores.tokens:,} tokens" if scores.tokens else "",
+            f"at sparsity {_format_sparsities(scores.sparsity, scores.overall_sparsity)}",
+            f"with {scores.weights} weights" if scores.weights else "",
+            f"inputs rounded to {scores.simulate}" if is_cast else "",
         ]
-    lines = {
-        label: ", ".join(p for p in line if isinstance(p, str) and p)
-        for label, line in parts.items()
-    }
-    return {printable(label): printable(line) for label, line in lines.items() if line}
+    joined = {label: ", ".join(filter(None, phrases)) for label, phrases in lines.items()}
+    return {printable(label): printable(line) for label, line in joined.items() if line}
 
 
 def layer_frame(run: Run) -> pd.DataFrame:
-    """`to_frame`, with each layer's block and kind, and its max over its threshold.
+    """Extend a run's frame of layers with the columns that tables and plots need.
 
-    Names that follow no pattern have no block, and their role for a kind.
+    Args:
+        run: The run.
+
+    Returns:
+        The frame of `Result.to_frame`, with the further columns `block`, `kind`, `dense` (whether
+        the layer stays dense by default) and `outliers` (its max divided by its threshold). If the
+        names follow no pattern, there is no `block`, and a layer's `kind` is its role.
     """
     frame = to_frame(run)
-    if grid := places(frame.index):
+    if grid := grid_cells(frame.index):
         frame[["block", "kind"]] = list(grid.values())
     else:
         frame["kind"] = frame["role"]
@@ -164,102 +206,127 @@ def layer_frame(run: Run) -> pd.DataFrame:
 
 
 def kind_label(kind: str, layers: pd.DataFrame) -> str:
-    """Marks the head and routers, which are measured but not masked."""
+    """Return the label of one kind of layer. It marks a kind that is measured but not masked."""
     return shortened(kind, 22) + " (dense)" if layers["dense"].all() else shortened(kind, 30)
 
 
-def _span(values: pd.Series, spec: str) -> str:
+def _format_range(values: pd.Series, spec: str) -> str:
     low, high = cell(values.min(), spec), cell(values.max(), spec)
     return low if low == high else f"{low} to {high}"
 
 
 def kind_table(frame: pd.DataFrame) -> list[list[str]]:
-    """A header, and one row for each kind of layer in a `layer_frame`."""
+    """Summarize the layers by kind.
+
+    Args:
+        frame: What `layer_frame` returned.
+
+    Returns:
+        A header, and a row of texts for each kind. A run without histograms has no column of zeros.
+    """
     rows = [["kind", "layers", "threshold", "sparsity", "max", "zeros"]]
     for kind, layers in frame.groupby("kind", sort=False):
         observed = layers["threshold"].count()
-        rows.append(
-            [
-                kind_label(str(kind), layers),
-                str(observed) if observed == len(layers) else f"{observed}/{len(layers)}",
-                _span(layers["threshold"], ".3g"),
-                _span(layers["sparsity"], ".2f"),
-                cell(layers["max"].max(), ".4g"),
-                _span(layers["zeros"], ".2f"),
-            ]
-        )
+        row = [
+            kind_label(str(kind), layers),
+            str(observed) if observed == len(layers) else f"{observed}/{len(layers)}",
+            _format_range(layers["threshold"], ".3g"),
+            _format_range(layers["sparsity"], ".2f"),
+            cell(layers["max"].max(), ".4g"),
+            _format_range(layers["zeros"], ".2f"),
+        ]
+        rows.append(row)
     return rows if frame["zeros"].notna().any() else [row[:-1] for row in rows]
 
 
-# The columns of `Comparison.layers`, and their formats.
-_COLUMNS = {
-    "threshold_a": ".4g",
-    "threshold_b": ".4g",
-    "ratio": ".3g",
-    "sparsity_a": ".3f",
-    "sparsity_b": ".3f",
-    "sparsity_a_on_b": ".3f",  # what A's threshold gives on B's histogram
-    "sparsity_b_on_a": ".3f",
+# These are the columns of `Comparison.layers`, each with its heading and its format spec.
+# `sparsity_a_on_b` is the sparsity that A's threshold gives on B's histogram.
+_COMPARISON_COLUMNS = {
+    "threshold_a": ("threshold A", ".4g"),
+    "threshold_b": ("threshold B", ".4g"),
+    "ratio": ("B / A", ".3g"),
+    "sparsity_a": ("sparsity A", ".3f"),
+    "sparsity_b": ("sparsity B", ".3f"),
+    "sparsity_a_on_b": ("A on B", ".3f"),
+    "sparsity_b_on_a": ("B on A", ".3f"),
 }
 
 
 class Comparison(NamedTuple):
-    facts: dict[str, tuple[str, str]]  # settings and scores: {label: (in A, in B)}
-    layers: pd.DataFrame  # those with a threshold in both, with the ratio farthest from 1 first
+    """Two runs, A and B, side by side.
+
+    Attributes:
+        facts: Their settings and scores, as {label: (line for A, line for B)}.
+        layers: A row for each layer that has a threshold in both. The layer whose ratio of
+            thresholds is farthest from 1 comes first.
+        notes: Sentences on anything else that a reader of the comparison should know.
+        crossed: The whole model's `sparsity_a_on_b` and `sparsity_b_on_a`, which are the
+            sparsities that each run's thresholds give on the other run's histograms.
+    """
+
+    facts: dict[str, tuple[str, str]]
+    layers: pd.DataFrame
     notes: list[str]
-    crossed: dict[str, float | None]  # the model's `sparsity_a_on_b` and `sparsity_b_on_a`
+    crossed: dict[str, float | None]
 
     def layer_table(self, most: int) -> list[list[str]]:
-        """A header, and the layers that differ most. Empty if none differs."""
+        """Return a header and the rows of up to `most` layers that differ, or [] if none does."""
+        headings, specs = zip(*_COMPARISON_COLUMNS.values(), strict=True)
         layers = self.layers[self.layers["ratio"] != 1].head(most)
-        header = ["layer", "threshold A", "threshold B", "B / A", "sparsity A", "sparsity B"]
-        header += ["A on B", "B on A"]
-        rows = [
-            [printable(str(name)), *(cell(row[column], spec) for column, spec in _COLUMNS.items())]
-            for name, row in layers.iterrows()
-        ]
-        return rows and [header, *rows]
+        rows = [[printable(str(name)), *map(cell, row, specs)] for name, row in layers.iterrows()]
+        return [["layer", *headings], *rows] if rows else []
 
 
 def compare(first: Run, second: Run) -> Comparison:
-    ours, theirs = facts(first), facts(second)
-    pairs = {label: (ours.get(label, "-"), theirs.get(label, "-")) for label in ours | theirs}
-    frames = (to_frame(run)[["threshold", "sparsity"]] for run in (first, second))
-    layers = next(frames).join(next(frames), lsuffix="_a", rsuffix="_b")
+    """Compare the settings, scores and thresholds of two runs.
+
+    Args:
+        first: The run A.
+        second: The run B. It may have other layers than A.
+
+    Returns:
+        The comparison.
+    """
+    facts_a, facts_b = facts(first), facts(second)
+    pairs = {key: (facts_a.get(key, "-"), facts_b.get(key, "-")) for key in facts_a | facts_b}
+    frame_a, frame_b = (to_frame(run)[["threshold", "sparsity"]] for run in (first, second))
+    layers = frame_a.join(frame_b, lsuffix="_a", rsuffix="_b")
     layers = layers.dropna(subset=["threshold_a", "threshold_b"])
     a, b = layers["threshold_a"], layers["threshold_b"]
     layers["ratio"] = (b / a).mask(a == b, 1)
     crossed = {}
-    for column, source, target in (("a_on_b", first, second), ("b_on_a", second, first)):
-        by_layer, crossed[f"sparsity_{column}"] = _applied(source, target)
-        layers[f"sparsity_{column}"] = pd.Series(by_layer, dtype=float)
+    for column, runs in ("sparsity_a_on_b", (first, second)), ("sparsity_b_on_a", (second, first)):
+        by_layer, crossed[column] = _transferred_sparsity(*runs)
+        layers[column] = pd.Series(by_layer, dtype=float)
     if any(sparsity is not None for sparsity in crossed.values()):
         on_b, on_a = (cell(sparsity, ".3f") for sparsity in crossed.values())
         pairs["on the other's data"] = f"sparsity {on_b} on B's", f"sparsity {on_a} on A's"
-    with np.errstate(divide="ignore"):  # a threshold of 0 is infinitely far from any other
+    # A threshold of 0 counts as infinitely far from any other, so log(0) is no error here.
+    with np.errstate(divide="ignore"):
         order = np.argsort(-np.abs(np.log(layers["ratio"].to_numpy())), kind="stable")
-    return Comparison(pairs, layers.iloc[order][list(_COLUMNS)], _notes(first, second), crossed)
+    layers = layers.iloc[order][list(_COMPARISON_COLUMNS)]
+    return Comparison(pairs, layers, _comparison_notes(first, second), crossed)
 
 
-def _applied(source: Run, target: Run) -> tuple[dict[str, float], float | None]:
-    """Return the sparsity of one run's thresholds on another's histograms: by layer, and in all."""
+def _transferred_sparsity(source: Run, target: Run) -> tuple[dict[str, float], float | None]:
+    """Apply one run's thresholds to another's histograms. Return the sparsities and their mean."""
     thresholds = source.thresholds
-    records = [r for r in target.records if r.seen.count and r.layer.name in thresholds]
-    by_layer = {r.layer.name: r.seen.sparsity_at(thresholds[r.layer.name]) for r in records}
+    records = [r for r in target.records if r.seen.count and r.name in thresholds]
+    by_layer = {record.name: record.seen.sparsity_at(thresholds[record.name]) for record in records}
     means = model_wide_sparsity(records, thresholds, source.settings)
     return by_layer, means.masked if means else None
 
 
-def _notes(first: Run, second: Run) -> list[str]:
+def _comparison_notes(first: Run, second: Run) -> list[str]:
     notes = []
     if first.thresholds == second.thresholds:
         notes.append("Every threshold is the same in both.")
-    for label, own, other in (("A", first, second), ("B", second, first)):
-        if alone := [printable(name) for name in own.thresholds if name not in other.thresholds]:
-            notes.append(f"Only {label} has a threshold for {name_some(alone)}.")
+    for label, run, other in (("A", first, second), ("B", second, first)):
+        if unshared := [printable(name) for name in run.thresholds if name not in other.thresholds]:
+            notes.append(f"Only {label} has a threshold for {name_some(unshared)}.")
     if same_weights(first.settings.fingerprint, second.settings.fingerprint) is False:
         notes.append("The two were calibrated on different weights.")
-    ours, theirs = ({(e.data, e.tokens) for e in stored_evaluations(r)} for r in (first, second))
-    if ours and theirs and ours.isdisjoint(theirs):
+    data_a, data_b = ({(e.data, e.tokens) for e in stored_evaluations(r)} for r in (first, second))
+    if data_a and data_b and data_a.isdisjoint(data_b):
         notes.append("The two were scored on different text, so their scores cannot be compared.")
     return notes

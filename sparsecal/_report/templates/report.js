@@ -1,3 +1,4 @@
+// Sorts the table of layers when a heading is pressed, and filters its rows by name.
 const body = document.querySelector("#layers tbody");
 const headings = [...document.querySelectorAll("#layers th")];
 const rows = [...body.rows];
@@ -5,15 +6,17 @@ const collator = new Intl.Collator("en", { numeric: true });
 
 function sortBy(heading) {
   const sign = heading.ariaSort === "ascending" ? -1 : 1;
-  for (const each of headings) each.ariaSort = null;
+  for (const other of headings) other.ariaSort = null;
   heading.ariaSort = sign > 0 ? "ascending" : "descending";
   const order = (first, second) => {
     const [a, b] = [first.cells[heading.cellIndex], second.cells[heading.cellIndex]];
     if (!("value" in a.dataset)) return sign * collator.compare(a.textContent, b.textContent);
     const [x, y] = [Number(a.dataset.value), Number(b.dataset.value)];
-    return isNaN(x) || isNaN(y) ? isNaN(x) - isNaN(y) : sign * (x - y); // blanks go last
+    // A cell without a number goes last, in either direction.
+    return isNaN(x) || isNaN(y) ? Number(isNaN(x)) - Number(isNaN(y)) : sign * (x - y);
   };
-  body.replaceChildren(); // at once: moving rows one by one takes quadratic time
+  // All rows are removed at once, because moving them one by one takes quadratic time.
+  body.replaceChildren();
   for (const row of [...rows].sort(order)) body.append(row);
 }
 
