@@ -1,4 +1,4 @@
-"""A tiny chat tokenizer, and files of records for it."""
+"""Provides a tiny chat tokenizer, and helpers that write records and draw windows from them."""
 
 import json
 
@@ -19,6 +19,13 @@ TEMPLATE = (
 
 
 def chat_tokenizer(template=TEMPLATE, adds_bos=False, bos="<bos>"):
+    """Train a byte-level tokenizer of up to 300 tokens.
+
+    Args:
+        template: Its chat template, or None for a base model's tokenizer.
+        adds_bos: Whether the tokenizer itself puts a BOS before every text.
+        bos: The special token that it declares as its BOS.
+    """
     core = Tokenizer(models.BPE())
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
@@ -35,7 +42,7 @@ def chat_tokenizer(template=TEMPLATE, adds_bos=False, bos="<bos>"):
 
 
 def chat_checkpoint(folder, **changes):
-    """A tiny Llama with that tokenizer, as a folder."""
+    """Save a tiny Llama and the chat tokenizer, and return the folder. `changes` set its config."""
     tokenizer = chat_tokenizer()
     tokenizer.eos_token = "<end>"
     tokenizer.save_pretrained(folder)
@@ -44,20 +51,23 @@ def chat_checkpoint(folder, **changes):
     return folder
 
 
-def turn(role, content, **more):
-    return {"role": role, "content": content, **more}
+def turn(role, content, **fields):
+    """Return one message of a chat."""
+    return {"role": role, "content": content, **fields}
 
 
 def write_jsonl(path, records):
+    """Write one record per line, and return the path."""
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
 
 
 def draw(tokenizer, path, length=512, count=1000, sampling="first", **options):
+    """Draw windows from a file or folder, by default all in order. `options` go to `Source`."""
     source = Source((path,), **options)
     return draw_windows(source, tokenizer, count=count, length=length, sampling=sampling)
 
 
 def rows(ids):
-    """Without padding or ignored labels."""
+    """Convert ids or labels [windows, tokens] to lists, without padding or ignored labels."""
     return [row[row >= 0].tolist() for row in ids]

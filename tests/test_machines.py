@@ -1,4 +1,4 @@
-"""Homes, containers, and devices that have no float64."""
+"""Tests what differs between machines: home folders, containers, and devices without float64."""
 
 import subprocess
 import sys
@@ -38,13 +38,15 @@ def test_a_tilde_is_the_home_folder(checkpoint, cli, tmp_path, monkeypatch):
 
 @pytest.fixture
 def container(tmp_path, monkeypatch):
-    def make(own_groups, files):
-        for name, text in (files | {"own": own_groups}).items():
+    """Provide a function that fakes /proc/self/cgroup and the files under /sys/fs/cgroup."""
+
+    def make(process_cgroups, files):
+        for name, text in (files | {"cgroup": process_cgroups}).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
 
-    monkeypatch.setattr(_machine, "_GROUPS", tmp_path)
-    monkeypatch.setattr(_machine, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(_machine, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(_machine, "_PROCESS_CGROUPS", tmp_path / "cgroup")
     return make
 
 
@@ -57,7 +59,8 @@ VERSION_2 = {
     "pod/job/cpu.max": "max 100000",
     "pod/cpu.max": "150000 100000",
 }
-VERSION_1 = {  # Docker mounts the container's own group at the top
+# Docker mounts the container's own cgroup at the root.
+VERSION_1 = {
     "memory/memory.limit_in_bytes": 9000,
     "memory/memory.usage_in_bytes": 7000,
     "memory/memory.stat": "inactive_file 1\ntotal_inactive_file 500",
@@ -68,16 +71,16 @@ VERSION_1 = {  # Docker mounts the container's own group at the top
 
 @pytest.mark.skipif(not psutil.LINUX, reason="cgroups are Linux's")
 @pytest.mark.parametrize(
-    ("own", "files"),
+    ("process_cgroups", "files"),
     [("0::/pod/job", VERSION_2), ("3:memory:/docker/a\n2:cpu,cpuacct:/docker/a", VERSION_1)],
 )
-def test_the_limits_of_a_container_are_found(own, files, container, monkeypatch):
+def test_the_limits_of_a_container_are_found(process_cgroups, files, container, monkeypatch):
     from sparsecal._hf.checkpoints.placement import Placement
 
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 64)
     monkeypatch.setattr(psutil.Process, "cpu_affinity", lambda _: range(64))
     assert _machine.free_memory() > 1e8 and _machine.cpu_quota.__wrapped__() is None
-    container(own, files)
+    container(process_cgroups, files)
     assert (_machine.free_memory(), _machine.cpu_quota.__wrapped__()) == (2500, 2)
     assert Placement().fits(400, torch.float32) and not Placement().fits(500, torch.float32)
     assert Placement(device="auto").offloading()["max_memory"]["cpu"] == 2500
@@ -88,26 +91,31 @@ def is_cpu(value):
 
 
 class WithoutFloat64(torch.overrides.TorchFunctionMode):
-    """Stands in for Apple's MPS: the weights, and all that follows from them, are on `cpu:0`."""
+    """Imitates Apple's MPS, which has no float64.
+
+    The weights, and all tensors that are computed from them, claim to be on the device `cpu:0`.
+    The mode fails an assertion if any such tensor is float64.
+    """
 
     DEVICE = torch.device("cpu", 0)
 
     def __init__(self, model):
         super().__init__()
-        self.there = WeakIdKeyDictionary(dict.fromkeys(model.parameters()))
+        self.on_device = WeakIdKeyDictionary(dict.fromkeys(model.parameters()))
 
     def __torch_function__(self, function, _, args=(), kwargs=None):
-        if function == torch.Tensor.device.__get__ and args[0] in self.there:
+        if function == torch.Tensor.device.__get__ and args[0] in self.on_device:
             return self.DEVICE
-        result, given = function(*args, **kwargs or {}), tree_leaves((args, kwargs))
-        places = [each for each in given if isinstance(each, torch.device) or is_cpu(each)]
-        if function is torch.Tensor.cpu or (places and self.DEVICE not in places):
-            is_there = torch.is_tensor(result) and result in self.there
-            return result.view_as(result) if is_there else result
-        if places or any(torch.is_tensor(each) and each in self.there for each in given):
+        result, arguments = function(*args, **kwargs or {}), tree_leaves((args, kwargs))
+        devices = [arg for arg in arguments if isinstance(arg, torch.device) or is_cpu(arg)]
+        if function is torch.Tensor.cpu or (devices and self.DEVICE not in devices):
+            # A move to the CPU returns the same tensor here, but on a real device it is a new one.
+            is_on_device = torch.is_tensor(result) and result in self.on_device
+            return result.view_as(result) if is_on_device else result
+        if devices or any(torch.is_tensor(arg) and arg in self.on_device for arg in arguments):
             for tensor in filter(torch.is_tensor, tree_leaves(result)):
                 assert tensor.dtype != torch.float64, function
-                self.there[tensor] = None
+                self.on_device[tensor] = None
         return result
 
 
@@ -129,6 +137,8 @@ def test_a_calibrator_imports_few_files_and_none_that_apply_masks_or_decode():
     program = "import sys; from sparsecal import Calibrator; modules = list(sys.modules.values());"
     program += "print(*(module.__name__ for module in modules))"
     names = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    own = {name for name in names if name.startswith("sparsecal")}
-    assert len(own) <= 55
-    assert not own & {f"sparsecal.{part}" for part in ("_masking", "_tuning", "_engine", "_hf")}
+    imported = {name for name in names if name.startswith("sparsecal")}
+    assert len(imported) <= 55
+    assert not imported & {
+        f"sparsecal.{part}" for part in ("_masking", "_tuning", "_engine", "_hf")
+    }

@@ -1,4 +1,4 @@
-"""A chat's window is what the model sees of it, and its labels are the replies."""
+"""Tests that a chat's window is what the model would see, and that its labels are the replies."""
 
 import json
 import math
@@ -13,17 +13,19 @@ import sparsecal
 from sparsecal import InputError, SparsecalWarning
 from sparsecal._data import CALIBRATION_TEXT, encode_prompt
 
-# The first reply also stands in the question, and is the name of a role.
+# The first reply is hard to locate, since it also occurs in the question and is a role's name.
 TALK = [turn("user", "Say user."), turn("assistant", "user"), turn("user", "When?")]
 TALK.append(turn("assistant", "At noon."))
 REPLIES = "user<end>At noon.<end>"
 
 
 def each_turn(body):
+    """Return a chat template that renders `body` for each message `m`."""
     return "{% for m in messages %}" + body + "{% endfor %}"
 
 
 def chats(count):
+    """Return distinct chats of one question and one reply, with varying lengths."""
     return [
         [turn("user", f"Tide {n}?"), turn("assistant", "At noon. " * (n % 5 + 1))]
         for n in range(count)
@@ -31,7 +33,8 @@ def chats(count):
 
 
 def chat_file(folder, conversations):
-    return write_jsonl(folder / "chats.jsonl", [{"messages": each} for each in conversations])
+    """Write chats in the `messages` layout, and return the file's path."""
+    return write_jsonl(folder / "chats.jsonl", [{"messages": chat} for chat in conversations])
 
 
 @pytest.mark.parametrize("sampling", ["first", "even", "random"])
@@ -51,10 +54,11 @@ def test_short_chats_fill_the_default_amount_of_text(tmp_path):
 
 def test_a_chat_log_is_never_held_whole(tmp_path):
     tokenizer, path = chat_tokenizer(), chat_file(tmp_path, [[turn("user", "a" * 2000)]] * 5000)
-    draw(tokenizer, path, count=1)  # compiles the template
+    # The first call compiles the template, which must not count towards the memory.
+    draw(tokenizer, path, count=1)
     tracemalloc.start()
     try:
-        with pytest.warns(SparsecalWarning, match="same opening"):
+        with pytest.warns(SparsecalWarning, match="same shared prefix"):
             draw(tokenizer, path, count=4, sampling="even")
         assert tracemalloc.get_traced_memory()[1] < 2_000_000
     finally:
@@ -66,11 +70,11 @@ def test_a_chat_log_is_never_held_whole(tmp_path):
 def test_a_window_opens_with_one_bos_whoever_adds_it(tmp_path, by_tokenizer, by_template):
     template = TEMPLATE if by_template else TEMPLATE.removeprefix("{{ bos_token }}")
     tokenizer = chat_tokenizer(template, by_tokenizer)
-    found = [encode_prompt(tokenizer, "Hello")]
+    sequences = [encode_prompt(tokenizer, "Hello")]
     for path in (CALIBRATION_TEXT, chat_file(tmp_path, chats(4))):
-        found += rows(draw(tokenizer, path, 32, 4, "random").ids)
+        sequences += rows(draw(tokenizer, path, 32, 4, "random").ids)
     expected = [0] if by_tokenizer or by_template else []
-    assert all([at for at, token in enumerate(row) if token == BOS] == expected for row in found)
+    assert all([i for i, token in enumerate(ids) if token == BOS] == expected for ids in sequences)
 
 
 def test_a_bos_that_opens_every_turn_is_not_put_before_prose():
@@ -121,7 +125,8 @@ def test_labels_are_the_replies(tmp_path, name):
 @pytest.mark.parametrize("is_strict", [False, True])
 def test_a_tool_call_is_a_reply_and_its_result_is_not(tmp_path, is_strict):
     check = "{% if m.role == 'tool' and not loop.previtem.tool_calls %}{{ raise_exception('no') }}"
-    tokenizer = chat_tokenizer(each_turn(check + "{% endif %}") * is_strict + TEMPLATE)
+    guard = each_turn(check + "{% endif %}") if is_strict else ""
+    tokenizer = chat_tokenizer(guard + TEMPLATE)
     call = {"function": {"name": "tides", "arguments": {"port": "Hull"}}}
     chat = [TALK[0], turn("assistant", None, tool_calls=[call]), turn("tool", "12"), TALK[3]]
     windows = draw(tokenizer, chat_file(tmp_path, [chat]), assistant_only=True)
@@ -186,7 +191,7 @@ def test_commands_count_no_padding_and_score_the_replies(cli, tmp_path):
 
 
 @pytest.mark.parametrize("is_inside", [False, True])
-def test_a_tools_result_is_no_reply_wherever_the_template_puts_it(is_inside, tmp_path):
+def test_a_tools_result_is_not_a_reply_wherever_the_template_puts_it(is_inside, tmp_path):
     inside = (
         "{% for m in messages if m.role != 'tool' %}<turn>{{ m.role }} "
         "{% for c in m.tool_calls or [] %}call {{ c.function.name }}"
@@ -206,8 +211,8 @@ def test_a_tools_result_is_no_reply_wherever_the_template_puts_it(is_inside, tmp
 def test_a_rows_template_variables_come_before_those_of_the_flag(tmp_path, cli):
     tokenizer = chat_tokenizer("{{ mood }} {{ messages[0].content }}")
     chat = {"messages": [turn("user", "tide")]}
-    own = [{"mood": "calm"}, '{"mood": "wild"}', {"mood": None}, None]
-    path = write_jsonl(tmp_path / "a.jsonl", [chat | {"Chat template kwargs": x} for x in own])
+    options = [{"mood": "calm"}, '{"mood": "wild"}', {"mood": None}, None]
+    path = write_jsonl(tmp_path / "a.jsonl", [chat | {"Chat template kwargs": x} for x in options])
     windows = draw(tokenizer, path, template_options={"mood": "flat"})
     moods = [tokenizer.decode(ids).split()[0] for ids in rows(windows.ids)]
     assert moods == ["calm", "wild", "flat", "flat"]

@@ -1,4 +1,4 @@
-"""Windows are checked against tokenizing the whole text at once."""
+"""Tests the windows of every file format against tokenizing the whole text at once."""
 
 import csv
 import gzip
@@ -29,10 +29,12 @@ TEMPLATE = "<s>{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor
 
 
 def train(style="bytes", wrap="$A"):
+    """Train a small tokenizer. `wrap` says which special tokens it puts around a text `$A`."""
     core = Tokenizer(models.BPE())
     if style == "bytes":
         core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    else:  # as in Llama 2, every text gains a leading space mark
+    else:
+        # As in Llama 2, every text gains a leading space mark.
         core.normalizer = normalizers.Sequence(
             [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
         )
@@ -52,11 +54,13 @@ def tokenizer():
 
 
 def consecutive(tokenizer, text, length):
+    """Tokenize a text at once, and cut it into windows [windows, length]."""
     ids = tokenizer(text, add_special_tokens=False).input_ids
     return np.array(ids[: len(ids) // length * length]).reshape(-1, length)
 
 
 def write(path, content):
+    """Write text or bytes, compressed if the path ends in .gz, and return the path."""
     path.parent.mkdir(exist_ok=True)
     data = content.encode() if isinstance(content, str) else content
     path.write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)
@@ -64,12 +68,14 @@ def write(path, content):
 
 
 def sample(tokenizer, *paths, count=10**6, length=32, sampling="first", seed=0, **options):
+    """Return the ids of the windows that are drawn from some paths. `options` go to `Source`."""
     source = Source(paths, **options)
     drawing = {"count": count, "length": length, "sampling": sampling, "seed": seed}
     return draw_windows(source, tokenizer, **drawing).ids
 
 
 def table(header=("id", "text"), delimiter=",", records=RECORDS):
+    """Return the records as CSV text. With two columns, the first one numbers the rows."""
     out = io.StringIO()
     rows = [(number, text)[-len(header) :] for number, text in enumerate(records)]
     csv.writer(out, delimiter=delimiter, lineterminator="\n").writerows([header, *rows])
@@ -105,8 +111,12 @@ def test_even_windows_follow_linspace(tokenizer, count):
     assert np.array_equal(windows, rows[picks])
 
 
-class Tokens:
-    """Reads "17 18 19" as [17, 18, 19], so that a window shows where it came from."""
+class NumberTokenizer:
+    """A tokenizer that reads "17 18 19" as [17, 18, 19], so a window shows where it came from.
+
+    Attributes:
+        seen: The number of characters that it has tokenized.
+    """
 
     seen = 0
 
@@ -116,6 +126,7 @@ class Tokens:
 
 
 def numbers(path, total, gap=" "):
+    """Write the numbers below `total` as a text file, and return its path."""
     return write(path / "numbers.txt", gap.join(map(str, range(total))))
 
 
@@ -125,14 +136,16 @@ def test_random_windows_are_whole_apart_and_as_many_as_fit(tmp_path, seed):
     length, count = rng.choice([1, 5, 64, 300]), rng.choice([1, 4, 20, 200])
     total = rng.randint(length, rng.choice([1_000, 30_000]))
     path = numbers(tmp_path, total, gap=rng.choice([" ", "\n", " " * 30]))
-    windows = sample(Tokens(), path, count=count, length=length, sampling="random", seed=seed)
+    windows = sample(
+        NumberTokenizer(), path, count=count, length=length, sampling="random", seed=seed
+    )
     assert windows.shape == (min(count, total // length), length)
     assert (np.diff(windows) == 1).all()
     assert len(np.unique(windows)) == windows.size
 
 
 def test_random_windows_are_seeded_spread_and_cheap(tmp_path):
-    path, counter = numbers(tmp_path, 10**6), Tokens()
+    path, counter = numbers(tmp_path, 10**6), NumberTokenizer()
     first, again, other = (
         sample(counter, path, count=100, sampling="random", seed=seed) for seed in (1, 1, 2)
     )
@@ -369,7 +382,8 @@ def test_local_datasets(tokenizer, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["a.txt", "a.json", "a.jsonl.gz", "a.csv"])
 def test_a_file_is_never_held_whole(tmp_path, name):
-    records = ["1234567 " * 250] * 5000  # 10 MB
+    # These records add up to 10 MB.
+    records = ["1234567 " * 250] * 5000
     content = {
         "a.txt": "".join(records),
         "a.json": json.dumps(records),
@@ -379,7 +393,7 @@ def test_a_file_is_never_held_whole(tmp_path, name):
     path = write(tmp_path / name, content[name])
     tracemalloc.start()
     try:
-        sample(Tokens(), path, count=4, sampling="random")
+        sample(NumberTokenizer(), path, count=4, sampling="random")
         assert tracemalloc.get_traced_memory()[1] < 2_000_000
     finally:
         tracemalloc.stop()

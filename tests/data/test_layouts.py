@@ -1,4 +1,4 @@
-"""Every layout of a chat must give what transformers makes of its plain `messages`."""
+"""Tests that every layout of a chat gives the tokens that transformers gives its `messages`."""
 
 import csv
 import json
@@ -94,12 +94,13 @@ WITH_TOOLS = {
         "output": OUTPUT,
     },
 }  # fmt: skip
-KINDS = {
+# Each case has the records in all layouts, and the messages and tools that they all stand for.
+CASES = {
     "one": (ONE_TURN, [ASKED, SAID], None),
     "two": (TWO_TURNS, [SYSTEM, ASKED, SAID, ASKED, SAID], None),
     "tools": (WITH_TOOLS, USE, TOOLS),
 }
-LAYOUTS = [(kind, name) for kind, (records, *_) in KINDS.items() for name in records]
+LAYOUTS = [(case, name) for case, (records, *_) in CASES.items() for name in records]
 
 
 @pytest.fixture(scope="module")
@@ -109,10 +110,12 @@ def tokenizer():
 
 @pytest.fixture
 def file(tmp_path):
+    """Provide a function that writes its arguments as JSON lines, and returns the path."""
     return lambda *records: write_jsonl(tmp_path / "a.jsonl", records)
 
 
 def templated(tokenizer, messages, tools=None):
+    """Return the ids that transformers itself gives a chat."""
     return tokenizer.apply_chat_template(messages, tools=tools)["input_ids"]
 
 
@@ -121,19 +124,21 @@ def texts(tokenizer, windows):
 
 
 def write_csv(path, record, spell):
+    """Write a table of one record. `spell` converts a list or a dict to the text of its cell."""
     with path.open("w", newline="") as out:
         cells = [spell(v) if isinstance(v, list | dict) else v for v in record.values()]
         csv.writer(out).writerows([record, cells])
 
 
 @pytest.mark.filterwarnings("error::sparsecal.SparsecalWarning")
-@pytest.mark.parametrize(("kind", "name"), LAYOUTS)
-def test_the_same_chat_gives_the_same_window(tokenizer, tmp_path, kind, name):
-    records, messages, tools = KINDS[kind]
+@pytest.mark.parametrize(("case", "name"), LAYOUTS)
+def test_the_same_chat_gives_the_same_window(tokenizer, tmp_path, case, name):
+    records, messages, tools = CASES[case]
     record = records[name]
     write_jsonl(tmp_path / "a.jsonl", [record])
     (tmp_path / "b.json").write_text(json.dumps([record], indent=2))
-    if "body" not in record:  # in a table, that is a name for prose
+    # In a table, a column named "body" would hold prose.
+    if "body" not in record:
         write_csv(tmp_path / "c.csv", record, lambda value: json.dumps(value, indent=1))
         write_csv(tmp_path / "d.csv", record, repr)
     pq.write_table(pa.Table.from_pylist([record]), tmp_path / "e.parquet")
@@ -188,10 +193,10 @@ def test_a_reply_of_json_is_text(tokenizer, file):
     assert rows(draw(tokenizer, file(*records)).ids) == expected
 
 
-def test_what_is_no_text_is_left_out_with_one_warning(tokenizer, file):
+def test_what_is_not_text_is_left_out_with_one_warning(tokenizer, file):
     parts = [{"type": "image_url", "image_url": {"url": "x"}}, {"type": "text", "text": Q}]
     pictured = {"messages": [turn("user", "<image>" + Q), SAID], "images": ["a.png"]}
-    with pytest.warns(SparsecalWarning, match="no text: image_url, images$") as caught:
+    with pytest.warns(SparsecalWarning, match="not text: image_url, images$") as caught:
         windows = draw(tokenizer, file(*[{"messages": [turn("user", parts), SAID]}, pictured] * 2))
     assert len(caught) == 1
     assert rows(windows.ids) == [templated(tokenizer, [ASKED, SAID])] * 4
@@ -264,13 +269,14 @@ NUMBERED = [{"input_ids": [0, number]} for number in range(100)]
 
 
 def numbers(tokenizer, source):
-    return (
-        draw_windows(source, tokenizer, count=10**20, length=8, sampling="first").ids[:, 1].tolist()
-    )
+    """Return the numbers of the rows of `NUMBERED` that a source gives, in order."""
+    windows = draw_windows(source, tokenizer, count=10**20, length=8, sampling="first")
+    return windows.ids[:, 1].tolist()
 
 
 @pytest.fixture
 def datasets(tmp_path, monkeypatch):
+    """Provide the `datasets` library, offline and with a temporary cache."""
     import datasets
 
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")

@@ -1,4 +1,4 @@
-"""Data as other tools leave it: frames, printed arrays, links, and chats that are templated."""
+"""Tests data as other tools save it: frames, printed arrays, links and chats already rendered."""
 
 import datetime
 import json
@@ -11,10 +11,11 @@ from chats import BOS, TEMPLATE, chat_tokenizer, draw, rows, turn, write_jsonl
 from sparsecal import InputError, SparsecalWarning
 
 PAIRS = [{"instruction": f"When is tide {n}?", "output": f"At {n}, it's high."} for n in range(4)]
-CHATS = [[turn("user", each["instruction"]), turn("assistant", each["output"])] for each in PAIRS]
+CHATS = [[turn("user", pair["instruction"]), turn("assistant", pair["output"])] for pair in PAIRS]
 
 
 def tokens_of(tokenizer, chats):
+    """Return the ids that transformers itself gives each chat."""
     return [tokenizer.apply_chat_template(chat)["input_ids"] for chat in chats]
 
 
@@ -31,8 +32,8 @@ def test_a_frame_gives_its_rows(orient, suffix, index, tmp_path):
 def test_a_frame_whose_empty_cells_are_left_out_gives_its_rows(tmp_path):
     columns = {"source": {"1": "a"}} | json.loads(pd.DataFrame(PAIRS).to_json())
     (path := tmp_path / "frame.json").write_text(json.dumps(columns))
-    found = rows(draw(tokenizer := chat_tokenizer(), path).ids)
-    assert sorted(found) == sorted(tokens_of(tokenizer, CHATS))
+    drawn = rows(draw(tokenizer := chat_tokenizer(), path).ids)
+    assert sorted(drawn) == sorted(tokens_of(tokenizer, CHATS))
 
 
 @pytest.mark.parametrize(
@@ -43,17 +44,17 @@ def test_a_frame_whose_empty_cells_are_left_out_gives_its_rows(tmp_path):
         {"body": {"messages": CHATS[0]}},
     ],
 )
-def test_a_lone_record_is_no_frame(record, tmp_path):
+def test_a_lone_record_is_not_a_frame(record, tmp_path):
     path, tokenizer = write_jsonl(tmp_path / "one.json", [record]), chat_tokenizer()
     assert rows(draw(tokenizer, path).ids) == tokens_of(tokenizer, CHATS[:1])
 
 
 def as_arrays(value):
-    """As pandas gets a column from Arrow."""
+    """Convert every list to a numpy array, as pandas does when it reads a column from Arrow."""
     if isinstance(value, list):
-        is_flat = all(isinstance(each, int) for each in value)
-        return np.array([as_arrays(each) for each in value], None if is_flat else object)
-    return {key: as_arrays(each) for key, each in value.items()} if type(value) is dict else value
+        is_flat = all(isinstance(item, int) for item in value)
+        return np.array([as_arrays(item) for item in value], None if is_flat else object)
+    return {key: as_arrays(item) for key, item in value.items()} if type(value) is dict else value
 
 
 CALL = {"type": "function", "function": {"name": "tide", "arguments": {"port": "Hull"}}}
@@ -110,6 +111,7 @@ def test_templated_text_gives_the_windows_and_replies_of_its_messages(template, 
     assert np.array_equal(got.ids, expected.ids) and np.array_equal(got.labels, expected.labels)
 
 
+# The first template drops the reasoning. The second also opens the tag in its generation prompt.
 DROPS = TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
 OPENS = DROPS.replace("assistant\n{% endif", "assistant\n<think>\n{% endif")
 THOUGHT = "<think>\nThe moon.\n</think>\n\n"
@@ -133,7 +135,7 @@ def test_the_last_reply_keeps_its_reasoning(template, reply, tmp_path):
     assert tokenizer.decode(rows(windows.labels)[0]) == f"B.<end>{decoded}Noon.<end>"
 
 
-def test_reasoning_under_another_name_is_found_and_one_with_no_place_is_told(tmp_path):
+def test_reasoning_under_another_name_is_found_and_dropping_it_gives_a_warning(tmp_path):
     chat = [turn("user", "When?"), turn("assistant", "Noon.", reasoning_content="The moon.")]
     path = write_jsonl(tmp_path / "a.jsonl", [{"messages": chat}])
     tokenizer = chat_tokenizer(TEMPLATE.replace("{{ m.content", "{{ m.thinking }}{{ m.content"))
@@ -146,10 +148,10 @@ def test_a_template_that_writes_the_date_gives_the_same_tokens_every_day(tmp_pat
     from transformers.utils import chat_template_utils
 
     tokenizer = chat_tokenizer("{{ strftime_now('%d %B %Y') }}" + TEMPLATE)
-    path, windows, own = write_jsonl(tmp_path / "a.jsonl", PAIRS), [], []
+    path, windows, by_transformers = write_jsonl(tmp_path / "a.jsonl", PAIRS), [], []
     for day in (14, 15):
         now = staticmethod(lambda day=day: datetime.datetime(2031, 3, day))
         monkeypatch.setattr(chat_template_utils, "datetime", type("Clock", (), {"now": now}))
         windows.append(rows(draw(tokenizer, path).ids))
-        own.append(tokens_of(tokenizer, CHATS))
-    assert own[0] != own[1] and windows[0] == windows[1]
+        by_transformers.append(tokens_of(tokenizer, CHATS))
+    assert by_transformers[0] != by_transformers[1] and windows[0] == windows[1]

@@ -1,3 +1,5 @@
+"""Tests that the plots draw the right numbers, stay legible, and say why they cannot be drawn."""
+
 import io
 import subprocess
 import sys
@@ -11,7 +13,7 @@ from named_runs import AWKWARD, LAYOUTS, random_inputs, random_run, run_on, with
 
 import sparsecal
 from sparsecal import InputError, plots
-from sparsecal._report.tables import places
+from sparsecal._report.tables import grid_cells
 
 
 @pytest.fixture
@@ -20,7 +22,7 @@ def ax():
 
 
 def texts(artists):
-    return [each.get_text().strip() for each in artists]
+    return [artist.get_text().strip() for artist in artists]
 
 
 def legend(ax):
@@ -28,6 +30,7 @@ def legend(ax):
 
 
 def cells(ax):
+    """Return the values of a layer map [rows, columns], with NaN for a blank cell."""
     return ax.images[0].get_array().filled(np.nan)
 
 
@@ -57,7 +60,8 @@ sparsecal.plots.layer_map(result)
     ],
 )
 def test_the_pattern_in_names_is_found(names, blocks, kinds):
-    assert [len(set(axis)) for axis in zip(*places(names).values(), strict=True)] == [blocks, kinds]
+    axes = zip(*grid_cells(names).values(), strict=True)
+    assert [len(set(axis)) for axis in axes] == [blocks, kinds]
 
 
 @pytest.mark.filterwarnings("ignore:Glyph", "error:constrained_layout")
@@ -178,7 +182,8 @@ def test_names_are_drawn_as_text(ax):
     assert "_hidden" in legend(plots.drift(result, ax=ax))
     for name in AWKWARD:
         figure = plots.distribution(result, name, ax=Figure((3, 2)).subplots()).figure
-        figure.savefig(io.BytesIO(), format="svg")  # raises if the name is read as TeX
+        # Saving raises an error if the name is read as TeX.
+        figure.savefig(io.BytesIO(), format="svg")
 
 
 @pytest.mark.parametrize(
@@ -188,7 +193,7 @@ def test_names_are_drawn_as_text(ax):
         (lambda r: plots.distribution(r, "unused"), "it saw no input"),
         (lambda r: plots.tradeoff(r, "zeros"), "every input was zero"),
         (lambda r: plots.tradeoff(r.with_sparsity(0)), "no threshold is above zero"),
-        (lambda r: plots.layer_map(r, "median"), "choose one of threshold"),
+        (lambda r: plots.layer_map(r, "median"), "value must be one of threshold"),
         (lambda r: plots.drift(r, layers="*.q"), "no layer matches"),
         (lambda r: plots.drift(r.merge(r)), "no history"),
         (plots.quality, "holds no sweep"),

@@ -1,3 +1,5 @@
+"""Tests the HTML report: its content, its escaping of names, and its table in a real browser."""
+
 import base64
 import html
 import json
@@ -22,6 +24,8 @@ BROWSER = shutil.which("chromium") or shutil.which("google-chrome")
 
 
 class Parsed(HTMLParser):
+    """The tags, the attributes and the text of an HTML page."""
+
     def __init__(self, source):
         super().__init__()
         self.tags, self.attributes, self.text = [], [], ""
@@ -35,7 +39,7 @@ class Parsed(HTMLParser):
         self.text += data
 
     def pictures(self):
-        """The text in each. Parsing it also shows that it is well-formed."""
+        """Return the text in each embedded SVG, which also shows that the SVG is well-formed."""
         prefix = "data:image/svg+xml;base64,"
         sources = [value for key, value in self.attributes if key in ("src", "href")]
         assert all(source.startswith(prefix) for source in sources)

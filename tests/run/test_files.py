@@ -1,4 +1,4 @@
-"""A run's folder: saving, loading, merging, resuming, and writes that fail."""
+"""Tests a run's folder: saving, loading, merging, resuming, and writes that fail."""
 
 import errno
 import json
@@ -28,7 +28,7 @@ def batches():
 
 
 def test_an_idle_loop_has_its_files_updated_within_two_seconds(tmp_path, batches, monkeypatch):
-    """The thread's waits are noted and skipped, so that no clock is needed."""
+    """The background thread's waits are recorded and skipped, so that no real clock is needed."""
     waits, tickers = [], []
     monkeypatch.setattr(Ticker, "start", lambda self, _: tickers.append(self))
     monkeypatch.setattr(stream, "time", SimpleNamespace(monotonic=lambda: sum(waits)))
@@ -46,6 +46,7 @@ def test_an_idle_loop_has_its_files_updated_within_two_seconds(tmp_path, batches
 
 
 def contents(folder):
+    """Return {file name: bytes} for a folder."""
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
@@ -59,7 +60,8 @@ def test_a_folder_holds_the_four_files_and_loads_whole(tmp_path, batches):
         assert json.loads(files["max_values.json"]) == result.max_values()
         assert load(folder).to_frame().equals(result.to_frame())
         assert load(folder).history()["step"].max() == 7
-        assert len({path.stat().st_mode for path in folder.iterdir()}) == 1  # no private 0600
+        # No file has the private mode 0600 that temporary files often get.
+        assert len({path.stat().st_mode for path in folder.iterdir()}) == 1
 
 
 def test_format_version_1_opens_whole():
@@ -82,9 +84,10 @@ def test_a_run_is_replaced_only_with_overwrite(tmp_path, batches):
         lambda: calibrate(mlp(), batches, output=tmp_path),
         lambda: other.save(tmp_path),
     ):
-        with pytest.raises(InputError, match="already holds a run"):
+        with pytest.raises(InputError, match=r"already holds a run.*overwrite=True"):
             attempt()
-    with pytest.raises(RuntimeError):  # a run that never gets going replaces nothing
+    # A run that fails in its first batch replaces nothing.
+    with pytest.raises(RuntimeError):
         calibrate(mlp(), [torch.randn(3, 5)], output=tmp_path, overwrite=True)
     assert contents(tmp_path) == before
     calibrate(mlp(), batches[:1], output=tmp_path, overwrite=True)
@@ -94,10 +97,10 @@ def test_a_run_is_replaced_only_with_overwrite(tmp_path, batches):
 
 def test_damage_anywhere_is_noticed_or_harmless(tmp_path, batches):
     result = calibrate(mlp(), batches, output=tmp_path)
-    data, chance = (tmp_path / STATE).read_bytes(), random.Random(0)
-    for at in [*range(0, 900, 7), *chance.sample(range(len(data)), 50)]:
-        flipped = data[:at] + bytes([data[at] ^ 1 << chance.randrange(8)]) + data[at + 1 :]
-        for damaged in (flipped, data[:at]):
+    data, rng = (tmp_path / STATE).read_bytes(), random.Random(0)
+    for index in [*range(0, 900, 7), *rng.sample(range(len(data)), 50)]:
+        flipped = data[:index] + bytes([data[index] ^ 1 << rng.randrange(8)]) + data[index + 1 :]
+        for damaged in (flipped, data[:index]):
             (tmp_path / STATE).write_bytes(damaged)
             try:
                 assert load(tmp_path).to_frame().equals(result.to_frame())
@@ -153,12 +156,10 @@ def test_resuming_after_an_interrupt_inside_a_batch(tmp_path, batches, options):
     with pytest.raises(InputError, match=r"cannot resume.*sparsity"):
         calibrate(model, batches, 0.3, output=tmp_path, resume=True, **options)
     expected = calibrate(model, batches, **options).to_frame()
-    for _ in range(2):  # the second finds it finished
-        assert (
-            calibrate(model, batches, output=tmp_path, resume=True, **options)
-            .to_frame()
-            .equals(expected)
-        )
+    # The second call finds the run already finished.
+    for _ in range(2):
+        resumed = calibrate(model, batches, output=tmp_path, resume=True, **options)
+        assert resumed.to_frame().equals(expected)
     assert load(tmp_path).to_frame().equals(expected)
 
 
@@ -222,16 +223,13 @@ def test_scores_of_other_thresholds_are_not_shown(tmp_path, batches):
 
 @pytest.mark.parametrize("refusals", [3, 1000])
 def test_a_file_that_a_reader_holds_on_windows_is_tried_again(tmp_path, monkeypatch, refusals):
-    result, real, attempts = (
-        calibrate(mlp(), [torch.randn(9, 16)]),
-        Path.replace,
-        iter(range(refusals)),
-    )
+    result = calibrate(mlp(), [torch.randn(9, 16)])
+    real_replace, attempts = Path.replace, iter(range(refusals))
 
     def held_open(source, target):
         if next(attempts, None) is not None:
             raise PermissionError(errno.EACCES, "Access is denied")
-        return real(source, target)
+        return real_replace(source, target)
 
     monkeypatch.setattr(Path, "replace", held_open)
     monkeypatch.setattr("time.sleep", lambda _: None)

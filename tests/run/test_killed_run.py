@@ -1,4 +1,4 @@
-"""A run that never ended has newer thresholds than counts."""
+"""Tests a run that was killed, whose thresholds are newer than its saved histograms."""
 
 import json
 import shutil
@@ -13,14 +13,18 @@ from sparsecal import SparsecalWarning, load
 
 @pytest.fixture
 def killed(tmp_path):
-    """The folder as a kill leaves it, 20 passes after the counts were last saved."""
+    """Return a folder as a kill leaves it, and the result that the run had reached by then.
+
+    The kill comes 20 forward calls after the histograms were last saved.
+    """
     model = mlp()
     with sparsecal.Calibrator(model, output=tmp_path / "live", recent=4) as calibrator:
         model(torch.randn(300, 16))
         calibrator.flush()
         for x in 5 * torch.randn(20, 300, 16):
             model(x)
-        calibrator._stream.update()  # as its thread does
+        # The background thread makes this call, which writes only the small files.
+        calibrator._stream.update()
         return shutil.copytree(tmp_path / "live", tmp_path / "killed"), calibrator.result()
 
 
@@ -34,13 +38,13 @@ def test_it_loads_with_the_values_in_its_files_also_when_saved_again(killed, tmp
         assert result.max_values() == latest.max_values()
 
 
-def test_what_needs_its_older_counts_says_so(killed):
+def test_using_its_older_histograms_gives_a_warning(killed):
     result = load(killed[0])
     for use in (lambda: result.with_sparsity(0.3), lambda: result.merge(result)):
         with pytest.warns(SparsecalWarning, match="counts of step 1, which are older"):
             assert use().thresholds()["0"] < result.thresholds()["0"] / 3
 
 
-def test_its_counts_stand_in_for_a_damaged_file(killed):
+def test_its_histograms_are_used_if_the_thresholds_file_is_damaged(killed):
     (killed[0] / "thresholds.json").write_text('{"0": ')
     assert load(killed[0]).thresholds()["0"] == pytest.approx(0.67, abs=0.05)

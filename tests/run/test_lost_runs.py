@@ -1,4 +1,4 @@
-"""Accidents that must not cost a run: kills, failed overwrites, second writers, deleted files."""
+"""Tests that no run is lost to a kill, a failed overwrite, a second writer or a deleted file."""
 
 import itertools
 import json
@@ -20,7 +20,7 @@ from sparsecal._run import writer
 from sparsecal._run.evaluation import write_scores
 from sparsecal._run.result import run_of
 
-FOUR = {"calibration.safetensors", "thresholds.json", "max_values.json", "history.jsonl"}
+RUN_FILES = {"calibration.safetensors", "thresholds.json", "max_values.json", "history.jsonl"}
 BATCHES = list(torch.randn(4, 40, 16, generator=torch.Generator().manual_seed(0)))
 
 
@@ -36,17 +36,19 @@ def folder(tmp_path):
 
 @pytest.fixture
 def old(folder):
-    """The contents of a good run with scores, which is in `folder`."""
+    """Write a finished run with scores into `folder`, and return the folder's contents."""
     calibrate(mlp(), BATCHES[:2], 0.3, refine=True, output=folder)
     write_scores(run_of(folder), "eval.json", {"sparsity": 0.3})
     return contents(folder)
 
 
 def contents(folder):
+    """Return {relative path: bytes} for all files under a folder."""
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.*")}
 
 
 def wait_for(condition):
+    """Poll until the background thread has made a condition true."""
     deadline = time.monotonic() + 10
     while not condition():
         assert time.monotonic() < deadline
@@ -54,16 +56,17 @@ def wait_for(condition):
 
 
 def assert_whole(folder, expected):
-    assert {path.name for path in folder.iterdir()} == FOUR
+    """Assert that a folder holds exactly the files of the expected result."""
+    assert {path.name for path in folder.iterdir()} == RUN_FILES
     assert_same(load(folder), expected)
     assert json.loads((folder / "thresholds.json").read_text()) == expected.thresholds()
     assert json.loads((folder / "max_values.json").read_text()) == expected.max_values()
-    # An update may come inside the last step, before that is counted.
+    # An update may come during the last step, before that step is counted.
     assert run_of(expected).settings.steps - load(folder).history()["step"].max() in (0, 1)
 
 
-def dying(model, error=MemoryError):
-    """Fails at the end of its forward pass, after some updates have come due."""
+def failing(model, error=MemoryError):
+    """Make a model raise an error at the end of its forward call, after updates have come due."""
 
     def hook(*_):
         time.sleep(0.1)
@@ -74,7 +77,7 @@ def dying(model, error=MemoryError):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded:DeprecationWarning")
 @pytest.mark.parametrize("options", [{}, {"refine": True}], ids=str)
 def test_a_kill_before_any_write_of_an_overwrite_then_resume(tmp_path, folder, old, options):
     model = mlp()
@@ -98,7 +101,7 @@ def test_a_kill_before_any_write_of_an_overwrite_then_resume(tmp_path, folder, o
     assert fatal >= 3
 
 
-@pytest.mark.parametrize("name", sorted(FOUR - {"calibration.safetensors"}))
+@pytest.mark.parametrize("name", sorted(RUN_FILES - {"calibration.safetensors"}))
 def test_resuming_a_finished_run_mends_its_files(folder, name):
     expected = calibrate(mlp(), BATCHES, output=folder)
     write_scores(run_of(folder), "eval.json", {"sparsity": 0.5})
@@ -114,8 +117,8 @@ def test_resuming_a_finished_run_mends_its_files(folder, name):
 @pytest.mark.parametrize("error", [MemoryError, KeyboardInterrupt])
 def test_a_failure_in_the_first_batch_keeps_the_old_run(folder, old, error):
     with pytest.raises(error):
-        calibrate(dying(mlp(), error), BATCHES, output=folder, overwrite=True)
-    model = dying(mlp(), error)
+        calibrate(failing(mlp(), error), BATCHES, output=folder, overwrite=True)
+    model = failing(mlp(), error)
     with pytest.raises(error), Calibrator(model, output=folder, overwrite=True):
         model(BATCHES[0])
     calibrator = Calibrator(model, output=folder, overwrite=True)
@@ -127,7 +130,12 @@ def test_a_failure_in_the_first_batch_keeps_the_old_run(folder, old, error):
     assert contents(folder) == old
 
 
-@pytest.mark.filterwarnings("ignore::sparsecal.SparsecalWarning")
+@pytest.mark.filterwarnings(
+    "error::sparsecal.SparsecalWarning",
+    "ignore:every layer is skipped",
+    "ignore:no layer saw any input",
+    "ignore:.* is kept",
+)
 def test_a_run_that_counts_nothing_keeps_the_old_run(folder, old):
     with pytest.raises(InputError, match="no batches"):
         calibrate(mlp(), [], output=folder, overwrite=True)
@@ -163,7 +171,7 @@ def test_every_second_writer_is_refused(tmp_path, folder, cli, overwrite):
     assert_whole(folder, calibrate(model, BATCHES[:1]))
 
 
-def test_a_calibrator_that_was_let_go_of_gives_way_to_an_overwrite(folder):
+def test_an_abandoned_calibrator_is_closed_by_an_overwrite(folder):
     model = mlp()
     Calibrator(model, output=folder)
     model(BATCHES[0])
@@ -180,8 +188,10 @@ ACCIDENTS = {
     "folder deleted": lambda folder: shutil.rmtree(folder, ignore_errors=True),
     "folder moved": lambda folder: folder.rename(folder.with_name("elsewhere")),
     "lock deleted": lambda folder: next(folder.glob(".writer*")).unlink(),
-    **{f"{name} deleted": lambda folder, name=name: (folder / name).unlink() for name in FOUR},
-    **{f"{name} cut": lambda folder, name=name: os.truncate(folder / name, 9) for name in FOUR},
+    **{f"{name} deleted": lambda folder, name=name: (folder / name).unlink() for name in RUN_FILES},
+    **{
+        f"{name} cut": lambda folder, name=name: os.truncate(folder / name, 9) for name in RUN_FILES
+    },
 }
 
 
@@ -201,7 +211,8 @@ def test_files_come_back_while_the_loop_is_idle(folder, accident):
     assert_whole(folder, calibrate(model, BATCHES))
 
 
-@pytest.mark.parametrize("call", [2, 6, 11])  # the first pass, and each of the two that refine
+# These calls fall in the first sweep over the data, and in each of the two sweeps that refine.
+@pytest.mark.parametrize("call", [2, 6, 11])
 def test_a_folder_deleted_in_any_stage_comes_back(folder, call):
     model, calls = mlp(), itertools.count()
     expected = calibrate(model, BATCHES, refine=True)
@@ -227,8 +238,13 @@ def test_a_run_that_took_the_place_of_a_deleted_one_is_left_alone(folder, monkey
 
 @pytest.fixture
 def as_rank(monkeypatch, folder):
-    """Makes one rank's Calibrator in this process. Ranks agree through the files alone."""
-    monkeypatch.setattr("sparsecal._calibration.calibrator.make_way", lambda *_, **__: None)
+    """Provide a function that makes the Calibrator of any rank in this process.
+
+    That works because ranks coordinate only through their files.
+    """
+    # A new Calibrator would otherwise close the previous one, which here plays another rank.
+    closing = "sparsecal._calibration.calibrator.close_previous_calibrator"
+    monkeypatch.setattr(closing, lambda *_, **__: None)
 
     def make(rank, ranks, model, **options):
         monkeypatch.setattr(distributed, "rank_and_size", lambda: (rank, ranks))
@@ -238,6 +254,7 @@ def as_rank(monkeypatch, folder):
 
 
 def run_rank(as_rank, rank, ranks, batches, **options):
+    """Calibrate on some batches as one rank, from start to finish."""
     with as_rank(rank, ranks, model := mlp(), **options):
         for x in batches:
             model(x)
@@ -253,10 +270,10 @@ def test_a_quick_rank_never_pools_with_an_overwritten_run(folder, as_rank, old_r
         assert_same(load(folder), calibrate(mlp(), BATCHES[:1]))
     run_rank(as_rank, order[1], 2, BATCHES[1:3], overwrite=True)
     assert_same(load(folder), calibrate(mlp(), BATCHES[:3]))
-    assert {path.name for path in folder.iterdir()} == FOUR | {"rank-0", "rank-1"}
+    assert {path.name for path in folder.iterdir()} == RUN_FILES | {"rank-0", "rank-1"}
 
 
-def test_the_share_of_an_older_job_is_not_taken_for_a_peer(folder, as_rank):
+def test_the_shard_of_an_older_job_is_not_mistaken_for_a_peers(folder, as_rank):
     run_rank(as_rank, 0, 2, BATCHES[3:])
     os.utime(folder / "rank-0" / "calibration.safetensors", (0, 0))
     with pytest.raises(InputError, match="already holds a run"):
@@ -268,7 +285,7 @@ def test_the_share_of_an_older_job_is_not_taken_for_a_peer(folder, as_rank):
 def test_ranks_that_fail_in_their_first_batch_keep_the_old_run(folder, old, as_rank, monkeypatch):
     monkeypatch.setattr(writer, "_PEER_SECONDS", 0.01)
     for rank in (0, 1):
-        model = dying(mlp())
+        model = failing(mlp())
         with pytest.raises(MemoryError), as_rank(rank, 2, model, overwrite=True):
             model(BATCHES[0])
     assert contents(folder) == old
@@ -298,7 +315,7 @@ def test_damaged_side_files_are_warnings(folder, old):
     good, lines = json.loads(old[Path("eval.json")]), len(load(folder).history())
     wrong = [5, [], {}, {"sparsity": "0.3"}, {"sparsity": 0.3, "kl": [1]}, {"sparsity": 10**400}]
     wrong += [[5], [{"sparsity": 0.3}], {"sparsity": 0.3, "layer_sparsity": {"0": "x"}}]
-    texts = [json.dumps(good | {"scores": each}).encode() for each in wrong]
+    texts = [json.dumps(good | {"scores": scores}).encode() for scores in wrong]
     texts += [b"", b"\xff", b"[" * 100_000, b"[]", json.dumps(good | {"version": 2}).encode()]
     for text in texts:
         for name, read in [("eval", lambda r: r.evaluation), ("sweep", lambda r: r.sweep_frame())]:

@@ -1,6 +1,9 @@
-"""MNN's files. tests/fixtures/mnn holds what MNN 3.6.1's own collector wrote for SmolLM2-135M
-(fp16 weights, high precision) at sparsity 0.5: for token_ids.json, after two short calls, and
-after a kill."""
+"""Tests reading and writing MNN's files.
+
+tests/fixtures/mnn holds what the collector of MNN 3.6.1 wrote for SmolLM2-135M (fp16 weights, high
+precision) at sparsity 0.5. There are files for token_ids.json, for two short calls, and for a run
+that was killed.
+"""
 
 import json
 import re
@@ -23,22 +26,25 @@ FIXTURES = Path(__file__).parents[1] / "fixtures" / "mnn"
 
 
 def by_module(path):
-    """An independent reading: line by line, the last of a key winning."""
+    """Read MNN's file without sparsecal, as {module name: value}. A key's last value counts."""
     entries = re.findall(r'"/(.*)/Linear": ([^,\s]+)', path.read_text())
     names = {key: "lm_head" if key == "lm/lm_head" else f"model.{key}" for key, _ in entries}
     return {names[key].replace("/", "."): float(value) for key, value in entries}
 
 
 def load_text(folder, text):
+    """Write a text as a folder's thresholds.json, and load that folder."""
     (folder / "thresholds.json").write_text(text)
     return sparsecal.load(folder)
 
 
 def contents(folder):
+    """Return {file name: bytes} for the files directly in a folder."""
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 
 def calibrated(family, folder, **options):
+    """Calibrate a tiny model of a family into a folder. Return the model and the result."""
     model = tiny(family, **options)
     return model, sparsecal.calibrate(model, tokens(), sparsity=0.5, output=folder)
 
@@ -73,20 +79,21 @@ def test_reads_what_the_collector_leaves(name, warning):
         result = sparsecal.load(FIXTURES / name)
     assert result.thresholds() == by_module(FIXTURES / name)
     assert len(result.thresholds()) == 211
-    assert result.max_values() == {}  # max_values.json is of other tokens
+    # The max_values.json beside these files is of other tokens.
+    assert result.max_values() == {}
 
 
 @pytest.mark.parametrize("digits", [6, 17])
 def test_a_cut_at_any_byte_never_gives_a_wrong_value(tmp_path, digits):
     values = np.random.default_rng(0).uniform(1, 10, 16) * 10.0 ** np.arange(-8, 8)
     printed = [f"{value:.{digits}g}" for value in (0.5, 0.25, *values, 0)]
-    lines = [f'    "/layers.{at}/mlp/up_proj/Linear": {text}' for at, text in enumerate(printed)]
+    lines = [f'    "/layers.{i}/mlp/up_proj/Linear": {text}' for i, text in enumerate(printed)]
     text = "{\n" + ",\n".join(lines) + "\n}\n"
     for size in range(text.index(",") + 1, text.index("}") + 1):
         with pytest.warns(SparsecalWarning, match="cut off"):
-            found = list(load_text(tmp_path, text[:size]).thresholds().values())
-        assert found == [float(each) for each in printed[: len(found)]]
-        assert len(found) >= text[:size].count(",")
+            loaded = list(load_text(tmp_path, text[:size]).thresholds().values())
+        assert loaded == [float(number) for number in printed[: len(loaded)]]
+        assert len(loaded) >= text[:size].count(",")
 
 
 @pytest.mark.parametrize(
@@ -118,7 +125,7 @@ def test_the_last_value_is_kept_only_if_it_must_be_whole(tmp_path, last, kept):
     ],
     ids=lambda value: value[:20],
 )
-def test_refuses_what_is_no_list_of_thresholds(tmp_path, text, message):
+def test_refuses_what_is_not_a_list_of_thresholds(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         load_text(tmp_path, text)
 
@@ -237,9 +244,9 @@ def test_routed_experts_come_back_with_their_thresholds(tmp_path, cli, family):
     model, result = calibrated(family, tmp_path)
     assert "no name" not in cli("export", tmp_path, "--format", "mnn")[2]
     written = json.loads((tmp_path / "mnn" / "thresholds.json").read_text())
-    for product in ("gate_up_proj", "down_proj"):
-        expected = result.thresholds()[f"model.layers.1.mlp.experts.3.{product}"]
-        assert written[f"/expert/1_3/{product}_linear"] == expected
+    for projection in ("gate_up_proj", "down_proj"):
+        expected = result.thresholds()[f"model.layers.1.mlp.experts.3.{projection}"]
+        assert written[f"/expert/1_3/{projection}_linear"] == expected
     logits = []
     for thresholds in (result, tmp_path / "mnn"):
         with sparsecal.sparsify(model, thresholds):
@@ -247,9 +254,9 @@ def test_routed_experts_come_back_with_their_thresholds(tmp_path, cli, family):
     assert torch.equal(*logits)
 
 
-def test_an_experts_two_halves_fit_a_fused_bank(tmp_path):
+def test_separate_gate_and_up_ops_fit_a_fused_expert(tmp_path):
     ops = {"/expert/0_1/gate_proj": 0.5, "/expert/0_1/up_proj": 0.5, "/expert/0_1/down_proj": 0.25}
-    names = [f"model.layers.0.mlp.experts.1.{each}" for each in ("gate_up_proj", "down_proj")]
+    names = [f"model.layers.0.mlp.experts.1.{name}" for name in ("gate_up_proj", "down_proj")]
     read = load_text(tmp_path, json.dumps(ops)).thresholds()
     assert mnn.renamed_for(names, read) == {names[0]: 0.5, names[1]: 0.25}
 

@@ -1,4 +1,4 @@
-"""A Plan stands wherever a result does, and survives being stored."""
+"""Tests that a Plan is accepted wherever a result is, and that it survives being stored."""
 
 import dataclasses
 import json
@@ -25,6 +25,7 @@ def result(model):
 
 
 def logits(model, source, **options):
+    """Return the logits of a fixed batch, with the masks of a result or a plan."""
     with sparsecal.sparsify(model, source, **options):
         return model(tokens(seed=2)[0]).logits
 
