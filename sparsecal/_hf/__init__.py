@@ -1,1 +1,1 @@
-"""Gives the engine to torch's layers and transformers' models, and loads and saves those."""
+"""Adapts sparsecal to transformers: it opens, quantizes, accelerates, saves and loads models."""

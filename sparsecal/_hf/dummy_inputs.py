@@ -1,4 +1,4 @@
-"""Calls a model on a made-up input, and leaves its weights as they were."""
+"""Builds a dummy input for a model, and keeps a call on that input from changing the weights."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,15 @@ from torch import Tensor
 
 
 def example_for(model: Any) -> dict[str, Tensor] | None:
-    """None for a model whose input is neither text, an image nor sound."""
+    """Build a small, deterministic input for a transformers model.
+
+    Args:
+        model: The model. Its config tells the kind and the shape of its input.
+
+    Returns:
+        The keyword arguments of one call with a batch of 1, on the model's device. None if the
+        model's input is neither text, an image nor audio.
+    """
     config, name = model.config, model.main_input_name
     # The ends of a vocabulary hold untrained tokens, on which a model's output is chaotic.
     middle = (getattr(config.get_text_config(), "vocab_size", None) or 8) // 2
@@ -27,13 +35,19 @@ def example_for(model: Any) -> dict[str, Tensor] | None:
         shape = (8000,)
     else:
         return None
-    waves = torch.arange(torch.Size(shape).numel(), device=model.device).sin().view(1, *shape)
-    example = {name: waves.to(model.dtype) if shape else ids}
+    signal = torch.arange(torch.Size(shape).numel(), device=model.device).sin().view(1, *shape)
+    example = {name: signal.to(model.dtype) if shape else ids}
     return example | {"decoder_input_ids": ids} if model.config.is_encoder_decoder else example
 
 
 def undo_rescaling(model: Any) -> None:
-    """RWKV divides some weights in place at its first call in eval mode, and saves them so."""
+    """Restore the weights that RWKV has rescaled.
+
+    RWKV divides some weights in place at its first call in eval mode, and would save them divided.
+
+    Args:
+        model: Any model. One that has not rescaled its weights is left as it is.
+    """
     for module in model.modules():
         if getattr(module, "layers_are_rescaled", False):
             was_training, module.training = module.training, True
@@ -43,8 +57,12 @@ def undo_rescaling(model: Any) -> None:
 
 @contextmanager
 def keeping_weights(model: Any) -> Iterator[None]:
-    """For calls of a model that shares its weights with another."""
-    was_rescaled = any(getattr(each, "layers_are_rescaled", False) for each in model.modules())
+    """Undo, on leaving the block, any rescaling of weights that calls inside the block cause.
+
+    Args:
+        model: A model that shares its weights with another, which would not know of the rescaling.
+    """
+    was_rescaled = any(getattr(module, "layers_are_rescaled", False) for module in model.modules())
     try:
         yield
     finally:

@@ -1,4 +1,8 @@
-"""The families of models that the fused step knows, and where each keeps its parts."""
+"""Lists the model families that have a fused step, and where each family keeps its parts.
+
+The fused step is one compiled call from a decoded token to its logits. It replaces the model's own
+code, so the helpers here also tell whether that code is still transformers' own ("stock").
+"""
 
 import sys
 from collections.abc import Iterable
@@ -10,35 +14,53 @@ from torch import nn
 from sparsecal._engine.decoder import GELU, SILU, Rope
 from sparsecal._utils import is_a
 
-# Before attention, after attention, before the MLP and after the MLP.
+# These name a block's norms before attention, after attention, before the MLP and after the MLP.
 _PRE_NORMS = "input_layernorm", None, "post_attention_layernorm", None
 _POST_NORMS = None, "post_attention_layernorm", None, "post_feedforward_layernorm"
 _BOTH_NORMS = _PRE_NORMS[0], _POST_NORMS[1], "pre_feedforward_layernorm", _POST_NORMS[3]
 
 
 class Family(NamedTuple):
-    """How a family differs from Llama. A string is a path of attributes."""
+    """How a family of models differs from Llama.
+
+    From `text_model` on, a string is a dotted path of attributes, which `attribute_at` follows.
+    None means that the family has no such part.
+
+    Attributes:
+        model_class: The name of the family's class in transformers.
+        windows: Which blocks use sliding-window attention.
+        on_gpu: Whether the GPU's fused step covers the family too.
+        text_model: The path from the model to the module that holds the blocks.
+        use_rope: The flag that says whether a block applies RoPE. With None, every block does.
+        score_cap: The soft cap of the attention scores.
+        residual_scale: The factor on what attention and the MLP add to the residual stream.
+        renormalises: The flag that says whether the routing weights of the chosen experts are
+            scaled to sum to 1. With None, they always are.
+        logit_cap: The soft cap of the logits.
+        gain_offset: The number that a norm adds to each of its weights.
+        has_rope_by_layer_type: Whether sliding and full attention use different frequencies.
+    """
 
     model_class: str
     windows: Literal["none", "every block", "by layer type"] = "none"
-    on_gpu: bool = False  # whether the GPU's step covers it too
+    on_gpu: bool = False
     text_model: str = "model"
-    # From a block:
+    # These paths start at a block, except for `router`, which starts at an MLP that has experts.
     norms: tuple[str | None, ...] = _PRE_NORMS
     qkv: tuple[str, ...] = "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"
     mlp: str = "mlp"
-    router: str = "gate"  # from an MLP that has experts
+    router: str = "gate"
     gate_up: tuple[str, ...] = "mlp.gate_proj", "mlp.up_proj"
     activation: str = "mlp.act_fn"
-    rotates: str | None = None
+    use_rope: str | None = None
     score_cap: str | None = None
     residual_scale: str | None = None
-    renormalises: str | None = None  # the chosen experts' shares; None for always
-    # From the text model:
+    renormalises: str | None = None
+    # These paths start at the text model.
     embedding_scale: str | None = None
     logit_divisor: str | None = None
     logit_cap: str | None = None
-    # From a norm:
+    # This path starts at a norm.
     epsilon: str = "variance_epsilon"
     gain_offset: float = 0.0
     has_rope_by_layer_type: bool = False
@@ -51,23 +73,24 @@ _GRANITE = Family(
     embedding_scale="embedding_multiplier",
     logit_divisor="config.logits_scaling",
 )
-_CAP = "config.final_logit_softcapping"
+_LOGIT_CAP = "config.final_logit_softcapping"
+# The keys are the values of a config's `model_type`. SmolLM and SmolLM2 have the type "llama".
 FAMILIES = {
-    "llama": Family("LlamaForCausalLM", on_gpu=True),  # SmolLM and SmolLM2 too
+    "llama": Family("LlamaForCausalLM", on_gpu=True),
     "mistral": Family("MistralForCausalLM", "every block", on_gpu=True),
     "ministral": Family("MinistralForCausalLM", "by layer type", on_gpu=True),
     "qwen2": Family("Qwen2ForCausalLM", "by layer type", on_gpu=True),
     "qwen3": Family("Qwen3ForCausalLM", "by layer type", on_gpu=True),
     "smollm3": Family(
-        "SmolLM3ForCausalLM", "by layer type", on_gpu=True, rotates="self_attn.use_rope"
+        "SmolLM3ForCausalLM", "by layer type", on_gpu=True, use_rope="self_attn.use_rope"
     ),
     "gemma2": _GEMMA._replace(
         model_class="Gemma2ForCausalLM",
         score_cap="self_attn.attn_logit_softcapping",
-        logit_cap=_CAP,
+        logit_cap=_LOGIT_CAP,
     ),
     "gemma3_text": _GEMMA._replace(
-        model_class="Gemma3ForCausalLM", has_rope_by_layer_type=True, logit_cap=_CAP
+        model_class="Gemma3ForCausalLM", has_rope_by_layer_type=True, logit_cap=_LOGIT_CAP
     ),
     "gemma3": _GEMMA._replace(
         model_class="Gemma3ForConditionalGeneration",
@@ -92,6 +115,7 @@ FAMILIES = {
     "mixtral": Family("MixtralForCausalLM", "every block"),
 }
 
+# The engine's form of each activation, by the class that defines the activation's `forward`.
 _ACTIVATIONS = {
     "torch.nn.modules.activation.SiLU": SILU,
     "transformers.activations.SiLUActivation": SILU,
@@ -99,100 +123,118 @@ _ACTIVATIONS = {
     "transformers.activations.NewGELUActivation": GELU,
 }
 
-
-# transformers wraps some of its own forwards through its `kernels` library.
+# The `kernels` library is listed because transformers wraps some of its own forwards with it.
 _STOCK_PACKAGES = ("transformers.", "kernels.", "torch.", "sparsecal.")
 
 
-def _home(model: Any) -> str:
-    """The name of the module in which transformers defines this kind of model."""
+def _modeling_module(model: Any) -> str:
+    """Return the name of the Python module in which transformers defines this type of model."""
     folder = model.config.model_type.removesuffix("_text")
     return f"transformers.models.{folder}.modeling_{folder}"
 
 
 def family_of(model: Any) -> Family | None:
+    """Look up the family of a model.
+
+    Args:
+        model: Any module.
+
+    Returns:
+        The family, or None unless the model is an instance of a class that `FAMILIES` names.
+    """
     family = FAMILIES.get(getattr(getattr(model, "config", None), "model_type", ""))
-    return family if family and is_a(model, f"{_home(model)}.{family.model_class}") else None
+    is_member = family and is_a(model, f"{_modeling_module(model)}.{family.model_class}")
+    return family if is_member else None
 
 
-def part(holder: Any, path: str | None, default: Any = None) -> Any:
-    """What a path of a `Family` leads to. `default` stands for no path, and for None."""
-    found = None if path is None else attrgetter(path)(holder)
-    return default if found is None else found
+def attribute_at(root: Any, path: str | None, default: Any = None) -> Any:
+    """Follow a path of a `Family` from `root`. Return `default` if the path or value is None."""
+    value = None if path is None else attrgetter(path)(root)
+    return default if value is None else value
 
 
 def is_stock(function: Any) -> bool:
-    """Say whether a function, and every wrapper around it, is transformers' or torch's own code.
+    """Say whether a function, and every function that it wraps, comes from a stock package.
 
-    `functools.wraps` copies a function's name and module, so only its globals tell.
+    `functools.wraps` copies a function's name and module, so only its globals tell its origin.
     """
     while function is not None:
-        home = getattr(function, "__globals__", {}).get("__name__", "")
-        if not home.startswith(_STOCK_PACKAGES):
+        origin = getattr(function, "__globals__", {}).get("__name__", "")
+        if not origin.startswith(_STOCK_PACKAGES):
             return False
         function = getattr(function, "__wrapped__", None)
     return True
 
 
 def activation_of(module: nn.Module) -> tuple[float, float] | None:
+    """Return the engine's two coefficients for an activation, or None if the engine lacks it."""
     forward = type(module).forward
     return _ACTIVATIONS.get(f"{forward.__module__}.{forward.__qualname__.partition('.')[0]}")
 
 
-def is_part_of(model: Any, module: nn.Module) -> bool:
-    """Whether the module computes what one of this family's own does."""
-    return type(module).forward.__module__ == _home(model) or activation_of(module) is not None
+def is_family_module(model: Any, module: nn.Module) -> bool:
+    """Say whether a module runs a `forward` of the model's family, or is a known activation."""
+    origin = type(module).forward.__module__
+    return origin == _modeling_module(model) or activation_of(module) is not None
 
 
 def has_hub_kernel(module: nn.Module) -> bool:
-    """`from_pretrained` gives norms and activations a faster `forward` of the same meaning."""
+    """Say whether `from_pretrained` gave a norm or activation a faster, equivalent `forward`."""
     return "_kernel_repo" in vars(module) and not module._modules
 
 
-def has_scaled_rows(embedding: Any) -> bool:
-    """Gemma's embedding, which multiplies what it looks up by its `embed_scale`."""
-    return type(embedding).__name__ in (f"Gemma{n}TextScaledWordEmbedding" for n in (2, 3))
+def is_scaled_embedding(module: Any) -> bool:
+    """Say whether a module is Gemma's embedding, which multiplies its output by `embed_scale`."""
+    return type(module).__name__ in (f"Gemma{n}TextScaledWordEmbedding" for n in (2, 3))
 
 
 def window_of(family: Family, config: Any, block: int) -> int | None:
-    """How many tokens a block attends to, its own included; None for all."""
+    """Return how many tokens a block attends to, the current one included, or None for all."""
     if family.windows == "by layer type":
         return config.sliding_window if config.layer_types[block] == "sliding_attention" else None
     return config.sliding_window if family.windows == "every block" else None
 
 
-def ropes_of(rotary: Any, kinds: Iterable[tuple[str, ...]]) -> list[Rope]:
-    """Each kind is empty, or a type of layer. A cast has rounded the model's own frequencies."""
-    fresh, prefixes = (
-        type(rotary)(rotary.config),
-        ("".join(f"{k}_" for k in each) for each in kinds),
-    )
+def ropes_of(rotary: Any, rope_keys: Iterable[tuple[str, ...]]) -> list[Rope]:
+    """Read the frequencies of a model's rotary embeddings.
+
+    Args:
+        rotary: The model's rotary embedding module.
+        rope_keys: `(layer_type,)` for each RoPE that is wanted, or `()` if the model has only one.
+
+    Returns:
+        One `Rope` for each key.
+    """
+    # Casting the model rounds its own frequencies, so they are read from a new module.
+    fresh = type(rotary)(rotary.config)
     return [
-        Rope(getattr(fresh, f"{own}inv_freq").tolist(), getattr(fresh, f"{own}attention_scaling"))
-        for own in prefixes
+        Rope(getattr(fresh, f"{name}inv_freq").tolist(), getattr(fresh, f"{name}attention_scaling"))
+        for name in (f"{key[0]}_" if key else "" for key in rope_keys)
     ]
 
 
 def attention_function(config: Any) -> Any:
-    """None for the one in the family's own file."""
+    """Return the attention function that a config selects, or None for the family's eager one."""
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     return ALL_ATTENTION_FUNCTIONS.get(config._attn_implementation)
 
 
-def foreign_attention(config: Any) -> str | None:
-    """Its name, unless it is transformers' own. Another may differ at any length."""
-    function = attention_function(config)
-    return None if is_stock(function) else config._attn_implementation
+def custom_attention_name(config: Any) -> str | None:
+    """Return the name of the config's attention function, or None if that function is stock.
+
+    A custom function may differ only at some lengths, so no short parity check can vouch for it.
+    """
+    return None if is_stock(attention_function(config)) else config._attn_implementation
 
 
-def caps_scores(config: Any) -> bool:
-    """torch's own attention has no cap, so it ignores or refuses one."""
+def applies_score_cap(config: Any) -> bool:
+    """Say whether attention applies a soft cap. torch's SDPA ignores or refuses one."""
     return config._attn_implementation != "sdpa"
 
 
-def functions_of(model: Any) -> list[Any]:
-    """What the family's code looks up by name as it runs, and users patch."""
-    config = model.config.get_text_config()
-    names = vars(sys.modules[_home(model)])
-    return [*filter(callable, names.values()), attention_function(config)]
+def patchable_functions(model: Any) -> list[Any]:
+    """Return the functions that the family's code looks up by name, and that users may patch."""
+    namespace = vars(sys.modules[_modeling_module(model)])
+    attention = attention_function(model.config.get_text_config())
+    return [*filter(callable, namespace.values()), attention]

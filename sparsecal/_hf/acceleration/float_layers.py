@@ -1,7 +1,8 @@
-"""Layers of floats behind the kernels: their forwards, and the layout that their weights need.
+"""Runs unquantized linear layers and experts on the kernels, and lays their weights out for that.
 
-A kernel skips an input's weights only if they lie side by side, which is the transpose of how torch
-stores them. Such a weight keeps its shape and values, so any code still reads it rightly.
+A kernel can skip the weights of a masked input only if they are adjacent in memory. That layout is
+the transpose of the one that torch uses. A weight in the kernels' layout keeps its shape and values
+and changes only its strides, so any code still reads it correctly.
 """
 
 from collections.abc import Callable
@@ -23,63 +24,79 @@ from sparsecal._model.experts import run_experts
 from sparsecal._model.transformers_facts import PROJECTIONS, has_usual_form, is_conv1d
 from sparsecal._model.wrappers import is_under_fsdp
 
-# For each weight, the tensors of it that state dicts hold, which follow it into another layout.
-_SHARED: WeakIdKeyDictionary = WeakIdKeyDictionary()
+# For each weight, weak references to the tensors that `state_dict` has returned for it. They move
+# with the weight into another layout, so that an edit through an older state dict still works.
+_ALIASES: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
 def weight_rows(module: nn.Module) -> Tensor:
-    """The weight as [inputs, outputs], which is how Conv1D stores it."""
+    """Return a view of a layer's weight as [inputs, outputs], which is how Conv1D stores it."""
     weight: Any = module.weight
     return weight.T if isinstance(module, nn.Linear) else weight
 
 
 def linear_forward(layer: Any, input: Tensor | None = None, x: Tensor | None = None) -> Tensor:
-    """It keeps nothing between calls, so it is right whatever has been done to the layer."""
-    x, rows = x if input is None else input, weight_rows(layer)  # Conv1D's name for it, or Linear's
+    """Compute the forward of a Linear or Conv1D layer, with its mask, on the fastest kernel.
+
+    This keeps nothing between calls, so it is correct whatever has been done to the layer. Linear
+    calls its argument `input` and Conv1D calls it `x`, so both keywords are accepted.
+    """
+    x, rows = x if input is None else input, weight_rows(layer)
     assert x is not None
     return multiply(x, Matrix(rows.shape[0], rows, None, layer.bias), take_deferred_mask(layer))
 
 
-def experts_forward(experts: Any, *routed: Tensor, **named: Tensor) -> Tensor:
-    """Their masks are visitors, and each product skips the zeros that those leave."""
+def experts_forward(experts: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    """Compute the forward of fused experts. Hooks mask the inputs, and kernels skip the zeros."""
     if torch.compiler.is_compiling() or not experts.down_proj.is_cpu:
-        return type(experts).forward(experts, *routed, **named)
+        return type(experts).forward(experts, *args, **kwargs)
 
-    def projection(name: str, x: Tensor, _: Tensor, ends: Tensor) -> Tensor:
-        rows = getattr(experts, name).mT
-        return by_expert(x, ends, lambda at, own: multiply(own, Matrix(rows.shape[1], rows[at])))
+    def project(projection: str, x: Tensor, _: Tensor, ends: Tensor) -> Tensor:
+        rows = getattr(experts, projection).mT
+        return map_experts(x, ends, lambda i, part: multiply(part, Matrix(rows.shape[1], rows[i])))
 
-    return run_experts(experts, len(experts.down_proj), projection, *routed, **named)
+    return run_experts(experts, len(experts.down_proj), project, *args, **kwargs)
 
 
-def by_expert(x: Tensor, ends: Tensor, projection: Callable[[int, Tensor], Tensor]) -> Tensor:
-    """`product(expert, its rows)` for each expert that has any. `ends` says where its rows end."""
+def map_experts(x: Tensor, ends: Tensor, project: Callable[[int, Tensor], Tensor]) -> Tensor:
+    """Apply `project(expert, tokens)` for each expert that has tokens, and join the results.
+
+    Args:
+        x: The routed tokens [tokens, inputs], sorted by expert.
+        ends: [experts], the index in `x` at which each expert's tokens end.
+        project: Takes an expert's index and tokens, and returns their outputs.
+
+    Returns:
+        The outputs [tokens, outputs].
+    """
     spans = enumerate(pairwise([0, *ends.tolist()]))
-    parts = [projection(expert, x[first:last]) for expert, (first, last) in spans if last > first]
-    return torch.cat(parts) if parts else projection(0, x)
+    outputs = [project(expert, x[start:end]) for expert, (start, end) in spans if end > start]
+    return torch.cat(outputs) if outputs else project(0, x)
 
 
-def forward_for(module: nn.Module) -> Any:
+def kernel_forward(module: nn.Module) -> Any:
+    """Return the `forward` that runs a plain layer, or plain experts, on the kernels."""
     if has_usual_form(module):
         return partial(experts_forward, module)
     forward: Any = partial(linear_forward, module)
+    # This tells the mask's hook to leave the masking to the kernel.
     forward.takes_mask = True
     return forward
 
 
-def own_forward(module: nn.Module) -> Any:
-    """The forward that someone else has set on this very module, as accelerate does, or None."""
+def custom_forward(module: nn.Module) -> Any:
+    """Return the `forward` that other code, such as accelerate, set on this instance, or None."""
     forward = vars(module).get("forward")
-    usual = linear_forward, experts_forward, type(module).forward
-    return None if type(forward) is partial and forward.func in usual else forward
+    known = linear_forward, experts_forward, type(module).forward
+    return None if type(forward) is partial and forward.func in known else forward
 
 
 def is_plain_linear(module: nn.Module) -> bool:
-    """Whether this is a Linear or Conv1D that only multiplies, by a weight that is in memory."""
-    kind, weight = type(module), module._parameters.get("weight")
+    """Say whether this is a Linear or Conv1D that only multiplies, by a float weight in memory."""
+    cls, weight = type(module), module._parameters.get("weight")
     return (
-        (kind.forward is nn.Linear.forward or (is_conv1d(module) and kind.__name__ == "Conv1D"))
-        and is_stock(kind.forward)
+        (cls.forward is nn.Linear.forward or (is_conv1d(module) and cls.__name__ == "Conv1D"))
+        and is_stock(cls.forward)
         and type(weight) is nn.Parameter
         and weight.layout is torch.strided
         and weight.is_floating_point()
@@ -89,24 +106,32 @@ def is_plain_linear(module: nn.Module) -> bool:
 
 
 def is_plain_experts(module: nn.Module) -> bool:
-    """Whether these are fused experts of the usual form, with weights that are in memory."""
+    """Say whether these are fused experts of Mixtral's form, with weights that are in memory."""
     weights: list[Any] = [module._parameters.get(name) for name in PROJECTIONS]
     return (
         has_usual_form(module)
-        and all(type(each) is nn.Parameter and not each.is_meta for each in weights)
+        and all(type(weight) is nn.Parameter and not weight.is_meta for weight in weights)
         and weights[0].dtype == weights[1].dtype
     )
 
 
 def weights_in(module: Any) -> list[Tensor]:
-    """Those of a plain layer, or of plain experts. Any other module has none."""
+    """List the float weights of a module that the kernels can read.
+
+    Args:
+        module: Any module.
+
+    Returns:
+        The weight of a plain linear layer, or the two [experts, outputs, inputs] weights of plain
+        fused experts. For any other module the list is empty.
+    """
     if is_plain_linear(module):
         return [module.weight]
     return [getattr(module, name) for name in PROJECTIONS] if is_plain_experts(module) else []
 
 
-def _flip(weight: Tensor) -> None:
-    """Change between the two layouts of a matrix, keeping the parameter, its shape and values."""
+def _switch_layout(weight: Tensor) -> None:
+    """Move a weight into its other layout. It stays the same parameter, with the same values."""
     with torch.inference_mode(weight.is_inference()):
         old = weight.detach()
         if not old.is_contiguous():
@@ -115,38 +140,42 @@ def _flip(weight: Tensor) -> None:
             new = allocate(old.mT.shape, old.dtype).copy_(old.mT).mT
         else:
             new = old.mT.contiguous().mT
-        shared = (each() for each in _SHARED.get(weight, ()))
-        for tensor in (weight, *(t for t in shared if t is not None and t.is_set_to(old))):
+        aliases = (reference() for reference in _ALIASES.get(weight, ()))
+        for tensor in (weight, *(t for t in aliases if t is not None and t.is_set_to(old))):
             tensor.data = new
 
 
 def lay_out_for_kernels(module: nn.Module) -> None:
+    """Store a module's weights with one contiguous row for each input."""
     for weight in weights_in(module):
         if not (weight if is_conv1d(module) else weight.mT).is_contiguous():
-            _flip(weight)
+            _switch_layout(weight)
 
 
 def restore_layouts(model: nn.Module) -> None:
-    """Store every plain layer's weight as torch does."""
+    """Store every plain layer's weight as torch does. A model under FSDP is left as it is."""
     for module in () if is_under_fsdp(model) else model.modules():
         for weight in weights_in(module):
             if not weight.is_contiguous() and weight.mT.is_contiguous():
-                _flip(weight)
+                _switch_layout(weight)
                 weight.grad = None if weight.grad is None else weight.grad.contiguous()
 
 
 def contiguous_state(model: nn.Module, state: dict[str, Any], *_: Any) -> None:
-    """A hook of `state_dict`. Savers need the usual layout, and editors the weights' own memory."""
-    weights = {each.data_ptr(): each for module in model.modules() for each in weights_in(module)}
+    """Restore torch's layout in a model and in its state dict. This is a hook of `state_dict`.
+
+    Code that saves the state needs contiguous tensors, and code that edits the state needs tensors
+    that share the weights' memory. So the weights themselves move, and no copies are returned.
+    """
+    by_address = {w.data_ptr(): w for module in model.modules() for w in weights_in(module)}
     for tensor in state.values():
-        weight = weights.get(tensor.data_ptr()) if type(tensor) is Tensor else None
+        weight = by_address.get(tensor.data_ptr()) if type(tensor) is Tensor else None
         if weight is not None:
-            _SHARED[weight] = [
-                *(t for t in _SHARED.get(weight, ()) if t() is not None),
-                ref(tensor),
-            ]
+            alive = [reference for reference in _ALIASES.get(weight, ()) if reference() is not None]
+            _ALIASES[weight] = [*alive, ref(tensor)]
     restore_layouts(model)
 
 
-for _stored in (linear_forward, experts_forward, contiguous_state):
-    _stored.__module__ = "sparsecal.hf"  # the name that pickle stores
+# Pickles refer to these functions by a module path that never changes.
+linear_forward.__module__ = experts_forward.__module__ = "sparsecal.hf"
+contiguous_state.__module__ = "sparsecal.hf"

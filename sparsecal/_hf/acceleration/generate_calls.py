@@ -1,4 +1,7 @@
-"""How transformers calls a model while it generates, and calling one on a made-up input."""
+"""Describes how transformers calls a causal model while it generates, and what the call returns.
+
+It also calls such a model without its hooks, and turns on a KV cache that was left off.
+"""
 
 import copy
 import inspect
@@ -9,54 +12,73 @@ from typing import Any
 
 from sparsecal._model.transformers_facts import CACHE_NAMES, parameter_names
 
-# Attention functions take these from a call's other keywords.
+# No `forward` names these arguments, but attention functions read them from its `**kwargs`.
 _READ_BY_ATTENTION = {"position_bias", "s_aux", "sliding_window", "softcap"}
 # These change nothing for one token of text: the first scales a loss, the second marks images.
 _HARMLESS = {"num_items_in_batch", "token_type_ids"}
 
 
 def arguments_read(model: Any) -> set[str]:
-    """The keywords that a model's forward acts on. It accepts any other, and ignores it."""
+    """Return the keywords that a model's `forward` acts on. It accepts and ignores any other."""
     from transformers.utils import TransformersKwargs
 
-    named = {*parameter_names(model), *TransformersKwargs.__annotations__, *_READ_BY_ATTENTION}
-    return named - _HARMLESS
+    names = {*parameter_names(model), *TransformersKwargs.__annotations__, *_READ_BY_ATTENTION}
+    return names - _HARMLESS
 
 
-def prepares_as_usual(model: Any) -> bool:
-    """Phi-3 does not: at one length, it throws its cache away."""
+def has_default_prepare_inputs(model: Any) -> bool:
+    """Say whether a model's class keeps transformers' default `prepare_inputs_for_generation`.
+
+    Phi-3 overrides the method, to throw its cache away when the sequence reaches a certain length.
+    """
     from transformers import GenerationMixin
 
-    usual = GenerationMixin.prepare_inputs_for_generation
-    return type(model).prepare_inputs_for_generation is usual
+    default = GenerationMixin.prepare_inputs_for_generation
+    return type(model).prepare_inputs_for_generation is default
 
 
 def bare_forward(model: Any, **arguments: Any) -> Any:
-    """Run a causal model past the hooks and wrappers around it and around its base model.
+    """Call a causal model without the hooks and wrappers on itself and on its base model.
 
-    Those log, count or time the user's own calls, and this is none of them.
+    Such hooks log, count or time the user's own calls, and this call is not the user's.
     """
-    twin, base = copy.copy(model), model.base_model
+    shallow_copy, base = copy.copy(model), model.base_model
 
-    def unwrapped(return_dict: bool = True, **given: Any) -> Any:
-        return inspect.unwrap(type(base).forward)(base, **given)
+    def bare_base(return_dict: bool = True, **kwargs: Any) -> Any:
+        # Only the decorators that are skipped here know `return_dict`, so it is dropped.
+        return inspect.unwrap(type(base).forward)(base, **kwargs)
 
-    vars(twin)[model.base_model_prefix] = unwrapped
-    return type(model).forward(twin, **arguments)
+    vars(shallow_copy)[model.base_model_prefix] = bare_base
+    return type(model).forward(shallow_copy, **arguments)
 
 
 def turn_cache_on(model: Any) -> Callable[[], None]:
-    """Turn on a KV cache that training has left off, and return a function that undoes this."""
-    if getattr(config := getattr(model, "generation_config", None), "use_cache", None) is not False:
+    """Turn on the KV cache in a model's generation config, where training has left it off.
+
+    Args:
+        model: Any module. One without a generation config is left as it is.
+
+    Returns:
+        A function that undoes the change.
+    """
+    config: Any = getattr(model, "generation_config", None)
+    if getattr(config, "use_cache", None) is not False:
         return lambda: None
-    config.use_cache = True  # type: ignore[union-attr]
+    config.use_cache = True
     return partial(setattr, config, "use_cache", False)
 
 
 def causal_output(model: Any = None) -> tuple[Any, str]:
-    """The class of a causal model's output, and what this release calls the cache in it."""
+    """Find the class of a causal model's output, and the name of the KV cache in it.
+
+    Args:
+        model: The model, or None for one without experts.
+
+    Returns:
+        The class, and the name that the installed transformers gives the cache.
+    """
     from transformers import modeling_outputs as outputs
 
-    is_mixture = hasattr(model, "router_aux_loss_coef")
-    kind = outputs.MoeCausalLMOutputWithPast if is_mixture else outputs.CausalLMOutputWithPast
-    return kind, next(each.name for each in fields(kind) if each.name in CACHE_NAMES)
+    has_experts = hasattr(model, "router_aux_loss_coef")
+    cls = outputs.MoeCausalLMOutputWithPast if has_experts else outputs.CausalLMOutputWithPast
+    return cls, next(field.name for field in fields(cls) if field.name in CACHE_NAMES)

@@ -1,6 +1,7 @@
-"""Tries a step against the model's own forward before it is trusted.
+"""Builds a model's engine, and checks its fused step against the model's own forward.
 
-Both run with nothing masked, since rounding would move some inputs across their thresholds.
+Both sides run with nothing masked, since floating-point rounding would move some inputs across
+their thresholds. On a GPU, the masked matmul and the speed are checked as well.
 """
 
 import time
@@ -19,113 +20,138 @@ from sparsecal._hf.acceleration.to_decoder import DecoderConverter
 from sparsecal._model.tokens import TokenTracker
 from sparsecal._utils import one_line
 
-_CPU_PROMPT = 4  # tokens: one product takes them all, and reads the weights once
-_GPU_PROMPT = 70  # more than attention loads at once
-_ATTEMPTS = 3  # rounding may send a token to another expert, but a fault shows at every token
-# The step keeps its activations in fp32, where the model rounds them at every operation. This much
-# error is allowed in the first block, and it may grow as the root of the depth.
+# One kernel call takes a prompt this short, so the check reads the weights only once for it.
+_CPU_PROMPT_TOKENS = 4
+# This is more keys than the GPU's attention kernel loads at once, so its loop is checked too.
+_GPU_PROMPT_TOKENS = 70
+# Floating-point rounding may route one token to another expert, but a fault shows at every token.
+_ATTEMPTS = 3
+# The step keeps its activations in fp32, while the model rounds them at every operation. This much
+# relative error is allowed in the first block, and it may grow as the square root of the depth.
 _TOLERANCES = {"float32": 1e-3, "float16": 5e-3, "bfloat16": 3e-2}
-_PRODUCT_TOLERANCE = 1e-3
+# The masked matmul and its reference both sum in fp32, whatever the dtype of the weights.
+_MATMUL_TOLERANCE = 1e-3
 
 
-def checked_engine(model: Any, reader: DecoderConverter, tokens: TokenTracker, on_gpu: bool) -> Any:
-    """The engine for this model, or a NotCoveredError that says why it cannot be used."""
-    device = reader.like.device
+def checked_engine(
+    model: Any, converter: DecoderConverter, tokens: TokenTracker, on_gpu: bool
+) -> Any:
+    """Build the engine for a model, and check that it decodes as the model does.
+
+    Args:
+        model: The transformers model.
+        converter: The model's description for the engine.
+        tokens: The tracker of the model's masks, through which the check turns the masks off.
+        on_gpu: Whether to build the GPU's engine.
+
+    Returns:
+        An `Engine`, or a `GpuEngine`.
+
+    Raises:
+        NotCoveredError: If the engine fails, gives other results, or is slower on a GPU.
+    """
+    device = converter.reference.device
     try:
         if not on_gpu:
-            _check(engine := Engine(reader.decoder), model, reader, tokens, _CPU_PROMPT)
+            engine = Engine(converter.decoder)
+            _check_step(engine, model, converter, tokens, _CPU_PROMPT_TOKENS)
             return engine
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
-            return _tried_on_gpu(model, reader, tokens)
-    except Exception as error:  # Triton, CUDA and a patched model have many kinds
-        raise NotCoveredError(f"the step failed its trial: {one_line(error)}") from error
+            return _checked_gpu_engine(model, converter, tokens)
+    except Exception as error:  # Triton, CUDA and a patched model raise unrelated types.
+        raise NotCoveredError(f"the step failed its parity check: {one_line(error)}") from error
 
 
-def _tried_on_gpu(model: Any, reader: DecoderConverter, tokens: TokenTracker) -> Any:
-    from sparsecal._engine.gpu import GpuEngine  # late, since Triton may be missing
+def _checked_gpu_engine(model: Any, converter: DecoderConverter, tokens: TokenTracker) -> Any:
+    # This import is late because Triton may be missing.
+    from sparsecal._engine.gpu import GpuEngine
 
-    _check_mask(reader.decoder)
-    cache = _check(engine := GpuEngine(reader.decoder), model, reader, tokens, _GPU_PROMPT)
-    shared = SharedCache(cache.layers, reader.decoder)
-    cos_sin = reader.cos_sin(shared.own.tokens)
-    ids = torch.zeros(1, 1, dtype=torch.long, device=reader.like.device)
-    ours = _seconds(lambda: shared.step(engine, 0, cos_sin, dense=0))
-    if ours > (theirs := _seconds(lambda: _own_logits(model, tokens, ids, cache))):
-        raise TimeoutError(f"it takes {ours / theirs:.1f} times as long as the dense model")
+    _check_masked_matmul(converter.decoder)
+    engine = GpuEngine(converter.decoder)
+    cache = _check_step(engine, model, converter, tokens, _GPU_PROMPT_TOKENS)
+    shared = SharedCache(cache.layers, converter.decoder)
+    cos_sin = converter.cos_sin(shared.kv_cache.tokens)
+    ids = torch.zeros(1, 1, dtype=torch.long, device=converter.reference.device)
+    step_time = _best_time(lambda: shared.step(engine, 0, cos_sin, dense=0))
+    if step_time > (dense_time := _best_time(lambda: _dense_logits(model, tokens, ids, cache))):
+        ratio = step_time / dense_time
+        raise TimeoutError(f"it takes {ratio:.1f} times as long as the dense model")
     return engine
 
 
-def _own_logits(model: Any, tokens: TokenTracker, ids: Tensor, cache: Any) -> Tensor:
+def _dense_logits(model: Any, tokens: TokenTracker, ids: Tensor, cache: Any) -> Tensor:
+    """Return the last logits [vocabulary] of the model's own forward, with nothing masked."""
     arguments = {"use_cache": True, "logits_to_keep": 1, causal_output()[1]: cache}
     with tokens.all_dense():
         return bare_forward(model, input_ids=ids, **arguments).logits[0, 0]
 
 
-def _check(
-    engine: Any, model: Any, reader: DecoderConverter, tokens: TokenTracker, prompt: int
+def _check_step(
+    engine: Any, model: Any, converter: DecoderConverter, tokens: TokenTracker, prompt_length: int
 ) -> Any:
-    """Raise unless it decodes a token after a short prompt as the model does. Return its cache."""
-    decoder, cache = reader.decoder, DynamicCache()
-    # From the middle of the vocabulary, since its ends hold special and untrained tokens.
-    ids = torch.arange(prompt + _ATTEMPTS, device=reader.like.device) * 7 + 1000
+    """Raise unless the engine decodes a token as the model does. Return the cache of the check."""
+    decoder, cache = converter.decoder, DynamicCache()
+    # The ids avoid the ends of the vocabulary, which hold special and untrained tokens.
+    ids = torch.arange(prompt_length + _ATTEMPTS, device=converter.reference.device) * 7 + 1000
     ids %= decoder.vocabulary
-    _own_logits(model, tokens, ids[None, :prompt], cache)
-    for at in range(prompt, len(ids)):
+    _dense_logits(model, tokens, ids[None, :prompt_length], cache)
+    for position in range(prompt_length, len(ids)):
         shared = SharedCache(cache.layers, decoder)
-        logits = shared.step(engine, int(ids[at]), reader.cos_sin(at), dense=1)
-        (cache_group,) = shared.own.cache_groups
-        keys = cache_group.keys[:, None, :, None, :, at]  # [blocks, 1, kv heads, 1, head size]
-        values = cache_group.values[:, None, :, at, None, : decoder.head_size]
-        # The model attends to the step's key, and its own is only compared. Qwen2.5's keys are in
-        # the hundreds, where the last bit of a bf16 number can move a whole head's attention.
-        with substituting(cache, keys, values) as own:
-            own_logits = _own_logits(model, tokens, ids[None, at : at + 1], cache)
-        pairs = zip((*keys, *values, logits), (*own, own_logits), strict=True)
-        if not (fault := _first_fault([_error(*pair) for pair in pairs], decoder)):
+        logits = shared.step(engine, int(ids[position]), converter.cos_sin(position), dense=1)
+        (group,) = shared.kv_cache.cache_groups
+        # The new token's keys and values are each [blocks, 1, kv heads, 1, head size].
+        keys = group.keys[:, None, :, None, :, position]
+        values = group.values[:, None, :, position, None, : decoder.head_size]
+        # The model attends to the step's key, and its own key is only compared. Qwen2.5's keys are
+        # in the hundreds, where the last bit of a bf16 number can move a whole head's attention.
+        with substituting(cache, keys, values) as expected:
+            expected_logits = _dense_logits(model, tokens, ids[None, position, None], cache)
+        pairs = zip((*keys, *values, logits), (*expected, expected_logits), strict=True)
+        if not (mismatch := _first_mismatch([_relative_error(*pair) for pair in pairs], decoder)):
             return cache
-    raise ArithmeticError(fault)
+    raise ArithmeticError(mismatch)
 
 
-def _error(got: Tensor, expected: Tensor) -> float:
-    difference, size = (got.float() - expected.float()).norm(), expected.float().norm()
+def _relative_error(actual: Tensor, expected: Tensor) -> float:
+    difference, size = (actual.float() - expected.float()).norm(), expected.float().norm()
     return (difference / size.clamp(min=1e-20)).item()
 
 
-def _first_fault(errors: list[float], decoder: Decoder) -> str | None:
-    """`errors` are those of every block's keys, of every block's values, and of the logits."""
-    depth = len(decoder.blocks)
-    checks = [
-        (f"{kind} of block {at}", errors[first + at], at)
-        for at in range(depth)
-        for kind, first in (("keys", 0), ("values", depth))
-    ]
-    for what, error, at in (*checks, ("logits", errors[-1], depth)):
-        if not error <= _TOLERANCES[decoder.dtype] * (1 + at) ** 0.5:
-            return f"the {what} are {error:.1%} off those of the model's own forward"
+def _first_mismatch(errors: list[float], decoder: Decoder) -> str | None:
+    """Describe the earliest error in the model that is above its tolerance, or return None.
+
+    `errors` has those of every block's keys, then of every block's values, then of the logits.
+    """
+    depth, checks = len(decoder.blocks), []
+    for block in range(depth):
+        checks.append((f"keys of block {block}", errors[block], block))
+        checks.append((f"values of block {block}", errors[depth + block], block))
+    for name, error, block in (*checks, ("logits", errors[-1], depth)):
+        # Written with `not`, the comparison rejects NaN too.
+        if not error <= _TOLERANCES[decoder.dtype] * (1 + block) ** 0.5:
+            return f"the {name} are {error:.1%} off those of the model's own forward"
     return None
 
 
-def _check_mask(decoder: Decoder) -> None:
+def _check_masked_matmul(decoder: Decoder) -> None:
+    """Raise unless the GPU's kernel masks and clips correctly, which `_check_step` leaves out."""
     from sparsecal._engine.gpu_kernels import Scratch, project
 
     rows = decoder.blocks[0].qkv[0].rows
     x = torch.arange(len(rows), dtype=torch.float32, device=rows.device).sin()
-    got = x.new_empty(rows.shape[1])
-    project(
-        got,
-        x,
-        [Matrix(len(rows), rows, threshold=0.5, bound=0.75)],
-        Scratch(rows.device, len(rows), 0),
-    )
+    out, matrix = x.new_empty(rows.shape[1]), Matrix(len(rows), rows, threshold=0.5, bound=0.75)
+    project(out, x, [matrix], Scratch(rows.device, len(rows), 0))
     masked = x.where(x.abs() >= 0.5, 0).clamp(-0.75, 0.75)
-    if not _error(got, (masked[:, None] * rows).sum(0)) <= _PRODUCT_TOLERANCE:
-        raise ArithmeticError("its masked product is wrong")
+    if not _relative_error(out, (masked[:, None] * rows).sum(0)) <= _MATMUL_TOLERANCE:
+        raise ArithmeticError("its masked matmul is wrong")
 
 
-def _seconds(step: Callable[[], Tensor]) -> float:
+def _best_time(step: Callable[[], Tensor]) -> float:
+    """Return the seconds that the fastest of three calls takes."""
     times = []
     for _ in range(3):
         start = time.perf_counter()
-        step()[0].item()  # waits for the device
+        # Reading a value waits for the device.
+        step()[0].item()
         times.append(time.perf_counter() - start)
     return min(times)

@@ -1,8 +1,9 @@
-"""Lets the engine write into one of transformers' caches of keys and values.
+"""Lets the engine write into a KV cache of transformers.
 
-A DynamicCache copies all its keys and values at every token. Here they move once into a `KVCache`,
-and after each token the DynamicCache gets longer views of them. It stays an ordinary cache: whoever
-replaces its tensors makes it part from the engine's.
+A `DynamicCache` copies all its keys and values at every token. Here they move once into the
+engine's `KVCache`, and after each token the `DynamicCache` gets longer views of that memory. It
+stays an ordinary cache: if other code replaces its tensors, it is no longer in sync with the
+engine's, and is copied again at the next step.
 """
 
 from collections.abc import Iterator
@@ -17,76 +18,88 @@ from sparsecal._engine.decoder import Decoder
 from sparsecal._engine.engine import Engine
 from sparsecal._engine.kv_cache import KVCache
 
+# These kinds of cache layer hold nothing but keys, values and a count of tokens.
 _PLAIN_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer"}
 
 
 class SharedCache:
+    """The engine's side of one `DynamicCache`.
+
+    Attributes:
+        kv_cache: The engine's cache, which owns the memory.
+        cos_sin: RoPE's table for each of the next positions, by position.
+    """
+
     def __init__(self, layers: list[Any], decoder: Decoder) -> None:
-        like, self._size = layers[0].keys.new_empty(0), decoder.head_size
+        """Copy the keys and values of a `DynamicCache`'s `layers` into a new `KVCache`."""
+        empty, self._head_size = layers[0].keys.new_empty(0), decoder.head_size
 
         def zeros(shape: tuple[int, ...]) -> Tensor:
+            # An inference tensor could not be written to outside inference mode.
             with torch.inference_mode(False):
-                return like.new_zeros(shape)
+                return empty.new_zeros(shape)
 
-        self.device, self.own = like.device, KVCache(decoder, zeros, list(map(_kept_by, layers)))
-        keys, values = ([each[0].detach() for each in half] for half in _halves(layers))
-        self.own.take(layers[0].get_seq_length(), keys, values)
-        self.cos_sin: dict[int, Any] = {}  # RoPE's, for the next positions
-        self._shown = _tensors_in(layers)
+        self.device, self.kv_cache = empty.device, KVCache(decoder, zeros, [*map(_window, layers)])
+        keys = [layer.keys[0].detach() for layer in layers]
+        values = [layer.values[0].detach() for layer in layers]
+        self.kv_cache.take(layers[0].get_seq_length(), keys, values)
+        self.cos_sin: dict[int, Any] = {}
+        self._synced_tensors = _tensors_in(layers)
 
     def step(self, engine: Any, token: int, cos_sin: Tensor, dense: int) -> Tensor:
-        """Let either kind of engine add one token, and return the fp32 logits that follow it."""
+        """Add one token with a CPU or GPU engine, and return the fp32 logits that follow it.
+
+        The token is not masked if `dense` is above 0.
+        """
         if isinstance(engine, Engine):
-            return torch.from_numpy(engine.run([token], self.own, cos_sin.numpy(), dense))
-        return engine.run([token], self.own, cos_sin, dense)
+            return torch.from_numpy(engine.run([token], self.kv_cache, cos_sin.numpy(), dense))
+        return engine.run([token], self.kv_cache, cos_sin, dense)
 
     def prefill(self, engine: Engine, tokens: list[int], cos_sin: Tensor, dense: int) -> Tensor:
-        return torch.from_numpy(
-            engine.run(tokens, self.own, cos_sin.numpy(), dense, is_prompt=True)
-        )
+        """Add a prompt whose first `dense` tokens are not masked, and return its last logits."""
+        logits = engine.run(tokens, self.kv_cache, cos_sin.numpy(), dense, is_prompt=True)
+        return torch.from_numpy(logits)
 
-    def serves(self, layers: list[Any]) -> bool:
-        """Whether the layers still hold what they were last given."""
-        held = _tensors_in(layers)
-        return len(held) == len(self._shown) and all(map(is_, held, self._shown))
+    def is_in_sync(self, layers: list[Any]) -> bool:
+        """Say whether the layers still hold the very tensors that they held at the last sync."""
+        current, synced = _tensors_in(layers), self._synced_tensors
+        return len(current) == len(synced) and all(map(is_, current, synced))
 
-    def show_in(self, layers: list[Any]) -> None:
-        """Give each layer views of its keys and values: [1, kv heads, tokens, head size]."""
-        for cache_group in self.own.cache_groups:
-            held = slice(cache_group.oldest, cache_group.filled)
-            keys = cache_group.keys[:, None, :, :, held].mT.unbind()
-            values = cache_group.values[:, None, :, held, : self._size].unbind()
-            for block, own_keys, own_values in zip(cache_group.blocks, keys, values, strict=True):
-                layers[block].keys, layers[block].values = own_keys, own_values
-                if cache_group.window:
-                    layers[block].cumulative_length = self.own.tokens
-        self._shown = _tensors_in(layers)
+    def update_views(self, layers: list[Any]) -> None:
+        """Give each layer views of its keys and values, as [1, kv heads, tokens, head size]."""
+        for group in self.kv_cache.cache_groups:
+            slots = slice(group.oldest, group.filled)
+            keys = group.keys[:, None, :, :, slots].mT.unbind()
+            values = group.values[:, None, :, slots, : self._head_size].unbind()
+            for block, block_keys, block_values in zip(group.blocks, keys, values, strict=True):
+                layers[block].keys, layers[block].values = block_keys, block_values
+                if group.window:
+                    layers[block].cumulative_length = self.kv_cache.tokens
+        self._synced_tensors = _tensors_in(layers)
 
 
-def _kept_by(layer: Any) -> int | None:
-    """A sliding layer's window, which is one more than the tokens that it keeps."""
+def _window(layer: Any) -> int | None:
+    """Return a cache layer's sliding window, which is one more than the tokens that it keeps."""
     return layer.sliding_window if layer.is_sliding else None
 
 
-def _halves(layers: list[Any]) -> tuple[list[Tensor], list[Tensor]]:
-    return [layer.keys for layer in layers], [layer.values for layer in layers]
-
-
 def _tensors_in(layers: list[Any]) -> list[Tensor]:
-    keys, values = _halves(layers)
-    return keys + values
+    return [layer.keys for layer in layers] + [layer.values for layer in layers]
 
 
-def begin_sharing(cache: Any, decoder: Decoder) -> None:
-    """Give a new cache its layers, with no token in them."""
-    nothing = decoder.norm.gains.new_empty(1, decoder.kv_heads, 0, decoder.head_size)
+def add_empty_layers(cache: Any, decoder: Decoder) -> None:
+    """Give a new `DynamicCache` one layer for each block, with no tokens in it."""
+    empty = decoder.norm.gains.new_empty(1, decoder.kv_heads, 0, decoder.head_size)
     for block in range(len(decoder.blocks)):
-        cache.update(nothing, nothing, block)
-        cache.layers[block].keys = cache.layers[block].values = nothing
+        cache.update(empty, empty, block)
+        cache.layers[block].keys = cache.layers[block].values = empty
 
 
 def cache_fallback_reason(cache: Any, decoder: Decoder | None = None) -> str | None:
-    """Why this cache cannot be shared, or None. With no decoder, by its kind alone."""
+    """Say why the engine cannot share a cache, or return None.
+
+    Without a decoder only the cache's type is checked, and not what the cache holds.
+    """
     if (
         type(cache).__name__ != "DynamicCache"
         or cache.offloading
@@ -101,30 +114,32 @@ def cache_fallback_reason(cache: Any, decoder: Decoder | None = None) -> str | N
         return "the cache is empty, or its layers differ in length"
     if any(layer.keys is None for layer in cache.layers):
         return "the cache is empty"
-    like, held = decoder.norm.gains, {_kept_by(each): each.keys.shape[2] for each in cache.layers}
+    # Layers with the same window share one array in the engine, so they must hold as many tokens.
+    tokens_by_window = {_window(layer): layer.keys.shape[2] for layer in cache.layers}
     for layer in cache.layers:
-        shape = 1, decoder.kv_heads, held[_kept_by(layer)], decoder.head_size
-        for each in (layer.keys, layer.values):
-            if (each.shape, each.dtype, each.device) != (shape, like.dtype, like.device):
-                return "the cache has another shape, dtype or device than the model"
+        shape = 1, decoder.kv_heads, tokens_by_window[_window(layer)], decoder.head_size
+        expected = shape, decoder.norm.gains.dtype, decoder.norm.gains.device
+        if any((t.shape, t.dtype, t.device) != expected for t in (layer.keys, layer.values)):
+            return "the cache has another shape, dtype or device than the model"
     return None
 
 
 @contextmanager
 def substituting(cache: Any, keys: Tensor, values: Tensor) -> Iterator[list[Tensor]]:
-    """The cache takes `keys[layer]` and `values[layer]` in place of those that a model gives it.
+    """Make a cache store `keys[layer]` and `values[layer]` in place of those that a model gives it.
 
-    The list gets the model's own: every layer's keys, and then every layer's values.
+    Yields:
+        A list that collects the model's own: every layer's keys, and then every layer's values.
     """
-    given: list[Tensor] = []
+    replaced: list[Tensor] = []
 
-    def update(own_keys: Tensor, own_values: Tensor, layer: int, *more: Any, **named: Any) -> Any:
-        given.insert(len(given) // 2, own_keys)
-        given.append(own_values)
-        return type(cache).update(cache, keys[layer], values[layer], layer, *more, **named)
+    def update(new_keys: Tensor, new_values: Tensor, layer: int, *args: Any, **kwargs: Any) -> Any:
+        replaced.insert(len(replaced) // 2, new_keys)
+        replaced.append(new_values)
+        return type(cache).update(cache, keys[layer], values[layer], layer, *args, **kwargs)
 
     cache.update = update
     try:
-        yield given
+        yield replaced
     finally:
         del cache.update

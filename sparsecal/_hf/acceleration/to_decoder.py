@@ -1,4 +1,4 @@
-"""Reads a model of transformers into the engine's `Decoder`, which shares its weights."""
+"""Converts a transformers model into the engine's `Decoder`, which shares the model's weights."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,18 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsecal._engine.decoder import (
-    Block,
-    Decoder,
-    Matrix,
-    Mlp,
-    Norm,
-    NotCoveredError,
-    Router,
-)
+from sparsecal._engine.decoder import Block, Decoder, Matrix, Mlp, Norm, NotCoveredError, Router
 from sparsecal._hf import families
-from sparsecal._hf.acceleration.float_layers import own_forward, weight_rows, weights_in
-from sparsecal._hf.families import Family, family_of, part
+from sparsecal._hf.acceleration.float_layers import custom_forward, weight_rows, weights_in
+from sparsecal._hf.families import Family, attribute_at, family_of
 from sparsecal._hf.quantization.matmul import is_plain_bias
 from sparsecal._hf.quantization.packed_layers import PackedEmbedding, PackedExperts, PackedLinear
 from sparsecal._hf.quantization.packing import FORMATS
@@ -26,40 +18,50 @@ from sparsecal._model.hook_points import HookPoint
 from sparsecal._model.transformers_facts import PROJECTIONS, context_of
 from sparsecal._run.plan import DensePrefix
 
-_STOCK = (nn.Linear, nn.Embedding, nn.ModuleList, nn.Dropout, Mask)
-_ROUNDED = (PackedLinear, PackedEmbedding, PackedExperts)
+# A model of any family may hold these modules, besides those that its family defines.
+_COMMON_MODULES = (nn.Linear, nn.Embedding, nn.ModuleList, nn.Dropout, Mask)
+_QUANTIZED_MODULES = (PackedLinear, PackedEmbedding, PackedExperts)
 
 
 def step_modules(model: Any) -> dict[nn.Module, str]:
-    """The modules that a step does the work of, with their names. It leaves out a vision tower."""
+    """Return the modules that the fused step replaces, each with its name.
+
+    Those are the text model, the head and their ancestors. A vision tower is left out.
+    """
     family = family_of(model)
     assert family is not None
-    inside = f"{family.text_model}."
+    text = f"{family.text_model}."
     return {
         module: name
         for name, module in model.named_modules()
-        if not name or f"{name}.".startswith((inside, "lm_head.")) or inside.startswith(f"{name}.")
+        if not name or f"{name}.".startswith((text, "lm_head.")) or text.startswith(f"{name}.")
     }
 
 
 def check_family(model: Any) -> Family:
-    """Raise unless every module is the one that transformers builds for a family known here."""
+    """Return a model's family, after checking that each module is as transformers builds it.
+
+    Raises:
+        NotCoveredError: If the family has no fused step, or a module or `forward` was replaced.
+    """
     if (family := family_of(model)) is None:
         raise NotCoveredError(f"{type(model).__name__} is of no family that the step knows")
     for module, name in step_modules(model).items():
-        if not (type(module) in (*_STOCK, *_ROUNDED) or families.is_part_of(model, module)):
+        is_common = type(module) in (*_COMMON_MODULES, *_QUANTIZED_MODULES)
+        if not (is_common or families.is_family_module(model, module)):
             raise NotCoveredError(f"{name or 'the model'} is a {type(module).__name__}")
-        forward = own_forward(module)
+        forward = custom_forward(module)
         is_ours = type(forward).__module__.startswith("sparsecal.") or module is model
-        is_class_stock = families.is_stock(type(module).forward)
-        if not (is_class_stock and (forward is None or is_ours or families.has_hub_kernel(module))):
+        is_instance_stock = forward is None or is_ours or families.has_hub_kernel(module)
+        if not (is_instance_stock and families.is_stock(type(module).forward)):
             raise NotCoveredError(f"{name or 'the model'} has a forward of its own")
-    if attention := families.foreign_attention(model.config.get_text_config()):
+    if attention := families.custom_attention_name(model.config.get_text_config()):
         raise NotCoveredError(f"its attention function, {attention!r}, is not transformers' own")
     return family
 
 
 def family_fallback_reason(model: Any) -> str | None:
+    """Return the reason for which `check_family` refuses a model, or None."""
     try:
         check_family(model)
     except NotCoveredError as error:
@@ -68,155 +70,184 @@ def family_fallback_reason(model: Any) -> str | None:
 
 
 class DecoderConverter:
-    """Describes a model as a `Decoder`, and copies no weight."""
+    """Describes a model as a `Decoder`, and copies no weight.
+
+    Attributes:
+        decoder: The description.
+        reference: The weight of the final norm. Every other weight must have its device, and every
+            unquantized weight its dtype.
+        is_laid_out: Whether every weight already has the layout that the kernels read.
+    """
 
     def __init__(
         self, model: Any, masks: Mapping[HookPoint, Mask], dense_prefix: DensePrefix
     ) -> None:
+        """Convert a model.
+
+        Args:
+            model: A transformers model.
+            masks: The mask at each hook point that has one.
+            dense_prefix: How many tokens at the start of a sequence are not masked, or "prompt".
+
+        Raises:
+            NotCoveredError: If the engine cannot run this model.
+        """
         self._model, self._family = model, check_family(model)
-        self._masks = {
-            (hook_point.module, hook_point.projection): mask for hook_point, mask in masks.items()
-        }
+        self._masks = {(point.module, point.projection): mask for point, mask in masks.items()}
         self._names = step_modules(model)
-        self._ropes: dict[tuple[str, ...], int] = {}  # by the last arguments of RoPE's module
-        self.is_laid_out = True  # whether an engine can read every weight as it lies
+        # This holds the index of each RoPE. A key is the extra arguments of the rotary embedding's
+        # `forward`: `(layer_type,)`, or `()` if the model has only one RoPE.
+        self._ropes: dict[tuple[str, ...], int] = {}
+        self.is_laid_out = True
         try:
-            self._text = part(model, self._family.text_model)
-            self._config, self.like = self._text.config, self._text.norm.weight
+            self._text = attribute_at(model, self._family.text_model)
+            self._config, self.reference = self._text.config, self._text.norm.weight
             self.decoder = self._decoder(dense_prefix)
         except (AttributeError, LookupError, RuntimeError) as error:
             raise NotCoveredError(f"it is not built as its family is: {error}") from error
 
     def cos_sin(self, position: int, count: int = 1) -> Tensor:
-        """RoPE's cosines and sines from a position on: fp32 [positions, ropes, 2, pairs].
+        """Compute RoPE's cosines and sines with the model's own module, whatever its type of RoPE.
 
-        They come from the model's own module, so every kind of RoPE is followed. It gives one
-        position only, if its frequencies depend on the length.
+        Args:
+            position: The first position.
+            count: The number of positions. It counts as 1 if the frequencies depend on the length.
+
+        Returns:
+            An fp32 tensor [positions, ropes, 2, rotated pairs].
         """
-        count = 1 if self.depends_on_length else count
-        places = torch.arange(position, position + count, device=self.like.device)[None]
-        like, rotary = places.new_empty(0, dtype=torch.float32), self._text.rotary_emb
-        found = [torch.cat(rotary.forward(like, places, *each)) for each in self._ropes]
-        table, pairs = torch.stack(found).permute(2, 0, 1, 3), found[0].shape[-1] // 2
-        if table.shape[:3] != (count, len(found), 2) or 2 * pairs > self.decoder.head_size:
+        count = 1 if self.rope_depends_on_length else count
+        positions = torch.arange(position, position + count, device=self.reference.device)[None]
+        # The rotary embedding reads only the dtype and the device of its first argument.
+        x, rotary = positions.new_empty(0, dtype=torch.float32), self._text.rotary_emb
+        tables = [torch.cat(rotary.forward(x, positions, *key)) for key in self._ropes]
+        table, pairs = torch.stack(tables).permute(2, 0, 1, 3), tables[0].shape[-1] // 2
+        if table.shape[:3] != (count, len(tables), 2) or 2 * pairs > self.decoder.head_size:
             raise NotCoveredError("its RoPE does not fit its heads")
         return table[..., :pairs].float().contiguous()
 
     @property
-    def depends_on_length(self) -> bool:
-        return any(kind in str(self._text.rotary_emb.rope_type) for kind in ("dynamic", "longrope"))
+    def rope_depends_on_length(self) -> bool:
+        """Say whether RoPE's frequencies change once the sequence passes a certain length."""
+        return any(name in str(self._text.rotary_emb.rope_type) for name in ("dynamic", "longrope"))
 
     def _decoder(self, dense_prefix: DensePrefix) -> Decoder:
-        family, text, config = self._family, self._text, self._config
-        modules, table = text.layers[: config.num_hidden_layers], text.embed_tokens
-        if not modules or [m.self_attn.layer_idx for m in modules] != list(range(len(modules))):
+        family, text, config, dtype = self._family, self._text, self._config, self.reference.dtype
+        layers, embedding = text.layers[: config.num_hidden_layers], text.embed_tokens
+        if not layers or [m.self_attn.layer_idx for m in layers] != list(range(len(layers))):
             raise NotCoveredError("its blocks have been removed or reordered")
-        if self.like.dtype not in FORMATS:
-            raise NotCoveredError(f"the kernels do not read {self.like.dtype}")
-        blocks = [self._block(module) for module in modules]
-        own_scale = torch.as_tensor(getattr(table, "embed_scale", 1)).to(self.like.dtype).item()
+        if dtype not in FORMATS:
+            raise NotCoveredError(f"the kernels do not read {dtype}")
+        blocks = [self._block(layer) for layer in layers]
+        # Gemma casts its embedding's scale to the model's dtype before it multiplies.
+        embed_scale = torch.as_tensor(getattr(embedding, "embed_scale", 1)).to(dtype).item()
         context = context_of(config)
-        if self.depends_on_length:  # past this, its frequencies change
+        if self.rope_depends_on_length:
+            # The decoder's fixed frequencies are right only up to the original context.
             stated = config.max_position_embeddings
             context = config.rope_parameters.get("original_max_position_embeddings", stated)
         return Decoder(
-            str(self.like.dtype).removeprefix("torch."),
-            self._embedding(table),
-            own_scale * part(text, family.embedding_scale, 1.0),
-            blocks,
-            self._norm(text.norm),
-            self._matrices(self._model.lm_head)[0],
-            1 / part(text, family.logit_divisor, 1.0),
-            part(text, family.logit_cap, 0.0),
-            config.num_key_value_heads,
-            modules[0].self_attn.head_dim,
-            families.ropes_of(text.rotary_emb, self._ropes),
-            context,
-            dense_prefix,
+            dtype=str(dtype).removeprefix("torch."),
+            embedding=self._embedding(embedding),
+            embedding_scale=embed_scale * attribute_at(text, family.embedding_scale, 1.0),
+            blocks=blocks,
+            norm=self._norm(text.norm),
+            head=self._matrices(self._model.lm_head)[0],
+            logit_scale=1 / attribute_at(text, family.logit_divisor, 1.0),
+            logit_cap=attribute_at(text, family.logit_cap, 0.0),
+            kv_heads=config.num_key_value_heads,
+            head_size=layers[0].self_attn.head_dim,
+            ropes=families.ropes_of(text.rotary_emb, self._ropes),
+            context=context,
+            dense_prefix=dense_prefix,
         )
 
-    def _block(self, module: Any) -> Block:
-        family, config, attention = self._family, self._config, module.self_attn
+    def _block(self, layer: Any) -> Block:
+        family, config, attention = self._family, self._config, layer.self_attn
         if not (attention.is_causal and getattr(config, "is_causal", True)):
             raise NotCoveredError("its attention is not causal")
-        index = attention.layer_idx
-        before, *others = (part(module, path) for path in family.norms)
-        norms = before, *(attention._modules.get(name) for name in ("q_norm", "k_norm")), *others
-        kind = (config.layer_types[index],) if family.has_rope_by_layer_type else ()
-        rope = self._ropes.setdefault(kind, len(self._ropes))
+        first, *others = (attribute_at(layer, path) for path in family.norms)
+        norms = first, attention._modules.get("q_norm"), attention._modules.get("k_norm"), *others
+        key = (config.layer_types[attention.layer_idx],) if family.has_rope_by_layer_type else ()
+        rope = self._ropes.setdefault(key, len(self._ropes))
+        has_cap = families.applies_score_cap(config)
         return Block(
-            self._matrices(*(part(module, path) for path in family.qkv)),
-            self._matrices(attention.o_proj)[0],
-            self._mlp(module),
-            tuple(None if each is None else self._norm(each) for each in norms),
-            attention.scaling,
-            part(module, family.score_cap, 0.0) if families.caps_scores(config) else 0.0,
-            part(module, family.residual_scale, 1.0),
-            rope if part(module, family.rotates, True) else None,
-            families.window_of(family, config, index),
+            qkv=self._matrices(*(attribute_at(layer, path) for path in family.qkv)),
+            out=self._matrices(attention.o_proj)[0],
+            mlp=self._mlp(layer),
+            norms=tuple(None if norm is None else self._norm(norm) for norm in norms),
+            scaling=attention.scaling,
+            score_cap=attribute_at(layer, family.score_cap, 0.0) if has_cap else 0.0,
+            residual_scale=attribute_at(layer, family.residual_scale, 1.0),
+            rope=rope if attribute_at(layer, family.use_rope, True) else None,
+            window=families.window_of(family, config, attention.layer_idx),
         )
 
-    def _mlp(self, module: Any) -> Mlp:
-        family, mlp = self._family, part(module, self._family.mlp)
+    def _mlp(self, layer: Any) -> Mlp:
+        family, mlp = self._family, attribute_at(layer, self._family.mlp)
         if "experts" not in mlp._modules:
-            gate_up = self._matrices(*(part(module, path) for path in family.gate_up))
-            activation = self._activation(part(module, family.activation))
+            gate_up = self._matrices(*(attribute_at(layer, path) for path in family.gate_up))
+            activation = self._activation(attribute_at(layer, family.activation))
             return Mlp(gate_up, self._matrices(mlp.down_proj), activation)
-        if (gate := part(mlp, family.router), None) in self._masks:
+        if (gate := attribute_at(mlp, family.router), None) in self._masks:
             raise NotCoveredError("its routers are masked")
         matrices = self._matrices(mlp.experts)
-        count, renormalises = len(matrices) // 2, bool(part(module, family.renormalises, True))
-        router = Router(self._weight(gate), gate.top_k, renormalises)
+        count, renormalises = len(matrices) // 2, attribute_at(layer, family.renormalises, True)
+        router = Router(self._weight(gate), gate.top_k, bool(renormalises))
         return Mlp(matrices[:count], matrices[count:], self._activation(mlp.experts.act_fn), router)
 
     def _activation(self, module: nn.Module) -> tuple[float, float]:
-        if (found := families.activation_of(module)) is None:
+        if (coefficients := families.activation_of(module)) is None:
             raise NotCoveredError(f"{self._names[module]} is a {type(module).__name__}")
-        return found
+        return coefficients
 
     def _matrices(self, *modules: Any) -> list[Matrix]:
-        """Fused experts give each expert's gate and up, and then each one's down."""
-        found = []
+        """Return the modules' matrices with their masks.
+
+        Fused experts give every expert's `gate_up_proj`, and then every expert's `down_proj`.
+        """
+        matrices = []
         for module in modules:
             for projection in PROJECTIONS if hasattr(module, "has_gate") else [None]:
-                unmasked = self._unmasked(module, projection)
+                unmasked = self._unmasked_matrices(module, projection)
                 mask = self._masks.get((module, projection)) or no_mask(len(unmasked))
                 biases = [None] * len(unmasked) if mask.bias is None else mask.bias
-                limits = mask.limits.numbers[self.like.dtype]
-                for own, bias, numbers in zip(unmasked, biases, limits, strict=True):
-                    found.append(own.masked(numbers, bias))
-        return found
+                limits = mask.limits.numbers[self.reference.dtype]
+                for matrix, numbers, bias in zip(unmasked, limits, biases, strict=True):
+                    matrices.append(matrix.masked(numbers, bias))
+        return matrices
 
-    def _unmasked(self, module: Any, projection: str | None) -> list[Matrix]:
+    def _unmasked_matrices(self, module: Any, projection: str | None) -> list[Matrix]:
+        """Return a layer's matrix, or each expert's matrix of one projection."""
         if isinstance(module, PackedLinear):
-            found = [module.matrix(module.in_features)]
+            matrices = [module.matrix(module.in_features)]
         elif isinstance(module, PackedExperts) and projection:
             inputs = module.features[projection][0]
-            found = [module.matrix(projection, at, inputs) for at in range(module.num_experts)]
-        elif not (weights := weights_in(module)) or weights[0].dtype != self.like.dtype:
+            matrices = [module.matrix(projection, i, inputs) for i in range(module.num_experts)]
+        elif not (weights := weights_in(module)) or weights[0].dtype != self.reference.dtype:
             raise self._not_plain(module)
         elif projection:
-            found = [Matrix(len(rows), rows) for rows in getattr(module, projection).detach().mT]
+            matrices = [Matrix(len(rows), rows) for rows in getattr(module, projection).detach().mT]
         else:
-            found = [Matrix(len(rows := weight_rows(module).detach()), rows, None, module.bias)]
-        first = found[0]
-        if first.rows.device != self.like.device or not is_plain_bias(
-            first.bias, self.like, first.outputs
-        ):
+            rows = weight_rows(module).detach()
+            matrices = [Matrix(len(rows), rows, None, module.bias)]
+        # Experts are slices of one tensor, so the first matrix stands for all of them.
+        first = matrices[0]
+        has_plain_bias = is_plain_bias(first.bias, self.reference, first.outputs)
+        if first.rows.device != self.reference.device or not has_plain_bias:
             raise self._not_plain(module)
         self.is_laid_out &= first.rows.is_contiguous()
-        return [
-            each._replace(bias=None if each.bias is None else each.bias.detach()) for each in found
-        ]
+        return [m if m.bias is None else m._replace(bias=m.bias.detach()) for m in matrices]
 
     def _norm(self, module: nn.Module) -> Norm:
         family = self._family
-        return Norm(self._weight(module), part(module, family.epsilon), family.gain_offset)
+        return Norm(self._weight(module), attribute_at(module, family.epsilon), family.gain_offset)
 
     def _embedding(self, module: Any) -> Tensor | Matrix | None:
+        """Return the embedding's weight or quantized matrix, or None if it is tied to the head."""
         head = self._model.lm_head
         if isinstance(module, PackedEmbedding):
-            if (matrix := module.matrix()).rows.device != self.like.device:
+            if (matrix := module.matrix()).rows.device != self.reference.device:
                 raise self._not_plain(module)
             return None if module.heads == (head,) else matrix
         if getattr(module, "max_norm", None):
@@ -224,13 +255,14 @@ class DecoderConverter:
         return None if module.weight is head._parameters.get("weight") else self._weight(module)
 
     def _weight(self, module: nn.Module) -> Tensor:
-        weight, like = module._parameters.get("weight"), self.like
+        """Return the weight of a norm, router or embedding, which the engine reads as it is."""
+        weight = module._parameters.get("weight")
         if type(weight) is not nn.Parameter or not weight.is_contiguous():
             raise self._not_plain(module)
-        if (weight.dtype, weight.device) != (like.dtype, like.device):
+        if (weight.dtype, weight.device) != (self.reference.dtype, self.reference.device):
             raise self._not_plain(module)
         return weight.detach()
 
     def _not_plain(self, module: nn.Module) -> NotCoveredError:
-        name, like = self._names[module], self.like
-        return NotCoveredError(f"{name} has no plain {like.dtype} weight on {like.device}")
+        dtype, device = self.reference.dtype, self.reference.device
+        return NotCoveredError(f"{self._names[module]} has no plain {dtype} weight on {device}")

@@ -1,4 +1,12 @@
-"""The engine's kernels on torch's tensors, and torch's own products where those do not apply."""
+"""Multiplies torch tensors by a layer's matrix, with one of the engine's kernels or with torch.
+
+`multiply` chooses among four ways:
+
+- `sparse_matmul`, for a few tokens, skips the weights of masked inputs.
+- `prefill_matmul`, for a prompt on quantized weights, reads each weight once for all tokens.
+- `dequantized_matmul` serves quantized weights wherever those two kernels do not apply.
+- `dense_matmul` does the same for float weights.
+"""
 
 import torch
 from torch import Tensor
@@ -7,40 +15,40 @@ from torch.nn.functional import linear
 from sparsecal._engine import gemm, gemv
 from sparsecal._engine.decoder import Matrix
 from sparsecal._engine.gemv import MAX_TOKENS
-from sparsecal._engine.tiles import (
-    TILE,
-    packed_shape,
-)
+from sparsecal._engine.tiles import TILE, packed_shape
 from sparsecal._hf.checkpoints.placement import is_emulated
 from sparsecal._hf.quantization.packing import FORMATS, unpack, weights_of
 from sparsecal._masking.mask import DeferredMask
 from sparsecal._schemes import Scheme
 
+# This CPU has no instructions for these dtypes.
 _EMULATED = {dtype for dtype in (torch.bfloat16, torch.float16) if is_emulated(dtype)}
-_WEIGHTS_AT_ONCE = 1 << 21  # bounds the fp32 copy
-_AMX_TOKENS = 64  # from this many on, the matrix unit's gain should outweigh unpacking for it
+# Weights are converted to fp32 in chunks of this many, which bounds the memory of the copy.
+_WEIGHTS_AT_ONCE = 1 << 21
+# From this many tokens on, the speed of AMX should outweigh dequantizing the weights for it.
+_AMX_TOKENS = 64
 _HAS_AMX = bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 
-def needs_gradient(*tensors: Tensor | None) -> bool:
+def _needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
 def is_plain_bias(bias: Tensor | None, x: Tensor, outputs: int) -> bool:
-    """Whether a kernel, which checks nothing, can read this bias for inputs like x."""
-    wanted = x.dtype, x.device, (outputs,), (1,)
-    return bias is None or (bias.dtype, bias.device, bias.shape, bias.stride()) == wanted
+    """Say whether a kernel, which checks nothing, can read this bias for inputs like `x`."""
+    expected = x.dtype, x.device, (outputs,), (1,)
+    return bias is None or (bias.dtype, bias.device, bias.shape, bias.stride()) == expected
 
 
-def is_packed(matrix: Matrix, outputs: int, width: Scheme) -> bool:
-    """Whether its arrays are what a kernel takes them for."""
-    rows, scales, chosen = matrix.rows, matrix.scales, matrix.second_inputs
+def is_packed(matrix: Matrix, outputs: int, scheme: Scheme) -> bool:
+    """Say whether a matrix's arrays have the dtypes, shapes and strides that a scheme requires."""
+    rows, scales, listed = matrix.rows, matrix.scales, matrix.second_inputs
     return (
         scales is not None
-        and (chosen is not None) == width.chooses_inputs
-        and (chosen is None or (chosen.stride(), chosen.device) == ((1,), rows.device))
-        and (rows.dtype, rows.shape)
-        == (torch.uint8, packed_shape(matrix.inputs, outputs, width, chosen))
+        and (listed is not None) == scheme.chooses_inputs
+        and (listed is None or (listed.stride(), listed.device) == ((1,), rows.device))
+        and rows.dtype == torch.uint8
+        and rows.shape == packed_shape(matrix.inputs, outputs, scheme, listed)
         and (scales.dtype, scales.shape) == (torch.int16, (outputs,))
         and rows.is_contiguous()
         and scales.is_contiguous()
@@ -48,52 +56,73 @@ def is_packed(matrix: Matrix, outputs: int, width: Scheme) -> bool:
 
 
 def multiply(x: Tensor, matrix: Matrix, deferred: DeferredMask | None = None) -> Tensor:
-    """x times a matrix, by the fastest way. `deferred` has the mask, and the matrix none."""
+    """Compute `mask(x) @ weight + bias` with the fastest kernel that applies.
+
+    Args:
+        x: The layer's input [..., inputs].
+        matrix: The layer's weight and bias. Its own thresholds are unset.
+        deferred: The mask that the layer's hook has left for this call, or None for no masking.
+
+    Returns:
+        The output [..., outputs].
+    """
     inputs, rows, scales, bias = matrix[:4]
     dense = deferred.rows.dense if deferred else None
     if dense is not None and dense.shape != x.shape[:-1]:
-        deferred = dense = None  # a wrapper has reshaped what the mask's hook had masked
+        # A wrapper has reshaped the input, which the mask's hook has therefore masked already.
+        deferred = dense = None
+    # A count of 0 rules out both kernels.
     tokens = x.numel() // inputs if _suits_kernels(x, matrix) else 0
     is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    is_decoded = deferred is not None and dense is None
-    if 0 < tokens <= MAX_TOKENS and (is_decoded or not _suits_prompt_kernel(x, matrix, tokens)):
+    is_all_masked = deferred is not None and dense is None
+    if 0 < tokens <= MAX_TOKENS and (is_all_masked or not _suits_prefill(x, matrix, tokens)):
         if not is_traced:
-            own = matrix.masked(deferred.mask.limits.numbers[x.dtype][0]) if deferred else matrix
-            return sparse_matmul(x, own, dense)
+            masked = matrix.masked(deferred.mask.limits.numbers[x.dtype][0]) if deferred else matrix
+            return sparse_matmul(x, masked, dense)
         if scales is None and (deferred is None or deferred.is_applied):
             return _sparse_matmul_op(x, rows, bias)
     if deferred:
         x = x if deferred.is_applied else deferred.mask.before(x, deferred.rows)
-        if (second := deferred.mask.arguments(x, deferred.rows).get("second_input")) is not None:
-            x = for_each_row(x, second, matrix)
+        if (residual := deferred.mask.arguments(x, deferred.rows).get("second_input")) is not None:
+            x = append_residual_input(x, residual, matrix)
     if scales is None:
         return dense_matmul(x, rows, bias)
-    if not is_traced and _suits_prompt_kernel(x, matrix, tokens):
+    if not is_traced and _suits_prefill(x, matrix, tokens):
         return prefill_matmul(x, matrix)
     return dequantized_matmul(x, matrix)
 
 
-def for_each_row(x: Tensor, second: Tensor, matrix: Matrix) -> Tensor:
-    """What multiplies the first rows, followed by what multiplies the second."""
-    chosen = matrix.second_inputs
-    return torch.cat([x, second if chosen is None else second[..., chosen.to(x.device)]], -1)
+def append_residual_input(x: Tensor, residual: Tensor, matrix: Matrix) -> Tensor:
+    """Return one value for each row of a quantized matrix, its residual rows included.
+
+    Args:
+        x: [..., inputs], which multiplies the main rows.
+        residual: [..., inputs], which multiplies the residual rows of the inputs that have one.
+        matrix: The matrix.
+
+    Returns:
+        A tensor [..., inputs + residual rows].
+    """
+    listed = matrix.second_inputs
+    return torch.cat([x, residual if listed is None else residual[..., listed.to(x.device)]], -1)
 
 
-def by_input(weights: Tensor, matrix: Matrix) -> Tensor:
-    """Some outputs' weights [rows, outputs] as [inputs, outputs], with the second rows added in."""
-    firsts, seconds = weights[: matrix.inputs], weights[matrix.inputs :]
+def merge_residual_rows(weights: Tensor, matrix: Matrix) -> Tensor:
+    """Add each residual row of dequantized `weights` [rows, n] to its main row: [inputs, n]."""
+    main, residual = weights[: matrix.inputs], weights[matrix.inputs :]
     if matrix.second_inputs is not None:
-        return firsts.index_add(0, matrix.second_inputs.to(weights.device), seconds)
-    return firsts + seconds if len(seconds) else firsts
+        return main.index_add(0, matrix.second_inputs.to(weights.device), residual)
+    return main + residual if len(residual) else main
 
 
-def _suits_prompt_kernel(x: Tensor, matrix: Matrix, tokens: int) -> bool:
-    is_long = tokens >= gemm.FEWEST_TOKENS and matrix.scales is not None
-    return is_long and gemm.takes(FORMATS[x.dtype]) and not suits_matrix_unit(x)
+def _suits_prefill(x: Tensor, matrix: Matrix, tokens: int) -> bool:
+    """Say whether `prefill_matmul` supports this input, and is the fastest way for it."""
+    is_worthwhile = tokens >= gemm.FEWEST_TOKENS and matrix.scales is not None
+    return is_worthwhile and gemm.takes(FORMATS[x.dtype]) and not suits_amx(x)
 
 
 def _suits_kernels(x: Tensor, matrix: Matrix) -> bool:
-    """Whether the kernels, which check nothing, give what torch would."""
+    """Say whether the kernels, which check nothing, would give the result that torch gives."""
     inputs, rows, scales, bias = matrix[:4]
     return (
         type(x) is Tensor
@@ -106,28 +135,51 @@ def _suits_kernels(x: Tensor, matrix: Matrix) -> bool:
         and x.shape[-1:] == (inputs,)
         and rows.is_contiguous()
         and (bias is None or is_plain_bias(bias, x, matrix.outputs))
-        and not needs_gradient(x, rows, bias)
+        and not _needs_gradient(x, rows, bias)
         and not (scales is None and torch.is_autocast_enabled("cpu"))
     )
 
 
 def sparse_matmul(x: Tensor, matrix: Matrix, dense: Tensor | None = None) -> Tensor:
-    """For 1 to `MAX_TOKENS` tokens, of which those that are True in `dense` are not masked."""
+    """Mask a few tokens and multiply them by a matrix, skipping the rows of masked inputs.
+
+    Args:
+        x: A CPU tensor [..., inputs] of 1 to `MAX_TOKENS` tokens.
+        matrix: The weight, the bias and the thresholds.
+        dense: A bool tensor [...] that is True at the tokens that are not masked, or None.
+
+    Returns:
+        The output [..., outputs], in the dtype of `x`.
+    """
     x = x.contiguous()
-    out = x.new_empty(*x.shape[:-1], matrix.outputs)  # twice as fast as with a tuple
-    bits = 0 if dense is None else sum(on << t for t, on in enumerate(dense.flatten().tolist()))
-    gemv.linear(out, x, matrix, FORMATS[x.dtype], bits)
+    # `new_empty` is twice as fast with separate sizes as with a tuple.
+    out = x.new_empty(*x.shape[:-1], matrix.outputs)
+    # The kernel takes one bit for each token.
+    dense_bits = 0
+    if dense is not None:
+        dense_bits = sum(1 << i for i, is_dense in enumerate(dense.flatten().tolist()) if is_dense)
+    gemv.linear(out, x, matrix, FORMATS[x.dtype], dense_bits)
     return out
 
 
 def prefill_matmul(x: Tensor, matrix: Matrix) -> Tensor:
+    """Multiply many tokens by a matrix, reading each weight once. Nothing is masked.
+
+    Args:
+        x: A CPU tensor [..., inputs], or the result of `append_residual_input`.
+        matrix: The weight and the bias.
+
+    Returns:
+        The output [..., outputs], in the dtype of `x`.
+    """
     x = x.contiguous()
     out = x.new_empty(*x.shape[:-1], matrix.outputs)
     gemm.prefill_linear(out, x, matrix, FORMATS[x.dtype])
     return out
 
 
-# For torch.compile. Eager code calls the function, since dispatch costs more than a small product.
+# This op is for torch.compile. Eager code calls `sparse_matmul` directly, since dispatching an op
+# costs more than a small matmul.
 @torch.library.custom_op(
     "sparsecal::sparse_product",
     mutates_args=(),
@@ -144,56 +196,63 @@ def _(x: Tensor, rows: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def dense_matmul(x: Tensor, rows: Tensor, bias: Tensor | None) -> Tensor:
-    """Where torch emulates 16-bit floats, its own is some 70 times slower on contiguous rows."""
+    """Compute `x @ rows + bias` with torch, for float `rows` [inputs, outputs] in either layout.
+
+    Where torch emulates a 16-bit dtype, its matmul is some 70 times slower in the kernels' layout.
+    The weight is then upcast, or else copied into torch's layout.
+    """
     weight = rows.T
     autocast = torch.is_autocast_enabled("cpu")
     dtype = torch.get_autocast_dtype("cpu") if autocast else weight.dtype
     if not x.is_cpu or dtype not in _EMULATED:
         return linear(x, weight, bias)
     is_plain = x.dtype == dtype and not x.is_nested and x.shape[-1] == weight.shape[1]
-    if autocast or not is_plain or needs_gradient(x, weight, bias):
+    if autocast or not is_plain or _needs_gradient(x, weight, bias):
         return linear(x, weight.contiguous(), bias)
     return upcast_matmul(x, rows, bias)
 
 
-def suits_matrix_unit(x: Tensor) -> bool:
-    """Whether x [..., inputs] is best multiplied in bf16, by a CPU's AMX unit."""
+def suits_amx(x: Tensor) -> bool:
+    """Say whether `x` [..., inputs] is best multiplied in bf16, by the CPU's AMX matrix unit."""
     is_long = x.shape[:-1].numel() >= _AMX_TOKENS
     return _HAS_AMX and x.is_cpu and x.dtype == torch.bfloat16 and is_long
 
 
 def dequantized_matmul(x: Tensor, matrix: Matrix) -> Tensor:
-    """As `prefill_matmul`, on any device."""
+    """Compute what `prefill_matmul` does on any device, by dequantizing some outputs at a time."""
     assert matrix.scales is not None
     rows, scales, bias = matrix.rows.to(x.device), matrix.scales.to(x.device), matrix.bias
-    (inputs, outputs), wide = (x.shape[-1], len(scales)), x if suits_matrix_unit(x) else x.float()
-    step = max(1, _WEIGHTS_AT_ONCE // len(rows) // TILE) * TILE
+    outputs, operand = len(scales), x if suits_amx(x) else x.float()
+    chunk = max(1, _WEIGHTS_AT_ONCE // len(rows) // TILE) * TILE
     y = x.new_empty((*x.shape[:-1], outputs))
-    for first in range(0, outputs, step):
-        last = min(first + step, outputs)
+    for start in range(0, outputs, chunk):
+        end = min(start + chunk, outputs)
         if rows.is_cpu and rows.is_contiguous():
-            weights = unpack(rows, scales, first, last)
+            weights = unpack(rows, scales, start, end)
         else:
-            weights = weights_of(rows, scales, torch.arange(first, last, device=rows.device))
-        if len(rows) > inputs:
-            weights = by_input(weights, matrix)
-        part = wide @ weights.to(wide.dtype)
-        y[..., first:last] = part if bias is None else part + bias[first:last]
+            weights = weights_of(rows, scales, torch.arange(start, end, device=rows.device))
+        # If `x` has no values of its own for the residual rows, each input reads both of its rows.
+        if len(rows) > x.shape[-1]:
+            weights = merge_residual_rows(weights, matrix)
+        sums = operand @ weights.to(operand.dtype)
+        y[..., start:end] = sums if bias is None else sums + bias[start:end]
     return y
 
 
 def upcast_matmul(x: Tensor, rows: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ rows + bias` in fp32, for 16-bit floats that the CPU has no instructions for."""
+    """Compute `x @ rows + bias` in fp32, for a 16-bit dtype that the CPU only emulates."""
     inputs, outputs = rows.shape
-    wide = x.reshape(-1, inputs).float()
-    # Whole rows are the fastest to read, but the sums are then loaded again for every few of them.
+    x32 = x.reshape(-1, inputs).float()
+    # The weights are upcast in blocks of [height, width]. Whole rows would be the fastest to read,
+    # but the sums would then be loaded again after every few rows, so a block has at least 256.
     width = min(outputs, _WEIGHTS_AT_ONCE // 256)
-    depth, y = _WEIGHTS_AT_ONCE // width, x.new_empty((len(wide), outputs))
-    room = torch.empty_like(rows[:depth, :width], dtype=wide.dtype)  # in their own layout
-    for first in range(0, outputs, width):
-        own = slice(first, first + width)
-        sums = wide.new_zeros(y[:, own].shape)
-        for part, weights in zip(wide.split(depth, 1), rows[:, own].split(depth), strict=True):
-            sums.addmm_(part, room[: len(weights), : sums.shape[1]].copy_(weights))
-        y[:, own] = sums if bias is None else sums + bias[own]
+    height, y = _WEIGHTS_AT_ONCE // width, x.new_empty((len(x32), outputs))
+    # The buffer takes the weights' own layout, so that copying into it transposes nothing.
+    buffer = torch.empty_like(rows[:height, :width], dtype=x32.dtype)
+    for start in range(0, outputs, width):
+        columns = slice(start, start + width)
+        sums = x32.new_zeros(y[:, columns].shape)
+        for part, block in zip(x32.split(height, 1), rows[:, columns].split(height), strict=True):
+            sums.addmm_(part, buffer[: len(block), : sums.shape[1]].copy_(block))
+        y[:, columns] = sums if bias is None else sums + bias[columns]
     return y.view(*x.shape[:-1], outputs)

@@ -1,4 +1,15 @@
-"""Layers that hold rounded weights, and turning a model's layers into them."""
+"""Defines the linear layer, the embedding and the fused experts that hold quantized weights.
+
+A quantized matrix is three tensors, in the layout of `_engine/tiles.py`:
+
+- `rows`, uint8 [inputs + residual rows, bytes], has the quantized values and their group scales.
+  A residual row holds the quantization error of an input's main row.
+- `scales`, int16 [outputs], has the bits of each output's bf16 scale.
+- `second_inputs`, int32 [residual rows], lists the inputs that have a residual row. It is None
+  if all inputs have one, or none has.
+
+Exports and pickles store these names, and those of the modules' other attributes.
+"""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -9,9 +20,14 @@ from torch import Tensor, nn
 from sparsecal._engine.decoder import Matrix
 from sparsecal._engine.tiles import packed_shape
 from sparsecal._errors import InputError
-from sparsecal._hf.acceleration.float_layers import by_expert
-from sparsecal._hf.families import has_scaled_rows
-from sparsecal._hf.quantization.matmul import by_input, for_each_row, is_packed, multiply
+from sparsecal._hf.acceleration.float_layers import map_experts
+from sparsecal._hf.families import is_scaled_embedding
+from sparsecal._hf.quantization.matmul import (
+    append_residual_input,
+    is_packed,
+    merge_residual_rows,
+    multiply,
+)
 from sparsecal._hf.quantization.packing import weights_of
 from sparsecal._masking.cast_proof import CastProof
 from sparsecal._masking.mask import take_deferred_mask
@@ -21,71 +37,85 @@ from sparsecal._schemes import SCHEMES, Scheme, Weights
 
 
 class _NoWeightError(InputError, AttributeError):
-    """An AttributeError too, so that `hasattr(layer, "weight")` is False."""
+    """An error that is an AttributeError too, so that `hasattr(layer, "weight")` is False."""
 
 
-Arrays = tuple[Tensor, Tensor, Tensor | None]  # a matrix's, in the order of `_DTYPES`
+# These are the three tensors of one matrix, in the order of `_DTYPES`.
+PackedTensors = tuple[Tensor, Tensor, Tensor | None]
 _DTYPES = {"rows": torch.uint8, "scales": torch.int16, "second_inputs": torch.int32}
 
 
-def _empty(inputs: int, outputs: int, scheme: Scheme, seconds: int, *experts: int) -> Arrays:
-    chosen = torch.empty(*experts, seconds, dtype=torch.int32, device="meta") if seconds else None
-    shape = packed_shape(inputs, outputs, scheme, chosen)
-    rows = torch.empty(*experts, *shape, dtype=torch.uint8, device="meta")
-    return rows, rows.new_empty(*experts, outputs, dtype=torch.int16), chosen
-
-
-def _checked(matrix: Matrix, features: Features, scheme: Scheme) -> Matrix:
-    if matrix.inputs != features[0]:
-        raise RuntimeError(f"this layer has {features[0]} inputs, not {matrix.inputs}")
-    if not is_packed(matrix, features[1], scheme):
-        raise RuntimeError(f"the rows and scales of this layer are not those of {scheme.name}")
-    return matrix
-
-
 class _Packed(CastProof):
-    """Holds one rounded matrix, in the layout of `_engine/tiles.py`."""
+    """A module with quantized weights.
 
-    rows: Tensor  # [inputs + second rows, bytes]
-    scales: Tensor  # [outputs]: the bits of each output's bf16 scale
-    second_inputs: Tensor | None  # those that have a second row, if only some do
+    Attributes:
+        weights: The name of the quantization scheme, such as "int4".
+    """
+
     weights: Weights
-    EXACT: ClassVar = _DTYPES
 
     @property
     def scheme(self) -> Scheme:
         return SCHEMES[self.weights]
 
+    def _empty(self, inputs: int, outputs: int, residuals: int, *experts: int) -> PackedTensors:
+        """Return one matrix's tensors on the meta device, listing `residuals` inputs if not 0."""
+        scales = torch.empty(*experts, outputs, dtype=torch.int16, device="meta")
+        listed = scales.new_empty(*experts, residuals, dtype=torch.int32) if residuals else None
+        shape = packed_shape(inputs, outputs, self.scheme, listed)
+        return scales.new_empty(*experts, *shape, dtype=torch.uint8), scales, listed
+
+    def _checked(self, matrix: Matrix, features: Features) -> Matrix:
+        """Return a matrix after checking it against the layer's shape, since no kernel does."""
+        if matrix.inputs != features[0]:
+            raise RuntimeError(f"this layer has {features[0]} inputs, not {matrix.inputs}")
+        if not is_packed(matrix, features[1], self.scheme):
+            raise RuntimeError(f"the rows and scales of this layer are not those of {self.weights}")
+        return matrix
+
+
+class _PackedMatrix(_Packed):
+    """A module with one quantized matrix. The docstring of this file describes its tensors."""
+
+    rows: Tensor
+    scales: Tensor
+    second_inputs: Tensor | None
+    EXACT: ClassVar = _DTYPES
+
     @staticmethod
     def names(_: str | None = None) -> tuple[str, ...]:
-        """Of its `Arrays`."""
+        """Return the names of the attributes that hold the matrix's `PackedTensors`."""
         return tuple(_DTYPES)
 
     def _matrix(self, inputs: int, features: Features, bias: Tensor | None = None) -> Matrix:
-        scales, chosen = self.exact("scales"), self.exact("second_inputs")
-        matrix = Matrix(inputs, self.rows, scales, bias, second_inputs=chosen)
-        return _checked(matrix, features, self.scheme)
+        scales, listed = self.exact("scales"), self.exact("second_inputs")
+        matrix = Matrix(inputs, self.rows, scales, bias, second_inputs=listed)
+        return self._checked(matrix, features)
 
 
-class PackedLinear(_Packed):
-    """A linear layer on rounded weights."""
+class PackedLinear(_PackedMatrix):
+    """A linear layer with quantized weights. It has no `weight`."""
 
-    __module__ = "sparsecal.hf"  # the name that pickle stores
+    # Pickles refer to the classes of this file by a module path that never changes.
+    __module__ = "sparsecal.hf"
 
     def __init__(
-        self, inputs: int, outputs: int, weights: Weights, bias: nn.Parameter | None, seconds: int
+        self, inputs: int, outputs: int, weights: Weights, bias: nn.Parameter | None, residuals: int
     ) -> None:
+        """Create the layer empty. `residuals` is the length of `second_inputs`, or 0 for none."""
         super().__init__()
         self.in_features, self.out_features, self.weights = inputs, outputs, weights
-        self.rows, self.scales, self.second_inputs = _empty(inputs, outputs, self.scheme, seconds)
+        self.rows, self.scales, self.second_inputs = self._empty(inputs, outputs, residuals)
         self.register_parameter("bias", bias)
 
     def forward(self, input: Tensor) -> Tensor:
         return multiply(input, self.matrix(input.shape[-1]), take_deferred_mask(self))
 
+    # This tells the mask's hook to leave the masking to the kernel.
     forward.takes_mask = True  # type: ignore[attr-defined]
 
     def matrix(self, inputs: int) -> Matrix:
+        """Return the layer's matrix, after checking that it takes that many inputs."""
         features = self.in_features, self.out_features
         return self._matrix(inputs, features, self._parameters["bias"])
 
@@ -101,113 +131,137 @@ class PackedLinear(_Packed):
         return f"{self.in_features} -> {self.out_features}, {self.weights}"
 
 
-class PackedEmbedding(_Packed):
-    """An embedding on rounded weights: its own, or those of the head that it was tied to."""
+class PackedEmbedding(_PackedMatrix):
+    """An embedding with quantized weights: its own, or those of the head that it was tied to.
+
+    Attributes:
+        heads: `(head,)` if it reads a head's weights, and otherwise `()`. The tuple keeps the head
+            from becoming a child module, which would be saved a second time.
+        like: An empty buffer. Casting the model casts it, and the output takes its dtype.
+        embed_scale: The factor on the output, under the name that Gemma gives it.
+    """
 
     __module__ = "sparsecal.hf"
 
     like: Tensor
-    embed_scale = 1.0  # Gemma's name for it
+    embed_scale = 1.0
 
     def __init__(self, source: PackedLinear | Weights, original: Any) -> None:
+        """Replace `original`. `source` is the tied head, or the scheme of an empty new matrix."""
         super().__init__()
-        if has_scaled_rows(original):
+        if is_scaled_embedding(original):
             self.embed_scale = original.scalar_embed_scale
-        self.num_embeddings, self.embedding_dim = original.weight.shape
-        # In a tuple, or the head would be saved a second time, as a child.
+        tokens, size = original.weight.shape
+        self.num_embeddings, self.embedding_dim = tokens, size
         self.heads = () if isinstance(source, str) else (source,)
         if isinstance(source, str):
             self.weights = source
-            self.rows, self.scales, self.second_inputs = _empty(
-                self.embedding_dim, self.num_embeddings, self.scheme, 0
-            )
-        # It holds nothing, but casting the model casts it, and the output takes its dtype.
+            self.rows, self.scales, self.second_inputs = self._empty(size, tokens, 0)
         self.register_buffer("like", original.weight.new_empty(0), persistent=False)
 
     def matrix(self) -> Matrix:
-        """A token's embedding is one of its outputs."""
-        inputs, outputs = self.embedding_dim, self.num_embeddings
-        return (
-            self.heads[0].matrix(inputs) if self.heads else self._matrix(inputs, (inputs, outputs))
-        )
+        """Return the weights as a head's matrix, in which each token's embedding is one output."""
+        if self.heads:
+            return self.heads[0].matrix(self.embedding_dim)
+        return self._matrix(self.embedding_dim, (self.embedding_dim, self.num_embeddings))
 
     def forward(self, input: Tensor) -> Tensor:
         matrix: Any = self.matrix()
-        found = weights_of(matrix.rows, matrix.scales, input.flatten().to(matrix.rows.device))
-        found = by_input(found, matrix).T.contiguous()
-        found = found.view(*input.shape, self.embedding_dim).to(self.like)
-        return found if self.embed_scale == 1 else found * found.new_tensor(self.embed_scale)
+        columns = weights_of(matrix.rows, matrix.scales, input.flatten().to(matrix.rows.device))
+        y = merge_residual_rows(columns, matrix).T.contiguous()
+        y = y.view(*input.shape, self.embedding_dim).to(self.like)
+        return y if self.embed_scale == 1 else y * y.new_tensor(self.embed_scale)
 
 
-def row_names(module: nn.Module) -> list[str]:
-    """The attributes in which a module holds packed rows."""
-    if isinstance(module, PackedExperts):
-        return [module.names(projection)[0] for projection in module.features]
-    return (
-        ["rows"]
-        if isinstance(module, _Packed) and getattr(module, "rows", None) is not None
-        else []
-    )
+class PackedExperts(_Packed):
+    """Fused experts with quantized weights, in place of transformers' own.
 
+    Each of the two projections has the three tensors of a `PackedLinear`, with a first axis over
+    the experts. `names` gives the attributes that hold them.
 
-class PackedExperts(CastProof):
-    """Takes the place of transformers' fused experts. Each matrix is stored as a PackedLinear's."""
+    Attributes:
+        features: The numbers of inputs and outputs of one expert, by projection.
+    """
 
-    __module__ = "sparsecal.hf"  # the name that pickle stores
-    has_gate, config = True, None  # as `_model/experts.py` expects of experts
+    __module__ = "sparsecal.hf"
+    # `_model/experts.py` expects fused experts to have these two attributes.
+    has_gate, config = True, None
     EXACT: ClassVar = {
         f"{projection}_{name}": dtype
         for projection in ("gate_up", "down")
         for name, dtype in _DTYPES.items()
     }
 
-    def __init__(self, original: Any, weights: Weights, seconds: Sequence[int]) -> None:
+    def __init__(self, original: Any, weights: Weights, residuals: Sequence[int]) -> None:
+        """Create the module empty. `residuals` has each projection's length of `second_inputs`."""
         super().__init__()
         self.num_experts, self.weights = len(original.down_proj), weights
         self.features: dict[str, Features] = fused_projections(original)
         self.act_fn = original.act_fn
-        for projection, count in zip(PROJECTIONS, seconds, strict=True):
-            empty = _empty(*self.features[projection], self.scheme, count, self.num_experts)
-            vars(self).update(zip(self.names(projection), empty, strict=True))
-
-    @property
-    def scheme(self) -> Scheme:
-        return SCHEMES[self.weights]
+        for projection, count in zip(PROJECTIONS, residuals, strict=True):
+            tensors = self._empty(*self.features[projection], count, self.num_experts)
+            vars(self).update(zip(self.names(projection), tensors, strict=True))
 
     @staticmethod
     def names(projection: str) -> tuple[str, ...]:
-        """Of its `Arrays`. transformers would split up a tensor with "_proj" in its name."""
+        """Return the names of the attributes that hold one projection's `PackedTensors`.
+
+        They leave out "_proj", since transformers would split such a tensor by expert to save it.
+        """
         return tuple(projection.replace("proj", name) for name in _DTYPES)
 
     def matrix(self, projection: str, expert: int, inputs: int) -> Matrix:
-        rows, scales, chosen = map(self.exact, self.names(projection))
-        chosen = None if chosen is None else chosen[expert]
-        matrix = Matrix(inputs, rows[expert], scales[expert], second_inputs=chosen)
-        return _checked(matrix, self.features[projection], self.scheme)
+        """Return one expert's matrix, after checking that it takes that many inputs."""
+        rows, scales, listed = map(self.exact, self.names(projection))
+        listed = None if listed is None else listed[expert]
+        matrix = Matrix(inputs, rows[expert], scales[expert], second_inputs=listed)
+        return self._checked(matrix, self.features[projection])
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         routed = hidden_states, top_k_index, top_k_weights
-        return run_experts(self, self.num_experts, self._multiply, *routed)
+        return run_experts(self, self.num_experts, self._project, *routed)
 
-    def _apply_gate(self, both: Tensor) -> Tensor:
-        gate, up = both.chunk(2, dim=-1)
+    def _apply_gate(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
         return self.act_fn(gate) * up
 
-    def _multiply(
-        self,
-        projection: str,
-        x: Tensor,
-        _: Tensor,
-        ends: Tensor,
-        second_input: Tensor | None = None,
+    def _project(
+        self, name: str, x: Tensor, _: Tensor, ends: Tensor, second_input: Tensor | None = None
     ) -> Tensor:
-        def one(expert: int, own: Tensor) -> Tensor:
-            matrix = self.matrix(projection, expert, x.shape[-1])
-            if second_input is not None:
-                own = for_each_row(own[:, : matrix.inputs], own[:, matrix.inputs :], matrix)
-            return multiply(own, matrix._replace(inputs=own.shape[-1]))
+        """Multiply tokens `x` [tokens, inputs], sorted by expert, by each one's projection `name`.
 
-        return by_expert(x if second_input is None else torch.cat([x, second_input], -1), ends, one)
+        A mask gives `second_input` [tokens, inputs], which multiplies the residual rows.
+        """
+
+        def project_one(expert: int, tokens: Tensor) -> Tensor:
+            matrix = self.matrix(name, expert, x.shape[-1])
+            if second_input is not None:
+                main, residual = tokens[:, : matrix.inputs], tokens[:, matrix.inputs :]
+                tokens = append_residual_input(main, residual, matrix)
+            return multiply(tokens, matrix._replace(inputs=tokens.shape[-1]))
+
+        both = x if second_input is None else torch.cat([x, second_input], -1)
+        return map_experts(both, ends, project_one)
 
     def extra_repr(self) -> str:
         return f"{self.num_experts} experts, {self.weights}"
+
+
+def row_names(module: nn.Module) -> list[str]:
+    """List the attributes in which a module holds quantized `rows`.
+
+    Args:
+        module: Any module.
+
+    Returns:
+        The names. The list is empty for a module with no quantized weights of its own.
+    """
+    if isinstance(module, PackedExperts):
+        return [module.names(projection)[0] for projection in module.features]
+    has_rows = isinstance(module, _PackedMatrix) and getattr(module, "rows", None) is not None
+    return ["rows"] if has_rows else []
+
+
+def packed_rows_in(model: nn.Module) -> list[Tensor]:
+    """List the quantized `rows` of all of a model's modules."""
+    return [getattr(module, name) for module in model.modules() for name in row_names(module)]

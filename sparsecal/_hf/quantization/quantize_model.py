@@ -1,4 +1,4 @@
-"""Turns a model's layers into rounded ones."""
+"""Replaces a model's layers by quantized ones, and computes the size of the result."""
 
 import copy
 import math
@@ -16,18 +16,19 @@ from sparsecal._hf.acceleration.float_layers import weight_rows
 from sparsecal._hf.dummy_inputs import example_for, keeping_weights
 from sparsecal._hf.families import family_of
 from sparsecal._hf.quantization.packed_layers import (
-    Arrays,
     PackedEmbedding,
     PackedExperts,
     PackedLinear,
+    PackedTensors,
+    packed_rows_in,
     row_names,
 )
 from sparsecal._hf.quantization.packing import pack
 from sparsecal._hf.quantization.selection import (
     QuantizationSpec,
     choose_residual_inputs,
+    choose_schemes,
     is_plain_embedding,
-    schemes_for,
 )
 from sparsecal._model.batches import evaluating
 from sparsecal._model.hook_points import find_hook_points, scheme_of
@@ -44,122 +45,165 @@ from sparsecal._run.layers import Patterns
 from sparsecal._run.plan import Plan
 from sparsecal._schemes import HEAD_RESIDUAL_FRACTION, SCHEMES, Weights
 
+# A callback that gets each weight whose memory is not needed for now.
+Release = Callable[[Tensor], None]
+
 
 def packed_weights(model: nn.Module) -> Weights | None:
-    """What `pack_model` was given for this model, or None if it has no packed layer."""
+    """Find the scheme that a model was quantized with.
+
+    Args:
+        model: Any model.
+
+    Returns:
+        The scheme's name, such as "int4", or None if sparsecal has quantized none of its layers.
+    """
     return scheme_of(find_hook_points(model))
 
 
 def state_size(model: nn.Module) -> int:
-    """How many numbers the parameters and packed weights hold, counted once for each name."""
+    """Count the values in a model's weights, which tells whether an export still fits its config.
+
+    Args:
+        model: Any model.
+
+    Returns:
+        The number of elements of all parameters and quantized rows. A tied weight counts once for
+        each of its names.
+    """
     modules = (module for _, module in model.named_modules(remove_duplicate=False))
     packed = sum(getattr(module, name).numel() for module in modules for name in row_names(module))
-    return packed + sum(each.numel() for _, each in model.named_parameters(remove_duplicate=False))
+    return packed + sum(w.numel() for _, w in model.named_parameters(remove_duplicate=False))
 
 
 def size_of(model: nn.Module, quantization: QuantizationSpec | None = None) -> int:
-    """The bytes that the model's weights take, once they are rounded."""
-    read = weights_read_outside(model, lambda _: None) if quantization else set()
-    chosen = schemes_for(model, quantization, read) if quantization else {}
-    schemes = {model.get_submodule(name): SCHEMES[own] for name, own in chosen.items()}
-    heads = {
-        hook_point.module
-        for hook_point in find_hook_points(model)
-        if hook_point.layers[0].role == "head"
-    }
-    gone, size = set(), 0.0
-    for module, scheme in schemes.items():
-        share = (
-            HEAD_RESIDUAL_FRACTION
-            if module in heads and scheme.chooses_inputs
-            else scheme.residual_fraction
-        )
-        for weight in _weights_to_round(module).values():
+    """Compute the size of a model's weights, without quantizing any.
+
+    Args:
+        model: Any model.
+        quantization: The quantization to assume, or None for the model as it is.
+
+    Returns:
+        The number of bytes.
+    """
+    schemes = choose_schemes(model, quantization, _read_directly(model)) if quantization else {}
+    heads = {point.module for point in find_hook_points(model) if point.layers[0].role == "head"}
+    replaced, size = set(), 0.0
+    for name, scheme_name in schemes.items():
+        module, scheme = model.get_submodule(name), SCHEMES[scheme_name]
+        has_head_fraction = module in heads and scheme.chooses_inputs
+        fraction = HEAD_RESIDUAL_FRACTION if has_head_fraction else scheme.residual_fraction
+        for weight in _weights_to_quantize(module).values():
             *experts, outputs, inputs = weight.shape
-            size += math.prod(experts) * inputs * (1 + share) * tile_bytes(outputs, scheme)
-        gone |= {each for each in module.parameters() if each.dim() > 1}
-    packed = (getattr(module, name) for module in model.modules() for name in row_names(module))
-    return round(size) + sum(each.nbytes for each in {*model.parameters(), *packed} - gone)
+            size += math.prod(experts) * inputs * (1 + fraction) * tile_bytes(outputs, scheme)
+        replaced |= {weight for weight in module.parameters() if weight.dim() > 1}
+    kept = {*model.parameters(), *packed_rows_in(model)} - replaced
+    return round(size) + sum(tensor.nbytes for tensor in kept)
 
 
-def _weights_to_round(module: Any) -> dict[str | None, Tensor]:
-    """By product: [..., outputs, inputs]."""
+def _weights_to_quantize(module: Any) -> dict[str | None, Tensor]:
+    """Return a module's weights [..., outputs, inputs] by projection. One layer's key is None."""
     if has_usual_form(module):
         return {projection: getattr(module, projection) for projection in PROJECTIONS}
     return {None: module.weight if is_plain_embedding(module) else weight_rows(module).T}
 
 
-def replace_layer(model: nn.Module, name: str, weights: Weights, seconds: Sequence[int]) -> Any:
-    """Put an empty packed module wherever that one is.
+def replace_layer(model: nn.Module, name: str, weights: Weights, residuals: Sequence[int]) -> Any:
+    """Replace a module, wherever the model holds it, by an empty quantized one.
 
-    `seconds` has each product's count of second rows, if the width gives them to only some inputs.
+    Args:
+        model: The model, which is changed in place.
+        name: The name of a linear layer, an embedding or fused experts.
+        weights: The quantization scheme.
+        residuals: The number of residual rows of each projection, if the scheme gives one to only
+            some inputs. Otherwise it is empty.
+
+    Returns:
+        The new module, whose tensors are on the meta device.
     """
     old: Any = model.get_submodule(name)
     new: nn.Module
     if has_usual_form(old):
-        new = PackedExperts(old, weights, seconds or (0, 0))
+        new = PackedExperts(old, weights, residuals or (0, 0))
     elif is_plain_embedding(old):
         new = PackedEmbedding(weights, old)
     else:
         inputs, outputs = weight_rows(old).shape
-        new = PackedLinear(inputs, outputs, weights, old.bias, sum(seconds))
-    _replace(model, old, new)
+        new = PackedLinear(inputs, outputs, weights, old.bias, sum(residuals))
+    _replace_module(model, old, new)
     return new
 
 
-def _replace(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
+def _replace_module(model: nn.Module, old: nn.Module, new: nn.Module) -> None:
     new.train(old.training)
     for parent in list(model.modules()):
         parent._modules.update({key: new for key, child in parent._modules.items() if child is old})
 
 
 def pack_model(
-    model: nn.Module,
-    quantization: QuantizationSpec,
-    release: Callable[[Tensor], None] = lambda _: None,
+    model: nn.Module, quantization: QuantizationSpec, release: Release = lambda _: None
 ) -> None:
-    """Round the model's linear layers and experts in place, one at a time.
+    """Quantize a model's layers in place, one at a time.
 
-    `release` gets each old weight that the model no longer holds.
+    Args:
+        model: The model. An embedding that is tied to a quantized head reads that head afterwards.
+        quantization: The scheme, and the layers to leave out.
+        release: Gets each float weight once it is no longer needed, to free its memory.
+
+    Raises:
+        InputError: If no layer can be quantized, a weight is not finite, or the scheme needs
+            statistics that the plan's run lacks.
     """
-    schemes = schemes_for(model, quantization, weights_read_outside(model, release))
+    schemes = choose_schemes(model, quantization, _read_directly(model, release))
     if not schemes:
-        raise InputError(
-            f"{type(model).__name__} has no plain linear layer to round to {quantization.weights}"
-        )
-    chosen = choose_residual_inputs(model, schemes, quantization)
-    embeddings = [each for each in model.modules() if is_plain_embedding(each)]
-    for name, own in schemes.items():
+        name, scheme = type(model).__name__, quantization.weights
+        raise InputError(f"{name} has no plain linear layer to quantize to {scheme}")
+    residual_inputs = choose_residual_inputs(model, schemes, quantization)
+    embeddings = list(filter(is_plain_embedding, model.modules()))
+    for name, scheme in schemes.items():
         old: Any = model.get_submodule(name)
-        arrays = {
-            projection: _packed(name, weight, own, chosen.get((old, projection)))
-            for projection, weight in _weights_to_round(old).items()
+        packed = {
+            projection: _quantize(name, weight, scheme, residual_inputs.get((old, projection)))
+            for projection, weight in _weights_to_quantize(old).items()
         }
-        seconds = [each.shape[-1] for _, _, each in arrays.values() if each is not None]
-        new = replace_layer(model, name, own, seconds)
-        for projection, each in arrays.items():
-            vars(new).update(zip(new.names(projection), each, strict=True))
+        counts = [listed.shape[-1] for _, _, listed in packed.values() if listed is not None]
+        new = replace_layer(model, name, scheme, counts)
+        for projection, tensors in packed.items():
+            vars(new).update(zip(new.names(projection), tensors, strict=True))
         for embedding in embeddings:
             if embedding is not old and embedding.weight is old._parameters.get("weight"):
-                _replace(model, embedding, PackedEmbedding(new, embedding))
+                _replace_module(model, embedding, PackedEmbedding(new, embedding))
         for weight in set(old.parameters()).difference(model.parameters()):
             release(weight)
     forget_lost_ties(model)
 
 
-def _packed(name: str, weight: Tensor, weights: Weights, chosen: Tensor | None) -> Arrays:
-    chosen = None if chosen is None else chosen.view(*weight.shape[:-2], -1)
-    rows, scales = pack(weight.cpu(), SCHEMES[weights], chosen)
+def _quantize(name: str, weight: Tensor, scheme: Weights, listed: Tensor | None) -> PackedTensors:
+    """Quantize one weight on the CPU, and return its tensors on the weight's own device."""
+    listed = None if listed is None else listed.view(*weight.shape[:-2], -1)
+    rows, scales = pack(weight.cpu(), SCHEMES[scheme], listed)
     if not scales.view(torch.bfloat16).isfinite().all():
-        raise InputError(f"{name} cannot be rounded to {weights}: a weight is NaN or infinite")
+        raise InputError(f"{name} cannot be quantized to {scheme}: a weight is NaN or infinite")
     device = weight.device
-    return rows.to(device), scales.to(device), None if chosen is None else chosen.to(device)
+    return rows.to(device), scales.to(device), None if listed is None else listed.to(device)
 
 
 def needs_quantizing(model: Any, weights: Weights | None, unrounded: Patterns) -> bool:
-    """Say whether the model still has to be quantized. Raise if it is quantized another way."""
+    """Say whether a model still has to be quantized.
+
+    Args:
+        model: Any model.
+        weights: The wanted scheme, or None to keep the model as it is.
+        unrounded: Globs of the layers that are to stay unquantized.
+
+    Returns:
+        True if a scheme is wanted and the model has none yet.
+
+    Raises:
+        InputError: If the model is already quantized in another way.
+    """
     if (scheme := packed_weights(model)) and (unrounded or weights not in (None, scheme)):
-        wanted = "unrounded" if unrounded else weights
+        wanted = "unquantized" if unrounded else weights
         raise InputError(
             f"the model's weights are {scheme} already, and cannot become {wanted}: "
             "start from the checkpoint's"
@@ -170,22 +214,28 @@ def needs_quantizing(model: Any, weights: Weights | None, unrounded: Patterns) -
 def quantized_copy(
     model: Any, weights: Weights | None, unrounded: Patterns = None, plan: Plan | None = None
 ) -> Any:
-    """A copy of the model with that `QuantizationSpec`. It shares every tensor that is not rounded."""
-    is_wanted = needs_quantizing(model, weights, unrounded)
-    rounded = (m.exact_tensors().values() for m in model.modules() if row_names(m))
-    tensors = chain(model.parameters(), model.buffers(), *rounded)
-    twin = copy.deepcopy(model, {id(tensor): tensor for tensor in tensors})
-    if weights and is_wanted:
-        pack_model(twin, QuantizationSpec(weights, unrounded, plan))
-    return twin
+    """Copy a model's modules, and quantize the copy.
+
+    Args:
+        model: Any model, which is left as it is.
+        weights: The quantization scheme, or None to quantize nothing.
+        unrounded: Globs of the layers that stay unquantized.
+        plan: A plan whose run tells which layers saw data, and which input channels are large.
+
+    Returns:
+        The copy. It shares with the model every tensor that this call does not quantize.
+    """
+    is_needed = needs_quantizing(model, weights, unrounded)
+    packed = (module.exact_tensors().values() for module in model.modules() if row_names(module))
+    shared = chain(model.parameters(), model.buffers(), *packed)
+    duplicate = copy.deepcopy(model, {id(tensor): tensor for tensor in shared})
+    if weights and is_needed:
+        pack_model(duplicate, QuantizationSpec(weights, unrounded, plan))
+    return duplicate
 
 
-# Finds the layers whose `weight` a model reads for itself, as T5 and Mamba do.
-# A rounded layer has no `weight`, so those must keep theirs.
-
-
-class _Parameters(dict[str, Any]):
-    """Stands in for a module's parameters, and notes who asks for the weight by its name."""
+class _WatchedParameters(dict[str, Any]):
+    """A module's `_parameters`, which notes a read of the weight outside the module's call."""
 
     is_running = is_read_outside = False
 
@@ -194,38 +244,44 @@ class _Parameters(dict[str, Any]):
         return super().__getitem__(name)
 
 
-def weights_read_outside(model: Any, release: Callable[[Tensor], None]) -> set[Tensor]:
-    """It runs the model on a few tokens, and then on one more, which may take other code."""
-    if not is_transformers_model(model) or family_of(model):  # those known read none
+def _read_directly(model: Any, release: Release = lambda _: None) -> set[Tensor]:
+    """Find the weights that a model reads without calling their layers, as T5 and Mamba do.
+
+    A quantized layer has no `weight`, so those layers must stay unquantized. The model is run on a
+    few tokens and then on one more, since decoding may take other code.
+    """
+    # The families that have a fused step are known to read no weight directly.
+    if not is_transformers_model(model) or family_of(model):
         return set()
     if (example := example_for(model)) is None:
         return set()
-    watched: list[_Parameters] = []
     with ExitStack() as undo, keeping_weights(model), evaluating(model):
-        for module in model.modules():
-            if module._parameters.get("weight") is not None:
-                watched.append(_watch(module, undo, release))
-        # It may have no cache, or need another input. A read that is missed raises clearly later.
+        layers = [m for m in model.modules() if m._parameters.get("weight") is not None]
+        watched = [_watch(layer, undo, release) for layer in layers]
+        # The model may have no cache, or need another input. A read that is missed here raises a
+        # clear error later.
         with suppress(Exception):
             output = model(**example)
-            ids = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
-            name = next(each for each in CACHE_NAMES if each in parameter_names(model))
-            model(**example | {ids: example[ids][:, -1:], name: cache_in(dict(output))})
-    return {each.get("weight") for each in watched if each.is_read_outside}  # type: ignore[misc]
+            ids_key = "decoder_input_ids" if model.config.is_encoder_decoder else "input_ids"
+            cache_key = next(name for name in CACHE_NAMES if name in parameter_names(model))
+            step = {ids_key: example[ids_key][:, -1:], cache_key: cache_in(dict(output))}
+            model(**example | step)
+    return {parameters["weight"] for parameters in watched if parameters.is_read_outside}
 
 
-def _watch(module: nn.Module, undo: ExitStack, release: Callable[[Tensor], None]) -> _Parameters:
-    own = _Parameters(module._parameters)
+def _watch(module: nn.Module, undo: ExitStack, release: Release) -> _WatchedParameters:
+    """Watch who reads a module's weight until `undo` closes, and release it after each call."""
+    watched = _WatchedParameters(module._parameters)
 
     def begin(*_: Any) -> None:
-        own.is_running = True
+        watched.is_running = True
 
     def end(*_: Any) -> None:
-        release(own["weight"])
-        own.is_running = False
+        release(watched["weight"])
+        watched.is_running = False
 
     undo.callback(vars(module).update, _parameters=module._parameters)
-    vars(module)["_parameters"] = own
+    vars(module)["_parameters"] = watched
     undo.enter_context(module.register_forward_pre_hook(begin))
     undo.enter_context(module.register_forward_hook(end))
-    return own
+    return watched

@@ -1,7 +1,8 @@
-"""Multiplies 16-bit matrices with our kernel, on a CPU that has no instructions for them.
+"""Speeds up a 16-bit model on a CPU that has no instructions for its dtype.
 
-torch's own products there are several times slower, and those of a backward pass some 70 times. A
-copy of the model in fp32 would take three times the memory, and run at half the speed.
+torch's own matmuls are several times slower there, and those of a backward pass some 70 times. An
+fp32 copy of the model would take three times the memory, and run at half the speed. So the matmuls
+go to the prefill kernel or are upcast block by block, and attention is upcast to fp32.
 """
 
 from contextlib import AbstractContextManager, nullcontext
@@ -19,53 +20,69 @@ from sparsecal._hf.quantization.matmul import is_plain_bias, prefill_matmul, upc
 from sparsecal._hf.quantization.packing import FORMATS
 
 _aten = torch.ops.aten
-_ATTENTION = (
-    _aten._scaled_dot_product_flash_attention_for_cpu.default,
-    _aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
-)
+_ATTENTION = _aten._scaled_dot_product_flash_attention_for_cpu.default
+_ATTENTION_BACKWARD = _aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
 def fast_matmul(x: Tensor, rows: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ rows + bias`, through 16-bit integers where the kernel can, and otherwise fp32."""
+    """Compute `x @ rows + bias` in 16-bit integers where the prefill kernel can, or else in fp32.
+
+    Args:
+        x: A 16-bit CPU tensor [..., inputs].
+        rows: The weight [inputs, outputs], in the dtype of `x`.
+        bias: [outputs], or None.
+
+    Returns:
+        The output [..., outputs], in the dtype of `x`.
+    """
     inputs, outputs = rows.shape
     is_plain = (rows.is_contiguous() or rows.T.is_contiguous()) and is_plain_bias(bias, x, outputs)
-    if is_plain and x.numel() * outputs and x.dtype in FORMATS and gemm.takes(FORMATS[x.dtype]):
+    is_empty = x.numel() == 0 or outputs == 0
+    if is_plain and not is_empty and x.dtype in FORMATS and gemm.takes(FORMATS[x.dtype]):
         return prefill_matmul(x, Matrix(inputs, rows, None, bias))
     return upcast_matmul(x, rows, bias)
 
 
-def _widened(x: Tensor) -> Tensor:
+def _upcast(x: Tensor) -> Tensor:
     return x.float() if x.is_floating_point() else x
 
 
-def _is_16_bits(x: Tensor, rows: Tensor) -> bool:
-    return x.dtype == rows.dtype in (torch.bfloat16, torch.float16)
+def _is_16_bit(x: Tensor, other: Tensor) -> bool:
+    """Say whether both tensors have the same 16-bit dtype."""
+    return x.dtype == other.dtype and x.dtype in (torch.bfloat16, torch.float16)
 
 
-class _Widening(TorchDispatchMode):
+class _UpcastMode(TorchDispatchMode):
     """Replaces the operators that linear layers, experts and attention come down to."""
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Keywords make the tuple longer, so a call that has any, such as `alpha`, is left to torch.
-        match (op, *args, *(kwargs or ())):
-            case (_aten.mm.default, x, rows) if _is_16_bits(x, rows):
+        kwargs = kwargs or {}
+        # Keywords make the tuple longer, so a matmul with any, such as `alpha`, is left to torch.
+        match (op, *args, *kwargs):
+            case (_aten.mm.default, x, rows) if _is_16_bit(x, rows):
                 return fast_matmul(x, rows)
-            case (_aten.addmm.default, bias, x, rows) if _is_16_bits(x, rows) and bias.dim() == 1:
+            case (_aten.addmm.default, bias, x, rows) if _is_16_bit(x, rows) and bias.dim() == 1:
                 return fast_matmul(x, rows, bias)
-            case (_aten._grouped_mm.default, x, experts, ends) if _is_16_bits(x, experts):
-                groups = x.tensor_split(ends[:-1].tolist())  # each expert's tokens
-                return torch.cat(list(map(fast_matmul, groups, experts)))
-            case (_, x, *_) if op in _ATTENTION and _is_16_bits(x, x):
-                found = op(
-                    *tree_map_only(Tensor, _widened, args),
-                    **tree_map_only(Tensor, _widened, kwargs or {}),
-                )
-                narrow = 1 if op is _ATTENTION[0] else len(found)  # its other result is fp32 anyway
-                return (*(each.to(x.dtype) for each in found[:narrow]), *found[narrow:])
-        return op(*args, **kwargs or {})
+            case (_aten._grouped_mm.default, x, experts, ends) if _is_16_bit(x, experts):
+                tokens_by_expert = x.tensor_split(ends[:-1].tolist())
+                return torch.cat(list(map(fast_matmul, tokens_by_expert, experts)))
+            case (_, x, *_) if op in (_ATTENTION, _ATTENTION_BACKWARD) and _is_16_bit(x, x):
+                args, kwargs = tree_map_only(Tensor, _upcast, (args, kwargs))
+                results = op(*args, **kwargs)
+                # The forward's second result, the log-sum-exp, is fp32 for any input.
+                count = 1 if op is _ATTENTION else len(results)
+                return (*(result.to(x.dtype) for result in results[:count]), *results[count:])
+        return op(*args, **kwargs)
 
 
 def upcasting(model: Any) -> AbstractContextManager[Any]:
-    """It acts on this thread alone, and only if the CPU is slow at the model's dtype."""
+    """Return a context in which this thread's 16-bit matmuls and attention take the faster paths.
+
+    Args:
+        model: A transformers model.
+
+    Returns:
+        The context. It does nothing unless the model is on a CPU that emulates the model's dtype.
+    """
     is_slow = model.device.type == "cpu" and is_emulated(model.dtype)
-    return _Widening() if is_slow else nullcontext()
+    return _UpcastMode() if is_slow else nullcontext()

@@ -6,6 +6,7 @@ import sys
 
 from torch import Tensor
 
+# This advice makes Linux reclaim pages and keep their contents. Python's `mmap` has no name for it.
 _MADV_PAGEOUT = 21
 
 
@@ -14,6 +15,9 @@ def release(tensor: Tensor) -> None:
 
     transformers maps a checkpoint's file into memory. Each page that was read would count as this
     process's until the last tensor of that file is gone, which adds up to a whole 16-bit model.
+
+    Args:
+        tensor: The weight. Nothing happens unless it is on the CPU of a Linux machine.
     """
     if sys.platform == "linux" and tensor.is_cpu:
         start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE

@@ -1,8 +1,9 @@
-"""Teaches transformers to load an exported folder. Importing this module is what registers it.
+"""Teaches transformers to load an exported folder. Importing this module registers the loader.
 
-transformers builds its own model class, and its quantizer interface is the one way into that.
-Before the weights load, the model gets the modules that they go into. Afterwards `make_sparse`
-finishes it, as it does a model that is loaded from a run.
+transformers builds its own model class, and its quantizer interface is the only way to take part
+in that. Before the weights load, `Quantizer` gives the model the masks and quantized layers that
+the stored tensors go into. Afterwards `make_sparse` finishes the model, as it does one that is
+loaded from a run.
 """
 
 import json
@@ -28,17 +29,12 @@ from sparsecal._hf.quantization.packed_layers import PackedEmbedding, PackedLine
 from sparsecal._hf.quantization.packing import allocate
 from sparsecal._hf.quantization.quantize_model import replace_layer, state_size
 from sparsecal._hf.quantization.weight_memory import release
-from sparsecal._hf.serialization.sparse_model import make_sparse, plan_in, slot_of
+from sparsecal._hf.serialization.sparse_model import make_sparse, mask_name, plan_in
 from sparsecal._masking.cast_proof import CastProof
 from sparsecal._masking.mask import Mask
 from sparsecal._model.hook_points import find_hook_points
 from sparsecal._model.transformers_facts import WEIGHTS_FILE_KEY, forget_lost_ties
-from sparsecal._run.export_manifest import (
-    METHOD,
-    check_folder_version,
-    check_version,
-    checksum,
-)
+from sparsecal._run.export_manifest import METHOD, check_folder_version, check_version, checksum
 from sparsecal._run.files import PathLike, as_path
 from sparsecal._run.plan import Plan
 from sparsecal._utils import name_some, one_line
@@ -50,24 +46,42 @@ from sparsecal.hf import (
     upgrade_export_options,
 )
 
+# These arguments of `from_pretrained` say where on the Hub, and with what right, to fetch a file.
+_HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
+# An export's config.json has these keys only to send loaders to sparsecal, or to stop them.
+_LOADER_KEYS = ("auto_map", WEIGHTS_FILE_KEY)
+
 
 class StoredOptions(QuantizationConfigMixin):
-    """A config's `quantization_config`, while its model loads."""
+    """An export's `quantization_config`, as the object that transformers needs while loading."""
 
     def __init__(self, **options: Any) -> None:
         vars(self).update(options)
 
 
-_HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
-
-
 class SparsecalConfig(PreTrainedConfig):
-    """What a folder's `auto_map` names. It hands back a config of the model's own class."""
+    """The config class that an export's `auto_map` names.
 
-    model_type = METHOD  # as version 1 has it
+    It is never instantiated: its two constructors return a config of the model's own class.
+    """
+
+    # An export of version 1 states this as its `model_type`.
+    model_type = METHOD
 
     @classmethod
     def from_pretrained(cls, name: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        """Read the config of an export.
+
+        Args:
+            name: The export's folder or Hub id.
+            **kwargs: As for any transformers config.
+
+        Returns:
+            A config of the model's own class, with sparsecal's `quantization_config`.
+
+        Raises:
+            InputError: If the config is not that of an export, or is of a newer version.
+        """
         hub_options = {key: kwargs[key] for key in _HUB_OPTIONS if key in kwargs}
         stored, kwargs = cls.get_config_dict(name, **kwargs)
         prefetch_version_1_plan(stored, str(name), **hub_options)
@@ -75,16 +89,14 @@ class SparsecalConfig(PreTrainedConfig):
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        """Build a config of the model's own class from the contents of an export's config.json."""
         options, name = config_dict.get("quantization_config") or {}, kwargs.get("name_or_path")
         if options.get("quant_method") != METHOD:
             raise InputError(f"{name} is damaged: it has no config.json with sparsecal's options")
         check_version(options.get("version"), name)
-        kwargs.pop("quantization_config", None)  # a None would take the place of the stored one
-        plain = {
-            key: config_dict[key]
-            for key in config_dict
-            if key not in ("auto_map", WEIGHTS_FILE_KEY)
-        }
+        # A caller's `quantization_config=None` would replace the stored options.
+        kwargs.pop("quantization_config", None)
+        plain = {key: value for key, value in config_dict.items() if key not in _LOADER_KEYS}
         plain["model_type"] = model_type_of(config_dict)
         return type(AutoConfig.for_model(plain["model_type"])).from_dict(plain, **kwargs)
 
@@ -92,59 +104,65 @@ class SparsecalConfig(PreTrainedConfig):
 class Quantizer(HfQuantizer):
     """Prepares a model before its weights load, and finishes it afterwards.
 
-    It then leaves the model. transformers refuses to cast or train one that has a quantizer, and
-    would ignore the `state_dict` that Trainer gives to `save_pretrained`.
+    The quantizer then removes itself from the model. transformers refuses to cast or train a model
+    that has one, and would ignore the `state_dict` that Trainer gives to `save_pretrained`.
     """
 
-    requires_calibration = True  # so it only loads, and never quantises
+    # With this flag, transformers uses the quantizer only to load, and never to quantize.
+    requires_calibration = True
     is_trainable = False
 
     @property
     def options(self) -> dict[str, Any]:
+        """Return the export's `quantization_config`, whose keys docs/formats.md lists."""
         return vars(self.quantization_config)
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return False
 
     def update_attn_implementation(self, config: Any) -> Any:
-        """The first call that gets the config. It drops the keys that keep other loaders out."""
-        for key in ("auto_map", "model_type", WEIGHTS_FILE_KEY):
+        """Remove the keys that stop other loaders. This is the first method to get the config."""
+        for key in (*_LOADER_KEYS, "model_type"):
             vars(config).pop(key, None)
         return config
 
-    update_tp_plan = update_attn_implementation  # the hook that transformers 5.17 calls instead
+    # transformers 5.17 calls this method instead.
+    update_tp_plan = update_attn_implementation
 
     def update_device_map(self, device_map: Any) -> Any:
+        """Turn the device map "auto" into the CPU for a quantized model, whose kernels need it."""
         return {"": "cpu"} if self.options["weights"] and device_map == "auto" else device_map
 
     def _process_model_before_weight_loading(
         self, model: Any, checkpoint_files: list[str] | None = None, **_: Any
     ) -> None:
-        """The model is on the meta device."""
+        """Check the files, and add sparsecal's modules to the model on the meta device."""
         options, name = self.options, model.name_or_path
         files = [Path(file) for file in checkpoint_files or ()]
         check_version(options.get("version"), name)
-        if files and (snapshot := files[0].parent).parent.name == "snapshots":
-            model.config._commit_hash = snapshot.name  # a saved copy takes its tokenizer from there
         if files:
+            # In the Hub's cache, the folder's name is the commit. If the model is saved again, its
+            # tokenizer and licence are taken from that commit.
+            if files[0].parent.parent.name == "snapshots":
+                model.config._commit_hash = files[0].parent.name
             upgrade_export_options(options, files[0], name)
-        sealed = options.get("checksums")  # only an export has them, and reading every file is slow
-        if sealed is not None and sealed != {file.name: checksum(file) for file in files}:
+        # Only an export has checksums. A folder from `save_pretrained` is spared the slow read.
+        checksums = options.get("checksums")
+        if checksums is not None and checksums != {file.name: checksum(file) for file in files}:
             raise InputError(f"{name} is damaged: its weights are not those exported")
-        shapes = {
-            tensor: tuple(each["shape"]) for f in files for tensor, each in header_of(f)[0].items()
-        }
-        is_whole = model.config.architectures == [type(model).__name__]
-        listed, own = options["masks"], _for_class(options, model)
-        stored_masks = sum(tensor.endswith("_mask.thresholds") for tensor in shapes)
+        shapes = {key: tuple(t["shape"]) for file in files for key, t in header_of(file)[0].items()}
+        # Another class, such as the base model, loads only a part of what was saved.
+        is_saved_class = model.config.architectures == [type(model).__name__]
+        listed_masks = options["masks"]
+        options |= _options_for_class(options, model)
+        stored_masks = sum(key.endswith("_mask.thresholds") for key in shapes)
         # A model that was made shallower and saved still lists the layers that it had.
-        fits = stored_masks == len(own["masks"] if is_whole else listed)
-        fits &= bool(own["masks"] or options.get("plan"))
-        options |= own
+        fits = stored_masks == len(options["masks"] if is_saved_class else listed_masks)
+        fits &= bool(options["masks"] or options.get("plan"))
         try:
             self._add_modules(model)
-            fits &= not is_whole or options.get("values") in (None, state_size(model))
-        except (AttributeError, KeyError):  # it has no module of that name
+            fits &= not is_saved_class or options.get("values") in (None, state_size(model))
+        except (AttributeError, KeyError):  # The options name a module that the model lacks.
             fits = False
         if not fits:
             raise InputError(
@@ -152,71 +170,75 @@ class Quantizer(HfQuantizer):
                 "changed, or it was saved from another model than the one that was loaded"
             )
         if options["guard"]:
+            # The guard is one weight that `save_guarded` stores in a wrong shape on purpose.
             guard = model.get_parameter(options["guard"])
             self._guard_shape = guard.shape
             stored_shape = stored_guard_shape(guard.shape, options["version"])
-            # The class's own `save_pretrained` writes no guard.
+            # The class's own `save_pretrained` stores the real shape.
             if stored_shape in shapes.values():
                 guard.data = guard.new_empty(stored_shape)
         forget_lost_ties(model)
 
     def _add_modules(self, model: Any) -> None:
+        """Give the model the empty quantized layers and masks that the options list."""
         options = self.options
         for name, head in options["tied"].items():
             # A base model has no head, but its embedding reads the head's rows.
             if head not in dict(model.named_modules()):
-                vocabulary, width = model.get_submodule(name).weight.shape
-                model.add_module(head, nn.Linear(width, vocabulary, bias=False, device="meta"))
-        for name, weights in options["packed"].items():
+                vocabulary, hidden = model.get_submodule(name).weight.shape
+                model.add_module(head, nn.Linear(hidden, vocabulary, bias=False, device="meta"))
+        for name, scheme in options["packed"].items():
             old = model.get_submodule(name)
-            new = replace_layer(model, name, weights, options["second_rows"].get(name, ()))
+            new = replace_layer(model, name, scheme, options["second_rows"].get(name, ()))
             if isinstance(new, PackedLinear | PackedEmbedding):
-                # Some models initialise their layers' weights by name, even while they load.
+                # Some models initialise each layer's `weight` even while they load, so a
+                # placeholder stays until loading ends.
                 vars(new)["weight"] = old.weight.detach().to("meta")
         for name, head in options["tied"].items():
             embedding = PackedEmbedding(model.get_submodule(head), model.get_submodule(name))
             vars(embedding)["weight"] = model.get_submodule(head).weight
             model.set_submodule(name, embedding, strict=True)
-        hook_points = {
-            (hook_point.module, slot_of(hook_point)): hook_point
-            for hook_point in find_hook_points(model)
-        }
+        points = {(point.module, mask_name(point)): point for point in find_hook_points(model)}
         for path in options["masks"]:
-            name, _, slot = path.rpartition(".")
-            hook_point = hook_points[model.get_submodule(name), slot]
-            shape = len(hook_point.layers), hook_point.layers[0].out_features
-            bias = np.zeros(shape, np.float32) if path in options["biased"] else None
-            hook_point.module.add_module(slot, Mask([(None, None, None)] * shape[0], bias))
+            parent, _, name = path.rpartition(".")
+            point = points[model.get_submodule(parent), name]
+            layers, outputs = len(point.layers), point.layers[0].out_features
+            bias = np.zeros((layers, outputs), np.float32) if path in options["biased"] else None
+            point.module.add_module(name, Mask([(None, None, None)] * layers, bias))
+        # transformers fills only parameters and buffers, so the modules' tensors become buffers.
         for module in model.modules():
             if isinstance(module, CastProof):
                 module.show_as_buffers()
-                for key, bits in module.to("meta").named_buffers(recurse=False):
+                for key, buffer in module.to("meta").named_buffers(recurse=False):
                     if has_int16_scales(options["version"]) and key.endswith("scales"):
-                        module._buffers[key] = bits.view(torch.int16)
+                        module._buffers[key] = buffer.view(torch.int16)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        """Undo what only loading needed, and attach the masks and the kernels."""
         self.remove_quantization_config(model)
-        if self.options["guard"]:
-            _bring_into_memory(model.get_submodule(self.options["guard"].rpartition(".")[0]))
-            guard, shape = model.get_parameter(self.options["guard"]), self._guard_shape
+        if guard_name := self.options["guard"]:
+            _end_offloading(model.get_submodule(_parent(guard_name)))
+            guard, shape = model.get_parameter(guard_name), self._guard_shape
             guard.data = guard.data.flatten()[: shape.numel()].view(shape)
         for module in model.modules():
             if isinstance(module, PackedLinear | PackedEmbedding):
                 del module.weight
             if isinstance(module, CastProof):
-                _bring_into_memory(module)
+                _end_offloading(module)
                 module.take_from_buffers()
             for name in row_names(module):
-                if (mapped := getattr(module, name)).is_cpu:  # into huge pages
+                # The kernels read huge pages faster than a memory-mapped file.
+                if (mapped := getattr(module, name)).is_cpu:
                     setattr(module, name, allocate(mapped.shape, torch.uint8).copy_(mapped))
                     release(mapped)
+        # Only an export of version 1 has a `plan`. Later ones store their masks as tensors.
         plan = self.options.get("plan")
         make_sparse(model, Plan.from_dict(plan) if plan else plan_in(model, self.options))
         return model
 
 
-def _bring_into_memory(module: nn.Module) -> None:
-    """End the offloading of a module, whose tensors accelerate would read anew at each call."""
+def _end_offloading(module: nn.Module) -> None:
+    """Keep an offloaded module's tensors in memory. accelerate would reload them at each call."""
     if not getattr(getattr(module, "_hf_hook", None), "offload", False):
         return
     from accelerate.hooks import remove_hook_from_module
@@ -229,33 +251,39 @@ def _bring_into_memory(module: nn.Module) -> None:
     module._buffers.update(buffers)
 
 
-def _for_class(options: dict[str, Any], model: Any) -> dict[str, Any]:
-    """The stored names as this class has them, without the modules that it lacks.
+def _options_for_class(options: dict[str, Any], model: Any) -> dict[str, Any]:
+    """Translate the module names in the options for a model, and drop the modules that it lacks.
 
-    It may be the base model of the one that was saved, or the language model of a multimodal one.
+    The model may be the base model of the one that was saved, or the language model of a multimodal
+    one. Its names then lack a prefix, an infix or both.
     """
     names = {name for name, _ in model.named_modules()}
-    layers = [path.rpartition(".")[0] for path in options["masks"]] + list(options["packed"])
+    layers = [_parent(path) for path in options["masks"]] + list(options["packed"])
 
-    def renamed(name: str, inner: str, outer: str) -> str:
-        return name.replace(inner, "", 1).removeprefix(outer)
+    def shorten(infix: str, prefix: str, name: str) -> str:
+        return name.replace(infix, "", 1).removeprefix(prefix)
 
-    ways = product(("", "language_model."), ("", f"{model.base_model_prefix}."))
-    way = max(ways, key=lambda way: sum(renamed(name, *way) in names for name in layers))
-    own = partial(renamed, inner=way[0], outer=way[1])
-    tied = {own(name): own(head) for name, head in options["tied"].items() if own(name) in names}
+    affixes = product(("", "language_model."), ("", f"{model.base_model_prefix}."))
+    renamings = [partial(shorten, infix, prefix) for infix, prefix in affixes]
+    rename = max(renamings, key=lambda renaming: sum(renaming(name) in names for name in layers))
+    tied = {rename(n): rename(head) for n, head in options["tied"].items() if rename(n) in names}
     names.update(tied.values())
-    guard = options["guard"] and own(options["guard"])
+    guard = rename(options["guard"]) if options["guard"] else None
     return {
-        "masks": [own(path) for path in options["masks"] if own(path).rpartition(".")[0] in names],
-        "biased": list(map(own, options["biased"])),
+        "masks": [path for path in map(rename, options["masks"]) if _parent(path) in names],
+        "biased": list(map(rename, options["biased"])),
         "packed": {
-            own(name): each for name, each in options["packed"].items() if own(name) in names
+            rename(n): scheme for n, scheme in options["packed"].items() if rename(n) in names
         },
-        "second_rows": {own(name): each for name, each in options.get("second_rows", {}).items()},
+        "second_rows": {rename(n): counts for n, counts in options.get("second_rows", {}).items()},
         "tied": tied,
-        "guard": guard if guard and guard.rpartition(".")[0] in names else None,
+        "guard": guard if guard and _parent(guard) in names else None,
     }
+
+
+def _parent(path: str) -> str:
+    """Return the name of the module that holds a child module or a parameter."""
+    return path.rpartition(".")[0]
 
 
 AutoConfig.register(METHOD, SparsecalConfig)
@@ -264,23 +292,37 @@ register_quantizer(METHOD)(Quantizer)
 
 
 def open_export(source: PathLike, dtype: str = "auto", kind: Any = None) -> Any:
-    """On the CPU. `kind` is another class to load it with."""
-    source = as_path(source) if str(source).startswith("~") else source  # else maybe a Hub id
+    """Load an exported model on the CPU.
+
+    Args:
+        source: The export's folder or Hub id.
+        dtype: A key of `DTYPES`, or "auto" for the stored dtype.
+        kind: The transformers class to load with. The default is the class that was saved.
+
+    Returns:
+        The sparse model.
+
+    Raises:
+        InputError: If the export is damaged, is of a newer version, or cannot be loaded.
+    """
+    # Only a name that starts with "~" is converted, since any other may be a Hub id.
+    source = as_path(source) if str(source).startswith("~") else source
     check_folder_version(source)
     try:
         config = SparsecalConfig.from_pretrained(source)
-        kind = kind or getattr(transformers, config.architectures[0])
-        model, loading = kind.from_pretrained(
+        model_class = kind or getattr(transformers, config.architectures[0])
+        model, loading_info = model_class.from_pretrained(
             source, config=config, dtype=DTYPES.get(dtype, "auto"), output_loading_info=True
         )
     except (InputError, MemoryError):
         raise
-    except Exception as error:  # the Hub client, safetensors and transformers each have their own
-        is_lacking = Path(source).is_dir() and not any(Path(source).glob("*.safetensors"))
-        causes = (SafetensorError, json.JSONDecodeError)
-        is_unreadable = isinstance(error, causes) or isinstance(error.__context__, causes)
-        verdict = "is damaged" if is_lacking or is_unreadable else "cannot be loaded"
+    except Exception as error:
+        # The Hub client, safetensors and transformers raise unrelated types.
+        lacks_weights = Path(source).is_dir() and not any(Path(source).glob("*.safetensors"))
+        parse_errors = (SafetensorError, json.JSONDecodeError)
+        is_corrupt = isinstance(error, parse_errors) or isinstance(error.__context__, parse_errors)
+        verdict = "is damaged" if lacks_weights or is_corrupt else "cannot be loaded"
         raise InputError(f"{source} {verdict}: {one_line(error)}") from error
-    if missing := loading["missing_keys"]:
+    if missing := loading_info["missing_keys"]:
         raise InputError(f"{source} does not fit its config: it lacks {name_some(sorted(missing))}")
     return model
