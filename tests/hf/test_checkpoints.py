@@ -1,4 +1,4 @@
-"""Published forms of a model, against the plain model that they stand for."""
+"""Tests that adapters, quantized and multimodal checkpoints load as the models they stand for."""
 
 import json
 import shutil
@@ -24,6 +24,7 @@ VISION |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
 
 
 def loaded(folder, **placement):
+    """Load a checkpoint's text model, by default in fp32 on the CPU."""
     return Checkpoint(str(folder)).load(Placement(**{"dtype": "fp32", "device": "cpu"} | placement))
 
 
@@ -39,8 +40,7 @@ def edit_json(path, **changes):
 
 
 def lora(base, **options):
-    import peft
-
+    """Wrap a model in a random LoRA adapter, which changes its outputs."""
     config = peft.LoraConfig(
         init_lora_weights=False, target_modules=["v_proj", "up_proj"], **options
     )
@@ -85,13 +85,14 @@ def test_an_adapter_that_cannot_be_merged_is_refused(checkpoint, tmp_path):
 
 
 def quantized(weight, form):
-    """The tensors that compressed-tensors stores for a weight, and the values that they mean."""
-    top = {"fp8": 448, "int8": 127, "int4": 7}[form]
-    scale = weight.abs().amax(1, keepdim=True) / top
-    codes = (weight / scale).clamp(-top, top)
+    """Return the tensors that compressed-tensors stores for a weight, and their values."""
+    largest = {"fp8": 448, "int8": 127, "int4": 7}[form]
+    scale = weight.abs().amax(1, keepdim=True) / largest
+    codes = (weight / scale).clamp(-largest, largest)
     codes = codes.to(torch.float8_e4m3fn) if form == "fp8" else codes.round().to(torch.int8)
     stored = {"": codes, "_scale": scale}
-    if form == "int4":  # eight to a word, the first in the lowest bits
+    if form == "int4":
+        # A word holds eight values, the first in the lowest bits.
         words = ((codes.long() + 8).unflatten(1, (-1, 8)) << 4 * torch.arange(8)).sum(-1).int()
         stored = {"_packed": words, "_scale": scale, "_shape": torch.tensor(weight.shape)}
     return stored, codes.float() * scale
@@ -109,12 +110,15 @@ def test_compressed_tensors_are_unpacked(cli, tmp_path, form, format):
     save_checkpoint(model, folder)
     tensors = {}
     for name, weight in model.state_dict().items():
-        stored, meant = quantized(weight, form) if "_proj" in name else ({"": weight}, weight)
+        stored, dequantized = quantized(weight, form) if "_proj" in name else ({"": weight}, weight)
         tensors |= {name + suffix: tensor for suffix, tensor in stored.items()}
-        weight.copy_(meant)
+        weight.copy_(dequantized)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    kind = {"type": "float" if form == "fp8" else "int", "num_bits": int(form[-1])}
-    group = {"targets": ["Linear"], "weights": kind | {"symmetric": True, "strategy": "channel"}}
+    weight_type = {"type": "float" if form == "fp8" else "int", "num_bits": int(form[-1])}
+    group = {
+        "targets": ["Linear"],
+        "weights": weight_type | {"symmetric": True, "strategy": "channel"},
+    }
     scheme = {"quant_method": "compressed-tensors", "format": format, "ignore": ["lm_head"]}
     scheme |= {"quantization_status": "compressed", "config_groups": {"group_0": group}}
     edit_json(folder / "config.json", quantization_config=scheme)
@@ -143,6 +147,7 @@ def test_gradients_pass_through_bitsandbytes(tmp_path, monkeypatch, bits):
 
 
 def llava():
+    """Return a multimodal model, and the part of it that runs on text, as the next two do."""
     config = transformers.LlavaConfig(
         text_config=TEXT | {"model_type": "llama"}, vision_config=VISION, image_token_index=299
     )
@@ -190,12 +195,12 @@ def test_the_text_model_of_a_multimodal_checkpoint(cli, tmp_path, build, file):
 
 
 @pytest.mark.parametrize(
-    ("name", "given"), [("a.gguf", "a.gguf"), ("blob", "blob"), ("a.gguf", "")]
+    ("name", "argument"), [("a.gguf", "a.gguf"), ("blob", "blob"), ("a.gguf", "")]
 )
-def test_gguf_is_named(tmp_path, name, given):
+def test_gguf_is_named(tmp_path, name, argument):
     (tmp_path / name).write_bytes(b"GGUF" + bytes(28))
     with pytest.raises(InputError, match=r"is in GGUF.*give the Hub id or folder"):
-        Checkpoint(str(tmp_path / given))
+        Checkpoint(str(tmp_path / argument))
 
 
 def test_loading_leaves_transformers_logging_alone(checkpoint):
@@ -208,7 +213,12 @@ def test_loading_leaves_transformers_logging_alone(checkpoint):
         transformers.logging.set_verbosity(before)
 
 
-@pytest.mark.filterwarnings("ignore")
+@pytest.mark.filterwarnings(
+    "error::sparsecal.SparsecalWarning",
+    "ignore:no tokenizer",
+    "ignore:Model has `tie_word_embeddings=True`",
+    "ignore:Setting `save_embedding_layers`",
+)
 @pytest.mark.parametrize(
     ("options", "stays_tied"),
     [
@@ -226,15 +236,15 @@ def test_an_adapter_on_tied_weights_answers_as_base_and_adapter_do(options, stay
     base = save_checkpoint(tiny("llama", tie_word_embeddings=True), tmp_path / "base")
     model = transformers.AutoModelForCausalLM.from_pretrained(base)
     tuned, ids = peft.get_peft_model(model, peft.LoraConfig(r=4, **options)), torch.arange(3, 20)
-    for weight in (each for each in tuned.parameters() if each.requires_grad):
+    for weight in (weight for weight in tuned.parameters() if weight.requires_grad):
         weight.add_(0.1 * torch.randn_like(weight))
     tuned.save_pretrained(tmp_path / "tuned")
     merged = Checkpoint(str(tmp_path / "tuned")).load(Placement(device="cpu"))
     assert (merged.lm_head.weight is merged.model.embed_tokens.weight) == stays_tied
     folder = sparsecal.export_hf(merged, {"model.layers.0.mlp.up_proj": 0.0}, tmp_path / "out")
-    for each in (merged, sparsecal.load_model(folder, device="cpu")):
+    for candidate in (merged, sparsecal.load_model(folder, device="cpu")):
         expected = tuned.eval()(ids[None]).logits
-        torch.testing.assert_close(each(ids[None]).logits, expected, rtol=1e-3, atol=1e-3)
+        torch.testing.assert_close(candidate(ids[None]).logits, expected, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -255,7 +265,7 @@ def test_a_context_that_rope_scaling_extends(rope, limit, tmp_path):
 
 
 def test_mistrals_own_tokenizer_gives_way_to_the_one_with_a_template(tmp_path, monkeypatch):
-    """mistral-common is not installed here, so this stands in for what it makes transformers do."""
+    """mistral-common is not installed here, so this imitates what it makes transformers do."""
     backend = type("MistralCommonBackend", (), {})
     monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda *_, **__: backend())
     assert Checkpoint(str(chat_checkpoint(tmp_path))).tokenizer.chat_template

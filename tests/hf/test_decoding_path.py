@@ -1,4 +1,4 @@
-"""The fast path is the one that runs, it is checked first, and any other is explained once."""
+"""Tests that the fused step runs after a parity check, and that any other path warns once."""
 
 import functools
 import json
@@ -21,24 +21,27 @@ pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
 def logits_of(model, ids=IDS, **options):
+    """Generate four tokens, and return their logits."""
     options |= {"max_new_tokens": 4, "eos_token_id": None}
     return model.generate(ids, output_logits=True, return_dict_in_generate=True, **options).logits
 
 
 def path_of(model, **options):
+    """Generate, and return the path that the last token took."""
     logits_of(model, **options)
     return sparsecal.decoding(model).path
 
 
 @pytest.fixture
-def said():
-    """The messages of all of sparsecal's warnings so far."""
+def warned():
+    """Yield a function that returns the messages of sparsecal's warnings so far."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield lambda: [str(w.message) for w in caught if w.category is sparsecal.SparsecalWarning]
 
 
 def exported(model, folder, weights=None):
+    """Save a model as a checkpoint, and export it from there."""
     source = save_checkpoint(model, folder / "source")
     model = type(model).from_pretrained(source)
     return sparsecal.export_hf(model, own_thresholds(model), folder / "out", weights)
@@ -46,12 +49,12 @@ def exported(model, folder, weights=None):
 
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_generate_takes_the_step_in_every_family_without_a_word(name, dtype, said):
+def test_generate_takes_the_step_in_every_family_without_a_warning(name, dtype, warned):
     model = build(FAMILIES[name][0], **FAMILIES[name][1])
     thresholds = own_thresholds(model)
     with sparsecal.sparsify(model.to(dtype), thresholds, kernels=True):
         assert path_of(model) == "fused step"
-    assert not said()
+    assert not warned()
 
 
 def test_what_decoding_says_at_each_stage():
@@ -62,14 +65,15 @@ def test_what_decoding_says_at_each_stage():
     with sparsecal.sparsify(model, own_thresholds(model), kernels=True):
         assert "no token" in sparsecal.decoding(model).reason
         assert path_of(model) == "fused step"
-        model(IDS)  # decodes nothing
+        # This call decodes nothing, so it must not change the answer.
+        model(IDS)
         assert sparsecal.decoding(model).path == "fused step"
     assert "no masks" in sparsecal.decoding(model).reason
     with pytest.raises(sparsecal.InputError, match="not str"):
         sparsecal.decoding("model")
 
 
-def test_arguments_that_the_model_ignores_leave_the_step_on(tmp_path, said):
+def test_arguments_that_the_model_ignores_leave_the_step_on(tmp_path, warned):
     folder = exported(tiny("llama", vocab_size=300), tmp_path)
     model = sparsecal.load_model(folder, device="cpu")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -77,12 +81,12 @@ def test_arguments_that_the_model_ignores_leave_the_step_on(tmp_path, said):
     assert path_of(model, tokenizer=tokenizer, stop_strings=["zzz"]) == "fused step"
     cache, ignored = step_by_step(model, IDS)[1], {"cache_position": torch.tensor([6]), "note": 1}
     model(IDS[:, :1], **ignored, **{CACHE_NAME: cache})
-    assert sparsecal.decoding(model).path == "fused step" and not said()
+    assert sparsecal.decoding(model).path == "fused step" and not warned()
     assert model(IDS[:, :1], labels=IDS[:, :1], **{CACHE_NAME: cache}).loss is not None
     assert "labels" in sparsecal.decoding(model).reason
 
 
-def test_a_checkpoint_with_the_cache_off_or_stop_strings(tmp_path, cli, said):
+def test_a_checkpoint_with_the_cache_off_or_stop_strings(tmp_path, cli, warned):
     model = tiny("llama", vocab_size=300, use_cache=False, eos_token_id=None)
     model.generation_config.stop_strings = ["zzz"]
     folder = exported(model, tmp_path)
@@ -90,7 +94,7 @@ def test_a_checkpoint_with_the_cache_off_or_stop_strings(tmp_path, cli, said):
     assert status == 0 and json.loads(out)["path"] == "fused step"
     with sparsecal.sparsify(model, own_thresholds(model), kernels=True):
         assert path_of(model, stop_strings=None) == "fused step"
-    assert model.generation_config.use_cache is False and not said()
+    assert model.generation_config.use_cache is False and not warned()
 
 
 @pytest.mark.parametrize(
@@ -101,7 +105,8 @@ def test_a_checkpoint_with_the_cache_off_or_stop_strings(tmp_path, cli, said):
         ("llama", lambda _: None, {"use_cache": False}, "layer by layer", "use_cache=False"),
         ("llama", lambda model: model.train(), {}, "layer by layer", "dropout"),
         (
-            "llama",  # as accelerate leaves it after training in bf16
+            # accelerate leaves a model like this after training in bf16.
+            "llama",
             lambda m: setattr(m, "forward", torch.autocast("cpu")(m.forward)),
             {},
             "layer by layer",
@@ -110,14 +115,14 @@ def test_a_checkpoint_with_the_cache_off_or_stop_strings(tmp_path, cli, said):
     ],
 )
 def test_a_loaded_model_that_misses_the_step_says_why_once(
-    family, change, options, path, reason, tmp_path, said
+    family, change, options, path, reason, tmp_path, warned
 ):
     folder = exported(tiny(family, attention_dropout=0.1), tmp_path)
     change(model := sparsecal.load_model(folder, device="cpu"))
     model(IDS)
-    assert not said()
+    assert not warned()
     assert [path_of(model, **options) for _ in range(2)] == [path] * 2
-    (message,) = said()
+    (message,) = warned()
     assert reason in message and reason in sparsecal.decoding(model).reason
 
 
@@ -129,7 +134,7 @@ def test_a_loaded_model_that_misses_the_step_says_why_once(
         ("gpt2", None, "layer by layer, with no fused step: GPT2LMHeadModel is of no family"),
     ],
 )
-def test_export_and_the_card_foretell_the_path(family, weights, words, tmp_path, cli):
+def test_export_and_the_card_predict_the_path(family, weights, words, tmp_path, cli):
     model = type(model := tiny(family)).from_pretrained(save_checkpoint(model, tmp_path / "source"))
     sparsecal.calibrate(model, tokens(), output=tmp_path / "run")
     flags = ["--weights", weights] if weights else []
@@ -147,31 +152,34 @@ def test_a_kernel_from_the_hub_keeps_the_step_if_it_means_the_same(factor):
 
     model = build()
     for module in model.modules():
-        if isinstance(module, modeling_llama.LlamaRMSNorm):  # as the kernels package leaves it
+        if isinstance(module, modeling_llama.LlamaRMSNorm):
+            # The kernels package leaves a module like this.
             vars(module).update(forward=MethodType(norm, module), _kernel_repo="a repository")
     with sparsecal.sparsify(model, own_thresholds(model), kernels=True):
         assert (path_of(model) == "fused step") == (factor == 1)
 
 
-def halved_angles(turn):
-    return lambda q, k, cos, sin, *rest: turn(q, k, ((1 + cos) / 2).sqrt(), sin / 2, *rest)
+def halved_angles(rope):
+    """Wrap `apply_rotary_pos_emb` so that it rotates by other angles."""
+    return lambda q, k, cos, sin, *rest: rope(q, k, ((1 + cos) / 2).sqrt(), sin / 2, *rest)
 
 
 def doubled(forward):
-    return functools.wraps(forward)(lambda *given: 2 * forward(*given))
+    """Wrap a `forward` so that it doubles its output and keeps its name."""
+    return functools.wraps(forward)(lambda *args: 2 * forward(*args))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("is_late", [False, True])
 @pytest.mark.parametrize(
-    ("holder", "name", "patch", "where"),
+    ("owner", "name", "patch", "where"),
     [
         (modeling_llama, "apply_rotary_pos_emb", halved_angles, "keys of block 0"),
         (modeling_llama.LlamaMLP, "forward", doubled, "mlp has a forward of its own"),
     ],
 )
 def test_a_patched_function_turns_the_fused_step_off(
-    holder, name, patch, where, is_late, dtype, monkeypatch, said
+    owner, name, patch, where, is_late, dtype, monkeypatch, warned
 ):
     model = build()
     thresholds = dict.fromkeys(own_thresholds(model), 0.0)
@@ -179,14 +187,14 @@ def test_a_patched_function_turns_the_fused_step_off(
         if is_late:
             assert path_of(model) == "fused step"
         with monkeypatch.context() as patching:
-            patching.setattr(holder, name, patch(getattr(holder, name)))
+            patching.setattr(owner, name, patch(getattr(owner, name)))
             assert path_of(model) == "layer by layer"
-        (message,) = said()
+        (message,) = warned()
         assert where in message and path_of(model) == "fused step"
 
 
-def test_keys_as_large_as_qwens_pass_the_trial_in_bf16():
-    """Qwen2.5's first block has biases in the hundreds, in the pairs that RoPE turns slowly."""
+def test_keys_as_large_as_qwens_pass_the_parity_check_in_bf16():
+    """Qwen2.5's first block has biases in the hundreds, in the pairs that RoPE rotates slowly."""
     rope = {"rope_type": "default", "rope_theta": 1e6}
     heads = {"head_dim": 64, "num_attention_heads": 16, "num_key_value_heads": 16}
     model = build("qwen2", rope_parameters=rope, initializer_range=0.05, **heads).bfloat16()
@@ -203,17 +211,17 @@ def test_phi3_fills_its_cache_anew_past_the_original_context():
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "factor": 4.0}
     rope |= {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
     model = build("phi3", rope_parameters=rope, original_max_position_embeddings=16)
-    ids, found = tokens(1, size=1, length=15)[0], []
+    ids, logits = tokens(1, size=1, length=15)[0], []
     for kernels in (False, True):
         with sparsecal.sparsify(model, dict.fromkeys(own_thresholds(model), 0.0), kernels=kernels):
-            found.append(logits_of(model, ids))
+            logits.append(logits_of(model, ids))
             assert (sparsecal.decoding(model).path == "fused step") == kernels
-    assert_close(*found, rtol=1e-3, atol=1e-3)
+    assert_close(*logits, rtol=1e-3, atol=1e-3)
 
 
-def test_the_step_comes_back_once_dropout_is_off(tmp_path, said):
+def test_the_step_comes_back_once_dropout_is_off(tmp_path, warned):
     folder = exported(tiny("llama", attention_dropout=0.1), tmp_path)
     model = sparsecal.load_model(folder, device="cpu")
     paths = [path_of(model.train(mode)) for mode in (False, True, False)]
     assert paths == ["fused step", "layer by layer", "fused step"]
-    assert ["dropout" in message for message in said()] == [True]
+    assert ["dropout" in message for message in warned()] == [True]

@@ -1,4 +1,4 @@
-"""Writing a model's folder, and loading it in this process."""
+"""Tests exporting a model as a folder, and loading that folder in this process."""
 
 import json
 import os
@@ -26,45 +26,47 @@ IDS = tokens(1, size=1, length=12)[0]
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "export_v1"
 CLOSE = {"rtol": 1e-4, "atol": 2e-3}
 
-EXPECTED = "no tokenizer|these are no|the card in|.*(left as it is|unobserved|has other weights)"
-pytestmark = pytest.mark.filterwarnings("error::sparsecal.SparsecalWarning", f"ignore:{EXPECTED}")
-each_width = pytest.mark.parametrize("weights", [None, "int8", "int4", "int4+4"])
-
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
+# Any other warning of sparsecal's fails a test.
+EXPECTED = (
+    "no tokenizer|these are not plain|the card in|.*(left as it is|unobserved|has other weights)"
+)
+pytestmark = [
+    pytest.mark.filterwarnings("error::sparsecal.SparsecalWarning", f"ignore:{EXPECTED}"),
+    pytest.mark.usefixtures("no_gradients"),
+]
+each_scheme = pytest.mark.parametrize("weights", [None, "int8", "int4", "int4+4"])
 
 
 def logits_with_hooks(model, plan, weights=None):
-    with sparsecal.sparsify(rounded := quantized_copy(model, weights), plan):
-        return rounded(IDS).logits
+    """Return the logits of a quantized copy that hooks alone mask, with no fused step."""
+    with sparsecal.sparsify(quantized := quantized_copy(model, weights), plan):
+        return quantized(IDS).logits
 
 
-@each_width
+@each_scheme
 def test_the_loaded_model_is_the_masked_one_and_takes_the_fused_step(
     exported, model, plan, weights
 ):
     loaded = sparsecal.load_model(exported(weights), device="cpu")
     assert_close(loaded(IDS).logits, logits_with_hooks(model, plan, weights), **CLOSE)
-    # Token by token here too: one pass rounds otherwise, and an input may cross its threshold.
-    with sparsecal.sparsify(rounded := quantized_copy(model, weights), plan):
-        expected = step_by_step(rounded, IDS)[0]
+    # The reference decodes token by token too. A single forward call has other rounding errors, and
+    # an input may then cross its threshold.
+    with sparsecal.sparsify(quantized := quantized_copy(model, weights), plan):
+        expected = step_by_step(quantized, IDS)[0]
     assert_close(step_by_step(loaded, IDS, fused=True)[0], expected, **CLOSE)
     assert packed_weights(loaded) == weights
 
 
-@each_width
+@each_scheme
 def test_a_run_loads_as_its_export_does(cli, source, tmp_path, weights):
     run, flags = tmp_path / "run", ["--weights", weights] if weights else []
     assert cli("run", "-m", source, "-n", 4, "--seq-len", 128, "-o", run)[0] == 0
     assert cli("export", run, "--format", "hf", *flags)[0] == 0
     models = sparsecal.load_model(run, weights, device="cpu"), sparsecal.load_model(run / "hf")
-    assert_close(*(each.cpu()(IDS).logits for each in models), **CLOSE)
+    assert_close(*(loaded.cpu()(IDS).logits for loaded in models), **CLOSE)
 
 
-def test_a_plain_export_can_be_rounded_while_loading_and_a_rounded_one_cannot(
+def test_a_plain_export_can_be_quantized_while_loading_and_a_quantized_one_cannot(
     exported, model, plan, tmp_path
 ):
     loaded = sparsecal.load_model(exported(), "int4")
@@ -74,7 +76,7 @@ def test_a_plain_export_can_be_rounded_while_loading_and_a_rounded_one_cannot(
         sparsecal.load_model(tmp_path / "int4", "int8")
 
 
-@each_width
+@each_scheme
 def test_save_pretrained_writes_the_same_kind_of_folder(exported, tmp_path, weights):
     first = sparsecal.load_model(folder := exported(weights), device="cpu")
     first.save_pretrained(again := tmp_path / "again")
@@ -91,7 +93,7 @@ def test_save_pretrained_writes_the_same_kind_of_folder(exported, tmp_path, weig
 def test_other_families(family, weights, tmp_path):
     model = tiny(family)
     result = sparsecal.calibrate(model, tokens(8))
-    before = {name: each.clone() for name, each in model.state_dict().items()}
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     folder = sparsecal.export_hf(model, result, tmp_path / "out", weights)
     assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert hook_count(model) == 0
@@ -109,7 +111,7 @@ def test_a_model_can_be_exported_with_its_kernels_on(model, plan, tmp_path):
 def test_int4_is_stored_with_no_floating_point_matrix(exported):
     stored = load_file(exported("int4") / "model.safetensors")
     assert not any(
-        each.is_floating_point() and each.squeeze().dim() > 1 for each in stored.values()
+        tensor.is_floating_point() and tensor.squeeze().dim() > 1 for tensor in stored.values()
     )
 
 
@@ -129,6 +131,8 @@ def test_the_folder_has_a_card_with_scores_and_no_path_text_or_pickle(cli, sourc
 
 
 def edit(name, change):
+    """Return a function that applies `change` to the JSON file `name` of a folder."""
+
     def apply(folder):
         stored = json.loads((folder / name).read_bytes())
         change(stored)
@@ -138,9 +142,11 @@ def edit(name, change):
 
 
 def cut(name, keep):
+    """Return a function that replaces the bytes of a folder's file `name` by `keep(bytes)`."""
     return lambda folder: (folder / name).write_bytes(keep((folder / name).read_bytes()))
 
 
+# Each entry has a way to damage an export, and a phrase of the error that loading must then raise.
 DAMAGE = {
     "newer": (edit("sparsecal.json", lambda s: s.update(version=99)), "upgrade sparsecal"),
     "newer config": (
@@ -274,7 +280,7 @@ def test_the_users_files_stay(exported, how, tmp_path):
     folder = shutil.copytree(loaded_from := exported(), tmp_path / "other")
     (loaded_from / "NOTICE").write_text("theirs")
     loaded = sparsecal.load_model(loaded_from)
-    names = USERS_FILES + ["README.md", "tokenizer_config.json"] * (how == "save")
+    names = [*USERS_FILES, "README.md", "tokenizer_config.json"] if how == "save" else USERS_FILES
     for name in names:
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text("mine")
@@ -287,12 +293,12 @@ def test_the_users_files_stay(exported, how, tmp_path):
 
 def test_overwriting_with_several_chat_templates_keeps_the_users_own(exported, model, plan, source):
     tokenizer, folder = transformers.AutoTokenizer.from_pretrained(source), exported()
-    (own := folder / "additional_chat_templates" / "mine.jinja").parent.mkdir()
-    own.write_text("mine")
+    (users := folder / "additional_chat_templates" / "mine.jinja").parent.mkdir()
+    users.write_text("mine")
     for text in ("first", "second"):
         tokenizer.chat_template = dict.fromkeys(["default", "tool_use", "mine"], text)
         sparsecal.export_hf(model, plan, folder, tokenizer=tokenizer, overwrite=True)
-    assert (own.read_text(), own.with_name("tool_use.jinja").read_text()) == ("mine", "second")
+    assert (users.read_text(), users.with_name("tool_use.jinja").read_text()) == ("mine", "second")
 
 
 def test_shards_replace_one_file_and_the_reverse(cli, source, tmp_path):
@@ -313,7 +319,8 @@ def test_the_next_export_removes_what_a_killed_one_left(model, plan, tmp_path):
             try:
                 sparsecal.export_hf(model, plan, tmp_path / "out", overwrite=True)
             finally:
-                os._exit(1)  # or the child would go on to run the other tests
+                # The child would otherwise go on to run the other tests.
+                os._exit(1)
         os.waitpid(child, 0)
         assert list(tmp_path.rglob(".sparsecal*/*.safetensors"))
         sparsecal.export_hf(model, plan, tmp_path / "out", overwrite=True)
@@ -327,8 +334,8 @@ def test_an_export_that_is_still_running_is_left_alone(model, plan, tmp_path):
 
 
 def test_a_folder_that_loads_as_another_model_is_not_handed_on(model, plan, tmp_path, monkeypatch):
-    def scrambled(*given, real=hf_quantizer.open_export, **options):
-        (loaded := real(*given, **options)).model.norm.weight.neg_()
+    def scrambled(*args, open_export=hf_quantizer.open_export, **options):
+        (loaded := open_export(*args, **options)).model.norm.weight.neg_()
         return loaded
 
     monkeypatch.setattr(hf_quantizer, "open_export", scrambled)
@@ -338,10 +345,10 @@ def test_a_folder_that_loads_as_another_model_is_not_handed_on(model, plan, tmp_
 
 
 @pytest.mark.parametrize(("family", "kept"), [("t5", "wo"), ("mamba", "dt_proj")])
-def test_a_layer_whose_weight_the_model_reads_stays_unrounded(family, kept, tmp_path):
+def test_a_layer_whose_weight_the_model_reads_stays_unquantized(family, kept, tmp_path):
     model, extra = tiny(family), {"decoder_input_ids": IDS} if family == "t5" else {}
     result = sparsecal.calibrate(model, [{"input_ids": IDS, **extra}])
-    with pytest.warns(sparsecal.SparsecalWarning, match=f"not rounded: .*{kept}"):
+    with pytest.warns(sparsecal.SparsecalWarning, match=f"not quantized: .*{kept}"):
         folder = sparsecal.export_hf(model, result, tmp_path / "out", "int8")
     loaded = sparsecal.load_model(folder)
     assert packed_weights(loaded) == "int8" and kept in (folder / "README.md").read_text("utf-8")

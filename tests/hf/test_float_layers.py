@@ -1,4 +1,4 @@
-"""`sparsify(kernels=True)` gives what the masks alone give, and leaves no trace."""
+"""Tests that `sparsify(kernels=True)` gives what the masks alone give, and leaves no trace."""
 
 import copy
 import io
@@ -31,12 +31,12 @@ pytestmark = pytest.mark.usefixtures("no_gradients")
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The shape of the input of each product that the CPU kernel did."""
-    seen, real = [], matmul.sparse_matmul
+    """Return a list that gets the input's shape at each call of the sparse CPU kernel."""
+    seen, original = [], matmul.sparse_matmul
 
     def watched(x, *arguments):
         seen.append(x.shape)
-        return real(x, *arguments)
+        return original(x, *arguments)
 
     monkeypatch.setattr(matmul, "sparse_matmul", watched)
     return seen
@@ -46,18 +46,20 @@ def network(dtype=torch.float32):
     return nn.Sequential(nn.Linear(40, 64), nn.Tanh(), nn.Linear(64, 40)).to(dtype)
 
 
-LIMITS = {"0": 0.5, "2": 0.25}
+THRESHOLDS = {"0": 0.5, "2": 0.25}
 
 
 def by_hand(model, x):
-    for name, limit in LIMITS.items():
+    """Run a `network` with its inputs masked at `THRESHOLDS`, using no code of sparsecal."""
+    for name, threshold in THRESHOLDS.items():
         layer = model.get_submodule(name)
-        x = nn.functional.linear(x * (x.abs() >= limit), layer.weight.contiguous(), layer.bias)
+        x = nn.functional.linear(x * (x.abs() >= threshold), layer.weight.contiguous(), layer.bias)
         x = x.tanh() if name == "0" else x
     return x
 
 
 def medians(model):
+    """Return a threshold for each layer but the head, just above its median input magnitude."""
     seen = inputs_of(model, tokens())
     return {name: x.abs().median().item() * 1.001 for name, x in seen.items() if name != "lm_head"}
 
@@ -76,9 +78,8 @@ def test_generate_equals_masking_the_whole_sequence_by_hand(family, calls):
     with masked_by_hand(model, thresholds):
         expected = model(out.sequences[:, :-1]).logits[:, -5:]
     assert_close(torch.stack(out.logits, 1), expected, **CLOSE)
-    assert (
-        len(calls) == 4 * len(linears(model)) + 1
-    )  # in the prefill, the head alone sees one token
+    # In the prefill, only the head gets a single token.
+    assert len(calls) == 4 * len(linears(model)) + 1
 
 
 @pytest.mark.parametrize("family", ["qwen", "gemma", "opt", "bloom", "mixtral", "t5"])
@@ -112,31 +113,32 @@ def test_a_learned_bias_is_added_outside_the_dense_prefix(length):
 def test_up_to_eight_tokens_take_the_kernel(dtype, count, calls, monkeypatch):
     monkeypatch.setattr(matmul, "_WEIGHTS_AT_ONCE", 1000)
     layer, x = nn.Linear(40, 64, dtype=dtype), torch.randn(count, 40, dtype=dtype)
-    x[:, 0] = 0.501 - 1e-3  # on the nearest bf16 to the threshold, and below the threshold
+    # This value is the nearest bf16 number to the threshold, and lies below the threshold.
+    x[:, 0] = 0.501 - 1e-3
     masked = x.double() * (x.double().abs() >= 0.501)
     expected = masked @ layer.weight.double().T + layer.bias
     with sparsecal.sparsify(layer, {"": 0.501}, kernels=True):
         assert_close(layer(input=x), expected.to(dtype))
-    assert len(calls) == (count in (1, 8))
+    assert len(calls) == (1 if count in (1, 8) else 0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @torch.enable_grad()
-def test_gradients_take_the_dense_product(dtype, calls):
+def test_gradients_take_the_dense_matmul(dtype, calls):
     model, x = network(dtype), torch.randn(2, 40, dtype=dtype)
     expected = torch.autograd.grad(by_hand(model, x).sum(), list(model.parameters()))
-    with sparsecal.sparsify(model, LIMITS, kernels=True):
+    with sparsecal.sparsify(model, THRESHOLDS, kernels=True):
         model(x).sum().backward()
     assert_close([p.grad for p in model.parameters()], list(expected))
     assert all(p.grad.is_contiguous() for p in model.parameters())
     assert not calls
 
 
-def test_autocast_takes_the_dense_product(calls):
+def test_autocast_takes_the_dense_matmul(calls):
     model, x = network(), torch.randn(2, 40)
     with torch.autocast("cpu", cache_enabled=False):
         expected = by_hand(model, x)
-        with sparsecal.sparsify(model, LIMITS, kernels=True):
+        with sparsecal.sparsify(model, THRESHOLDS, kernels=True):
             assert_close(model(x), expected)
     assert not calls
 
@@ -144,7 +146,7 @@ def test_autocast_takes_the_dense_product(calls):
 @pytest.mark.parametrize("x", [torch.ones(1, 20), torch.ones(1, 80), torch.ones(1, 40).double()])
 def test_an_input_that_does_not_fit_gets_the_error_of_torch(x, calls):
     model = network()
-    with sparsecal.sparsify(model, LIMITS, kernels=True), pytest.raises(RuntimeError):
+    with sparsecal.sparsify(model, THRESHOLDS, kernels=True), pytest.raises(RuntimeError):
         model(x)
     assert not calls
 
@@ -172,7 +174,7 @@ def test_one_copy_while_on_and_the_same_model_after(family, mode):
 def test_a_model_built_in_inference_mode(calls):
     with torch.inference_mode():
         model, x = network(), torch.randn(1, 40)
-    with sparsecal.sparsify(model, LIMITS, kernels=True):
+    with sparsecal.sparsify(model, THRESHOLDS, kernels=True):
         assert_close(model(x), by_hand(model, x))
     assert len(calls) == 2
 
@@ -194,10 +196,10 @@ def pickled(model):
 def test_a_copy_is_dense_and_on_its_own(duplicate, calls):
     model, x = network(), torch.randn(1, 40)
     dense, sparse = model(x), by_hand(model, x)
-    with sparsecal.sparsify(model, LIMITS, kernels=True):
+    with sparsecal.sparsify(model, THRESHOLDS, kernels=True):
         other = duplicate(model)
     model[0].weight.zero_()
-    with sparsecal.sparsify(other, LIMITS, kernels=True):
+    with sparsecal.sparsify(other, THRESHOLDS, kernels=True):
         assert_close(other(x), sparse)
     assert_close(other(x), dense)
     assert len(calls) == 2
@@ -213,7 +215,7 @@ def test_a_copy_is_dense_and_on_its_own(duplicate, calls):
 )
 def test_weights_that_change_while_on_are_followed(change):
     model = network()
-    with sparsecal.sparsify(model, LIMITS, kernels=True):
+    with sparsecal.sparsify(model, THRESHOLDS, kernels=True):
         change(model)
         x = torch.randn(1, 40, dtype=model[0].weight.dtype)
         assert_close(model(x), by_hand(model, x))
@@ -223,10 +225,10 @@ def test_weights_that_change_while_on_are_followed(change):
 def test_a_weight_of_two_layers_and_two_parameters_on_one_memory(calls):
     model = nn.Sequential(*(nn.Linear(40, 40) for _ in range(4)))
     model[1].weight, model[3].weight.data = model[0].weight, model[2].weight.data
-    x, limits = torch.randn(1, 40), {"0": 0.5, "2": 0.1}
-    with sparsecal.sparsify(model, limits):
+    x, thresholds = torch.randn(1, 40), {"0": 0.5, "2": 0.1}
+    with sparsecal.sparsify(model, thresholds):
         expected = model(x)
-    with sparsecal.sparsify(model, limits, kernels=True):
+    with sparsecal.sparsify(model, thresholds, kernels=True):
         assert_close(model(x), expected)
     assert len(calls) == 2
     assert model[2].weight.data_ptr() == model[3].weight.data_ptr()
@@ -253,17 +255,14 @@ def offloaded():
 )
 def test_other_layers_keep_their_hooks_and_say_so(build, calls):
     model, x = build(), torch.randn(1, 2, 40)
-    limits = {
-        hook_point.layers[0].name: 0.5
-        for hook_point in find_hook_points(model)
-        if not hook_point.unsupported_reason
-    }
+    points = find_hook_points(model)
+    thresholds = {point.layers[0].name: 0.5 for point in points if not point.unsupported_reason}
     dense = model(x)
-    with sparsecal.sparsify(model, limits):
+    with sparsecal.sparsify(model, thresholds):
         expected = model(x)
     with (
         pytest.warns(sparsecal.SparsecalWarning, match="nothing gets faster"),
-        sparsecal.sparsify(model, limits, kernels=True),
+        sparsecal.sparsify(model, thresholds, kernels=True),
     ):
         assert_close(model(x), expected)
     assert not calls
@@ -273,7 +272,7 @@ def test_other_layers_keep_their_hooks_and_say_so(build, calls):
 def test_a_calibrator_sees_inputs_before_the_mask(calls):
     model, x = network(), torch.randn(4, 40)
     with (
-        sparsecal.sparsify(model, LIMITS, kernels=True),
+        sparsecal.sparsify(model, THRESHOLDS, kernels=True),
         sparsecal.Calibrator(model, sparsity=0.25, output=None) as calibrator,
     ):
         model(x)
@@ -318,9 +317,9 @@ def test_a_weight_that_changes_at_the_same_address_is_followed(change):
 
 
 @pytest.mark.parametrize("bias", [torch.ones(1), torch.ones(128)[::2]], ids=["short", "strided"])
-def test_a_bias_that_the_kernel_would_misread_takes_the_dense_product(bias, calls):
+def test_a_bias_that_the_kernel_would_misread_takes_the_dense_matmul(bias, calls):
     model, x = network(), torch.randn(1, 40)
-    with sparsecal.sparsify(model, LIMITS, kernels=True):
+    with sparsecal.sparsify(model, THRESHOLDS, kernels=True):
         model[0].bias = nn.Parameter(bias)
         assert_close(model(x), by_hand(model, x))
     assert len(calls) == 1
@@ -343,15 +342,15 @@ def test_packed_weights_of_another_form_never_reach_a_kernel(name, change):
 
 
 def test_a_failure_part_of_the_way_is_undone(monkeypatch):
-    model, real = network(), float_layers._flip
+    model, original = network(), float_layers._switch_layout
 
     def scarce(matrix):
         if len(matrix) == 40:
             raise MemoryError
-        return real(matrix)
+        return original(matrix)
 
-    monkeypatch.setattr(float_layers, "_flip", scarce)
+    monkeypatch.setattr(float_layers, "_switch_layout", scarce)
     with pytest.raises(MemoryError):
-        sparsecal.sparsify(model, LIMITS, kernels=True)
+        sparsecal.sparsify(model, THRESHOLDS, kernels=True)
     assert model[0].weight.is_contiguous()
     assert "forward" not in vars(model[0])

@@ -1,4 +1,4 @@
-"""The fused step against transformers' own model, masked by hand or by hooks."""
+"""Tests the fused step against transformers' own model, masked by hand or by hooks."""
 
 import copy
 import gc
@@ -76,7 +76,7 @@ def test_frequencies_that_move_with_the_length(rope):
     ids=str,
 )
 @pytest.mark.parametrize("family", ["qwen2", "gemma", "qwen_moe"])
-def test_it_follows_the_plan_on_each_kind_of_weights(family, weights, options):
+def test_it_follows_the_plan_on_each_quantization_scheme(family, weights, options):
     model, ids = build(family, tie_word_embeddings=True), tokens(1, size=1, length=60)[0]
     plan = with_biases(sparsecal.calibrate(model, tokens(1, 1, 6)).plan(**options), 0.1)
     model = quantized_copy(model, weights)
@@ -110,7 +110,7 @@ def test_any_number_of_threads():
 
 @pytest.fixture
 def pair():
-    """The same sparse model twice: with kernels, and with hooks alone."""
+    """Yield the same sparse model twice: with kernels, and with hooks alone."""
     fast = build("qwen", **MIXED | {"sliding_window": 6})
     slow, thresholds = copy.deepcopy(fast), own_thresholds(fast)
     with sparsecal.sparsify(fast, thresholds, kernels=True), sparsecal.sparsify(slow, thresholds):
@@ -118,6 +118,7 @@ def pair():
 
 
 def generate(model, **options):
+    """Generate with a fixed seed and prompt, and return the output with its logits."""
     torch.manual_seed(1)
     options = {
         "input_ids": tokens(1, 1, 5)[0],
@@ -152,8 +153,8 @@ def test_the_returned_cache_is_an_ordinary_one(pair):
     ids = tokens(1, size=1, length=30)[0]
     (_, ours), (_, theirs) = (step_by_step(model, ids[:, :12]) for model in pair)
     assert type(ours) is transformers.DynamicCache and ours.get_seq_length() == 12
-    for own, other in zip(ours.layers, theirs.layers, strict=True):
-        assert_close((own.keys, own.values), (other.keys, other.values), **CLOSE)
+    for layer, other in zip(ours.layers, theirs.layers, strict=True):
+        assert_close((layer.keys, layer.values), (other.keys, other.values), **CLOSE)
     fork, expected = copy.deepcopy(ours), step_by_step(pair[1], ids[:, 12:], 4, theirs)[0]
     for model, cache in ((pair[0], ours), (pair[1], copy.deepcopy(fork)), (pair[0], fork)):
         assert_close(step_by_step(model, ids[:, 12:], 4, cache)[0], expected, **CLOSE)
@@ -163,13 +164,13 @@ def test_a_returned_cache_holds_no_weight_and_is_only_read_by_a_copy():
     model, ids = build(), tokens(1, size=1, length=8)[0]
     with sparsecal.sparsify(model, own_thresholds(model), kernels=True):
         cache = step_by_step(model, ids, fused=True)[1]
-        rows = weakref.ref(square(model).weight.untyped_storage())
+        rows = weakref.ref(square_layer(model).weight.untyped_storage())
     gc.collect()
     assert rows() is None
     before = [(type(layer), dict(vars(layer))) for layer in cache.layers]
     assert copy.deepcopy(cache).get_seq_length() == 8
-    for layer, (kind, attributes) in zip(cache.layers, before, strict=True):
-        assert type(layer) is kind is transformers.DynamicLayer
+    for layer, (cls, attributes) in zip(cache.layers, before, strict=True):
+        assert type(layer) is cls is transformers.DynamicLayer
         assert all(getattr(layer, name) is value for name, value in attributes.items())
 
 
@@ -183,13 +184,13 @@ def test_a_hook_on_all_modules_gets_its_calls(pair):
 
 
 def test_a_position_that_restarts_opens_a_new_dense_prefix(pair):
-    ids, found = tokens(1, size=1, length=5)[0], []
+    ids, logits = tokens(1, size=1, length=5)[0], []
     for model in pair:
         cache = step_by_step(model, ids[:, :4])[1]
         restart = {"position_ids": torch.tensor([[0]]), CACHE_NAME: cache}
-        found.append(model(ids[:, 4:], **restart).logits)
+        logits.append(model(ids[:, 4:], **restart).logits)
     assert fused_obstacle(pair[0]) is None
-    assert_close(*found, **CLOSE)
+    assert_close(*logits, **CLOSE)
 
 
 @pytest.mark.parametrize("token", [-1, 97])
@@ -218,7 +219,7 @@ def test_a_cache_of_another_form_never_reaches_the_kernel(pair, change):
         (lambda m: setattr(m.model.layers[1].mlp, "up_proj", nn.Linear(32, 8)), "differ in shape"),
         (lambda m: setattr(m.model.norm, "weight", nn.Parameter(torch.ones(1))), "differ in shape"),
         (lambda m: setattr(m.model.norm.weight, "data", torch.ones(64)[::2]), "no plain"),
-        (lambda m: setattr(square(m), "bias", nn.Parameter(torch.ones(1))), "no plain"),
+        (lambda m: setattr(square_layer(m), "bias", nn.Parameter(torch.ones(1))), "no plain"),
         (lambda m: setattr(m.model.layers[0].self_attn, "head_dim", 16), "differ in shape"),
     ],
 )
@@ -227,7 +228,8 @@ def test_a_model_of_other_sizes_than_it_seems_never_reaches_the_kernel(change, r
     cache = step_by_step(model, ids)[1]
     change(model)
     with sparsecal.sparsify(model, {"model.layers.0.mlp.up_proj": 0.1}, kernels=True):
-        with suppress(RuntimeError):  # torch refuses most of these too
+        # torch refuses most of these models too.
+        with suppress(RuntimeError):
             model(ids[:, :1], **{CACHE_NAME: cache})
         assert reason in fused_obstacle(model)
 
@@ -243,17 +245,17 @@ def test_a_cropped_cache_goes_on_from_where_it_was_cut():
 
 
 def test_two_threads_decode_at_once(pair):
-    texts, found = tokens(2, size=1, length=40), {}
+    texts, logits = tokens(2, size=1, length=40), {}
 
-    def work(at):
+    def work(index):
         with torch.no_grad():
-            found[at] = step_by_step(pair[0], texts[at])[0]
+            logits[index] = step_by_step(pair[0], texts[index])[0]
 
-    threads = [threading.Thread(target=work, args=(at,)) for at in range(2)]
+    threads = [threading.Thread(target=work, args=(index,)) for index in range(2)]
     for action in (threading.Thread.start, threading.Thread.join):
         list(map(action, threads))
-    for at, ids in enumerate(texts):
-        assert torch.equal(found[at], step_by_step(pair[0], ids)[0])
+    for index, ids in enumerate(texts):
+        assert torch.equal(logits[index], step_by_step(pair[0], ids)[0])
 
 
 @pytest.mark.parametrize(
@@ -282,7 +284,8 @@ def test_other_calls_go_layer_by_layer_with_the_same_result(pair, options, reaso
     assert fused_obstacle(pair[0]) is None
 
 
-def square(model):
+def square_layer(model):
+    """Return a layer whose weight is square, so that a transposed weight still fits."""
     return model.model.layers[0].self_attn.q_proj
 
 
@@ -293,13 +296,15 @@ CHANGES = {
     ),
     "activation": lambda m: setattr(m.model.layers[0].mlp, "act_fn", nn.ReLU()),
     "forward": lambda m: setattr(m.model.layers[0].mlp, "forward", lambda x: x),
-    "new bias": lambda m: setattr(square(m), "bias", nn.Parameter(torch.ones(32))),
-    "new weight": lambda m: setattr(square(m), "weight", nn.Parameter(torch.eye(32))),
+    "new bias": lambda m: setattr(square_layer(m), "bias", nn.Parameter(torch.ones(32))),
+    "new weight": lambda m: setattr(square_layer(m), "weight", nn.Parameter(torch.eye(32))),
     "new data": lambda m: setattr(m.model.norm.weight, "data", torch.ones(32)),
-    "transposed in place": lambda m: square(m).weight.t_(),
-    "transposed data": lambda m: setattr(square(m).weight, "data", square(m).weight.data.T),
+    "transposed in place": lambda m: square_layer(m).weight.t_(),
+    "transposed data": lambda m: setattr(
+        square_layer(m).weight, "data", square_layer(m).weight.data.T
+    ),
     "expanded row": lambda m: setattr(
-        square(m).weight, "data", square(m).weight.data[:1].expand(32, 32)
+        square_layer(m).weight, "data", square_layer(m).weight.data[:1].expand(32, 32)
     ),
     "cast": lambda m: m.double(),
     "in place": lambda m: [p.data.mul_(1.1) for p in m.parameters()],
@@ -311,6 +316,7 @@ CHANGES = {
     "depth": lambda m: vars(m.config).update(num_hidden_layers=1, layer_types=["full_attention"]),
     "attention function": lambda m: m.set_attn_implementation("sharper"),
 }
+# After these changes the fused step still runs. After the others the model decodes layer by layer.
 FOLLOWED = {"new bias", "new data", "in place", "window", "kind of block", "epsilon", "scaling"}
 FOLLOWED |= {"frequencies", "depth", "new weight", "transposed in place", "transposed data"}
 transformers.AttentionInterface.register(

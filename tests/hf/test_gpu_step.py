@@ -1,4 +1,4 @@
-"""The Triton step: on a GPU if there is one, and else under Triton's interpreter."""
+"""Tests the Triton step, on a GPU if there is one, and otherwise under Triton's interpreter."""
 
 import os
 import re
@@ -30,17 +30,18 @@ runs = pytest.mark.skipif(DEVICE == "cpu" and not INTERPRETED, reason="runs in t
 
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
+    """Make a model take the GPU's step on any device, however slow that step is."""
     if DEVICE == "cpu":
         monkeypatch.setattr(switch.KernelSwitch, "_wants_gpu_step", lambda _: True)
-        monkeypatch.setattr(switch, "_is_on_device", lambda *_: True)
-    monkeypatch.setattr(parity, "_seconds", lambda _: 1)
+        monkeypatch.setattr(switch, "_kernels_can_read", lambda *_: True)
+    monkeypatch.setattr(parity, "_best_time", lambda _: 1)
     with torch.no_grad():
         yield
 
 
 @pytest.mark.skipif(DEVICE == "cuda" or INTERPRETED, reason="the tests run directly")
 def test_all_pass_under_the_interpreter():
-    """In a process of its own, since Triton reads the switch when it is first imported."""
+    """This needs its own process, since Triton reads the variable when it is first imported."""
     command = [sys.executable, "-m", "pytest", "-q", __file__]
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
@@ -53,7 +54,8 @@ def test_all_pass_under_the_interpreter():
 )
 def test_it_equals_the_masked_model(name):
     family, changes = FAMILIES[name]
-    length, steps = 600, 300 if DEVICE == "cuda" else 2  # enough for a second turn of each split
+    # The sequence is long enough for each split of the attention kernel to loop a second time.
+    length, steps = 600, 300 if DEVICE == "cuda" else 2
     model, ids = build(family, **changes), tokens(1, size=1, length=length)[0].to(DEVICE)
     thresholds = own_thresholds(model)
     with masked_by_hand(model.to(DEVICE), thresholds):
@@ -97,15 +99,16 @@ def test_frequencies_that_change_in_place_past_the_original_context():
         assert_nearly_all_close(step_by_step(model, ids, 127, fused=True)[0], expected)
 
 
+# Each key is a phrase of the warning that its fault must cause.
 FAULTS = {
     "off those of the model": lambda patch: patch.setattr(
         "sparsecal._engine.gpu.attend", lambda *_: None
     ),
-    "masked product is wrong": lambda patch: patch.setattr(
+    "masked matmul is wrong": lambda patch: patch.setattr(
         "sparsecal._engine.gpu_kernels.project", lambda out, *_: out.fill_(1)
     ),
     "2.0 times as long": lambda patch: patch.setattr(
-        parity, "_seconds", lambda _, times=[1, 2]: times.pop()
+        parity, "_best_time", lambda _, times=[1, 2]: times.pop()
     ),
     "halted": lambda patch: patch.setitem(sys.modules, "sparsecal._engine.gpu", None),
 }
@@ -113,7 +116,7 @@ FAULTS = {
 
 @runs
 @pytest.mark.parametrize("reason", FAULTS)
-def test_a_step_that_fails_its_trial_warns_once_and_changes_no_result(reason, monkeypatch):
+def test_a_step_that_fails_its_parity_check_warns_once_and_changes_no_result(reason, monkeypatch):
     model, ids = build(num_hidden_layers=1), tokens(1, 1, 6)[0].to(DEVICE)
     thresholds = own_thresholds(model)
     with masked_by_hand(model.to(DEVICE), thresholds):
@@ -150,14 +153,17 @@ def test_every_launch_compiles_for_a_gpu(monkeypatch):
     plan = with_biases(sparsecal.calibrate(model, tokens(1)).plan())
     with sparsecal.sparsify(model, plan, kernels=True):
         layers = step_by_step(model, tokens(1, 1, 4)[0])[1].layers
-        reader = model.forward._reading.reader
-        cache = SharedCache(layers, reader.decoder).own
-        compiled.clear()  # of the trial's launches
-        GpuEngine(reader.decoder).run([3], cache, reader.turns(4), dense=0)
-    assert [each.name for each in compiled] == ["_project", "_attend", *["_project"] * 4]
-    products = [each.asm["ptx"] for each in compiled if each.name == "_project"]
-    assert all("evict_first" in ptx and ".v4.b32" in ptx for ptx in products)  # 16 bytes a load
-    (attention,) = (each.asm["ptx"] for each in compiled if each.name == "_attend")
-    wide, narrow = (len(re.findall(rf"ld\.global\.{kind}", attention)) for kind in ("v4", "b16"))
-    assert wide >= 16 and narrow <= 4  # the cache, and the gains of two norms
-    assert all(each.metadata.enable_fp_fusion for each in compiled)
+        converter = model.forward._cached.converter
+        cache = SharedCache(layers, converter.decoder).kv_cache
+        # The launches of the parity check do not count.
+        compiled.clear()
+        GpuEngine(converter.decoder).run([3], cache, converter.cos_sin(4), dense=0)
+    assert [kernel.name for kernel in compiled] == ["_project", "_attend", *["_project"] * 4]
+    matmuls = [kernel.asm["ptx"] for kernel in compiled if kernel.name == "_project"]
+    # A matmul loads 16 bytes of weights at a time.
+    assert all("evict_first" in ptx and ".v4.b32" in ptx for ptx in matmuls)
+    (attention,) = (kernel.asm["ptx"] for kernel in compiled if kernel.name == "_attend")
+    wide, narrow = (len(re.findall(rf"ld\.global\.{size}", attention)) for size in ("v4", "b16"))
+    # The wide loads read the cache, and the narrow ones only the gains of two norms.
+    assert wide >= 16 and narrow <= 4
+    assert all(kernel.metadata.enable_fp_fusion for kernel in compiled)

@@ -1,4 +1,4 @@
-"""Exported folders behind a stand-in for the Hub, on this machine's loopback."""
+"""Tests exported folders behind a fake Hub, which listens on the loopback address."""
 
 import hashlib
 import json
@@ -23,7 +23,7 @@ REFUSALS = {"gated": (403, "GatedRepo"), "forbidden": (403, "")}
 
 
 class Hub(BaseHTTPRequestHandler):
-    """`server.revisions` is {name: folder}. Only me/open is served without a token."""
+    """Serves each folder of `server.revisions` under its key. Only me/open needs no token."""
 
     def log_message(self, *_):
         pass
@@ -33,7 +33,8 @@ class Hub(BaseHTTPRequestHandler):
         for key, value in (headers | {"Content_Length": len(body)}).items():
             self.send_header(key.replace("_", "-"), str(value))
         self.end_headers()
-        self.wfile.write(body * (self.command == "GET"))
+        if self.command == "GET":
+            self.wfile.write(body)
 
     def do_GET(self):
         path = urlparse(self.path).path
@@ -42,24 +43,24 @@ class Hub(BaseHTTPRequestHandler):
             return self.answer(REFUSALS[name][0], X_Error_Code=REFUSALS[name][1])
         if name != "open" and self.headers.get("Authorization") != "Bearer made-up":
             return self.answer(401, X_Error_Code="RepoNotFound")
-        kind, wanted, *file = rest if rest[1:] else ["revision", "main"]
-        commits = {each: hashlib.sha1(each.encode()).hexdigest() for each in self.server.revisions}
-        revision = next(each for each, commit in commits.items() if wanted in (each, commit))
+        endpoint, wanted, *file = rest if rest[1:] else ["revision", "main"]
+        commits = {ref: hashlib.sha1(ref.encode()).hexdigest() for ref in self.server.revisions}
+        revision = next(ref for ref, commit in commits.items() if wanted in (ref, commit))
         folder, commit = self.server.revisions[revision], commits[revision]
         if path.startswith("/api"):
-            path_in = folder.joinpath(*file)
-            files = [{"rfilename": each.name} for each in folder.iterdir()]
+            subfolder = folder.joinpath(*file)
+            files = [{"rfilename": entry.name} for entry in folder.iterdir()]
             tree = [
                 {
                     "type": "file",
-                    "path": each.name,
-                    "size": each.stat().st_size,
-                    "oid": hashlib.sha1(each.read_bytes()).hexdigest(),
+                    "path": entry.name,
+                    "size": entry.stat().st_size,
+                    "oid": hashlib.sha1(entry.read_bytes()).hexdigest(),
                 }
-                for each in path_in.glob("*.*")
+                for entry in subfolder.glob("*.*")
             ]
             about = {"id": name, "sha": commit, "siblings": files}
-            return self.answer(200, json.dumps(tree if kind == "tree" else about).encode())
+            return self.answer(200, json.dumps(tree if endpoint == "tree" else about).encode())
         if not folder.joinpath(*file).is_file():
             return self.answer(404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
         body = folder.joinpath(*file).read_bytes()
@@ -70,15 +71,15 @@ class Hub(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def revisions(monkeypatch, tmp_path):
+    """Start the fake Hub for subprocesses to use, and yield its dict of folders by revision."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.revisions = {}
         threading.Thread(target=server.serve_forever, daemon=True).start()
         settings = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
         settings |= {"HF_HOME": str(tmp_path / "home"), "HF_HUB_DISABLE_XET": "1"}
         settings |= {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_DISABLE_TELEMETRY": "1"}
-        for name, value in (
-            settings | dict.fromkeys(["no_proxy", "NO_PROXY"], "127.0.0.1")
-        ).items():
+        settings |= dict.fromkeys(["no_proxy", "NO_PROXY"], "127.0.0.1")
+        for name, value in settings.items():
             monkeypatch.setenv(name, value)
         monkeypatch.delenv("HF_TOKEN", raising=False)
         yield server.revisions
@@ -97,18 +98,18 @@ import json, transformers
 def load(name, **options):
     auto = transformers.AutoModelForCausalLM
     return auto.from_pretrained(name, trust_remote_code=True, **options)
-models = [load("me/private", revision=each, token="made-up") for each in ("old", "main", "low")]
+models = [load("me/private", revision=ref, token="made-up") for ref in ("old", "main", "low")]
 models.append(load("me/open", revision="old"))
 models.append(load("me/open", quantization_config=None))
 import sparsecal
 from sparsecal._hf.serialization.sparse_model import plan_in
 models.append(sparsecal.load_model("me/open"))
-print(json.dumps([plan_in(each).thresholds() for each in models]))
+print(json.dumps([plan_in(model).thresholds() for model in models]))
 """
-    main, low = (result.with_sparsity(each).plan().thresholds() for each in (0.6, 0.2))
+    main, low = (result.with_sparsity(target).plan().thresholds() for target in (0.6, 0.2))
     old = sparsecal.Plan.from_dict(json.loads((VERSION_1 / "sparsecal.json").read_bytes())["plan"])
-    found = json.loads(python("-c", code).splitlines()[-1])
-    assert found == [old.thresholds(), main, low, old.thresholds(), main, main]
+    thresholds = json.loads(python("-c", code).splitlines()[-1])
+    assert thresholds == [old.thresholds(), main, low, old.thresholds(), main, main]
 
 
 def test_the_licence_follows_the_revision_and_a_refusal_is_named(revisions, tmp_path):
@@ -130,9 +131,9 @@ for name in ("me/gated", "me/forbidden"):
     except sparsecal.InputError as error:
         print(error)
 huggingface_hub.constants.HF_HUB_OFFLINE = True
-with warnings.catch_warnings(record=True) as said:
+with warnings.catch_warnings(record=True) as caught:
     export(models["main"], "offline")
-print(*(each.message for each in said))
+print(*(warning.message for warning in caught))
 """
     gated, forbidden, offline = python("-c", code, tmp_path).splitlines()[-3:]
     assert (
@@ -142,7 +143,9 @@ print(*(each.message for each in said))
     assert "license: v1" in (tmp_path / "pinned/README.md").read_text()
 
 
-def test_an_export_by_its_id_is_served_and_saved_with_its_companions(revisions, tmp_path):
+def test_an_export_by_its_id_is_served_and_saved_with_its_tokenizer_and_licence(
+    revisions, tmp_path
+):
     (chat_checkpoint(tmp_path / "source") / "LICENSE").write_text("free")
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "source")
     result = sparsecal.calibrate(model, tokens())
@@ -154,7 +157,7 @@ sparsecal.load_model("me/open").save_pretrained(sys.argv[1])
 print(open_model(locate("me/open")).ends)
 """
     assert python("-c", code, tmp_path / "copy").splitlines()[-1] == "[2]"
-    assert {"LICENSE", "tokenizer.json"} <= {each.name for each in (tmp_path / "copy").iterdir()}
+    assert {"LICENSE", "tokenizer.json"} <= {entry.name for entry in (tmp_path / "copy").iterdir()}
 
 
 def test_a_pushed_model_does_not_keep_the_scores_on_the_old_card(model, tmp_path, monkeypatch):
@@ -164,9 +167,7 @@ def test_a_pushed_model_does_not_keep_the_scores_on_the_old_card(model, tmp_path
     api, pushed = Mock(), {}
 
     def create_commit(operations, **_):
-        pushed.update(
-            {each.path_in_repo: Path(each.path_or_fileobj).read_bytes() for each in operations}
-        )
+        pushed.update({op.path_in_repo: Path(op.path_or_fileobj).read_bytes() for op in operations})
 
     api.create_commit = create_commit
     monkeypatch.setattr("transformers.utils.hub.hf_api", lambda: api)
@@ -196,5 +197,6 @@ print(sparsecal.load_model(f"{sys.argv[1]}/hub").lm_head.weight.std().item())
     assert float(python("-c", code, str(tmp_path)).splitlines()[-1]) == pytest.approx(0.2, abs=0.01)
     of_hub = sparsecal.load(tmp_path / "hub")
     assert of_hub.thresholds() == sparsecal.load(tmp_path / "local").thresholds()
-    assert of_hub.evaluation is not None  # which is stored only for the run's own weights
+    # An evaluation is stored only if it was of the run's own weights.
+    assert of_hub.evaluation is not None
     assert sparsecal.load_model(tmp_path / "out").lm_head.weight.std().item() > 0.19

@@ -1,4 +1,4 @@
-"""int4+: which inputs get a second row, and that every path reads just those."""
+"""Tests which inputs int4+ gives a residual row, and that every path reads just those rows."""
 
 import copy
 import json
@@ -35,16 +35,21 @@ IDS = tokens(1, size=1, length=40, seed=6)[0]
 
 
 def refined(model, sparsity=0.1, **options):
+    """Calibrate with refinement, which also measures the channel energies that int4+ needs."""
     return sparsecal.calibrate(model, tokens(), sparsity, refine=True, **options)
 
 
 def assert_nearly_all_close(got, expected):
-    """With two thresholds, more inputs lie near one. Each that crosses moves the later logits."""
+    """Compare logits [tokens, vocabulary], the first few tightly and the later ones loosely.
+
+    With two thresholds, more inputs lie near one, and each input that crosses moves later logits.
+    """
     errors = (got - expected).abs().amax(1) / expected.abs().amax(1)
     assert errors[:6].max() < 1e-3 and errors.max() < 0.03, errors
 
 
 def energies(result):
+    """Return each layer's sums of squared activations, by the layer's name."""
     return {record.layer.name: record.energy for record in run_of(result).records}
 
 
@@ -56,31 +61,30 @@ def test_its_rows_are_some_of_those_of_int4_4():
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
 @pytest.mark.parametrize("is_tied", [False, True])
-def test_every_path_gives_what_int4_4_does_with_its_other_second_rows_emptied(
+def test_every_path_gives_what_int4_4_does_with_its_other_residual_rows_emptied(
     family, is_tied, tmp_path
 ):
     model = build(family, tie_word_embeddings=is_tied)
     plan = refined(model).plan(dense_prefix=3)
-    ours, oracle = (quantized_copy(model, each, plan=plan) for each in ("int4+", "int4+4"))
+    ours, oracle = (quantized_copy(model, scheme, plan=plan) for scheme in ("int4+", "int4+4"))
     for name, module in ours.named_modules():
         for key, chosen in vars(module).items():
             if key.endswith("second_inputs") and chosen is not None:
                 rows = getattr(oracle.get_submodule(name), key.replace("second_inputs", "rows"))
-                seconds = rows[..., rows.shape[-2] // 2 :, :]
-                seconds *= (
-                    torch.zeros(seconds.shape[:-1]).scatter(-1, chosen.long(), 1).byte()[..., None]
-                )
+                residuals = rows[..., rows.shape[-2] // 2 :, :]
+                is_kept = torch.zeros(residuals.shape[:-1]).scatter(-1, chosen.long(), 1).byte()
+                residuals *= is_kept[..., None]
     if not is_tied:
-        table = oracle.get_input_embeddings()
-        packed = pack(table.weight, SCHEMES["int4"])
-        table.weight = torch.nn.Parameter(weights_of(*packed, torch.arange(97)).T)
+        embedding = oracle.get_input_embeddings()
+        packed = pack(embedding.weight, SCHEMES["int4"])
+        embedding.weight = torch.nn.Parameter(weights_of(*packed, torch.arange(97)).T)
     assert isinstance(ours.get_input_embeddings(), PackedEmbedding)
     with sparsecal.sparsify(oracle, plan):
         expected = oracle(IDS).logits[0, 2:]
     loaded = sparsecal.load_model(sparsecal.export_hf(model, plan, tmp_path, "int4+"))
-    for each in (loaded, pickle.loads(pickle.dumps(loaded))):
-        assert_nearly_all_close(each(IDS).logits[0, 2:], expected)
-        assert_nearly_all_close(step_by_step(each, IDS, fused=family != "gpt2")[0], expected)
+    for sparse in (loaded, pickle.loads(pickle.dumps(loaded))):
+        assert_nearly_all_close(sparse(IDS).logits[0, 2:], expected)
+        assert_nearly_all_close(step_by_step(sparse, IDS, fused=family != "gpt2")[0], expected)
     if family != "gpt2":
         engine, ids = open_engine(tmp_path), IDS[0].tolist()
         cache = engine.new_cache()
@@ -92,7 +96,7 @@ def test_refining_keeps_each_inputs_energy_and_a_plain_run_none(tmp_path):
     model, seen = build(), {}
     refined(model, 0.3, output=tmp_path)
     name = "model.layers.1.mlp.down_proj"
-    with hooked(model, lambda own, x: seen.setdefault(own, []).append(x.flatten(0, 1))):
+    with hooked(model, lambda layer, x: seen.setdefault(layer, []).append(x.flatten(0, 1))):
         model(torch.cat(tokens()))
     expected = seen[name][0].double().square().sum(0)
     assert_close(torch.tensor(energies(sparsecal.load(tmp_path))[name]), expected)
@@ -102,39 +106,39 @@ def test_refining_keeps_each_inputs_energy_and_a_plain_run_none(tmp_path):
 def test_the_energies_of_several_ranks_add_up():
     model, batches = build(), tokens(4)
     whole, *halves = (
-        sparsecal.calibrate(model, own, 0, refine=True)
-        for own in (batches, batches[:2], batches[2:])
+        sparsecal.calibrate(model, data, 0, refine=True)
+        for data in (batches, batches[:2], batches[2:])
     )
-    shares = [state_file.decode(state_file.encode(run_of(each)), "a rank") for each in halves]
-    assert_close(energies(sparsecal.Result(pool(shares))), energies(whole))
+    shards = [state_file.decode(state_file.encode(run_of(half)), "a rank") for half in halves]
+    assert_close(energies(sparsecal.Result(pool(shards))), energies(whole))
 
 
 def test_a_tenth_of_the_rows_go_to_large_inputs_of_sensitive_layers():
     model = build(hidden_size=128, intermediate_size=256)
     model.model.layers[0].input_layernorm.weight[[5, 77]] *= 30
     run = run_of(refined(model))
-    keen = "model.layers.1.mlp.up_proj"
+    favoured = "model.layers.1.mlp.up_proj"
     sensitive = run.with_records(
-        replace(r, sensitivity=(1e3 if r.layer.name == keen else 1) / r.energy.mean())
+        replace(r, sensitivity=(1e3 if r.layer.name == favoured else 1) / r.energy.mean())
         for r in run.records
     )
     for source in (run, sensitive):
-        rounded = quantized_copy(model, "int4+", plan=sparsecal.Result(source).plan())
-        body = [each for each in rounded.model.modules() if isinstance(each, PackedLinear)]
-        seconds = sum(len(each.second_inputs) * each.out_features for each in body)
-        assert seconds / sum(m.in_features * m.out_features for m in body) == pytest.approx(
+        quantized = quantized_copy(model, "int4+", plan=sparsecal.Result(source).plan())
+        body = [layer for layer in quantized.model.modules() if isinstance(layer, PackedLinear)]
+        residuals = sum(len(layer.second_inputs) * layer.out_features for layer in body)
+        assert residuals / sum(m.in_features * m.out_features for m in body) == pytest.approx(
             0.1, 0.1
         )
-        assert {5, 77} <= set(rounded.model.layers[0].self_attn.k_proj.second_inputs.tolist())
-        assert (len(rounded.get_submodule(keen).second_inputs) > 64) == (source is sensitive)
-    assert size_of(model, QuantizationSpec("int4+")) == pytest.approx(size_of(rounded), rel=0.05)
+        assert {5, 77} <= set(quantized.model.layers[0].self_attn.k_proj.second_inputs.tolist())
+        assert (len(quantized.get_submodule(favoured).second_inputs) > 64) == (source is sensitive)
+    assert size_of(model, QuantizationSpec("int4+")) == pytest.approx(size_of(quantized), rel=0.05)
 
 
-def test_scoring_counts_only_the_second_rows_that_exist():
+def test_scoring_counts_only_the_residual_rows_that_exist():
     result = refined(model := build(), 0.02)
     int4, some, every = (
-        sparsecal.evaluate(model, result, [IDS], weights=each).bits_read
-        for each in ("int4", "int4+", "int4+4")
+        sparsecal.evaluate(model, result, [IDS], weights=scheme).bits_read
+        for scheme in ("int4", "int4+", "int4+4")
     )
     assert int4 + 0.2 < some < int4 + 0.55 < every - 2
 
@@ -154,7 +158,7 @@ def test_unrounded_layers_keep_their_weights_on_every_path(tmp_path):
     loaded = sparsecal.load_model(
         sparsecal.export_hf(model, plan, tmp_path, "int4+", unrounded=globs)
     )
-    kept = {"lm_head", *(f"model.layers.0.mlp.{each}_proj" for each in ("gate", "up", "down"))}
+    kept = {"lm_head", *(f"model.layers.0.mlp.{name}_proj" for name in ("gate", "up", "down"))}
     assert linears(loaded).keys() == kept
     assert torch.equal(loaded.model.embed_tokens.weight, model.model.embed_tokens.weight)
     expected = loaded(IDS, use_cache=True).logits[0, -1].float()
@@ -169,16 +173,16 @@ def test_unrounded_layers_keep_their_weights_on_every_path(tmp_path):
 
 
 @pytest.mark.parametrize("source", ["text", "thresholds alone", "images"])
-def test_a_tower_is_rounded_only_if_data_reached_it(source):
+def test_a_tower_is_quantized_only_if_data_reached_it(source):
     model, batches = tiny("gemma with images"), tokens()
     if source == "images":
         ids = torch.tensor([[3, 98, 98, 98, 98, 5, 6]])
         batches = [{"input_ids": ids, "pixel_values": torch.randn(1, 3, 8, 8)}]
     plan = sparsecal.calibrate(model, batches).plan()
     plan = replace(plan, run=None) if source == "thresholds alone" else plan
-    rounded = quantized_copy(model, "int4", plan=plan)
-    assert not linears(rounded.get_decoder()) and isinstance(rounded.lm_head, PackedLinear)
-    assert bool(linears(rounded.model.vision_tower.encoder)) == (source != "images")
+    quantized = quantized_copy(model, "int4", plan=plan)
+    assert not linears(quantized.get_decoder()) and isinstance(quantized.lm_head, PackedLinear)
+    assert bool(linears(quantized.model.vision_tower.encoder)) == (source != "images")
 
 
 @pytest.mark.skipif(not gemm.takes(FORMATS[torch.bfloat16]), reason="it needs AVX2")
@@ -187,19 +191,23 @@ def test_a_tower_is_rounded_only_if_data_reached_it(source):
 def test_a_prompt_under_transformers_goes_through_the_engine(family, prefix, monkeypatch):
     model = build(family, **{"sliding_window": 20} if family == "mistral" else {}).bfloat16()
     plan = refined(model, 0.05).plan(dense_prefix=prefix)
-    rounded, runs, real = quantized_copy(model, "int4+", plan=plan), [], Engine.run
-    monkeypatch.setattr(Engine, "run", lambda *a, **k: runs.append(len(a[1])) or real(*a, **k))
+    quantized, runs, run = quantized_copy(model, "int4+", plan=plan), [], Engine.run
 
-    def last_logits(each):
+    def recording_run(engine, ids, *args, **kwargs):
+        runs.append(len(ids))
+        return run(engine, ids, *args, **kwargs)
+
+    monkeypatch.setattr(Engine, "run", recording_run)
+
+    def last_logits(sparse):
         cache = {CACHE_NAME: DynamicCache(config=model.config), "logits_to_keep": 1}
-        return torch.cat([each(own, **cache).logits[0] for own in IDS.split([25, 14, 1], 1)])
+        return torch.cat([sparse(ids, **cache).logits[0] for ids in IDS.split([25, 14, 1], 1)])
 
-    with sparsecal.sparsify(
-        wide := copy.deepcopy(rounded).float(), replace(plan, fingerprint=None)
-    ):
-        expected = last_logits(wide)
-    with sparsecal.sparsify(rounded, plan, kernels=True):
-        got = last_logits(rounded)
+    in_fp32 = copy.deepcopy(quantized).float()
+    with sparsecal.sparsify(in_fp32, replace(plan, fingerprint=None)):
+        expected = last_logits(in_fp32)
+    with sparsecal.sparsify(quantized, plan, kernels=True):
+        got = last_logits(quantized)
     assert runs[-3:] == [25, 14, 1]
     assert ((got - expected).norm(dim=1) < 0.1 * expected.norm(dim=1)).all()
 

@@ -1,4 +1,4 @@
-"""An export never replaces what it was not told to, and never hands on a wrong model."""
+"""Tests that an export never replaces what it was not told to, and never holds a wrong model."""
 
 import json
 import math
@@ -83,9 +83,8 @@ def test_the_next_export_replaces_one_that_was_cut_short(
 
 
 def test_a_model_that_was_cast_is_exported_as_one_that_was_loaded_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "sparsecal._shipping.write_export._TOLERANCE", 0
-    )  # The cast explains it all.
+    # The cast explains the whole difference, so the export's check needs no tolerance.
+    monkeypatch.setattr("sparsecal._shipping.write_export._TOLERANCE", 0)
     model = tiny("llama", head_dim=32, initializer_range=0.5)
     folder = export_hf(model.bfloat16(), calibrate(model, tokens(), 0.2), tmp_path)
     assert torch.equal(
@@ -110,8 +109,8 @@ def test_a_checkpoint_that_lacks_weights_is_not_handed_on(cli, checkpoint, tmp_p
     save_file({k: v.clone() for k, v in weights.items() if "1.mlp" not in k}, path)
     assert cli("run", "-m", source, "-n", 2, "--seq-len", 32, "-o", tmp_path / "run")[0] == 0
     for command in (["ship", "-m", source], ["export", tmp_path / "run", "--format", "hf"]):
-        status, _, said = cli(*command, "-o", out)
-        assert status == 2 and "error: " in said and "random ones" in said and not out.exists()
+        status, _, err = cli(*command, "-o", out)
+        assert status == 2 and "error: " in err and "random ones" in err and not out.exists()
     with pytest.raises(InputError, match="lacks weights"):
         sparsecal.load_model(tmp_path / "run")
 
@@ -126,19 +125,19 @@ def test_mistrals_own_tokenizer_gives_way_to_the_checkpoints_tokenizer_json(
     model = AutoModelForCausalLM.from_pretrained(checkpoint)
     folder = export_hf(model, result, tmp_path, tokenizer=MistralCommonBackend())
     vocabularies = (
-        json.loads((each / "tokenizer.json").read_text())["model"] for each in (folder, checkpoint)
+        json.loads((path / "tokenizer.json").read_text())["model"] for path in (folder, checkpoint)
     )
     assert next(vocabularies) == next(vocabularies)
 
 
 def test_ship_times_the_original_on_its_own_layout(model, tmp_path, monkeypatch):
-    def timed(original, models, found, *_):
+    def timed(original, models, *_):
         assert all(weight.is_contiguous() for weight in original.parameters())
         assert not models[0].model.layers[0].mlp.down_proj.weight.is_contiguous()
         return [benchmark.Speed(1.0, 0.1)] * (1 + len(models)), 0
 
     monkeypatch.setattr(benchmark, "time_candidates", timed)
-    monkeypatch.setattr(benchmark, "ANSWER_TOKENS", 2)
+    monkeypatch.setattr(generation, "ANSWER_TOKENS", 2)
     options = {"weights": "int8", "unrounded": "*down_proj"}
     assert sparsecal.ship(model, tokens(), tmp_path / "out", 0.5, **options)["chosen"].sum() == 1
 
@@ -153,13 +152,13 @@ def test_ship_draws_enough_long_chats_to_confirm_its_budget():
 def test_one_score_that_is_not_finite_leaves_the_others_stored(
     model, result, tmp_path, monkeypatch
 ):
-    def scored(_, __, targets, *___):
-        return [sparsecal.Evaluation(sparsity=t, kl=math.nan if t == 0.2 else t) for t in targets]
+    def scored(_scorer, _model, target, *_):
+        return sparsecal.Evaluation(sparsity=target, kl=math.nan if target == 0.2 else target)
 
     monkeypatch.setattr(Scorer, "_pass", scored)
     scorer = Scorer(model, run_of(result), tmp_path, splits.Splits([], [], []), silent)
     for target in (0.1, 0.2, 0.3):
-        scorer.scores(model, "int8", "search", [target])
+        scorer.scores(model, "int8", "search", target)
     stored = json.loads((tmp_path / "scores_of_ship.json").read_text())
     assert [scores["kl"] for scores in stored.values()] == [0.1, 0.3]
     assert all(key.startswith(sparsecal.__version__) for key in stored)

@@ -1,4 +1,4 @@
-"""What people do with any transformers model gives the sparse model's answers."""
+"""Tests that a loaded model stays sparse and correct under the usual uses of transformers."""
 
 import copy
 import functools
@@ -20,7 +20,13 @@ from transformers import AutoModel, AutoModelForCausalLM
 import sparsecal
 
 pytestmark = [
-    pytest.mark.filterwarnings("ignore:no tokenizer", "ignore:decoding layer", "ignore:nothing"),
+    pytest.mark.filterwarnings(
+        "error::sparsecal.SparsecalWarning",
+        "ignore:no tokenizer",
+        # Some tests turn the cache off, wrap a forward, or offload or swap the weights on purpose.
+        "ignore:decoding layer by layer.*(the cache is off|has a forward of its own)",
+        "ignore:nothing gets faster.*no masked layer suits the kernels",
+    ),
     pytest.mark.usefixtures("no_gradients"),
 ]
 IDS = tokens(1, size=1, seed=5)[0]
@@ -35,7 +41,8 @@ def dense():
     for weight in model.parameters():
         if weight.dim() == 1:
             weight.data.uniform_(0.5, 1.5)
-        weight.data = weight.data.bfloat16().half().float()  # so that no cast changes it
+        # These values are exact in both 16-bit dtypes, so no cast changes them.
+        weight.data = weight.data.bfloat16().half().float()
     return model
 
 
@@ -46,12 +53,15 @@ def result(dense):
 
 @pytest.fixture
 def by_hand(dense, result):
+    """Return the logits of the dense model, masked with no code of sparsecal."""
     with masked_by_hand(dense, result.thresholds()):
         return dense(IDS).logits
 
 
 @pytest.fixture
 def export(dense, result, tmp_path):
+    """Return a function that exports the model with a scheme and the options of a plan."""
+
     def write(weights=None, **options):
         return sparsecal.export_hf(dense, result.plan(**options), tmp_path / "sparse", weights)
 
@@ -63,10 +73,11 @@ def load(folder, **options):
 
 
 def generated(model, ids=IDS, **options):
+    """Generate greedily, and return the logits [new tokens, vocabulary]."""
     return torch.cat(model.generate(ids, **GREEDY | options).logits)
 
 
-def test_a_whole_pass_over_an_export_with_a_dense_prompt_is_masked(export, by_hand):
+def test_a_scoring_call_of_an_export_with_a_dense_prompt_is_masked(export, by_hand):
     model = load(export(dense_prefix="prompt"))
     close(model(IDS, labels=IDS).logits, by_hand)
     close(step_by_step(model, IDS, prompt=1)[0], by_hand[0])
@@ -86,18 +97,20 @@ def test_a_prompt_is_a_call_of_generation_or_one_that_asks_for_a_cache_or_the_la
 def test_continuous_batching_gives_each_request_the_answer_that_it_gets_alone(export, dense):
     model = load(export(dense_prefix="prompt"))
     prompts = [IDS[0, :length].tolist() for length in (9, 6, 12)]
-    how = transformers.GenerationConfig(max_new_tokens=8, eos_token_id=-1, pad_token_id=0)
+    config = transformers.GenerationConfig(max_new_tokens=8, eos_token_id=-1, pad_token_id=0)
 
     def alone(model):
-        answers = (model.generate(torch.tensor([each]), generation_config=how) for each in prompts)
-        return [each[0, -8:].tolist() for each in answers]
+        answers = (model.generate(torch.tensor([ids]), generation_config=config) for ids in prompts)
+        return [ids[0, -8:].tolist() for ids in answers]
 
     expected = alone(model)
     assert all(one != other for one, other in zip(expected, alone(dense), strict=True))
     pages = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=64)
-    done = model.generate_batch(prompts, how, continuous_batching_config=pages, progress_bar=False)
-    by_prompt = {tuple(each.prompt_ids): each.generated_tokens for each in done.values()}
-    assert [by_prompt[tuple(each)] for each in prompts] == expected
+    done = model.generate_batch(
+        prompts, config, continuous_batching_config=pages, progress_bar=False
+    )
+    by_prompt = {tuple(output.prompt_ids): output.generated_tokens for output in done.values()}
+    assert [by_prompt[tuple(prompt)] for prompt in prompts] == expected
 
 
 @pytest.mark.parametrize("buffers", [False, True])
@@ -105,9 +118,9 @@ def test_continuous_batching_gives_each_request_the_answer_that_it_gets_alone(ex
 @pytest.mark.parametrize("weights", [None, "int4+4"])
 def test_a_block_on_disk_changes_no_answer(weights, block, buffers, export, tmp_path):
     folder, parts = export(weights), ("embed_tokens", "rotary_emb", "norm", "layers.0", "layers.1")
-    places = dict.fromkeys(["lm_head", *(f"model.{part}" for part in parts)], "cpu")
-    places[f"model.layers.{block}"] = "disk"
-    model = load(folder, device_map=places, offload_folder=tmp_path, offload_buffers=buffers)
+    device_map = dict.fromkeys(["lm_head", *(f"model.{part}" for part in parts)], "cpu")
+    device_map[f"model.layers.{block}"] = "disk"
+    model = load(folder, device_map=device_map, offload_folder=tmp_path, offload_buffers=buffers)
     close(generated(model), generated(load(folder)))
 
 
@@ -146,7 +159,7 @@ def test_a_moving_average_of_buffers_keeps_thresholds_and_scales(weights, export
 def test_a_state_that_was_cast_keeps_thresholds_and_scales(weights, dtype, export):
     model = load(export(weights))
     expected = model(IDS).logits
-    model.load_state_dict({name: each.to(dtype) for name, each in model.state_dict().items()})
+    model.load_state_dict({name: value.to(dtype) for name, value in model.state_dict().items()})
     assert model(IDS).logits.equal(expected)
 
 
@@ -213,9 +226,9 @@ def test_sliding_blocks_keep_little_more_than_their_window():
 
     def cache_size():
         output = model.generate(ids, **GREEDY)
-        cache = next(each for each in output.values() if isinstance(each, transformers.Cache))
-        held = [t.untyped_storage() for each in cache.layers for t in (each.keys, each.values)]
-        return sum({each.data_ptr(): each.nbytes() for each in held}.values())
+        cache = next(value for value in output.values() if isinstance(value, transformers.Cache))
+        held = [t.untyped_storage() for layer in cache.layers for t in (layer.keys, layer.values)]
+        return sum({storage.data_ptr(): storage.nbytes() for storage in held}.values())
 
     stock = cache_size()
     with sparsecal.sparsify(model, sparsecal.calibrate(model, tokens()), kernels=True):
@@ -223,15 +236,15 @@ def test_sliding_blocks_keep_little_more_than_their_window():
 
 
 class Interrupter:
-    """Raises KeyboardInterrupt as the n-th function of sparsecal's own starts or returns."""
+    """A profiler that raises KeyboardInterrupt at the `nth` call or return in sparsecal's code."""
 
-    def __init__(self, at):
-        self.at, self.seen = at, 0
+    def __init__(self, nth):
+        self.nth, self.seen = nth, 0
 
     def __call__(self, frame, event, _):
         if event in ("call", "return") and frame.f_code.co_filename.startswith(SOURCE):
             self.seen += 1
-            if self.seen == self.at:
+            if self.seen == self.nth:
                 raise KeyboardInterrupt
 
     def generate(self, model):
@@ -242,21 +255,25 @@ class Interrupter:
             sys.setprofile(None)
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.filterwarnings(
+    "ignore:(?s)Exception ignored.*KeyboardInterrupt:pytest.PytestUnraisableExceptionWarning"
+)
 @pytest.mark.parametrize("weights", [None, "int4+4"])
 def test_a_model_works_after_ctrl_c_anywhere_in_its_first_call(weights, export):
     unused = load(export(weights, dense_prefix="prompt"))
     expected, score = generated(copy.deepcopy(unused)), copy.deepcopy(unused)(IDS).logits
     (whole := Interrupter(None)).generate(copy.deepcopy(unused))
-    for at in torch.randint(1, whole.seen, (60,)).tolist():
+    for nth in torch.randint(1, whole.seen, (60,)).tolist():
         model = copy.deepcopy(unused)
-        with suppress(KeyboardInterrupt):  # Python drops one that comes while it frees an object
-            (interrupter := Interrupter(at)).generate(model)
-        assert interrupter.seen == at
-        with torch.no_grad():  # in case the interrupt came inside such a block
-            close(model(IDS).logits, score, msg=f"at {at}")
-            close(generated(model), expected, msg=f"at {at}")
-        assert sparsecal.decoding(model).path == "fused step", at
+        # Python drops an interrupt that comes while it frees an object, so none may arrive here.
+        with suppress(KeyboardInterrupt):
+            (interrupter := Interrupter(nth)).generate(model)
+        assert interrupter.seen == nth
+        # An interrupt at the edge of a block that sets the gradient mode may have left it on.
+        with torch.no_grad():
+            close(model(IDS).logits, score, msg=f"at {nth}")
+            close(generated(model), expected, msg=f"at {nth}")
+        assert sparsecal.decoding(model).path == "fused step", nth
 
 
 @pytest.mark.parametrize("gradients", [False, True])

@@ -1,4 +1,4 @@
-"""An exported folder in other processes and other people's tools."""
+"""Tests an exported folder in other processes and in other people's tools."""
 
 import copy
 import json
@@ -29,6 +29,7 @@ def offline(monkeypatch, tmp_path):
 
 
 def python(*arguments):
+    """Run Python in a new process, require that it succeeds, and return its output."""
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     assert done.returncode == 0, done.stderr[-3000:]
@@ -53,11 +54,13 @@ transformers.GenerationMixin.generate = logged
 
 
 def reply(model, folder):
+    """Return a model's greedy reply to `CHAT`, with the tokenizer in `folder`."""
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     inputs = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, return_tensors="pt")
     ids = model.generate(**inputs, max_new_tokens=12, do_sample=False)
     text = tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-    assert len(set(text)) > 3  # or two models could agree by chance
+    # With fewer distinct characters, two models could agree by chance.
+    assert len(set(text)) > 3
     return text
 
 
@@ -71,14 +74,14 @@ import json, sys, sparsecal, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], trust_remote_code=True)
 piped = transformers.pipeline("text-generation", sys.argv[1], trust_remote_code=True)
 tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code=True)
-own = transformers.pipeline("text-generation", model, tokenizer=tokenizer)
-chats = [each({CHAT}, max_new_tokens=12, do_sample=False)[0] for each in (piped, own)]
+from_model = transformers.pipeline("text-generation", model, tokenizer=tokenizer)
+chats = [pipe({CHAT}, max_new_tokens=12, do_sample=False)[0] for pipe in (piped, from_model)]
 replies = [chat["generated_text"][-1]["content"] for chat in chats]
-print(json.dumps([replies, *(sparsecal.decoding(each).path for each in (piped.model, model))]))
+print(json.dumps([replies, *(sparsecal.decoding(loaded).path for loaded in (piped.model, model))]))
 """
     expected = reply(sparsecal.load_model(folder, device="cpu"), folder)
-    found = json.loads(python("-c", code, folder).splitlines()[-1])
-    assert found == [[expected] * 2, "fused step", "fused step"]
+    reported = json.loads(python("-c", code, folder).splitlines()[-1])
+    assert reported == [[expected] * 2, "fused step", "fused step"]
     assert expected != reply(model, folder)
 
 
@@ -86,9 +89,11 @@ print(json.dumps([replies, *(sparsecal.decoding(each).path for each in (piped.mo
 def test_it_never_loads_as_a_dense_model(exported, weights):
     code = """
 import sys
-sys.modules["sparsecal"] = None  # as if it were not installed
+# This makes sparsecal look as if it were not installed.
+sys.modules["sparsecal"] = None
 from transformers import AutoModelForCausalLM, LlamaForCausalLM, pipeline
-def sizes_alone(folder):  # as a converter that goes by `architectures` reads a config
+# A converter that goes by `architectures` reads a config like this.
+def sizes_alone(folder):
     config = LlamaForCausalLM.config_class.from_pretrained(folder)
     del config.quantization_config, config.transformers_weights
     return config
@@ -108,7 +113,7 @@ for load in (
     lines = python("-c", code, exported(weights)).splitlines()
     refusals = [line for line in lines if line.startswith("refused")]
     assert len(refusals) == 6 and "mismatched" in refusals.pop()
-    assert all("trust_remote_code" in each or "sparsecal" in each for each in refusals)
+    assert all("trust_remote_code" in line or "sparsecal" in line for line in refusals)
 
 
 def test_transformers_serve(exported, tmp_path):
@@ -130,7 +135,8 @@ def test_transformers_serve(exported, tmp_path):
     try:
         while answer is None and server.poll() is None and time.monotonic() < deadline:
             time.sleep(0.5)
-            with suppress(URLError):  # it is not listening yet
+            # The server may not be listening yet.
+            with suppress(URLError):
                 answer = json.load(build_opener(ProxyHandler({})).open(request, timeout=240))
     finally:
         server.kill()
@@ -169,7 +175,7 @@ def test_lm_eval(exported, tmp_path):
         *("--output_path", tmp_path / "scores"),
     )
     (scores,) = (tmp_path / "scores").rglob("results*.json")
-    found = json.loads(scores.read_bytes())["results"]["tides"]["perplexity,none"]
+    reported = json.loads(scores.read_bytes())["results"]["tides"]["perplexity,none"]
 
     assert paths.read_text().splitlines() == ["fused step"] * 2
     model = sparsecal.load_model(folder)
@@ -177,4 +183,4 @@ def test_lm_eval(exported, tmp_path):
     ids, start = torch.tensor(tokenizer.encode(question + answer)), len(tokenizer.encode(question))
     logits = model(ids[None]).logits[0, start - 1 : -1]
     loss = torch.nn.functional.cross_entropy(logits, ids[start:], reduction="sum")
-    assert found == pytest.approx(loss.exp().item(), rel=1e-3)
+    assert reported == pytest.approx(loss.exp().item(), rel=1e-3)

@@ -1,4 +1,4 @@
-"""A loaded model holds its sparsity as its own state, through copying, saving and training."""
+"""Tests that a loaded model keeps its sparsity through copying, saving and training."""
 
 import copy
 import io
@@ -32,10 +32,12 @@ def logits(model):
 
 @torch.no_grad()
 def decoded(model, fused=True):
+    """Decode token by token, assert whether the fused step ran, and return the logits."""
     return step_by_step(model.eval(), IDS, fused=fused)[0]
 
 
 def pickled(model):
+    """Pickle and unpickle a model, and assert that the pickle names only `sparsecal.hf`."""
     torch.save(model, file := io.BytesIO())
     with zipfile.ZipFile(file) as archive:
         data = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
@@ -45,6 +47,7 @@ def pickled(model):
 
 
 def step(model, optimizer):
+    """Take one training step."""
     model(IDS, labels=IDS).loss.backward()
     optimizer.step()
     optimizer.zero_grad()
@@ -80,12 +83,13 @@ def test_a_copy_that_is_entered_inside_keeps_its_dense_prefix(exported):
 def test_load_state_dict_sets_the_thresholds_and_a_dense_state_leaves_them(model, assign, tmp_path):
     result = sparsecal.calibrate(model, tokens())
     low, high = (
-        load_model(sparsecal.export_hf(model, result.with_sparsity(at), tmp_path / str(at)))
-        for at in (0.2, 0.6)
+        load_model(sparsecal.export_hf(model, result.with_sparsity(s), tmp_path / str(s)))
+        for s in (0.2, 0.6)
     )
     assert not torch.equal(decoded(low), decoded(high))
     low.load_state_dict(copy.deepcopy(high.state_dict()), assign=assign)
-    low.tie_weights()  # which `assign` unties
+    # `assign` unties the weights.
+    low.tie_weights()
     assert torch.equal(decoded(low), decoded(high))
     low.load_state_dict(model.state_dict())
     assert torch.equal(decoded(low), decoded(high))
@@ -99,7 +103,7 @@ def test_no_cast_changes_a_threshold_or_a_bias(exported, plan):
 @pytest.mark.parametrize("assign", [False, True])
 def test_a_state_that_is_cast_keeps_its_thresholds(exported, plan, assign, tmp_path):
     loaded = load_model(exported(), device="cpu")
-    state = {name: each.bfloat16() for name, each in loaded.state_dict().items()}
+    state = {name: tensor.bfloat16() for name, tensor in loaded.state_dict().items()}
     loaded.load_state_dict(state, assign=assign)
     loaded.save_pretrained(tmp_path / "cast", state_dict=state)
     assert plan_in(loaded).rules == plan_in(load_model(tmp_path / "cast")).rules == plan.rules
@@ -115,7 +119,7 @@ def test_a_loader_that_gives_every_module_the_whole_state_keeps_its_weights(expo
 def test_an_averaged_state_leaves_the_thresholds_and_a_partial_one_is_refused(exported, plan):
     state = (loaded := load_model(exported(), device="cpu")).state_dict()
     with pytest.warns(SparsecalWarning, match="spoilt"):
-        loaded.load_state_dict({name: sum([each] * 3) / 3 for name, each in state.items()})
+        loaded.load_state_dict({name: sum([tensor] * 3) / 3 for name, tensor in state.items()})
     assert plan_in(loaded).rules == plan.rules
     with pytest.raises(RuntimeError, match=r"Missing key.*down_proj\.input_mask"):
         loaded.load_state_dict({k: v for k, v in state.items() if "down_proj.input" not in k})
@@ -143,12 +147,12 @@ def test_quantization_config_none_changes_nothing(exported):
 
 def test_a_block_gives_the_models_own_masks_back(exported, model, tmp_path):
     loaded, thresholds = load_model(exported(), device="cpu"), {"model.layers.1.mlp.up_proj": 0.9}
-    own = decoded(loaded)
+    before = decoded(loaded)
     with sparsify(loaded, thresholds), masked_by_hand(model, thresholds):
         loaded.save_pretrained(tmp_path / "inside")
-        for each in (loaded, load_model(tmp_path / "inside")):
-            assert_close(logits(each), logits(model), **CLOSE)
-    assert torch.equal(decoded(loaded), own)
+        for sparse in (loaded, load_model(tmp_path / "inside")):
+            assert_close(logits(sparse), logits(model), **CLOSE)
+    assert torch.equal(decoded(loaded), before)
     with pytest.raises(InputError, match="whole model"):
         sparsify(loaded.model, {"layers.1.mlp.up_proj": 0.9})
     with pytest.raises(InputError, match="load its checkpoint"):
@@ -157,8 +161,8 @@ def test_a_block_gives_the_models_own_masks_back(exported, model, tmp_path):
 
 def test_a_calibrator_sees_the_inputs_before_the_mask(exported, model):
     first = "model.layers.0.self_attn.q_proj"
-    found = (sparsecal.calibrate(each, [IDS], 0.1) for each in (load_model(exported()), model))
-    assert len({result.thresholds()[first] for result in found}) == 1
+    results = (sparsecal.calibrate(m, [IDS], 0.1) for m in (load_model(exported()), model))
+    assert len({result.thresholds()[first] for result in results}) == 1
 
 
 def test_a_compiled_model_is_masked(exported):
@@ -183,7 +187,7 @@ def test_gradient_checkpointing_gives_the_same_gradients(exported, reentrant):
     (other := copy.deepcopy(plain)).gradient_checkpointing_enable({"use_reentrant": reentrant})
     for model in (plain, other):
         model(IDS, labels=IDS, use_cache=False).loss.backward()
-    assert_close(*([each.grad for each in model.parameters()] for model in (plain, other)))
+    assert_close(*([weight.grad for weight in model.parameters()] for model in (plain, other)))
     other.zero_grad()
     decoded(other, fused=True)
 
@@ -198,11 +202,14 @@ def test_a_larger_vocabulary_is_saved_and_the_config_loads_another_model(exporte
 
 def test_a_model_that_holds_a_loaded_one_can_be_masked(exported):
     inner = load_model(exported(), device="cpu")
-    own, outer = logits(inner), torch.nn.ModuleDict({"inner": inner, "top": torch.nn.Linear(2, 2)})
+    before, outer = (
+        logits(inner),
+        torch.nn.ModuleDict({"inner": inner, "top": torch.nn.Linear(2, 2)}),
+    )
     with sparsify(outer, {"inner.model.layers.0.mlp.up_proj": 0.5, "top": 9.0}):
         assert plan_in(inner).thresholds() == {"model.layers.0.mlp.up_proj": 0.5}
         assert torch.equal(outer["top"](torch.ones(2)), outer["top"].bias)
-    assert torch.equal(logits(inner), own)
+    assert torch.equal(logits(inner), before)
 
 
 def test_held_thresholds_stay_and_are_saved(exported, plan, tmp_path):
@@ -216,7 +223,7 @@ def test_held_thresholds_stay_and_are_saved(exported, plan, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "when", ["before the pass", "before backward", "before the step", "in a copy"]
+    "when", ["before the forward call", "before backward", "before the step", "in a copy"]
 )
 def test_a_fused_optimizer_meets_weights_in_the_layout_of_its_moments(exported, model, plan, when):
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2, fused=True)
@@ -227,7 +234,7 @@ def test_a_fused_optimizer_meets_weights_in_the_layout_of_its_moments(exported, 
         loaded.load_state_dict(model.state_dict())
         state = copy.deepcopy(optimizer.state_dict())
         step(model, optimizer)
-    if when in ("before the pass", "in a copy"):
+    if when in ("before the forward call", "in a copy"):
         logits(loaded)
     loaded = copy.deepcopy(loaded) if when == "in a copy" else loaded
     (optimizer := torch.optim.AdamW(loaded.parameters(), 1e-2, fused=True)).load_state_dict(state)
@@ -253,7 +260,8 @@ def trainer_for(model, folder, **options):
 @pytest.mark.parametrize("only_model", [False, True])
 def test_trainers_checkpoints_carry_the_thresholds(exported, plan, only_model, tmp_path):
     folder, best = exported(), {"eval_strategy": "steps", "eval_steps": 2}
-    best |= {"load_best_model_at_end": True, "greater_is_better": True}  # so not the last one
+    # The highest loss counts as the best, so that the best checkpoint is not the last one.
+    best |= {"load_best_model_at_end": True, "greater_is_better": True}
     with sparsify(loaded := load_model(folder), plan, hold=True) as masks:
         (trainer := trainer_for(loaded, tmp_path, save_only_model=only_model, **best)).train()
     assert trainer.state.best_model_checkpoint.endswith("checkpoint-2")
@@ -271,11 +279,11 @@ def test_resuming_with_no_thresholds_warns(model, plan, tmp_path):
     with sparsify(model, plan, hold=True):
         trainer_for(model, tmp_path, save_only_model=True, max_steps=2).train()
     with (
-        pytest.warns(SparsecalWarning, match="other weights|without their held") as said,
+        pytest.warns(SparsecalWarning, match="other weights|without their held") as caught,
         sparsify(model, plan, hold=True),
     ):
         trainer_for(model, tmp_path).train(str(tmp_path / "checkpoint-2"))
-    assert any(re.search("save_only_model", str(each.message)) for each in said)
+    assert any(re.search("save_only_model", str(warning.message)) for warning in caught)
 
 
 @pytest.mark.parametrize(
@@ -289,7 +297,8 @@ def test_resuming_with_no_thresholds_warns(model, plan, tmp_path):
 def test_lora_wraps_a_masked_layer_and_merges_into_it(exported, plan, more, tmp_path):
     import peft
 
-    if "use_dora" in more:  # it rescales a learned bias too, but only until it is merged
+    if "use_dora" in more:
+        # DoRA rescales a learned bias too, but only until it is merged.
         plan = replace(plan, rules=tuple(replace(rule, packed_bias=None) for rule in plan.rules))
     options = peft.LoraConfig(target_modules=["q_proj", "up_proj"], **more)
     wrapped = peft.get_peft_model(loaded := load_model(exported(), device="cpu"), options)
@@ -305,6 +314,7 @@ def test_lora_wraps_a_masked_layer_and_merges_into_it(exported, plan, more, tmp_
 
 @pytest.fixture
 def one_rank(tmp_path):
+    """Yield the device mesh of a process group that has only this process."""
     store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
     yield torch.distributed.init_device_mesh("cpu", (1,))
