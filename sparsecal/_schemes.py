@@ -1,4 +1,12 @@
-"""The widths that weights can be rounded to. docs/formats.md describes how they are stored."""
+"""The quantization schemes for weights. docs/formats.md describes how each one is stored.
+
+A quantized matrix has a base row for each input channel, which holds the weights that the input
+multiplies. In some schemes, an input also has a residual row, which holds the quantization error of
+its base row, itself quantized. A kernel reads a residual row only when its input is large.
+
+The KL divergences below are of SmolLM2-135M, and are each accurate to about 0.007.
+benchmarks/residual_rows.py measures them.
+"""
 
 from typing import Literal, NamedTuple
 
@@ -8,50 +16,79 @@ Weights = Literal["int8", "int4", "int4+", "int4+4"]
 
 
 class Scheme(NamedTuple):
+    """One way to quantize a model's weights.
+
+    Attributes:
+        name: The value of `weights=` that selects this scheme.
+        bits: The size of one quantized value.
+        residual_fraction: The fraction of the weights that have a residual row.
+        head: The scheme of the output head. At int4, the head alone would lose as much quality as
+            all other layers together.
+        embedding: The scheme of an embedding that is not tied to the head, or None to leave such an
+            embedding unquantized.
+        scale_factors: The candidates for a group scale, as multiples of the scale that just fits
+            the group's largest weight. The candidate with the least squared error is chosen.
+    """
+
     name: Weights
-    bits: int  # of one level
-    # A second row holds what the rounding of the first missed, and only a large input reads it.
-    # This share of the weights has one.
+    bits: int
     residual_fraction: float
-    head: Weights  # of the output head: at int4, it alone would lose as much as all other layers
-    embedding: Weights | None  # of one that is not the head's; None leaves it as it is
-    # A group's step is the one of these, times the step that just fits its largest weight, that
-    # gives the least squared error. At 4 bits it pays to clip that weight, for a finer step.
+    head: Weights
+    embedding: Weights | None
     scale_factors: tuple[float, ...]
 
     @property
     def row_bits(self) -> float:
-        """For each weight of one row, with its share of the 16-bit step of 32 weights."""
+        """Return the bits per weight in one row, counting a 16-bit group scale per 32 weights."""
         return self.bits + 0.5
 
     @property
     def chooses_inputs(self) -> bool:
-        """Whether only some inputs have a second row, so that a layer must list them."""
+        """Say whether only some inputs have a residual row, so that a layer must list them."""
         return 0 < self.residual_fraction < 1
 
 
-_CLIPPING = (1.0, 1.04, 0.96, 0.92, 0.88, 0.84, 0.8, 0.75, 1.09, 1.14)
+# At 4 bits, it pays to clip a group's largest weight in return for a finer group scale.
+_INT4_SCALE_FACTORS = (1.0, 1.04, 0.96, 0.92, 0.88, 0.84, 0.8, 0.75, 1.09, 1.14)
 SCHEMES = {
     scheme.name: scheme
     for scheme in (
         Scheme("int8", 8, 0, "int8", None, (1.0, 1.01)),
-        Scheme("int4", 4, 0, "int8", None, _CLIPPING),
-        Scheme("int4+", 4, 0.1, "int4+", "int4", _CLIPPING),
-        Scheme("int4+4", 4, 1, "int4+4", None, _CLIPPING),
+        Scheme("int4", 4, 0, "int8", None, _INT4_SCALE_FACTORS),
+        Scheme("int4+", 4, 0.1, "int4+", "int4", _INT4_SCALE_FACTORS),
+        Scheme("int4+4", 4, 1, "int4+4", None, _INT4_SCALE_FACTORS),
     )
 }
-HEAD_RESIDUAL_FRACTION = 0.75  # of an int4+ head. More would take a small model past Q4_K_M's size
 
-# Which inputs read their second row. Exported models rely on both numbers, so a change to either
-# takes a new version of that format. docs/measurements.md has their choice.
-RESIDUAL_MULTIPLE = 11.0  # in a masked layer: from this many times its threshold
-HEAD_MULTIPLE = 3.0  # in an unmasked head: from this x the plan's sparsity x the token's mean |x|
+# This fraction of an int4+ head's inputs has a residual row. Residual rows for a quarter, half,
+# three quarters and all of the head gave a KL of .091, .083, .083 and .079. More than three
+# quarters would make a small model larger than it is in llama.cpp's Q4_K_M.
+HEAD_RESIDUAL_FRACTION = 0.75
+
+# The two multiples below decide which inputs are large enough to read their residual row. Exported
+# models rely on both, so changing either requires a new version of the export format.
+
+# In a masked layer, an input reads its residual row if its magnitude is at least this multiple of
+# the layer's threshold. At int4+4, multiples of 7, 11 and 16 gave a KL of .064, .058 and .057.
+RESIDUAL_MULTIPLE = 11.0
+# An unmasked head has no threshold, so its cutoff is this multiple, times the plan's sparsity,
+# times the token's mean |x|. At int4+4, multiples of 0, 3 and 4.5 gave a KL of .056, .058 and .060.
+# At 3, the head reads about a third fewer bytes than it does at int8.
+HEAD_MULTIPLE = 3.0
 
 
 def check_weights(weights: str | None, unrounded: object = None) -> None:
+    """Validate the `weights=` and `unrounded=` arguments of a public call.
+
+    Args:
+        weights: The name of a quantization scheme, or None for no quantization.
+        unrounded: The patterns of the layers to leave unquantized, if any.
+
+    Raises:
+        InputError: If the scheme is unknown, or if `unrounded` is given without a scheme.
+    """
     if unrounded and weights is None:
-        raise InputError("unrounded names the layers that are not rounded, so it needs weights")
+        raise InputError("unrounded names the layers to leave unquantized, so it needs weights")
     if weights not in (None, *SCHEMES):
-        raise InputError(
-            f"weights must be {', '.join(map(repr, SCHEMES))} or None, not {weights!r}"
-        )
+        names = ", ".join(map(repr, SCHEMES))
+        raise InputError(f"weights must be {names} or None, not {weights!r}")

@@ -1,8 +1,10 @@
-"""One token's attention over the cache, on the CPU.
+"""One token's attention over the KV cache, on a CPU.
 
-Keys are stored [kv heads, head size, capacity] and values [kv heads, capacity, padded head size],
-so that both products are sums of scaled rows, with no sum across a vector. The cached tokens are
-cut into spans. Each span and key-value head is one task, and the results are joined at the end.
+Keys are stored as [KV heads, head size, capacity], and values as [KV heads, capacity, padded head
+size]. Both matmuls are then sums of scaled rows, and need no sum across the lanes of a vector.
+
+As in flash decoding, the cached tokens are cut into spans. Each pair of a KV head and a span is one
+task with a softmax of its own, and the tasks' results are rescaled and added at the end.
 """
 
 import numpy as np
@@ -12,90 +14,96 @@ from sparsecal._jit.compiling import helper
 from sparsecal._jit.pool import run_on_pool
 from sparsecal._jit.simd import LANES
 
-_SPAN = 256  # tokens: a span's scores and values stay in the nearest caches
+# A span has this many tokens, so that its scores and values stay in the CPU's nearest caches.
+_SPAN = 256
 
 
 @helper(inline="always")
 def exp(x: np.float32) -> np.float32:
-    """e ** x within 2 ulp, for x clamped to [-87, 88]. Unlike numba's own, it is vectorised."""
+    """Return e**x within 2 ulp, for x clamped to [-87, 88]. Unlike numba's exp, it vectorizes."""
     x = np.float32(-87) if x < np.float32(-87) else np.float32(88) if x > np.float32(88) else x
-    twos = np.rint(x * np.float32(1.442695))
-    # ln 2 in two parts, of which the first multiplies without rounding.
-    rest = x - twos * np.float32(0.693359375) + twos * np.float32(2.12194440e-4)
+    # With x = exponent * ln 2 + rest, the result is 2**exponent times a Taylor series of e**rest.
+    exponent = np.rint(x * np.float32(1.442695))
+    # The constant ln 2 is split into two parts, of which the first multiplies without rounding.
+    rest = x - exponent * np.float32(0.693359375) + exponent * np.float32(2.12194440e-4)
     series = np.float32(1 / 720) + rest * np.float32(1 / 5040)
     series = np.float32(1 / 24) + rest * (np.float32(1 / 120) + rest * series)
     series = np.float32(1 / 2) + rest * (np.float32(1 / 6) + rest * series)
     series = np.float32(1) + rest * (np.float32(1) + rest * series)
-    return series * np.int32(np.int32(twos) + np.int32(127) << np.int32(23)).view(np.float32)
+    return series * np.int32((np.int32(exponent) + np.int32(127)) << np.int32(23)).view(np.float32)
 
 
 @helper(error_model="numpy", fastmath={"contract"})
 def scale_and_cap(values: np.ndarray, scale: float, cap: float) -> None:
-    """Multiply by `scale`. With a cap, which is 0 for none, then take `cap * tanh(x / cap)`."""
+    """Multiply by `scale` in place. Unless `cap` is 0, then soft-cap to `cap * tanh(x / cap)`."""
+    # This uses tanh(y) = (exp(2y) - 1) / (exp(2y) + 1).
     factor, one = np.float32(2 * scale / cap if cap else scale), np.float32(1)
-    for at in range(len(values)):
-        values[at] *= factor
-    for at in range(len(values) if cap else 0):
-        grown = exp(values[at])
-        values[at] = (grown - one) / (grown + one) * np.float32(cap)
+    for i in range(len(values)):
+        values[i] *= factor
+    for i in range(len(values) if cap else 0):
+        exp_2y = exp(values[i])
+        values[i] = (exp_2y - one) / (exp_2y + one) * np.float32(cap)
 
 
 @helper
-def _multiply(
+def _matmul(
     out: np.ndarray,
     left: np.ndarray,
     right: np.ndarray,
     start: int,
     depth: int,
-    width: int,
+    columns: int,
     ahead: int,
 ) -> None:
-    """`out[:, :width] = left[:, :depth] @ the rows of right from flat index start`.
+    """Compute `out[:, :columns] = left[:, :depth] @ block`, for a block of the keys or the values.
 
-    It reads and writes whole vectors, past `width`. `ahead` says how far in front of each load to
-    prefetch. Three rows of `left` share a load: the sums of four would not fit AVX2's registers.
+    The block is [depth, columns], and begins at the flat index `start` of `right`. Whole vectors
+    are read and written, even past `columns`. Prefetching runs `ahead` elements ahead of each load.
     """
-    stride, size, in_threes = right.shape[2], left.shape[1], len(left) - len(left) % 3
-    for column in range(0, width, LANES):
-        for a in range(0, in_threes, 3):
-            sum_a = sum_b = sum_c = simd.zeros()
+    # Three rows of `left` use each load, since the sums of four would not fit AVX2's registers.
+    stride, row_size, tail = right.shape[2], left.shape[1], len(left) - len(left) % 3
+    for column in range(0, columns, LANES):
+        for row in range(0, tail, 3):
+            sum_0 = sum_1 = sum_2 = simd.zeros()
             for k in range(depth):
                 simd.prefetch(right, start + k * stride + column + ahead)
-                row = simd.load(right, start + k * stride + column)
-                sum_a = simd.multiply_add(row, simd.read(left, a * size + k), sum_a)
-                sum_b = simd.multiply_add(row, simd.read(left, (a + 1) * size + k), sum_b)
-                sum_c = simd.multiply_add(row, simd.read(left, (a + 2) * size + k), sum_c)
-            simd.store(out, a * out.shape[1] + column, sum_a)
-            simd.store(out, (a + 1) * out.shape[1] + column, sum_b)
-            simd.store(out, (a + 2) * out.shape[1] + column, sum_c)
-        for a in range(in_threes, len(left)):
+                loaded = simd.load(right, start + k * stride + column)
+                sum_0 = simd.multiply_add(loaded, simd.read(left, row * row_size + k), sum_0)
+                sum_1 = simd.multiply_add(loaded, simd.read(left, (row + 1) * row_size + k), sum_1)
+                sum_2 = simd.multiply_add(loaded, simd.read(left, (row + 2) * row_size + k), sum_2)
+            simd.store(out, row * out.shape[1] + column, sum_0)
+            simd.store(out, (row + 1) * out.shape[1] + column, sum_1)
+            simd.store(out, (row + 2) * out.shape[1] + column, sum_2)
+        for row in range(tail, len(left)):
             total = simd.zeros()
             for k in range(depth):
                 simd.prefetch(right, start + k * stride + column + ahead)
-                row = simd.load(right, start + k * stride + column)
-                total = simd.multiply_add(row, simd.read(left, a * size + k), total)
-            simd.store(out, a * out.shape[1] + column, total)
+                loaded = simd.load(right, start + k * stride + column)
+                total = simd.multiply_add(loaded, simd.read(left, row * row_size + k), total)
+            simd.store(out, row * out.shape[1] + column, total)
 
 
-@helper(fastmath={"reassoc"})  # so that the sum is vectorised
-def total_of(values: np.ndarray) -> np.float32:
+@helper(fastmath={"reassoc"})  # Reassociation lets LLVM vectorize the sum.
+def fast_sum(values: np.ndarray) -> np.float32:
+    """Return the sum of a 1-D fp32 array."""
     total = np.float32(0)
-    for at in range(len(values)):
-        total += values[at]
+    for i in range(len(values)):
+        total += values[i]
     return total
 
 
 @helper(fastmath={"contract"})
 def exponentiate(scores: np.ndarray) -> np.float32:
-    """Turn the scores into `exp(score - the largest)`, and return the largest."""
-    # Floats compare like these integers, whose maximum, unlike theirs, is vectorised.
-    order = np.int32(-(1 << 31))
-    for at in range(len(scores)):
-        bits = np.float32(scores[at]).view(np.int32)
-        order = max(order, np.int32(bits ^ (bits >> 31 & 0x7FFFFFFF)))
-    peak = np.int32(order ^ (order >> 31 & 0x7FFFFFFF)).view(np.float32)
-    for at in range(len(scores)):
-        scores[at] = exp(scores[at] - peak)
+    """Replace each score by `exp(score - max(scores))`, and return that maximum."""
+    # LLVM vectorizes the maximum of integers, but not of floats. Flipping the lower 31 bits of each
+    # negative float gives integers that are ordered as the floats are.
+    max_key = np.int32(-(1 << 31))
+    for i in range(len(scores)):
+        bits = np.float32(scores[i]).view(np.int32)
+        max_key = max(max_key, np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF)))
+    peak = np.int32(max_key ^ ((max_key >> 31) & 0x7FFFFFFF)).view(np.float32)
+    for i in range(len(scores)):
+        scores[i] = exp(scores[i] - peak)
     return peak
 
 
@@ -103,32 +111,37 @@ def exponentiate(scores: np.ndarray) -> np.float32:
 def _attend_spans(
     begin: int,
     end: int,
-    mixed: np.ndarray,
+    weighted: np.ndarray,
     softmax: np.ndarray,
     queries: np.ndarray,
     scaling: tuple[float, float],
     keys: np.ndarray,
     values: np.ndarray,
-    first: int,
-    last: int,
+    first_slot: int,
+    end_slot: int,
 ) -> None:
-    """For each task: its queries' weighted values, and the peak and total of their weights."""
-    kv_heads, size, capacity = keys.shape
+    """Attend to single spans. Each task is one span of one KV head, for all of that head's queries.
+
+    `weighted` [tasks, group, padded head size] receives the values, summed with softmax weights
+    that are not yet normalized. `softmax` [tasks, group, 2] receives the largest score and the sum
+    of those weights. The other arguments are those of `attend`.
+    """
+    kv_heads, head_size, capacity = keys.shape
     group, padded = queries.shape[1], values.shape[2]
     scores = np.empty((group, _SPAN), np.float32)
     for task in range(begin, end):
-        head, span = divmod(task, len(mixed) // kv_heads)
-        start = first + span * _SPAN
-        count = min(_SPAN, last - start)
-        own_keys = head * size * capacity + start
-        _multiply(scores, queries[head], keys, own_keys, size, count, np.int64(LANES))
+        head, span = divmod(task, len(weighted) // kv_heads)
+        start = first_slot + span * _SPAN
+        count = min(_SPAN, end_slot - start)
+        first_key = head * head_size * capacity + start
+        _matmul(scores, queries[head], keys, first_key, head_size, count, np.int64(LANES))
         for query in range(group):
             weights = scores[query, :count]
             scale_and_cap(weights, *scaling)
             softmax[task, query, 0] = exponentiate(weights)
-            softmax[task, query, 1] = total_of(weights)
-        own_values = (head * capacity + start) * padded
-        _multiply(mixed[task], scores, values, own_values, count, padded, 32 * padded)
+            softmax[task, query, 1] = fast_sum(weights)
+        first_value = (head * capacity + start) * padded
+        _matmul(weighted[task], scores, values, first_value, count, padded, 32 * padded)
 
 
 @helper(error_model="numpy")
@@ -138,31 +151,38 @@ def attend(
     scaling: tuple[float, float],
     keys: np.ndarray,
     values: np.ndarray,
-    first: int,
-    last: int,
+    first_slot: int,
+    end_slot: int,
     pool: np.ndarray,
 ) -> None:
-    """Attention of `queries` over the cached tokens from `first` to before `last`.
+    """Compute one token's attention over a range of the cached tokens.
 
-    `queries` and `out` are fp32 [kv heads, queries that share one, head size]. `scaling` has
-    the scale and the cap of the scores.
+    Args:
+        out: Receives the result, in the shape of `queries`.
+        queries: fp32 [KV heads, group, head size]. A group is the query heads of one KV head.
+        scaling: The scale of the scores, and their soft cap or 0.
+        keys: The block's cached keys, [KV heads, head size, capacity].
+        values: The block's cached values, [KV heads, capacity, padded head size].
+        first_slot: The first cache slot to attend to.
+        end_slot: The slot after the last one to attend to.
+        pool: The thread pool.
     """
-    kv_heads, group, size = queries.shape
-    spans = -(-(last - first) // _SPAN)
-    mixed = np.empty((kv_heads * spans, group, values.shape[2]), np.float32)
+    kv_heads, group, head_size = queries.shape
+    spans = -(-(end_slot - first_slot) // _SPAN)
+    weighted = np.empty((kv_heads * spans, group, values.shape[2]), np.float32)
     softmax = np.empty((kv_heads * spans, group, 2), np.float32)
-    work = mixed, softmax, queries, scaling, keys, values, first, last
-    run_on_pool(pool, _attend_spans, len(mixed), work)
+    args = weighted, softmax, queries, scaling, keys, values, first_slot, end_slot
+    run_on_pool(pool, _attend_spans, len(weighted), args)
     out.fill(0)
     for head in range(kv_heads):
         tasks = range(head * spans, (head + 1) * spans)
         for query in range(group):
-            peak, total, own = np.float32(-np.inf), np.float32(0), out[head, query]
+            peak, total, result = np.float32(-np.inf), np.float32(0), out[head, query]
             for task in tasks:
                 peak = max(peak, softmax[task, query, 0])
             for task in tasks:
                 total += softmax[task, query, 1] * exp(softmax[task, query, 0] - peak)
             for task in tasks:
-                share, part = exp(softmax[task, query, 0] - peak) / total, mixed[task, query]
-                for at in range(size):
-                    own[at] += share * part[at]
+                scale, part = exp(softmax[task, query, 0] - peak) / total, weighted[task, query]
+                for i in range(head_size):
+                    result[i] += scale * part[i]

@@ -1,7 +1,9 @@
-"""A decoder-only model as the engine sees it: its arrays, and a few numbers for each block.
+"""A plain description of a decoder-only model: its arrays, and a few numbers for each block.
 
-An array is numpy's or torch's. The engine reads only its address and shape, so it must be
-contiguous. In numpy, which has no bf16, any dtype of the same size will do.
+An array is a numpy array or a torch tensor. The engine reads only its address and its shape, so it
+must be contiguous. numpy has no bf16, so there any dtype of the same size will do.
+
+engine.json stores the names of these classes and the order of their fields, so neither may change.
 """
 
 from typing import Any, Literal, NamedTuple
@@ -9,138 +11,243 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 Array = Any
-# Each activation is `x * sigmoid(linear * x + cubic * x**3)`, with these two numbers.
+# Each activation is `x * sigmoid(linear * x + cubic * x**3)`, and these are its (linear, cubic).
+# GELU is the tanh approximation.
 SILU, GELU = (1.0, 0.0), (1.5957691216057308, 0.07135481627260025)
 
 
 class NotCoveredError(Exception):
-    """Says why the engine cannot run a model."""
+    """The engine does not support a model. The message gives the reason."""
 
 
 def address_of(array: Array | None) -> int:
+    """Return the address of an array's first element, or 0 for None."""
     if array is None:
         return 0
     return array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr()
 
 
 class Matrix(NamedTuple):
-    """One linear layer with its mask: `mask(x).clamp(-bound, bound) @ rows + biases`."""
+    """One linear layer with its mask, which computes `mask(x).clamp(-bound, bound) @ W + biases`.
+
+    Attributes:
+        inputs: The number of input channels.
+        rows: Float weights [inputs, outputs], or packed rows [rows, bytes] as in tiles.py.
+        scales: The output scales of packed rows, bf16 [outputs], or None for float weights.
+        bias: The layer's bias [outputs], in the model's dtype.
+        learned_bias: The bias that corrects for the mask, fp32 [outputs]. A dense token gets
+            neither the mask nor this bias.
+        threshold: The mask zeroes the inputs whose magnitude is below this.
+        bound: The clip value of the inputs.
+        residual_threshold: An input reads its residual row if its magnitude is at least this.
+        residual_mean_factor: If this is not 0, the cutoff for residual rows is instead this factor
+            times the mean magnitude of the token's inputs.
+        second_inputs: The inputs that have a residual row, as int32 in rising order. It is None if
+            all inputs have one, or none does.
+    """
 
     inputs: int
-    rows: Array  # floats [inputs, outputs], or with `scales` the packed rows of tiles.py
-    scales: Array | None = None  # bf16 [outputs]
-    bias: Array | None = None  # in the model's dtype
-    learned_bias: Array | None = None  # fp32. A dense token gets neither this nor the mask
+    rows: Array
+    scales: Array | None = None
+    bias: Array | None = None
+    learned_bias: Array | None = None
     threshold: float = 0.0
     bound: float = float("inf")
-    residual_threshold: float = 0.0  # an input reads its second row from this magnitude on
-    residual_mean_factor: float = 0.0  # or else from this many times its token's mean magnitude
-    second_inputs: Array | None = None  # int32: those that have a second row, if only some do
+    residual_threshold: float = 0.0
+    residual_mean_factor: float = 0.0
+    second_inputs: Array | None = None
 
     @property
     def outputs(self) -> int:
+        """Return the number of output channels."""
         return self.rows.shape[1] if self.scales is None else self.scales.shape[0]
 
     def masked(self, limits: Any, learned_bias: Array | None = None) -> "Matrix":
-        """`limits` has the four numbers from `threshold` on."""
+        """Return this layer with another mask.
+
+        Args:
+            limits: The values of `threshold`, `bound`, `residual_threshold` and
+                `residual_mean_factor`, in that order.
+            learned_bias: The mask's learned bias, fp32 [outputs], if it has one.
+
+        Returns:
+            A matrix with the same weight and bias arrays.
+        """
         fields: Any = *self[:4], learned_bias, *limits, self.second_inputs
         return Matrix(*fields)
 
 
 class Norm(NamedTuple):
-    """An RMS norm, over each run of as many values as it has gains."""
+    """An RMS norm. It normalizes each run of `len(gains)` values, such as a token or a head.
+
+    Attributes:
+        gains: The norm's weight, in the model's dtype.
+        epsilon: The number that is added to the mean square.
+        offset: The number that is added to each gain, which is 1 in Gemma.
+    """
 
     gains: Array
     epsilon: float
-    offset: float  # added to each gain
+    offset: float
 
 
 class Router(NamedTuple):
-    weight: Array  # [experts, width]
+    """The router of a mixture of experts.
+
+    Attributes:
+        weight: The router's weight, [experts, hidden size].
+        top_k: The number of experts for each token.
+        renormalises: Whether the softmax weights of the chosen experts are rescaled to sum to 1.
+    """
+
+    weight: Array
     top_k: int
     renormalises: bool
 
 
 class Mlp(NamedTuple):
-    gate_up: list[Matrix]  # a gate and an up, or both in one; with a router, one for each expert
+    """A gated MLP, or a mixture of such experts if it has a router.
+
+    Attributes:
+        gate_up: The gate and up projections, as two matrices or as one fused matrix. A mixture has
+            one fused matrix per expert.
+        down: The down projection, or one per expert.
+        activation: `SILU` or `GELU`.
+        router: The router, or None for a plain MLP.
+    """
+
+    gate_up: list[Matrix]
     down: list[Matrix]
-    # It is `x * sigmoid(linear * x + cubic * x**3)` with these two numbers, as SiLU and GELU are.
     activation: tuple[float, float]
     router: Router | None = None
 
 
 class Block(NamedTuple):
-    qkv: list[Matrix]  # three, or all in one
+    """One transformer block.
+
+    Attributes:
+        qkv: The query, key and value projections, as three matrices or as one fused matrix.
+        out: The output projection of attention.
+        mlp: The MLP.
+        norms: The norms before attention, on the queries, on the keys, after attention, before the
+            MLP and after the MLP. Each is None if the block lacks it.
+        scaling: The scale of the attention scores.
+        score_cap: The soft cap of the attention scores, or 0 for none.
+        residual_scale: The scale of what attention and the MLP add to the residual stream.
+        rope: The index of this block's RoPE in `Decoder.ropes`, or None if it applies none.
+        window: The number of tokens that a token attends to, including itself, or None for all.
+    """
+
+    qkv: list[Matrix]
     out: Matrix
     mlp: Mlp
-    norms: tuple[Norm | None, ...]  # before attention, on q, on k, after it; before, after the MLP
-    scaling: float  # of the attention scores
-    score_cap: float  # 0 for none
-    residual_scale: float  # of what attention and the MLP add
-    rope: int | None  # which of the decoder's it applies
-    window: int | None  # how many tokens it attends to, its own included; None for all
+    norms: tuple[Norm | None, ...]
+    scaling: float
+    score_cap: float
+    residual_scale: float
+    rope: int | None
+    window: int | None
 
 
 class Rope(NamedTuple):
-    frequencies: list[float]  # one for each pair of a head that is turned
-    scale: float  # of the cosines and sines
+    """A rotary position embedding.
+
+    Attributes:
+        frequencies: The angle per position, for each pair of a head's channels that is rotated.
+        scale: The factor on the cosines and sines.
+    """
+
+    frequencies: list[float]
+    scale: float
 
 
 class Decoder(NamedTuple):
-    dtype: str  # of all floats that are not rounded, and of the cache
-    # [vocabulary, width], or a rounded `Matrix`. None if it is read from the head's own rows.
+    """A whole decoder-only model.
+
+    Attributes:
+        dtype: The name of the dtype of all unquantized weights, and of the KV cache.
+        embedding: A float table [vocabulary, hidden size], or a quantized `Matrix` with one output
+            per token. It is None if the embedding is tied to the head, and read from its rows.
+        embedding_scale: The factor on each embedding.
+        blocks: The transformer blocks.
+        norm: The final norm.
+        head: The output head.
+        logit_scale: The factor on the logits.
+        logit_cap: The soft cap of the logits, or 0 for none.
+        kv_heads: The number of key-value heads.
+        head_size: The number of channels in each attention head.
+        ropes: The rotary embeddings that the blocks refer to.
+        context: The most tokens that the model and its rotary frequencies are made for.
+        dense_prefix: The number of leading tokens that are not masked, or "prompt" to leave the
+            whole prompt unmasked.
+    """
+
+    dtype: str
     embedding: Array | None
     embedding_scale: float
     blocks: list[Block]
     norm: Norm
     head: Matrix
     logit_scale: float
-    logit_cap: float  # 0 for none
+    logit_cap: float
     kv_heads: int
     head_size: int
     ropes: list[Rope]
-    context: int  # how many tokens the model and those frequencies are made for
+    context: int
     dense_prefix: int | Literal["prompt"]
 
     @property
     def vocabulary(self) -> int:
+        """Return the number of token ids that have an embedding."""
         return self.embedding_shape[0]
 
     @property
     def embedding_shape(self) -> tuple[int, ...]:
+        """Return (vocabulary, hidden size), however the embedding is stored."""
         table = self.head if self.embedding is None else self.embedding
         return (table.outputs, table.inputs) if isinstance(table, Matrix) else table.shape
 
 
 def check_shapes(decoder: Decoder) -> None:
-    """The kernels trust these sizes, so a pruned or resized model must not reach them."""
-    pairs = {len(rope.frequencies) for rope in decoder.ropes}
-    if len(pairs) != 1 or 2 * min(pairs) > decoder.head_size:
-        raise NotCoveredError("its RoPE does not fit its heads")
-    table_fits = decoder.embedding_shape[1] == decoder.head.inputs
-    if not (table_fits and all(_is_in_shape(block, decoder) for block in decoder.blocks)):
-        raise NotCoveredError("its layers differ in shape from what its sizes say")
+    """Check that the shapes of a model's layers agree with one another.
+
+    The kernels trust these shapes, so a pruned or resized model must not reach them.
+
+    Args:
+        decoder: The model to check.
+
+    Raises:
+        NotCoveredError: If any shape does not fit.
+    """
+    pair_counts = {len(rope.frequencies) for rope in decoder.ropes}
+    if len(pair_counts) != 1 or 2 * min(pair_counts) > decoder.head_size:
+        raise NotCoveredError("its RoPE frequencies do not fit its head size")
+    embedding_fits = decoder.embedding_shape[1] == decoder.head.inputs
+    if not (embedding_fits and all(_block_fits(block, decoder) for block in decoder.blocks)):
+        raise NotCoveredError("its layers differ in shape from what its configuration says")
 
 
-def _is_in_shape(block: Block, decoder: Decoder) -> bool:
-    width, size, mlp = decoder.head.inputs, decoder.head_size, block.mlp
-    queries, keys, inner = block.out.inputs, decoder.kv_heads * size, mlp.down[0].inputs
-    norms = *block.norms, decoder.norm
-    runs = {width}, {size, queries}, {size, keys}, *[{width}] * 4
+def _block_fits(block: Block, decoder: Decoder) -> bool:
+    """Say whether the shapes of a block's layers and norms fit the decoder's sizes."""
+    hidden, head_size, mlp = decoder.head.inputs, decoder.head_size, block.mlp
+    q_size, kv_size, mlp_size = block.out.inputs, decoder.kv_heads * head_size, mlp.down[0].inputs
+    # A norm on the queries or the keys covers either one head or all of them.
+    norm_sizes = {hidden}, {head_size, q_size}, {head_size, kv_size}, *[{hidden}] * 4
+    # These list the allowed outputs of the projections, both separate and fused.
+    qkv_sizes = [[q_size, kv_size, kv_size], [q_size + 2 * kv_size]]
+    gate_up_sizes = [[mlp_size, mlp_size], [2 * mlp_size]]
     if router := mlp.router:
-        gate_up = [[2 * inner] * len(mlp.down)]
-        if router.weight.shape != (len(mlp.down), width) or not 0 < router.top_k <= len(mlp.down):
+        gate_up_sizes = [[2 * mlp_size] * len(mlp.down)]
+        if router.weight.shape != (len(mlp.down), hidden) or not 0 < router.top_k <= len(mlp.down):
             return False
-    else:
-        gate_up = [[inner, inner], [2 * inner]]
     return (
-        queries % keys == 0
-        and {each.inputs for each in (*block.qkv, *mlp.gate_up)} == {width}
-        and {each.outputs for each in (block.out, *mlp.down)} == {width}
-        and [each.outputs for each in block.qkv] in ([queries, keys, keys], [queries + 2 * keys])
-        and [each.outputs for each in mlp.gate_up] in gate_up
+        q_size % kv_size == 0
+        and {matrix.inputs for matrix in (*block.qkv, *mlp.gate_up)} == {hidden}
+        and {matrix.outputs for matrix in (block.out, *mlp.down)} == {hidden}
+        and [matrix.outputs for matrix in block.qkv] in qkv_sizes
+        and [matrix.outputs for matrix in mlp.gate_up] in gate_up_sizes
         and all(
-            norm is None or (norm.gains.ndim == 1 and len(norm.gains) in allowed)
-            for norm, allowed in zip(norms, runs, strict=True)
+            norm is None or (norm.gains.ndim == 1 and len(norm.gains) in sizes)
+            for norm, sizes in zip((*block.norms, decoder.norm), norm_sizes, strict=True)
         )
     )

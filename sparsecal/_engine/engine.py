@@ -1,79 +1,123 @@
-"""The engine on a CPU. To trace a token, start at `Engine.step`, and go on in step.py."""
+"""Prefill and decoding on a CPU. To trace a token, start at `Engine.step`, and go on in step.py."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
 
 from sparsecal._engine import gemm
 from sparsecal._engine.decoder import Block, Decoder, Matrix, Norm, address_of, check_shapes
-from sparsecal._engine.gemv import records_of
+from sparsecal._engine.gemv import MATRIX, matrix_fields
 from sparsecal._engine.kv_cache import KVCache
-from sparsecal._engine.step import BLOCK, ENDS, NORM, run_tokens
+from sparsecal._engine.step import BLOCK, MODEL, NORM, run_tokens
 from sparsecal._errors import InputError
 from sparsecal._jit import simd
 from sparsecal._jit.threads import thread_count
 
-_TOKENS_AT_ONCE = 252  # of a prompt: whole panels, whose activations stay near the CPU's caches
+# A prompt is prefilled in chunks of this many tokens, whose activations stay near the CPU's caches.
+# It is a multiple of the six tokens that the GEMM's microkernel takes.
+_PREFILL_CHUNK = 252
 
 
 class Engine:
-    """Runs a `Decoder`. It never changes, so threads may share it, each with its own cache."""
+    """Runs a `Decoder` on a CPU.
+
+    An engine holds no state of a sequence, so several threads may use it, each with its own cache.
+
+    Attributes:
+        decoder: The model. It keeps alive the arrays whose addresses the compiled code reads.
+        has_prefill_kernel: Whether the GEMM supports the model's dtype on this CPU.
+        has_experts: Whether any block is a mixture of experts.
+    """
 
     def __init__(self, decoder: Decoder) -> None:
+        """Convert a model's description into the records that compiled code reads.
+
+        Args:
+            decoder: The model. Its weights are not copied.
+
+        Raises:
+            NotCoveredError: If the shapes of its layers do not agree.
+        """
         check_shapes(decoder)
-        self.decoder = decoder  # it keeps alive the arrays whose addresses the tables below hold
-        matrices: list[Matrix] = []
-        blocks = []
-        for block in decoder.blocks:
-            kinds = block.qkv, [block.out], block.mlp.gate_up, block.mlp.down
-            starts = accumulate(map(len, kinds[:-1]), initial=len(matrices))
-            blocks.append(_block_fields(block, list(starts)))
-            matrices += [matrix for kind in kinds for matrix in kind]
-        norms = [*(norm for block in decoder.blocks for norm in block.norms), decoder.norm]
-        own = decoder.embedding
-        table, by_column = (None, own) if isinstance(own, Matrix) else (own, decoder.head)
-        sizes = address_of(table), decoder.kv_heads, decoder.head_size
-        scales = decoder.embedding_scale, decoder.logit_scale, decoder.logit_cap
+        self.decoder = decoder
         self._like = simd.FORMATS[decoder.dtype]
         self.has_prefill_kernel = gemm.takes(self._like)
         self.has_experts = any(block.mlp.router for block in decoder.blocks)
-        self._tables = (
-            np.array([(*sizes, *scales)], ENDS),
+        matrices: list[Matrix] = []
+        blocks = []
+        for block in decoder.blocks:
+            projections = block.qkv, [block.out], block.mlp.gate_up, block.mlp.down
+            starts = accumulate(map(len, projections[:-1]), initial=len(matrices))
+            blocks.append(_block_fields(block, list(starts)))
+            matrices += chain(*projections)
+        # Without a float table, embeddings are read from the second to last matrix. That is the
+        # quantized embedding, or else the head to which the embedding is tied.
+        embedding, head = decoder.embedding, decoder.head
+        table = None if isinstance(embedding, Matrix) else embedding
+        matrices += [embedding if isinstance(embedding, Matrix) else head, head]
+        norms = [norm for block in decoder.blocks for norm in block.norms]
+        scales = decoder.embedding_scale, decoder.logit_scale, decoder.logit_cap
+        self._records = (
+            np.array([(address_of(table), decoder.kv_heads, decoder.head_size, *scales)], MODEL),
             np.array(blocks, BLOCK),
-            records_of([*matrices, by_column, decoder.head]),
-            np.array(list(map(_norm_fields, norms)), NORM),
+            np.array(list(map(matrix_fields, matrices)), MATRIX),
+            np.array(list(map(_norm_fields, [*norms, decoder.norm])), NORM),
         )
         self._frequencies = np.array([rope.frequencies for rope in decoder.ropes], np.float32)
         self._rope_scales = np.array([rope.scale for rope in decoder.ropes], np.float32)
 
     def new_cache(self) -> KVCache:
-        """It keeps every token, past a sliding window too, so that it can be trimmed."""
-        zeros, blocks = partial(np.zeros, dtype=self._like.dtype), len(self.decoder.blocks)
-        return KVCache(self.decoder, zeros, [None] * blocks)
+        """Create the KV cache for a new sequence.
+
+        Returns:
+            An empty cache. It keeps every token, even past a sliding window, so it can be trimmed.
+        """
+        zeros = partial(np.zeros, dtype=self._like.dtype)
+        return KVCache(self.decoder, zeros, [None] * len(self.decoder.blocks))
 
     def warm_up(self) -> None:
-        """Compile the kernels, or load them."""
+        """Compile the kernels, or load them from the disk cache."""
         self.step(0, self.new_cache())
 
     @contextmanager
     def counting_zeros(self) -> Iterator[np.ndarray]:
-        """It yields [matrices, 2], for one thread's steps: the weights skipped, and all of them."""
-        records = self._tables[2]
-        tallies, is_masked = np.zeros((len(records), 2), np.int64), records["threshold"] > 0
-        records["tally"] = (address_of(tallies) + 16 * np.arange(len(records))) * is_masked
+        """Count the weights that the GEMV skips in masked layers, while the context is open.
+
+        Only one thread may use the engine meanwhile.
+
+        Yields:
+            int64 [matrices, 2]: the running number of skipped weights, and that of all weights.
+        """
+        _, _, matrices, _ = self._records
+        counters = np.zeros((len(matrices), 2), np.int64)
+        addresses = address_of(counters) + counters.strides[0] * np.arange(len(matrices))
+        matrices["counters"] = np.where(matrices["threshold"] > 0, addresses, 0)
         try:
-            yield tallies
+            yield counters
         finally:
-            records["tally"] = 0
+            matrices["counters"] = 0
 
     def prefill(self, tokens: Sequence[int], cache: KVCache, is_last: bool = True) -> np.ndarray:
-        """Add a piece of a prompt to the cache. The last one returns the fp32 logits that follow.
+        """Add a prompt, or the next chunk of a prompt, to the cache.
 
-        Without experts, the result is the same to the last bit however a prompt is cut up.
+        In a model without experts, the result is bit-identical however the prompt is chunked.
+
+        Args:
+            tokens: The token ids.
+            cache: The sequence's KV cache.
+            is_last: Whether this chunk ends the prompt, so that its logits are needed.
+
+        Returns:
+            The logits that follow the last token, as fp32 [vocabulary]. The array is empty if
+            `is_last` is False.
+
+        Raises:
+            InputError: If there are no tokens, or they would exceed the model's context.
+            IndexError: If a token id is outside the vocabulary.
         """
         if not len(tokens):
             raise InputError("a prompt needs at least one token")
@@ -82,7 +126,19 @@ class Engine:
         return self.run(tokens, cache, cos_sin, dense, is_prompt=True, with_logits=is_last)
 
     def step(self, token: int, cache: KVCache) -> np.ndarray:
-        """Add one decoded token to the cache, and return the fp32 logits that follow it."""
+        """Decode one token, and add it to the cache.
+
+        Args:
+            token: The token id.
+            cache: The sequence's KV cache.
+
+        Returns:
+            The logits that follow the token, as fp32 [vocabulary].
+
+        Raises:
+            InputError: If the token would exceed the model's context.
+            IndexError: If the token id is outside the vocabulary.
+        """
         prefix = self.decoder.dense_prefix
         dense = (1 if prefix == "prompt" else prefix) - cache.tokens
         return self.run([token], cache, self._cos_sin(cache.tokens, 1), dense)
@@ -96,47 +152,59 @@ class Engine:
         is_prompt: bool = False,
         with_logits: bool = True,
     ) -> np.ndarray:
-        """Add tokens to the cache, and return the logits that follow the last one.
+        """Run tokens through the model with the caller's rotary table, and add them to the cache.
 
-        `cos_sin` has RoPE's cosines and sines, as fp32 [tokens, ropes, 2, pairs]. The first `dense`
-        tokens are not masked.
+        Args:
+            tokens: The token ids.
+            cache: The sequence's KV cache.
+            cos_sin: RoPE's cosines and sines at the tokens, as fp32 [tokens, ropes, 2, pairs].
+            dense: How many of the first tokens are not masked. A negative number means none.
+            is_prompt: Whether to use the GEMM, where it is supported, even for a single token.
+                This makes the result independent of how a prompt is chunked.
+            with_logits: Whether to compute the logits.
+
+        Returns:
+            The logits that follow the last token, as fp32 [vocabulary]. The array is empty if
+            `with_logits` is False.
+
+        Raises:
+            IndexError: If a token id is outside the vocabulary. The cache is then unchanged.
         """
-        self._check(tokens)  # all of them first, so that a refusal leaves the cache as it was
-        logits = np.empty(self.decoder.head.outputs if with_logits else 0, np.float32)
-        # None is a type of its own, so numba compiles the prompt's product only where it is used.
-        prompt_from = (1 if is_prompt else gemm.FEWEST_TOKENS) if self.has_prefill_kernel else None
-        for first in range(0, len(tokens), _TOKENS_AT_ONCE):
-            part = slice(first, first + _TOKENS_AT_ONCE)
-            own, out = (
-                np.array(tokens[part], np.int64),
-                logits[: 0 if part.stop < len(tokens) else None],
-            )
-            work = own, cos_sin[part], max(dense - first, 0), cache.places(len(own)), out
-            run_tokens(thread_count(), self._like, *self._tables, *work, prompt_from)
-            cache.advance(len(own))
-        return logits
-
-    def _check(self, tokens: Sequence[int]) -> None:
         if not 0 <= min(tokens) <= max(tokens) < self.decoder.vocabulary:
             raise IndexError("a token is outside the model's vocabulary")
+        logits = np.empty(self.decoder.head.outputs if with_logits else 0, np.float32)
+        # To numba, None is a type of its own, so the GEMM is compiled only where it is supported.
+        gemm_from = None
+        if self.has_prefill_kernel:
+            gemm_from = 1 if is_prompt else gemm.FEWEST_TOKENS
+        for first in range(0, len(tokens), _PREFILL_CHUNK):
+            chunk = slice(first, first + _PREFILL_CHUNK)
+            ids = np.array(tokens[chunk], np.int64)
+            out = logits if chunk.stop >= len(tokens) else logits[:0]
+            args = ids, cos_sin[chunk], max(dense - first, 0), cache.slot_mapping(len(ids)), out
+            run_tokens(thread_count(), self._like, *self._records, *args, gemm_from)
+            cache.advance(len(ids))
+        return logits
 
-    def _cos_sin(self, position: int, count: int) -> np.ndarray:
-        """RoPE's cosines and sines."""
-        if position + count > self.decoder.context:
+    def _cos_sin(self, first_position: int, count: int) -> np.ndarray:
+        """Return RoPE's cosines and sines at `count` positions, as [count, ropes, 2, pairs]."""
+        if first_position + count > self.decoder.context:
             raise InputError(f"the model's context is {self.decoder.context:,} tokens")
-        places = np.arange(position, position + count, dtype=np.float32)
-        angles = places[:, None, None] * self._frequencies
+        positions = np.arange(first_position, first_position + count, dtype=np.float32)
+        angles = positions[:, None, None] * self._frequencies
         return np.stack([np.cos(angles), np.sin(angles)], 2) * self._rope_scales[:, None, None]
 
 
 def _norm_fields(norm: Norm | None) -> tuple[Any, ...]:
+    """Return the fields of a `NORM` record, in order."""
     if norm is None:
         return 0, 0, 0.0, 0.0
     return address_of(norm.gains), len(norm.gains), norm.epsilon, norm.offset
 
 
 def _block_fields(block: Block, starts: list[int]) -> tuple[Any, ...]:
-    router = block.mlp.router
+    """Return the fields of a `BLOCK` record, given the index at which each projection starts."""
+    router, rope = block.mlp.router, -1 if block.rope is None else block.rope
     routing = (address_of(router.weight), *router[1:]) if router else (0, 0, 0)
-    numbers = block.scaling, block.score_cap, block.residual_scale, *block.mlp.activation
-    return *starts, -1 if block.rope is None else block.rope, block.window or 0, *routing, *numbers
+    floats = block.scaling, block.score_cap, block.residual_scale, *block.mlp.activation
+    return *starts, rope, block.window or 0, *routing, *floats

@@ -1,4 +1,8 @@
-"""engine.json: a `Decoder` whose arrays lie in an exported folder's files of weights."""
+"""Writes and reads engine.json, with which the engine opens an exported folder without torch.
+
+The file holds a `Decoder` as JSON. Each named tuple is written as `{its class name: [its fields]}`,
+and each array as a `Stored`, which points into the folder's safetensors files.
+"""
 
 import json
 from collections.abc import Callable
@@ -8,17 +12,37 @@ from typing import Any, NamedTuple
 import numpy as np
 from isal.isal_zlib import crc32
 
-from sparsecal._engine import decoder as parts
-from sparsecal._engine.decoder import Array, Decoder, NotCoveredError
+from sparsecal._engine.decoder import (
+    Array,
+    Block,
+    Decoder,
+    Matrix,
+    Mlp,
+    Norm,
+    NotCoveredError,
+    Rope,
+    Router,
+)
 from sparsecal._engine.engine import Engine
 from sparsecal._errors import InputError
 
 DESCRIPTION = "engine.json"
+# This is the version of the file's format. A file of a later version is refused.
 _VERSION = 1
+# These are the only classes that the file may name.
+_CLASSES = {cls.__name__: cls for cls in (Decoder, Block, Mlp, Router, Norm, Matrix, Rope)}
 
 
 class Stored(NamedTuple):
-    """Where an array is, inside a tensor of the files. Sizes are in bytes."""
+    """The location of an array inside a tensor of the folder's safetensors files.
+
+    Attributes:
+        tensor: The tensor's name.
+        offset: The distance in bytes from the start of the tensor to the start of the array.
+        itemsize: The size in bytes of one element.
+        shape: The array's shape.
+        strides: The array's strides, in bytes.
+    """
 
     tensor: str
     offset: int
@@ -27,58 +51,62 @@ class Stored(NamedTuple):
     strides: list[int]
 
 
-_KINDS: dict[str, Any] = {
-    kind.__name__: kind
-    for kind in (
-        Decoder,
-        parts.Block,
-        parts.Mlp,
-        parts.Router,
-        parts.Norm,
-        parts.Matrix,
-        parts.Rope,
-    )
-}
-
-
 def write_description(folder: Path, decoder: Decoder, locate: Callable[[Array], Stored]) -> None:
-    """The folder's config must have its checksums already."""
+    """Write engine.json into an exported folder.
 
-    def plain(value: Any) -> Any:
-        if type(value).__name__ in _KINDS:
-            return {type(value).__name__: list(map(plain, value))}
+    Args:
+        folder: The folder. Its config.json must already hold the checksums of the weight files.
+        decoder: The model that was exported.
+        locate: A function that says where one of the decoder's arrays lies in the weight files.
+    """
+
+    def to_json(value: Any) -> Any:
+        if type(value).__name__ in _CLASSES:
+            return {type(value).__name__: list(map(to_json, value))}
         if isinstance(value, list | tuple):
-            return list(map(plain, value))
+            return list(map(to_json, value))
         if isinstance(value, float) and value == float("inf"):
-            return {"Infinity": []}  # strict JSON has no such number
+            return {"Infinity": []}  # Strict JSON has no such number.
         return {"Stored": locate(value)} if hasattr(value, "shape") else value
 
-    stored = {"version": _VERSION, "checksums": _checksums(folder), "decoder": plain(decoder)}
-    (folder / DESCRIPTION).write_text(json.dumps(stored, allow_nan=False) + "\n", "utf-8")
+    contents = {"version": _VERSION, "checksums": _checksums(folder), "decoder": to_json(decoder)}
+    (folder / DESCRIPTION).write_text(json.dumps(contents, allow_nan=False) + "\n", "utf-8")
 
 
 def open_engine(folder: str | Path, in_memory: bool = False) -> Engine:
-    """Rounded weights are memory-mapped. Float weights are copied, as [inputs, outputs].
+    """Open an exported folder as an engine.
 
-    `in_memory` reads the files instead. numpy then asks for huge pages, which decode faster.
+    Quantized weights are memory-mapped. Float weights are copied, to make them input-major.
+
+    Args:
+        folder: The exported folder.
+        in_memory: Whether to read the files into memory instead of mapping them. numpy then asks
+            for huge pages, which make decoding faster.
+
+    Returns:
+        The engine.
+
+    Raises:
+        NotCoveredError: If the folder has no engine.json, or one that is out of date.
+        InputError: If the folder is damaged, or was written by a newer release.
     """
     folder = Path(folder)
     if not (folder / DESCRIPTION).is_file():
         raise NotCoveredError(f"{folder} has no {DESCRIPTION}")
     try:
-        stored = json.loads((folder / DESCRIPTION).read_bytes())
-        if stored["version"] > _VERSION:
+        contents = json.loads((folder / DESCRIPTION).read_bytes())
+        if contents["version"] > _VERSION:
             raise InputError(f"{folder} was written by a newer sparsecal: upgrade sparsecal")
-        if stored["checksums"] != _checksums(folder):
-            raise NotCoveredError(f"{folder} has been saved again since its {DESCRIPTION} was")
+        if contents["checksums"] != _checksums(folder):
+            raise NotCoveredError(f"{folder} was saved again, so its {DESCRIPTION} is out of date")
         tensors: dict[str, np.ndarray] = {}
-        for name, checksum in stored["checksums"].items():
+        for name, checksum in contents["checksums"].items():
             path = folder / name
             memory = np.fromfile(path, np.uint8) if in_memory else np.memmap(path, np.uint8, "r")
             if f"{crc32(memory):08x}" != checksum:
                 raise InputError(f"{folder} is damaged: its weights are not those exported")
-            tensors |= _tensors_in(np.asarray(memory), path)
-        return Engine(_built(stored["decoder"], tensors))
+            tensors |= _tensor_bytes(np.asarray(memory), path)
+        return Engine(_from_json(contents["decoder"], tensors))
     except InputError:
         raise
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
@@ -86,33 +114,45 @@ def open_engine(folder: str | Path, in_memory: bool = False) -> Engine:
 
 
 def header_of(path: Path) -> tuple[dict[str, Any], int]:
-    """What a safetensors file says of each tensor, and the byte at which their values begin."""
+    """Read the header of a safetensors file.
+
+    Args:
+        path: The file.
+
+    Returns:
+        Each tensor's entry (`dtype`, `shape` and `data_offsets`) by its name, and the byte of the
+        file from which those offsets count.
+    """
     with path.open("rb") as file:
         size = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(min(size, path.stat().st_size)))
-    return {name: each for name, each in header.items() if name != "__metadata__"}, 8 + size
+    return {name: entry for name, entry in header.items() if name != "__metadata__"}, 8 + size
 
 
-def _tensors_in(memory: np.ndarray, path: Path) -> dict[str, np.ndarray]:
-    """The bytes of each. safetensors' own reader would copy them, and refuses bf16."""
+def _tensor_bytes(memory: np.ndarray, path: Path) -> dict[str, np.ndarray]:
+    """Return a view of each tensor's bytes, given the contents of a safetensors file.
+
+    The safetensors library would copy the tensors, and its numpy reader refuses bf16.
+    """
     header, start = header_of(path)
-    return {name: memory[start:][slice(*each["data_offsets"])] for name, each in header.items()}
+    return {name: memory[start:][slice(*entry["data_offsets"])] for name, entry in header.items()}
 
 
 def _checksums(folder: Path) -> dict[str, str] | None:
-    """They stand for one export. Saving a model again drops them."""
+    """Return the checksums in config.json, which identify one export. Saving again drops them."""
     return json.loads((folder / "config.json").read_bytes())["quantization_config"].get("checksums")
 
 
-def _built(value: Any, tensors: dict[str, np.ndarray]) -> Any:
+def _from_json(value: Any, tensors: dict[str, np.ndarray]) -> Any:
+    """Rebuild a `Decoder`, or any part of one, from its JSON form and the tensors' bytes."""
     if isinstance(value, list):
-        return [_built(each, tensors) for each in value]
+        return [_from_json(item, tensors) for item in value]
     if not isinstance(value, dict):
         return value
-    ((kind, fields),) = value.items()
-    if kind == "Stored":  # numpy refuses an array that would reach past its tensor
+    ((tag, fields),) = value.items()
+    if tag == "Stored":
         name, offset, itemsize, shape, strides = fields
-        return np.ascontiguousarray(
-            np.ndarray(shape, f"u{itemsize}", tensors[name], offset, strides)
-        )
-    return float("inf") if kind == "Infinity" else _KINDS[kind](*_built(fields, tensors))
+        # numpy refuses to make an array that would reach past the end of its tensor.
+        array = np.ndarray(shape, f"u{itemsize}", tensors[name], offset, strides)
+        return np.ascontiguousarray(array)
+    return float("inf") if tag == "Infinity" else _CLASSES[tag](*_from_json(fields, tensors))

@@ -1,6 +1,13 @@
-"""The product of a matrix and many tokens, which reads each weight once for all of them.
+"""The dense GEMM for prefill on a CPU, which reads each weight once for many tokens.
 
-It masks nothing, and skips nothing. gemm_instructions.py says how it rounds.
+It applies no mask and skips no weights. The work is blocked for the CPU's caches in this way:
+
+1. The inputs are cut into blocks of `DEPTH` channels, and each token's block is quantized to int16.
+2. A thread takes a span of the tokens and a slab of a few tiles of outputs, and keeps their sums.
+3. For each input block and tile, the thread unpacks the weights into a panel (a packed weight block
+   of int16 that stays in the CPU's cache), and multiplies all of the span's tokens by that panel.
+
+gemm_instructions.py has the inner loops, and says how much the quantization to int16 loses.
 """
 
 import math
@@ -11,239 +18,304 @@ from numba import carray
 
 from sparsecal._engine import gemm_instructions
 from sparsecal._engine.decoder import Array, Matrix, address_of
-from sparsecal._engine.gemm_instructions import DEPTH, LARGEST, PAIRS, TOKENS, WIDE
-from sparsecal._engine.gemv import as_records, fields_of, input_of_row, packed_rows, whole_tiles
+from sparsecal._engine.gemm_instructions import COLUMNS, DEPTH, INT16_LIMIT, PAIRS, TOKENS
+from sparsecal._engine.gemv import (
+    fields_to_records,
+    input_of_row,
+    matrix_fields,
+    packed_rows,
+    padded_outputs,
+)
 from sparsecal._engine.tiles import BF16, TILE, row_bytes
 from sparsecal._jit import simd
 from sparsecal._jit.compiling import helper, kernel
-from sparsecal._jit.pool import CHUNKS_PER_THREAD, SIZE, new_pool, parallel_region, run_on_pool
+from sparsecal._jit.pool import CHUNKS_PER_THREAD, THREADS, new_pool, parallel_region, run_on_pool
 from sparsecal._jit.threads import thread_count
 
-FEWEST_TOKENS = 4  # from this many unmasked tokens on, this product is the faster one
-# A thread keeps the sums of this many tokens and tiles, while it goes through all the inputs.
+# From this many unmasked tokens on, the GEMM is faster than the GEMV.
+FEWEST_TOKENS = 4
+# A span has this many tokens, and a slab this many tiles. A thread keeps the sums of one span and
+# one slab while it goes through all the inputs.
 _SPAN, _SLAB = 84 * TOKENS, 4
-_STRIDE = _SLAB * TILE + 16  # of those sums: at a power of two, rows would share cache lines
+# The rows of those sums are padded, since at a power of two they would compete for cache lines.
+_STRIDE = _SLAB * TILE + 16
 
 
 def takes(like: np.ndarray) -> bool:
-    """Whether it serves a model of this dtype. An fp32 one would lose digits that it keeps."""
-    return like.itemsize == 2 and simd.REGISTER_LANES in gemm_instructions.COLUMNS
+    """Say whether the GEMM supports a model's dtype on this CPU.
 
+    Args:
+        like: The model's dtype carrier.
 
-def prefill_linear(out: Array, x: Array, matrix: Matrix, like: np.ndarray) -> None:
-    """As `linear`, for any number of tokens, but with no mask. Floats may lie in either layout.
-
-    Each input also reads any second row. If x has an input for every row, those are rows like any.
+    Returns:
+        True for 16-bit floats on a CPU with AVX2 or AVX-512. An fp32 model is not supported,
+        because quantizing to int16 would lose precision that such a model otherwise keeps.
     """
-    sizes = math.prod(x.shape[:-1]), x.shape[-1]
-    _product_at(like, address_of(out), address_of(x), *sizes, thread_count(), *fields_of(matrix))
+    return like.itemsize == 2 and simd.REGISTER_LANES in gemm_instructions.COLUMNS_BY_LANES
 
 
 @helper(error_model="numpy", fastmath={"reassoc", "contract"})
-def _round_inputs(out: np.ndarray, x: np.ndarray, start: int, count: int) -> np.float32:
-    """Round `count` inputs from `start` into `out`, and return the float that 1 stands for."""
-    peak_bits = np.int32(0x0D800000)  # 2**-100, so that nothing is divided by zero
-    for at in range(count):  # magnitudes compare like their bits, and NaN is then the largest
-        bits = np.float32(simd.read(x, start + at)).view(np.int32)
+def _quantize_block(out: np.ndarray, x: np.ndarray, start: int, count: int) -> np.float32:
+    """Quantize `count` inputs from the flat index `start` into the int16 array `out`.
+
+    Returns:
+        The scale that turns the integers back into the inputs, or NaN if any input is not finite.
+    """
+    # The peak starts at 2**-100, so that nothing is divided by zero.
+    peak_bits = np.int32(0x0D800000)
+    for i in range(count):
+        # Magnitudes are ordered like their bit patterns, among which NaN's is the largest.
+        bits = np.float32(simd.read(x, start + i)).view(np.int32)
         peak_bits = max(peak_bits, np.int32(bits & 0x7FFFFFFF))
     peak = np.int32(peak_bits).view(np.float32)
     if not peak < np.inf:
         return np.float32(np.nan)
     squares, inverse = np.float32(0), np.float32(1) / peak
-    for at in range(count):
-        share = simd.read(x, start + at) * inverse
-        squares += share * share
-    # Each input must fit 16 bits, and their length twice that.
-    unit = np.float32(LARGEST) / max(np.float32(1), np.sqrt(squares) / np.float32(2)) * inverse
-    for at in range(count):
-        out[at] = np.int32(np.rint(simd.read(x, start + at) * unit))
-    return np.float32(1) / unit
+    for i in range(count):
+        relative = simd.read(x, start + i) * inverse
+        squares += relative * relative
+    # Each integer must stay within `INT16_LIMIT`, and the L2 norm of all of them within twice that.
+    gain = np.float32(INT16_LIMIT) / max(np.float32(1), np.sqrt(squares) / np.float32(2)) * inverse
+    for i in range(count):
+        out[i] = np.int32(np.rint(simd.read(x, start + i) * gain))
+    return np.float32(1) / gain
 
 
 @helper
-def _round_tokens(
-    begin: int, end: int, rounded: np.ndarray, worths: np.ndarray, x: np.ndarray
+def _quantize_tokens(
+    begin: int, end: int, quantized: np.ndarray, scales: np.ndarray, x: np.ndarray
 ) -> None:
+    """Quantize some tokens of `x` [tokens, inputs], padding with zeros.
+
+    `quantized` is int16 [input blocks, padded tokens, DEPTH], and `scales` has its first two axes.
+    """
     tokens, inputs = x.shape
     for token in range(begin, end):
-        for block in range(len(rounded)):
-            own, first = rounded[block, token], block * DEPTH
+        for block in range(len(quantized)):
+            out, first = quantized[block, token], block * DEPTH
             count = min(DEPTH, inputs - first) if token < tokens else 0
-            own[count:] = 0
-            worths[block, token] = _round_inputs(own, x, token * inputs + first, count)
+            out[count:] = 0
+            scales[block, token] = _quantize_block(out, x, token * inputs + first, count)
 
 
 @helper
 def _add_panel(
     sums: np.ndarray,
-    at: int,
+    first_column: int,
     panel: np.ndarray,
-    worths: np.ndarray,
+    scales: np.ndarray,
     x: np.ndarray,
-    x_worths: np.ndarray,
+    x_scales: np.ndarray,
     shape: tuple[int, int],
     rows: np.ndarray,
-    wanted: tuple[int, int, np.ndarray],
+    next_tile: tuple[int, int, np.ndarray],
 ) -> None:
-    """Add x [tokens, PAIRS] times a panel [inputs, outputs] to the columns of `sums` from `at`.
+    """Add `x @ panel` to the sums, and meanwhile prefetch the weights of the next panel.
 
-    Meanwhile the next panel is fetched, a few rows at a time. `wanted` has its first byte, its last
-    byte in that row, and for each of its inputs the distance to the second row.
+    Args:
+        sums: The slab's sums, fp32 [tokens, _STRIDE].
+        first_column: The column of `sums` that the panel's first output belongs to.
+        panel: The int16 weights, laid out as `emit_panel` describes.
+        scales: The panel's scale for each output, fp32 [TILE].
+        x: One block of quantized inputs, as pairs of int16, [an even number of tokens, PAIRS].
+        x_scales: The scale of each token's block.
+        shape: The numbers of inputs and outputs that the panel really has.
+        rows: The packed matrix, uint8 [rows, bytes].
+        next_tile: The offsets in `rows` of the first and the last byte of the next panel's first
+            tile, and for each of that panel's inputs, the distance in bytes to its residual row.
     """
-    (count, outputs), (first_byte, last_byte, seconds) = shape, wanted
-    pace, fetched, token = -(-len(seconds) // (-(-len(x) // TOKENS) * -(-outputs // WIDE))), 0, 0
+    (count, outputs), (first_byte, last_byte, to_residual) = shape, next_tile
+    # The prefetches are spread evenly over the calls of the microkernel.
+    calls = -(-len(x) // TOKENS) * -(-outputs // COLUMNS)
+    rows_per_call, fetched, token = -(-len(to_residual) // calls), 0, 0
     while token < len(x):
-        is_whole = token + TOKENS <= len(x)
-        for column in range(0, outputs, WIDE):
-            for row in range(fetched, min(fetched + pace, len(seconds))):
+        has_six = token + TOKENS <= len(x)
+        for column in range(0, outputs, COLUMNS):
+            for row in range(fetched, min(fetched + rows_per_call, len(to_residual))):
                 for byte in range(first_byte, last_byte + 64, 64):
-                    place = row * rows.shape[1] + min(byte, last_byte)
-                    simd.prefetch(rows, place)
-                    simd.prefetch(rows, place + seconds[row])
-            fetched += pace
-            weights = (panel, column * PAIRS), (worths, column)
-            inputs = (x, token * PAIRS), (x_worths, token), -(-count // 2)
-            block = (sums, token * _STRIDE + at + column), _STRIDE, *weights, *inputs
-            if is_whole:
-                gemm_instructions.add_six(block)
+                    offset = row * rows.shape[1] + min(byte, last_byte)
+                    simd.prefetch(rows, offset)
+                    simd.prefetch(rows, offset + to_residual[row])
+            fetched += rows_per_call
+            weights = (panel, column * PAIRS), (scales, column)
+            inputs = (x, token * PAIRS), (x_scales, token), -(-count // 2)
+            arguments = (sums, token * _STRIDE + first_column + column), _STRIDE, *weights, *inputs
+            if has_six:
+                gemm_instructions.add_six_tokens(arguments)
             else:
-                gemm_instructions.add_two(block)
-        token += TOKENS if is_whole else 2
+                gemm_instructions.add_two_tokens(arguments)
+        token += TOKENS if has_six else 2
 
 
 @helper
 def _sum_slab(
     sums: np.ndarray,
     x: np.ndarray,
-    x_worths: np.ndarray,
+    x_scales: np.ndarray,
     span: tuple[int, int],
     matrix: np.record,
     inputs: int,
     like: np.ndarray,
     slab: tuple[int, int],
 ) -> None:
-    """Fill `sums` for a span of the tokens, and a slab of the tiles."""
-    (first_token, last_token), (first_tile, last_tile) = span, slab
-    rows, seconds = packed_rows(matrix), np.zeros(inputs if matrix.bits else 0, np.int64)
-    stride, size = rows.shape[1], row_bytes(TILE, matrix.bits)
+    """Fill `sums` for a span of tokens and a slab of tiles, each given as (start, end)."""
+    (first_token, end_token), (first_tile, end_tile) = span, slab
+    rows, to_residual = packed_rows(matrix), np.zeros(inputs if matrix.bits else 0, np.int64)
+    stride, tile_size = rows.shape[1], row_bytes(TILE, matrix.bits)
     for row in range(inputs, len(rows)):
-        own = input_of_row(matrix, row, inputs)
-        seconds[own] = (row - own) * stride
+        base_row = input_of_row(matrix, row, inputs)
+        to_residual[base_row] = (row - base_row) * stride
     floats = carray(simd.pointer(matrix.rows, like), 0)
-    strides = (1, inputs) if matrix.is_by_output else (matrix.outputs, 1)
-    memory, worths = np.empty(TILE * PAIRS + 16, np.int32), np.empty(TILE, np.float32)
-    panel = memory[-np.int64(memory.ctypes.data) // 4 % 16 :]  # starts a cache line
-    sums[: last_token - first_token].fill(0)
+    strides = (1, inputs) if matrix.is_output_major else (matrix.outputs, 1)
+    memory, scales = np.empty(TILE * PAIRS + 16, np.int32), np.empty(TILE, np.float32)
+    # The panel starts at the first cache line in `memory`.
+    panel = memory[-np.int64(memory.ctypes.data) // 4 % 16 :]
+    sums[: end_token - first_token].fill(0)
     for block in range(len(x)):
         first = block * DEPTH
-        own_x, own_worths = x[block, first_token:last_token], x_worths[block, first_token:]
-        for tile in range(first_tile, last_tile):
+        block_x, block_scales = x[block, first_token:end_token], x_scales[block, first_token:]
+        for tile in range(first_tile, end_tile):
             shape = min(DEPTH, inputs - first), min(TILE, matrix.outputs - tile * TILE)
-            at = first * stride + tile * size
-            unpacking = (panel, 0), (worths, 0), (rows, at), stride, shape[0], (seconds, first)
+            byte = first * stride + tile * tile_size
+            args = (panel, 0), (scales, 0), (rows, byte), stride, shape[0], (to_residual, first)
             if matrix.bits == 8:
-                gemm_instructions.unpack_int8(unpacking)
+                gemm_instructions.unpack_int8(args)
             elif matrix.bits:
-                gemm_instructions.unpack_int4(unpacking)
+                gemm_instructions.unpack_int4(args)
             else:
                 start = first * strides[0] + tile * TILE * strides[1]
-                gemm_instructions.round_floats(panel, worths, floats, start, shape, strides)
-            if tile + 1 < last_tile:
-                then = at + size
+                gemm_instructions.panel_from_floats(panel, scales, floats, start, shape, strides)
+            # After this tile comes the slab's next tile, the next input block, or the next slab.
+            if tile + 1 < end_tile:
+                next_byte = byte + tile_size
             elif block + 1 < len(x):
-                then = (first + DEPTH) * stride + first_tile * size
+                next_byte = (first + DEPTH) * stride + first_tile * tile_size
             else:
-                then = last_tile * size
-            wanted = then, then + size - 1, seconds[then // stride :][:DEPTH]
+                next_byte = end_tile * tile_size
+            ahead = next_byte, next_byte + tile_size - 1, to_residual[next_byte // stride :][:DEPTH]
             column = (tile - first_tile) * TILE
-            _add_panel(sums, column, panel, worths, own_x, own_worths, shape, rows, wanted)
+            _add_panel(sums, column, panel, scales, block_x, block_scales, shape, rows, ahead)
 
 
 @helper
-def _finish(
+def _write_outputs(
     out: np.ndarray, sums: np.ndarray, matrix: np.record, first: int, like: np.ndarray
 ) -> None:
-    """Write one token's outputs from `first` on."""
+    """Write one token's sums to `out`, with any scales and bias of the outputs from `first` on."""
     scales = carray(simd.pointer(matrix.scales, BF16), 0)
     bias = carray(simd.pointer(matrix.bias, like), 0)
-    for at in range(len(out) if matrix.scales else 0):
-        sums[at] *= simd.read(scales, first + at)
-    for at in range(len(out) if matrix.bias else 0):
-        sums[at] += simd.read(bias, first + at)
-    for at in range(len(out)):
-        simd.write(out, at, sums[at])
+    for i in range(len(out) if matrix.scales else 0):
+        sums[i] *= simd.read(scales, first + i)
+    for i in range(len(out) if matrix.bias else 0):
+        sums[i] += simd.read(bias, first + i)
+    for i in range(len(out)):
+        simd.write(out, i, sums[i])
 
 
 @helper
 def _multiply_tiles(
     begin: int,
     end: int,
-    shares: int,
+    chunks: int,
     out: np.ndarray,
-    out_at: int,
+    first_column: int,
     x: np.ndarray,
-    x_worths: np.ndarray,
+    x_scales: np.ndarray,
     matrices: np.ndarray,
     inputs: int,
     like: np.ndarray,
 ) -> None:
-    """Some shares of the tasks. Each task is one tile of a matrix, for one span of the tokens."""
-    padded, tiles = x.shape[1], whole_tiles(matrices) // TILE
-    tasks, sums = -(-padded // _SPAN) * tiles, np.empty((min(padded, _SPAN), _STRIDE), np.float32)
-    task, last_task = tasks * begin // shares, tasks * end // shares
-    while task < last_task:
-        number, tile, index, start = task // tiles, task % tiles, np.int64(0), out_at
+    """Compute the chunks from `begin` to `end` of the output, out of `chunks` in all.
+
+    A chunk is a range of tasks, and a task is one tile of one matrix for one span of the tokens.
+    Consecutive tasks of the same matrix and span are computed together, as one slab.
+    """
+    tokens, tiles = x.shape[1], padded_outputs(matrices) // TILE
+    tasks, sums = -(-tokens // _SPAN) * tiles, np.empty((min(tokens, _SPAN), _STRIDE), np.float32)
+    task, end_task = tasks * begin // chunks, tasks * end // chunks
+    while task < end_task:
+        # Find the matrix that has this task's tile, and that matrix's first column in `out`.
+        span_index, tile, index, column = task // tiles, task % tiles, np.int64(0), first_column
         while tile * TILE >= matrices[index].outputs:
-            tile -= whole_tiles(matrices[index : index + 1]) // TILE
-            start, index = start + matrices[index].outputs, index + 1
-        own_tiles = whole_tiles(matrices[index : index + 1]) // TILE
-        matrix, slab = matrices[index], (tile, min(tile + min(_SLAB, last_task - task), own_tiles))
-        span = number * _SPAN, min(padded, (number + 1) * _SPAN)
-        _sum_slab(sums, x, x_worths, span, matrix, inputs, like, slab)
+            tile -= padded_outputs(matrices[index : index + 1]) // TILE
+            column, index = column + matrices[index].outputs, index + 1
+        end_tile = padded_outputs(matrices[index : index + 1]) // TILE
+        matrix, slab = matrices[index], (tile, min(tile + min(_SLAB, end_task - task), end_tile))
+        span = span_index * _SPAN, min(tokens, (span_index + 1) * _SPAN)
+        _sum_slab(sums, x, x_scales, span, matrix, inputs, like, slab)
         first, last = slab[0] * TILE, min(matrix.outputs, slab[1] * TILE)
         for token in range(span[0], min(len(out), span[1])):
-            own = out[token, start + first : start + last]
-            _finish(own, sums[token - span[0]], matrix, first, like)
+            token_out = out[token, column + first : column + last]
+            _write_outputs(token_out, sums[token - span[0]], matrix, first, like)
         task += slab[1] - slab[0]
 
 
 @helper
 def prefill_gemm(
     out: np.ndarray,
-    out_at: int,
+    first_column: int,
     x: np.ndarray,
     matrices: np.ndarray,
     like: np.ndarray,
     pool: np.ndarray,
 ) -> None:
-    """Put `x @ weights + bias` of each `MATRIX` side by side, from column `out_at` of `out`."""
+    """Compute `x @ weight + bias` for several matrices, without masks.
+
+    Args:
+        out: Receives the results side by side, [tokens, columns].
+        first_column: The column of `out` at which the first result starts.
+        x: The inputs, [tokens, inputs], or [tokens, rows] as in `prefill_linear`.
+        matrices: `MATRIX` records, all with the same number of inputs.
+        like: The dtype carrier of float weights and of biases.
+        pool: The thread pool.
+    """
     tokens, inputs = x.shape
+    # The microkernel takes six tokens or two, so their number is padded to be even.
     shape = -(-inputs // DEPTH), tokens + tokens % 2
-    rounded, worths = np.empty((*shape, DEPTH), np.int16), np.empty(shape, np.float32)
-    run_on_pool(pool, _round_tokens, shape[1], (rounded, worths, x))
-    slabs = -(-shape[1] // _SPAN) * whole_tiles(matrices) // (TILE * _SLAB)
-    shares = pool[SIZE] * max(1, min(CHUNKS_PER_THREAD, slabs // pool[SIZE]))
-    work = shares, out, out_at, rounded.view(np.int32), worths, matrices, inputs, like
-    run_on_pool(pool, _multiply_tiles, shares, work)
+    quantized, x_scales = np.empty((*shape, DEPTH), np.int16), np.empty(shape, np.float32)
+    run_on_pool(pool, _quantize_tokens, shape[1], (quantized, x_scales, x))
+    slabs = -(-shape[1] // _SPAN) * padded_outputs(matrices) // (TILE * _SLAB)
+    chunks = pool[THREADS] * max(1, min(CHUNKS_PER_THREAD, slabs // pool[THREADS]))
+    args = chunks, out, first_column, quantized.view(np.int32), x_scales, matrices, inputs, like
+    run_on_pool(pool, _multiply_tiles, chunks, args)
 
 
 @helper
-def _multiply_once(_: int, __: int, arguments: tuple[Any, ...], pool: np.ndarray) -> None:
+def _gemm_region(_: int, __: int, arguments: tuple[Any, ...], pool: np.ndarray) -> None:
+    """Run `prefill_gemm` as the body of a parallel region."""
     out, x, matrices, like = arguments
+    # numba would compile a separate variant of the GEMM for a literal 0.
     prefill_gemm(out, np.int64(0), x, matrices, like, pool)
 
 
 @kernel
-def _product_at(
+def _linear_kernel(
     like: np.ndarray,
-    out_at: int,
-    x_at: int,
+    out_address: int,
+    x_address: int,
     tokens: int,
     inputs: int,
     threads: int,
     *fields: Any,
 ) -> None:
-    matrices = as_records(fields)
-    x, pool = carray(simd.pointer(x_at, like), (tokens, inputs)), new_pool(threads)
-    out = carray(simd.pointer(out_at, like), (tokens, matrices[0].outputs))
-    parallel_region(pool, _multiply_once, 1, ((out, x, matrices, like), pool))
+    """Do the work of `prefill_linear`."""
+    matrices = fields_to_records(fields)
+    x, pool = carray(simd.pointer(x_address, like), (tokens, inputs)), new_pool(threads)
+    out = carray(simd.pointer(out_address, like), (tokens, matrices[0].outputs))
+    parallel_region(pool, _gemm_region, 1, ((out, x, matrices, like), pool))
+
+
+def prefill_linear(out: Array, x: Array, matrix: Matrix, like: np.ndarray) -> None:
+    """Compute one linear layer for any number of tokens, without a mask.
+
+    No argument is checked. The dtype must be one that the GEMM supports on this CPU.
+
+    Args:
+        out: Receives the result, contiguous [..., outputs].
+        x: The inputs, contiguous. If `x` is [..., inputs], every input multiplies both its base row
+            and any residual row. If it is [..., rows], each row is multiplied by its own value.
+        matrix: The layer's weights and bias. Float weights may be input-major or output-major.
+        like: The dtype carrier of `out`, `x`, the bias and any float weights.
+    """
+    sizes, fields = (math.prod(x.shape[:-1]), x.shape[-1]), matrix_fields(matrix)
+    _linear_kernel(like, address_of(out), address_of(x), *sizes, thread_count(), *fields)

@@ -1,11 +1,12 @@
-"""The instructions that multiply packed or 16-bit weights by many tokens at once, on x86.
+"""The GEMM's inner loops on x86, which multiply quantized or 16-bit weights by many tokens.
 
-A panel is one tile of up to `DEPTH` inputs, unpacked to 16-bit integers, with the weights of two
-neighbouring inputs side by side. The tokens are rounded to 16-bit integers too. One instruction
-then does twice the multiplications that it would in fp32.
+A panel is a packed weight block: one tile of outputs for up to `DEPTH` inputs, converted to int16,
+with the weights of two neighbouring inputs side by side. The tokens are quantized to int16 too. One
+instruction then does twice as many multiplications as it would in fp32.
 
-A sum is at most the product of the two vectors' lengths, and both are scaled so that this fits 32
-bits. Rounding them moves it by about 4e-4 of its size, a third of what storing it as bf16 does.
+A dot product is at most the product of its two vectors' L2 norms, and both vectors are scaled so
+that this bound fits 32 bits. Rounding them changes the result by about 4e-4 of its size, which is
+a third of the error of storing the result as bf16.
 """
 
 from collections.abc import Callable
@@ -18,165 +19,202 @@ from numba.core import cgutils
 from sparsecal._engine.tiles import GROUPS, TILE, TILE_BYTES, first_output
 from sparsecal._jit import simd
 from sparsecal._jit.compiling import helper
-from sparsecal._jit.vectors import F32, I16, I32, I64, ROUNDER, Vectors, callable_from_kernels
+from sparsecal._jit.vectors import F32, I16, I32, I64, Vectors, as_intrinsic
 
+# A panel covers this many inputs, and so this many pairs of inputs. It then takes 64 KiB.
 DEPTH = 256
 PAIRS = DEPTH // 2
-TOKENS = 6  # how many share each load of a panel
-# How many outputs they serve at a time. The sums then fill three quarters of the registers.
-COLUMNS = {8: 16, 16: 64}
-LARGEST = 32700.0  # a 16-bit integer, with room for rounding
+# The microkernel uses each weight that it loads for this many tokens. It computes as many outputs
+# (columns) at a time as let the sums fill three quarters of the registers.
+TOKENS = 6
+COLUMNS_BY_LANES = {8: 16, 16: 64}
+# This is the value for this CPU. The GEMM never runs on a CPU that falls back to the default.
+COLUMNS = COLUMNS_BY_LANES.get(simd.REGISTER_LANES, 16)
+# Values are scaled to at most this, which leaves room for rounding errors within int16.
+INT16_LIMIT = 32700.0
 
-_LEAST_LENGTH = 1e-15  # a smaller one's square is no longer a normal number
+# This is the least L2 norm of an output's weights. The square of a much smaller one is subnormal.
+_MIN_NORM = 1e-15
+# While float weights are copied into a panel, prefetching runs this many stored rows ahead.
+_PREFETCH_ROWS = 8
 
 
 def emit_panel(
     builder: ir.IRBuilder,
     panel: ir.Value,
-    worths: ir.Value,
+    scales: ir.Value,
     tile: ir.Value,
     stride: ir.Value,
     count: ir.Value,
-    seconds: ir.Value,
+    to_residual: ir.Value,
     *,
     bits: int,
     lanes: int,
 ) -> None:
-    """Unpack `count` tiles that lie `stride` bytes apart, each plus its second row's.
+    """Emit code that unpacks one tile of several inputs into a panel, with residual rows added in.
 
-    That lies `seconds[input]` bytes further on, or there is none if this is 0.
-
-    `panel` is int32 [TILE / columns, PAIRS, columns]. `worths` gets, for each output, the float
-    that a weight of 1 stands for.
+    Args:
+        builder: The LLVM builder to append to.
+        panel: Points to the panel to fill, int32 [TILE / columns, PAIRS, columns]. Each int32
+            holds one output's int16 weights for a pair of inputs.
+        scales: Points to fp32 [TILE], which receives the scale that turns each output's integers
+            back into weights. The matrix's output scales are not part of it.
+        tile: Points to the tile in the first input's base row.
+        stride: The distance in bytes from one row to the next.
+        count: The number of inputs, at most `DEPTH`.
+        to_residual: Points to int64 [count], the distance in bytes from each input's base row to
+            its residual row, or 0 if the input has none.
+        bits: The size of one quantized value.
+        lanes: The number of 32-bit values in one register.
     """
-    vectors, columns = Vectors(builder, lanes), COLUMNS[lanes]
+    vectors, columns = Vectors(builder, lanes), COLUMNS_BY_LANES[lanes]
     words, floats = vectors.words, ir.VectorType(F32, 2 * GROUPS)
     pairs, last = builder.lshr(builder.add(count, I64(1)), I64(1)), builder.sub(count, I64(1))
-    zeros = ir.ArrayType(tile.type.pointee, TILE_BYTES[bits])(None)  # a tile whose steps are 0
-    nothing = builder.bitcast(cgutils.alloca_once_value(builder, zeros), tile.type)
+    # A tile whose group scales are zero stands in for a missing residual row.
+    zeros = ir.ArrayType(tile.type.pointee, TILE_BYTES[bits])(None)
+    no_tile = builder.bitcast(cgutils.alloca_once_value(builder, zeros), tile.type)
 
-    def each_pair(add: Callable[[ir.Value, list[ir.Value], bool], None]) -> None:
-        """Call `add(pair, its two tiles, is_second)` for the first rows, and for any second."""
+    def for_each_pair(emit: Callable[[ir.Value, list[ir.Value], bool], None]) -> None:
+        """Emit a loop over the pairs of inputs, whose body is `emit(pair, two tiles, is_residual)`.
+
+        The body runs for a pair's base rows, and again for its residual rows if it has any.
+        """
         with cgutils.for_range(builder, pairs) as loop:
             even = builder.add(loop.index, loop.index)
-            # A last input with no neighbour is taken twice, and meets a zero.
+            # A last input with no neighbour is paired with itself. The copy is multiplied by zero.
             odd = builder.add(even, builder.zext(builder.icmp_signed("<", even, last), I64))
-            firsts = [builder.gep(tile, [builder.mul(each, stride)]) for each in (even, odd)]
-            add(loop.index, firsts, False)
-            offsets = [builder.load(builder.gep(seconds, [each])) for each in (even, odd)]
+            base_tiles = [builder.gep(tile, [builder.mul(row, stride)]) for row in (even, odd)]
+            emit(loop.index, base_tiles, False)
+            offsets = [builder.load(builder.gep(to_residual, [row])) for row in (even, odd)]
             with builder.if_then(cgutils.is_true(builder, builder.or_(*offsets))):
-                two = [
-                    builder.select(cgutils.is_true(builder, at), builder.gep(own, [at]), nothing)
-                    for own, at in zip(firsts, offsets, strict=True)
+                residual_tiles = [
+                    builder.select(cgutils.is_true(builder, gap), builder.gep(base, [gap]), no_tile)
+                    for base, gap in zip(base_tiles, offsets, strict=True)
                 ]
-                add(loop.index, two, True)
+                emit(loop.index, residual_tiles, True)
 
-    def steps_of(two: list[ir.Value]) -> ir.Value:
-        """[4 groups x 2 inputs]"""
-        even, odd = (vectors.load(each, TILE * bits // 8, I16, GROUPS) for each in two)
-        mixed = vectors.pick(even, [at // 2 + at % 2 * GROUPS for at in range(2 * GROUPS)], odd)
-        wide = builder.zext(mixed, ir.VectorType(I32, 2 * GROUPS))
+    def load_group_scales(tiles: list[ir.Value]) -> ir.Value:
+        """Return the group scales of two tiles, as a flat fp32 [GROUPS, 2]."""
+        even, odd = (vectors.load(pointer, TILE * bits // 8, I16, GROUPS) for pointer in tiles)
+        paired = vectors.shuffle(even, [i // 2 + i % 2 * GROUPS for i in range(2 * GROUPS)], odd)
+        wide = builder.zext(paired, ir.VectorType(I32, 2 * GROUPS))
         return vectors.view(builder.shl(wide, wide.type(16)), F32)
 
-    # No level is below -2**(bits - 1), so the steps bound the length of each output's weights.
-    squares = cgutils.alloca_once_value(builder, floats(_LEAST_LENGTH**2))
-    size = cgutils.alloca_once(builder, floats)
+    # No quantized value is larger in magnitude than 2**(bits - 1), so the group scales alone bound
+    # the L2 norm of each output's weights. A first loop adds up their squares.
+    squares = cgutils.alloca_once_value(builder, floats(_MIN_NORM**2))
+    base_scale = cgutils.alloca_once(builder, floats)
 
-    def measure(_: ir.Value, two: list[ir.Value], is_second: bool) -> None:
-        own = vectors.call("llvm.fabs.v8f32", floats, steps_of(two))
-        # With a second row, the square grows from a * a to (a + b) * (a + b).
-        other = vectors.multiply_add(builder.load(size), floats(2), own) if is_second else own
-        builder.store(vectors.multiply_add(own, other, builder.load(squares)), squares)
-        builder.store(own, size)
+    def add_squares(_: ir.Value, tiles: list[ir.Value], is_residual: bool) -> None:
+        scale = other = vectors.call("llvm.fabs.v8f32", floats, load_group_scales(tiles))
+        if is_residual:
+            # A residual row's scale b raises the square from a * a to (a + b)**2, by b * (2a + b).
+            other = vectors.multiply_add(builder.load(base_scale), floats(2), scale)
+        builder.store(vectors.multiply_add(scale, other, builder.load(squares)), squares)
+        builder.store(scale, base_scale)
 
-    each_pair(measure)
+    for_each_pair(add_squares)
+    # The sums of the even and the odd inputs lie in neighbouring lanes, and are added together.
     total = builder.load(squares)
-    total = builder.fadd(total, vectors.pick(total, [at ^ 1 for at in range(2 * GROUPS)]))
-    length = vectors.call("llvm.sqrt.v8f32", floats, total)
-    worth = builder.fmul(length, floats(2 ** (bits - 1) / LARGEST))
-    worth = vectors.pick(worth, list(range(0, 2 * GROUPS, 2)) * (TILE // GROUPS))
-    builder.store(worth, vectors.at(worths, 0, worth.type), align=1)
-    unit = builder.fdiv(floats(LARGEST), length)
+    total = builder.fadd(total, vectors.shuffle(total, [lane ^ 1 for lane in range(2 * GROUPS)]))
+    norm = vectors.call("llvm.sqrt.v8f32", floats, total)
+    by_group = builder.fmul(norm, floats(2 ** (bits - 1) / INT16_LIMIT))
+    by_output = vectors.shuffle(by_group, list(range(0, 2 * GROUPS, 2)) * (TILE // GROUPS))
+    vectors.store(scales, 0, by_output)
+    gain = builder.fdiv(floats(INT16_LIMIT), norm)
 
-    def unpacked(two: list[ir.Value]) -> dict[int, ir.Value]:
-        """{first output: a register of its and the next outputs' weights}"""
-        rounded = vectors.view(vectors.multiply_add(steps_of(two), unit, floats(ROUNDER)), I32)
-        steps = vectors.view(builder.trunc(rounded, ir.VectorType(I16, 2 * GROUPS)), I32)
-        steps, found = vectors.view(vectors.repeated(steps), I16), {}
-        sign_bits = words(sum(1 << at for at in range(bits - 1, 16, bits)) - 2**16)
+    def unpack(tiles: list[ir.Value]) -> dict[int, ir.Value]:
+        """Return the int16 weights of two tiles as registers, keyed by each one's first output."""
+        rounded = vectors.round_product(load_group_scales(tiles), gain)
+        factors = vectors.view(builder.trunc(rounded, ir.VectorType(I16, 2 * GROUPS)), I32)
+        factors, registers = vectors.view(vectors.repeat(factors), I16), {}
+        # Flipping the top bit of a field removes its zero point, and leaves a signed value.
+        top_bits = words(sum(1 << bit for bit in range(bits - 1, 16, bits)) - 2**16)
         for offset in range(0, TILE * bits // 8, 4 * lanes):
-            loaded = (vectors.load(each, offset, I16, words.count) for each in two)
-            even, odd = (builder.xor(each, sign_bits) for each in loaded)  # undoes their offset
+            loaded = (vectors.load(pointer, offset, I16, words.count) for pointer in tiles)
+            even, odd = (builder.xor(packed, top_bits) for packed in loaded)
             for half in (0, 1):
-                both = vectors.zip(even, odd, half)
-                for field in range(16 // bits):  # each is moved to the top of its word
-                    level = builder.shl(both, words(16 - bits - field * bits))
-                    level = builder.and_(level, words(-(1 << 16 - bits)))
+                paired = vectors.interleave(even, odd, half)
+                for field in range(16 // bits):
+                    # The field is moved to the top of its word, and the bits below it are cleared.
+                    values = builder.shl(paired, words(16 - bits - field * bits))
+                    values = builder.and_(values, words(-(1 << (16 - bits))))
                     first = first_output(bits, offset, half, field)
-                    found[first] = vectors.high_product(level, steps)
-        return found
+                    registers[first] = vectors.multiply_high(values, factors)
+        return registers
 
-    def store(pair: ir.Value, two: list[ir.Value], is_second: bool) -> None:
-        own = builder.gep(panel, [builder.mul(pair, I64(columns))])
-        for first, weights in unpacked(two).items():
-            place = vectors.at(own, first // columns * PAIRS * columns + first % columns, words)
-            total = builder.add(weights, builder.load(place, align=1)) if is_second else weights
-            builder.store(total, place, align=1)
+    def store_weights(pair: ir.Value, tiles: list[ir.Value], is_residual: bool) -> None:
+        target = builder.gep(panel, [builder.mul(pair, I64(columns))])
+        for first, weights in unpack(tiles).items():
+            offset = first // columns * PAIRS * columns + first % columns
+            if is_residual:
+                weights = builder.add(weights, vectors.load(target, offset, I16, words.count))
+            vectors.store(target, offset, weights)
 
-    each_pair(store)
+    for_each_pair(store_weights)
 
 
-def emit_block(
+def emit_microkernel(
     builder: ir.IRBuilder,
     sums: ir.Value,
     stride: ir.Value,
     panel: ir.Value,
-    worths: ir.Value,
+    scales: ir.Value,
     x: ir.Value,
-    x_worths: ir.Value,
+    x_scales: ir.Value,
     pairs: ir.Value,
     *,
     tokens: int,
     lanes: int,
     vnni: bool,
 ) -> None:
-    """Add `x` [tokens, PAIRS] times some columns of a panel to `sums`, a row every `stride`."""
-    vectors, columns = Vectors(builder, lanes), COLUMNS[lanes]
-    integers, floats = vectors.integers, vectors.floats
+    """Emit code that multiplies a few tokens by a few columns of a panel, and adds the result.
+
+    Args:
+        builder: The LLVM builder to append to.
+        sums: Points to the sums to add to, fp32 [tokens, columns].
+        stride: The number of elements from one token's sums to the next token's.
+        panel: Points to these columns of the panel, int32 [PAIRS, columns].
+        scales: Points to the panel's scales for these columns, fp32 [columns].
+        x: Points to the quantized inputs, as pairs of int16, [tokens, PAIRS].
+        x_scales: Points to the tokens' scales, fp32 [tokens].
+        pairs: The number of pairs of inputs to use.
+        tokens: The number of tokens.
+        lanes: The number of 32-bit values in one register, which decides the number of columns.
+        vnni: Whether the CPU has VNNI instructions.
+    """
+    vectors, columns = Vectors(builder, lanes), COLUMNS_BY_LANES[lanes]
     totals = {
-        (token, first): cgutils.alloca_once_value(builder, integers(None))
+        (token, first): cgutils.alloca_once_value(builder, vectors.integers(None))
         for token in range(tokens)
         for first in range(0, columns, lanes)
     }
     with cgutils.for_range(builder, pairs) as loop:
-        own_panel = builder.gep(panel, [builder.mul(loop.index, I64(columns))])
-        own_x = builder.gep(x, [loop.index])
-        for (token, first), total in totals.items():  # LLVM loads each operand only once
-            weights = vectors.load(own_panel, first, I16, 2 * lanes)
-            pair = vectors.view(vectors.repeated(vectors.load(own_x, token * PAIRS, I32, 1)), I16)
-            builder.store(vectors.add_pairs(builder.load(total), weights, pair, vnni), total)
+        pair_weights = builder.gep(panel, [builder.mul(loop.index, I64(columns))])
+        pair_x = builder.gep(x, [loop.index])
+        # LLVM merges the repeated loads, so each operand is loaded only once.
+        for (token, first), total in totals.items():
+            weights = vectors.load(pair_weights, first, I16, 2 * lanes)
+            inputs = vectors.view(vectors.repeat(vectors.load(pair_x, token * PAIRS, I32, 1)), I16)
+            builder.store(vectors.add_pairs(builder.load(total), weights, inputs, vnni), total)
     for (token, first), total in totals.items():
-        worth = vectors.load(worths, first, F32, lanes)
-        scale = builder.fmul(worth, vectors.repeated(vectors.load(x_worths, token, F32, 1)))
-        place = vectors.at(builder.gep(sums, [builder.mul(stride, I64(token))]), first, floats)
-        added = builder.sitofp(builder.load(total), floats)
-        after = vectors.multiply_add(added, scale, builder.load(place, align=1))
-        builder.store(after, place, align=1)
+        weight_scale = vectors.load(scales, first, F32, lanes)
+        scale = builder.fmul(weight_scale, vectors.repeat(vectors.load(x_scales, token, F32, 1)))
+        token_sums = builder.gep(sums, [builder.mul(stride, I64(token))])
+        vectors.accumulate(token_sums, first, builder.load(total), scale)
 
 
-_for_this_cpu = partial(callable_from_kernels, lanes=simd.REGISTER_LANES)
-unpack_int4, unpack_int8 = (_for_this_cpu(emit_panel, bits=bits) for bits in (4, 8))
-add_six, add_two = (_for_this_cpu(emit_block, tokens=n, vnni=simd.HAS_VNNI) for n in (TOKENS, 2))
-
-WIDE = COLUMNS.get(simd.REGISTER_LANES, 16)  # this CPU's columns
-
-
-_AHEAD = 8  # how many of a weight's rows further on to prefetch
+_for_this_cpu = partial(as_intrinsic, lanes=simd.REGISTER_LANES)
+unpack_int4, unpack_int8 = _for_this_cpu(emit_panel, bits=4), _for_this_cpu(emit_panel, bits=8)
+add_six_tokens = _for_this_cpu(emit_microkernel, tokens=TOKENS, vnni=simd.HAS_VNNI)
+add_two_tokens = _for_this_cpu(emit_microkernel, tokens=2, vnni=simd.HAS_VNNI)
 
 
 @helper(inline="always")
-def _pair(weights: np.ndarray, at: int, to_next: int) -> np.int32:
-    low, high = np.uint16(weights[np.uint64(at)]), np.uint16(weights[np.uint64(at + to_next)])
+def _read_pair(weights: np.ndarray, index: int, to_next: int) -> np.int32:
+    """Return the 16-bit elements at `index` and `index + to_next`, packed into one int32."""
+    # An unsigned index spares numba's check for negative ones, here and in `_gather`.
+    low, high = np.uint16(weights[np.uint64(index)]), np.uint16(weights[np.uint64(index + to_next)])
     return np.int32(np.uint32(low) | np.uint32(high) << np.uint32(16))
 
 
@@ -188,55 +226,72 @@ def _gather(
     shape: tuple[int, int],
     strides: tuple[int, int],
 ) -> None:
-    """Copy the floats into a panel's order, reading them as they lie. An odd last is doubled."""
-    (count, outputs), (down, across) = shape, strides
-    if outputs % WIDE:
+    """Copy 16-bit floats into a panel's layout, reading them in the order in which they are stored.
+
+    The arguments are those of `panel_from_floats`. An odd last input is paired with itself.
+    """
+    (count, outputs), (input_stride, output_stride) = shape, strides
+    if outputs % COLUMNS:
         panel.fill(0)
-    for output in range(outputs if down == 1 else 0):
-        source, target = start + output * across, output // WIDE * PAIRS * WIDE + output % WIDE
-        for at in range(0, count, simd.LANES):
-            simd.prefetch(weights, source + _AHEAD * across + at)
+    # This loop runs only for output-major weights.
+    for output in range(outputs if input_stride == 1 else 0):
+        source = start + output * output_stride
+        target = output // COLUMNS * PAIRS * COLUMNS + output % COLUMNS
+        for i in range(0, count, simd.LANES):
+            simd.prefetch(weights, source + _PREFETCH_ROWS * output_stride + i)
         for pair in range(count // 2):
-            panel[np.uint64(target + pair * WIDE)] = _pair(weights, source + 2 * pair, 1)
+            panel[np.uint64(target + pair * COLUMNS)] = _read_pair(weights, source + 2 * pair, 1)
         if count % 2:
-            panel[target + count // 2 * WIDE] = _pair(weights, source + count - 1, 0)
-    for row in range(0, 0 if down == 1 else count, 2):
-        source, to_next = start + row * down, down if row + 1 < count else 0
-        for at in range(0, outputs, simd.LANES):
-            simd.prefetch(weights, source + _AHEAD * down + at)
-            simd.prefetch(weights, source + (_AHEAD + 1) * down + at)
-        for first in range(0, outputs, WIDE):
-            target = first * PAIRS + row // 2 * WIDE
-            for at in range(min(WIDE, outputs - first)):
-                panel[np.uint64(target + at)] = _pair(weights, source + first + at, to_next)
+            panel[target + count // 2 * COLUMNS] = _read_pair(weights, source + count - 1, 0)
+    # This loop runs only for input-major weights.
+    for row in range(0, 0 if input_stride == 1 else count, 2):
+        source, to_next = start + row * input_stride, input_stride if row + 1 < count else 0
+        for i in range(0, outputs, simd.LANES):
+            simd.prefetch(weights, source + _PREFETCH_ROWS * input_stride + i)
+            simd.prefetch(weights, source + (_PREFETCH_ROWS + 1) * input_stride + i)
+        for first in range(0, outputs, COLUMNS):
+            target = first * PAIRS + row // 2 * COLUMNS
+            for i in range(min(COLUMNS, outputs - first)):
+                panel[np.uint64(target + i)] = _read_pair(weights, source + first + i, to_next)
 
 
 @helper(error_model="numpy", fastmath={"contract"})
-def round_floats(
+def panel_from_floats(
     panel: np.ndarray,
-    worths: np.ndarray,
+    scales: np.ndarray,
     weights: np.ndarray,
     start: int,
     shape: tuple[int, int],
     strides: tuple[int, int],
 ) -> None:
-    """Make a panel as `emit_panel` does, of 16-bit floats [inputs, outputs] from index `start`."""
+    """Quantize a block of 16-bit float weights into a panel.
+
+    Args:
+        panel: The panel to fill, as in `emit_panel`.
+        scales: Receives the panel's scale for each output, as in `emit_panel`.
+        weights: The whole matrix, as a flat array.
+        start: The flat index of the block's first weight.
+        shape: The block's numbers of inputs and outputs.
+        strides: The distance in elements to the next input's weight, and to the next output's.
+    """
     _gather(panel, weights, start, shape, strides)
     (count, outputs), words = shape, panel.view(weights.dtype)
-    squares, pairs = np.empty(2 * WIDE, np.float32), -(-count // 2)
-    for first in range(0, outputs, WIDE):
+    # `scratch` has two entries per column, one for the even inputs and one for the odd. They first
+    # hold sums of squares, and then the gain that scales the column's norm to `INT16_LIMIT`.
+    scratch, pairs = np.empty(2 * COLUMNS, np.float32), -(-count // 2)
+    for first in range(0, outputs, COLUMNS):
         start = first * DEPTH
-        for part in range(0, 2 * WIDE, simd.LANES):
+        for part in range(0, 2 * COLUMNS, simd.LANES):
             total = simd.zeros()
             for pair in range(pairs):
-                total = simd.add_squares(simd.load(words, start + pair * 2 * WIDE + part), total)
-            simd.store(squares, part, total)
-        for at in range(WIDE):
-            length = np.sqrt(squares[2 * at] + squares[2 * at + 1] + np.float32(_LEAST_LENGTH**2))
-            worths[first + at] = length / np.float32(LARGEST)
-            squares[2 * at] = squares[2 * at + 1] = np.float32(LARGEST) / length
-        for part in range(0, 2 * WIDE, simd.LANES):
-            units = simd.load(squares, part)
+                total = simd.add_squares(simd.load(words, start + pair * 2 * COLUMNS + part), total)
+            simd.store(scratch, part, total)
+        for i in range(COLUMNS):
+            norm = np.sqrt(scratch[2 * i] + scratch[2 * i + 1] + np.float32(_MIN_NORM**2))
+            scales[first + i] = norm / np.float32(INT16_LIMIT)
+            scratch[2 * i] = scratch[2 * i + 1] = np.float32(INT16_LIMIT) / norm
+        for part in range(0, 2 * COLUMNS, simd.LANES):
+            gains = simd.load(scratch, part)
             for pair in range(pairs):
-                at = start + pair * 2 * WIDE + part
-                simd.store_rounded(words, at, simd.load(words, at), units)
+                index = start + pair * 2 * COLUMNS + part
+                simd.store_rounded(words, index, simd.load(words, index), gains)

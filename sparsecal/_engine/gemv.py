@@ -1,15 +1,21 @@
-"""The CPU product that never reads the weights of masked inputs.
+"""The sparse GEMV for decoding on a CPU, which never reads the weights of masked inputs.
 
-Decoding is bound by memory, so time follows the bytes read. With the weight stored input-major,
-each input owns one contiguous row, and the product is the sum of the kept rows, each times its
-input. Threads share out the kept rows, and their sums are added at the end.
+Decoding is bound by memory bandwidth, so its time follows the bytes that it reads. Weights are
+stored input-major, so each input owns one contiguous row, and `x @ weight` is the sum of the rows
+that the mask keeps, each times its input. `sparse_gemv` computes that in these steps:
 
-Kernels take addresses, since making a numpy array of a tensor costs as much as a small
-product. An empty array called `like` tells them the dtype at those addresses.
+1. `mask_inputs` applies the threshold, and `list_kept` lists the rows whose input is not zero.
+   The residual row of a large input is simply one more row in that list.
+2. The list is cut into parts for the threads. `schedule` arranges each part into row blocks of
+   `UNROLLED_ROWS` rows, so that the sums are loaded and stored once per block, and not per row.
+3. `add_float_rows` or `add_packed_rows` adds the row blocks to the part's partial sums.
+4. `_reduce_parts` adds up the partial sums, and applies the output scales and the biases.
+
+Kernels take addresses, since making a numpy array from a tensor costs as much as a small matmul.
+In `dense_bits`, bit t is set if token t is not masked.
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,84 +25,149 @@ from numba.np.unsafe.ndarray import to_fixed_tuple
 from sparsecal._engine import gemv_instructions
 from sparsecal._engine.decoder import Array, Matrix, address_of
 from sparsecal._engine.gemv_instructions import UNROLLED_ROWS
-from sparsecal._engine.tiles import BF16, BYTES, GROUPS, NUMBERS, TILE, bits_of, row_bytes
+from sparsecal._engine.tiles import BF16, BYTES, GROUPS, INDICES, TILE, bits_of, row_bytes
 from sparsecal._jit import simd
 from sparsecal._jit.compiling import helper, kernel
-from sparsecal._jit.pool import CHUNKS_PER_THREAD, SIZE, new_pool, parallel_region, run_on_pool
+from sparsecal._jit.pool import CHUNKS_PER_THREAD, THREADS, new_pool, parallel_region, run_on_pool
 from sparsecal._jit.simd import LANES
 from sparsecal._jit.threads import thread_count
 
-# The heart of the product: list the rows that the mask keeps, and add them up.
-# A large input's second row is one more row in that list.
-# Rows are added in passes of `UNROLLED_ROWS`, so that the sums are loaded and stored once for all of
-# them. A schedule says which: `starts` [passes + 1, PASS_ROWS] has each row's offset in the matrix,
-# and `inputs` [passes, tokens, PASS_ROWS] the masked input that multiplies it.
+# One call takes at most this many tokens. A row is read if any token keeps it, so more tokens would
+# leave almost no rows to skip.
+MAX_TOKENS = 8
 
-_AHEAD_BYTES = 512  # how far prefetching runs in front, in each row of floats
-_AHEAD_PACKED = 300  # and in each packed row. A whole pass ahead is a tenth slower
-_PIECE_BYTES = 2400  # of each packed row at a time, so that all tokens find it in the L1 cache
+# Prefetching runs this far ahead in each row of floats, and in each packed row. Prefetching a whole
+# row block ahead is a tenth slower.
+_FLOAT_PREFETCH_BYTES = 512
+_PACKED_PREFETCH_BYTES = 300
+# Packed rows are read in segments of this size, so that every token finds them in the L1 cache.
+_SEGMENT_BYTES = 2400
+# A part with fewer inputs than this costs more in partial sums than its thread saves.
+_MIN_PART_INPUTS = 64
+# A thread gets one part for every this many of its inputs, so that a faster core can take one over.
+_INPUTS_PER_PART = 2048
+# Fewer partial sums than this are added up faster by one thread than by several.
+_SUMS_PER_CHUNK = 16384
+
+# This is the dtype carrier for the counters of `Engine.counting_zeros`.
+_COUNTERS = np.empty(0, np.int64)
 
 
-@helper(fastmath={"reassoc"})  # so that the sum is vectorised
-def _mean_magnitude(values: np.ndarray) -> np.float32:
-    total = np.float32(0)
-    for at in range(len(values)):
-        total += abs(values[at])
-    return total / np.float32(len(values))
+def record_dtype(integers: str, floats: str) -> np.dtype:
+    """Return a record dtype of int64 and then float64 fields, given space-separated names."""
+    fields = [(name, np.int64) for name in integers.split()]
+    return np.dtype(fields + [(name, np.float64) for name in floats.split()])
+
+
+# This record is the form in which compiled code reads a `Matrix`. Each array is given by its
+# address, which is 0 for None. Fields that a `Matrix` does not have:
+#   row_count        the number of base and residual rows
+#   bits             the size of one quantized value, or 0 for float weights
+#   is_output_major  1 if float weights lie as torch stores them, [outputs, inputs], which only the
+#                    GEMM can read
+#   counters         the address of two counters for `Engine.counting_zeros`, or 0
+MATRIX = record_dtype(
+    "rows scales bias learned_bias second_inputs row_count outputs bits is_output_major counters",
+    "threshold bound residual_threshold residual_mean_factor",
+)
+
+
+def matrix_fields(matrix: Matrix) -> tuple[int | float, ...]:
+    """Return the fields of a matrix's `MATRIX` record, in order."""
+    _, rows, scales, bias, learned_bias, *limits, residual_inputs = matrix
+    outputs = matrix.outputs
+    bits = 0 if scales is None else bits_of(rows, outputs)
+    addresses = map(address_of, (rows, scales, bias, learned_bias, residual_inputs))
+    is_output_major = not (isinstance(rows, np.ndarray) or rows.is_contiguous())
+    return *addresses, rows.shape[0], outputs, bits, int(is_output_major), 0, *limits
+
+
+@helper
+def fields_to_records(fields: tuple[Any, ...]) -> np.ndarray:
+    """Return an array of one `MATRIX` record, from the result of `matrix_fields`.
+
+    Python passes plain numbers to a kernel far faster than it passes a record.
+    """
+    records = np.empty(1, MATRIX)
+    out = records[0]
+    out.rows, out.scales, out.bias, out.learned_bias, out.second_inputs = fields[:5]
+    out.row_count, out.outputs, out.bits, out.is_output_major, out.counters = fields[5:10]
+    out.threshold, out.bound, out.residual_threshold, out.residual_mean_factor = fields[10:]
+    return records
 
 
 @helper(inline="always")
-def input_of_row(matrix: np.record, second_row: int, inputs: int) -> int:
-    """The input that a second row belongs to. A damaged list cannot lead out of range."""
+def input_of_row(matrix: np.record, residual_row: int, inputs: int) -> int:
+    """Return the input that a residual row belongs to. Residual rows are numbered from `inputs`."""
     if not matrix.second_inputs:
-        return second_row - inputs
-    listed = carray(simd.pointer(matrix.second_inputs, NUMBERS), 0)
-    return min(int(listed[np.uint64(second_row - inputs)]), inputs - 1)
+        return residual_row - inputs
+    residual_inputs = carray(simd.pointer(matrix.second_inputs, INDICES), 0)
+    # The list comes from a file, and the clamp keeps a damaged one from leading out of range.
+    return min(int(residual_inputs[np.uint64(residual_row - inputs)]), inputs - 1)
 
 
 @helper(inline="always")
 def packed_rows(matrix: np.record) -> np.ndarray:
+    """Return a quantized matrix's rows as uint8 [rows, bytes]."""
     shape = matrix.row_count, row_bytes(matrix.outputs, matrix.bits)
     return carray(simd.pointer(matrix.rows, BYTES), shape)
 
 
 @helper
-def mask_inputs(masked: np.ndarray, x: np.ndarray, matrix: np.record, dense: int) -> None:
-    """Fill `masked` [tokens, rows] with what multiplies each row: its input, or else zero.
+def padded_outputs(matrices: np.ndarray) -> int:
+    """Return the matrices' total number of outputs, after padding each matrix to whole tiles."""
+    total = 0
+    for index in range(len(matrices)):
+        total += -(-matrices[index].outputs // TILE) * TILE
+    return total
 
-    Bit t of `dense` is set if token t is not masked.
+
+@helper(fastmath={"reassoc"})  # Reassociation lets LLVM vectorize the sum.
+def _mean_magnitude(values: np.ndarray) -> np.float32:
+    total = np.float32(0)
+    for i in range(len(values)):
+        total += abs(values[i])
+    return total / np.float32(len(values))
+
+
+@helper
+def mask_inputs(masked: np.ndarray, x: np.ndarray, matrix: np.record, dense_bits: int) -> None:
+    """Fill `masked` [tokens, rows] with the value that multiplies each base and residual row.
+
+    That value is the row's clipped input from `x` [tokens, inputs], or zero if the row is skipped.
     """
-    inputs, limit, zero = x.shape[1], np.float32(matrix.bound), np.float32(0)
+    inputs, bound, zero = x.shape[1], np.float32(matrix.bound), np.float32(0)
     for token in range(len(x)):
-        source, firsts, seconds = x[token], masked[token, :inputs], masked[token, inputs:]
-        is_dense = dense >> token & 1
-        cut = zero if is_dense else np.float32(matrix.threshold)
-        for at in range(inputs):
-            value = source[at]
-            clipped = np.copysign(limit, value) if abs(value) > limit else value
-            firsts[at] = zero if abs(value) < cut else clipped
-        cut = zero if is_dense else np.float32(matrix.residual_threshold)
+        source, base, residual = x[token], masked[token, :inputs], masked[token, inputs:]
+        is_dense = (dense_bits >> token) & 1
+        threshold = zero if is_dense else np.float32(matrix.threshold)
+        for i in range(inputs):
+            value = source[i]
+            clipped = np.copysign(bound, value) if abs(value) > bound else value
+            base[i] = zero if abs(value) < threshold else clipped
+        threshold = zero if is_dense else np.float32(matrix.residual_threshold)
         if matrix.residual_mean_factor and not is_dense:
-            cut = np.float32(matrix.residual_mean_factor) * _mean_magnitude(firsts)
-        for at in range(len(seconds)):
-            value = simd.read(firsts, input_of_row(matrix, inputs + at, inputs))
-            seconds[at] = zero if abs(value) < cut else value
+            threshold = np.float32(matrix.residual_mean_factor) * _mean_magnitude(base)
+        for i in range(len(residual)):
+            value = simd.read(base, input_of_row(matrix, inputs + i, inputs))
+            residual[i] = zero if abs(value) < threshold else value
 
 
 @helper
 def list_kept(kept: np.ndarray, masked: np.ndarray) -> int:
-    """Fill `kept` with the rows that any token needs, and return how many there are.
+    """Fill `kept` with the rows that any token needs, in rising order, and return their number.
 
-    It needs room for eight more, since it writes eight at a time.
+    `kept` must have room for eight extra entries, since entries are written eight at a time.
     """
     (tokens, rows), count = masked.shape, 0
-    whole = rows - rows % 8
-    for first in range(0, whole, 8):
+    tail = rows - rows % 8
+    for first in range(0, tail, 8):
         flags = 0
         for token in range(tokens):
             flags |= simd.nonzero_flags(masked, token * rows + first)
         count += simd.list_flags(kept, count, first, flags)
-    for row in range(whole, rows):
+    for row in range(tail, rows):
+        # To avoid a branch, every row is written, but only a kept one adds 1 to the count.
         kept[count], is_kept = row, False
         for token in range(tokens):
             is_kept |= masked[token, row] != 0
@@ -106,89 +177,106 @@ def list_kept(kept: np.ndarray, masked: np.ndarray) -> int:
 
 @helper
 def schedule(kept: np.ndarray, masked: np.ndarray, row_size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Deal the kept rows into passes.
+    """Arrange kept rows into row blocks.
 
-    The rows of a pass lie far apart, so that the hardware sees `UNROLLED_ROWS` streams that run
-    forward. Spare places repeat the first row, with an input of zero.
+    The rows of one block lie far apart, so that the hardware prefetcher sees `UNROLLED_ROWS`
+    streams that each run forward. Unused entries repeat the first row, with an input of zero.
+
+    Args:
+        kept: The indices of the rows.
+        masked: The result of `mask_inputs`, [tokens, rows].
+        row_size: The number of array elements in one row.
+
+    Returns:
+        `starts` [blocks + 1, UNROLLED_ROWS], which has each row's offset in the matrix, and
+        `inputs` [blocks, tokens, UNROLLED_ROWS], which has the value that multiplies the row.
+        The extra block of `starts` is only ever prefetched.
     """
-    (tokens, rows), count = masked.shape, -(-len(kept) // UNROLLED_ROWS)
-    starts = np.full((count + 1, UNROLLED_ROWS), kept[0] * row_size if count else 0, np.int64)
-    inputs = np.zeros((count, tokens, UNROLLED_ROWS), np.float32)
+    (tokens, rows), blocks = masked.shape, -(-len(kept) // UNROLLED_ROWS)
+    starts = np.full((blocks + 1, UNROLLED_ROWS), kept[0] * row_size if blocks else 0, np.int64)
+    inputs = np.zeros((blocks, tokens, UNROLLED_ROWS), np.float32)
     for stream in range(UNROLLED_ROWS):
-        own = kept[stream * count : (stream + 1) * count]
-        for step in range(len(own)):
-            starts[step, stream] = own[step] * row_size
+        stream_rows = kept[stream * blocks : (stream + 1) * blocks]
+        for block in range(len(stream_rows)):
+            starts[block, stream] = stream_rows[block] * row_size
         for token in range(tokens):
-            for step in range(len(own)):
-                inputs[step, token, stream] = simd.read(masked, token * rows + own[step])
+            for block in range(len(stream_rows)):
+                inputs[block, token, stream] = simd.read(masked, token * rows + stream_rows[block])
     return starts, inputs
 
 
 @helper(inline="always")
-def _prefetch(matrix: np.ndarray, starts: np.ndarray, step: int, at: int) -> None:
-    """Start fetching element `at` of each row of a pass."""
+def _prefetch(weights: np.ndarray, starts: np.ndarray, block: int, column: int) -> None:
+    """Start fetching each row of a row block at one column."""
     for stream in range(UNROLLED_ROWS):
-        simd.prefetch(matrix, starts[np.uint64(step), stream] + at)
+        simd.prefetch(weights, starts[np.uint64(block), stream] + column)
 
 
 @helper
 def add_float_rows(
-    sums: np.ndarray, matrix: np.ndarray, starts: np.ndarray, inputs: np.ndarray
+    sums: np.ndarray, weights: np.ndarray, starts: np.ndarray, inputs: np.ndarray
 ) -> None:
-    """Add the scheduled rows of `matrix` [inputs, outputs] to `sums` [tokens, outputs or more]."""
-    (tokens, stride), width = sums.shape, matrix.shape[1]
-    ahead = min(_AHEAD_BYTES // matrix.itemsize, width)
-    whole = width - width % LANES
-    for step in range(len(inputs)):
-        rows = to_fixed_tuple(starts[step], UNROLLED_ROWS)
-        for column in range(0, whole, LANES):
-            is_past = column + ahead >= width  # past the rows' end lies the next pass
-            _prefetch(matrix, starts, step + is_past, column + ahead - is_past * width)
+    """Add the scheduled rows of `weights` [inputs, outputs] to `sums` [tokens, outputs or more]."""
+    (tokens, stride), outputs = sums.shape, weights.shape[1]
+    ahead = min(_FLOAT_PREFETCH_BYTES // weights.itemsize, outputs)
+    tail = outputs - outputs % LANES
+    for block in range(len(inputs)):
+        rows = to_fixed_tuple(starts[block], UNROLLED_ROWS)
+        for column in range(0, tail, LANES):
+            # Past the end of these rows, prefetching wraps around to the next row block.
+            wraps = int(column + ahead >= outputs)
+            _prefetch(weights, starts, block + wraps, column + ahead - wraps * outputs)
             for token in range(tokens):
                 total = simd.load(sums, token * stride + column)
                 for row in range(UNROLLED_ROWS):
-                    value = simd.read(inputs, (step * tokens + token) * UNROLLED_ROWS + row)
-                    total = simd.multiply_add(simd.load(matrix, rows[row] + column), value, total)
+                    value = simd.read(inputs, (block * tokens + token) * UNROLLED_ROWS + row)
+                    total = simd.multiply_add(simd.load(weights, rows[row] + column), value, total)
                 simd.store(sums, token * stride + column, total)
-        for column in range(whole, width):
+        for column in range(tail, outputs):
             for token in range(tokens):
                 for row in range(UNROLLED_ROWS):
-                    weight = simd.read(matrix, rows[row] + column)
-                    sums[token, column] += weight * inputs[step, token, row]
+                    weight = simd.read(weights, rows[row] + column)
+                    sums[token, column] += weight * inputs[block, token, row]
 
 
 @helper
 def add_packed_rows(
     sums: np.ndarray, packed: np.ndarray, starts: np.ndarray, inputs: np.ndarray, bits: int
 ) -> None:
-    """As `add_float_rows`, for the tiles of tiles.py. `sums` is zeros, for whole tiles."""
-    tokens, width = sums.shape
-    tiles, last = width // TILE, len(inputs) - 1
-    size, offsets = packed.shape[1] // tiles, np.zeros((tokens, tiles + 1, GROUPS), np.float32)
-    ahead = _AHEAD_PACKED // (2 * size) * 2  # tiles. Like a piece, it is even
-    piece, own_tiles = _PIECE_BYTES // (2 * size) * 2, max(tiles - ahead, 0) // 2 * 2
-    for step in range(len(inputs)):
+    """Add the scheduled rows of `packed` [rows, bytes] to `sums` [tokens, tiles * TILE].
+
+    `sums` must be zero at the start. The output scales are not applied.
+    """
+    tokens, outputs = sums.shape
+    tiles, last_block = outputs // TILE, len(inputs) - 1
+    tile_size = packed.shape[1] // tiles
+    # Tiles are processed in pairs, so an odd last tile needs room for a partner.
+    factor_sums = np.zeros((tokens, tiles + 1, GROUPS), np.float32)
+    # These three count tiles, and are even for the same reason.
+    ahead = _PACKED_PREFETCH_BYTES // (2 * tile_size) * 2
+    segment, tail = _SEGMENT_BYTES // (2 * tile_size) * 2, max(tiles - ahead, 0) // 2 * 2
+    for block in range(len(inputs)):
         first = 0
         while first < tiles:
-            at = first * size
-            if first < own_tiles:  # these fetch further on in their own rows
-                count, wanted_at, wanted_step = (
-                    min(piece, own_tiles - first),
-                    at + ahead * size,
-                    step,
-                )
-            else:  # and the rest, the start of a later pass
-                count, wanted_at, wanted_step = tiles - first, 0, min(step - -ahead // tiles, last)
+            byte = first * tile_size
+            if first < tail:
+                # These tiles prefetch further on in their own rows.
+                count = min(segment, tail - first)
+                next_byte, next_block = byte + ahead * tile_size, block
+            else:
+                # The last tiles prefetch the start of the block ceil(ahead / tiles) further on.
+                count = tiles - first
+                next_byte, next_block = 0, min(block - (-ahead // tiles), last_block)
             for token in range(tokens):
                 arguments = (
-                    (sums, token * width + first * TILE),
-                    (offsets, (token * (tiles + 1) + first) * GROUPS),
-                    (packed, at),
-                    (starts, step * UNROLLED_ROWS),
-                    (inputs, (step * tokens + token) * UNROLLED_ROWS),
+                    (sums, token * outputs + first * TILE),
+                    (factor_sums, (token * (tiles + 1) + first) * GROUPS),
+                    (packed, byte),
+                    (starts, block * UNROLLED_ROWS),
+                    (inputs, (block * tokens + token) * UNROLLED_ROWS),
                     count,
-                    (packed, wanted_at),
-                    (starts, wanted_step * UNROLLED_ROWS),
+                    (packed, next_byte),
+                    (starts, next_block * UNROLLED_ROWS),
                 )
                 if bits == 4:
                     gemv_instructions.add_int4(arguments)
@@ -197,207 +285,179 @@ def add_packed_rows(
             first += count
     for token in range(tokens):
         for tile in range(tiles):
-            own = (
-                (sums, token * width + tile * TILE),
-                (offsets, (token * (tiles + 1) + tile) * GROUPS),
+            pointers = (
+                (sums, token * outputs + tile * TILE),
+                (factor_sums, (token * (tiles + 1) + tile) * GROUPS),
             )
             if bits == 4:
-                gemv_instructions.finish_int4(own)
+                gemv_instructions.finish_int4(pointers)
             else:
-                gemv_instructions.finish_int8(own)
-
-
-MAX_TOKENS = 8
-_COUNTS = np.empty(0, np.int64)
-_PART_ROWS = 64  # a thread with fewer inputs spends more on its sums than it saves
-_SPLIT_ROWS = 2048  # with twice this many, its work is cut in two, for a faster core to take over
-_FINISH_SUMS = 16384  # fewer partial sums than this are added faster by one thread
-
-# One linear layer, as compiled code reads a `Matrix`. An address of 0 stands for None.
-# `tally` is that of two counters, for `Engine.counting_zeros`.
-MATRIX = np.dtype(
-    [(name, np.int64) for name in ("rows", "scales", "bias", "learned_bias", "second_inputs")]
-    + [(name, np.int64) for name in ("row_count", "outputs", "bits", "is_by_output", "tally")]
-    + [(name, np.float64) for name in ("threshold", "bound", "residual_threshold", "residual_mean_factor")]
-)
-
-
-def records_of(matrices: Sequence[Matrix]) -> np.ndarray:
-    return np.array(list(map(fields_of, matrices)), MATRIX)
-
-
-def fields_of(matrix: Matrix) -> tuple[int | float, ...]:
-    _, rows, scales, bias, learned_bias, *limits, second_inputs = matrix
-    outputs = matrix.outputs
-    bits = 0 if scales is None else bits_of(rows, outputs)
-    addresses = map(address_of, (rows, scales, bias, learned_bias, second_inputs))
-    # Only the prompt's product reads floats as torch stores them, [outputs, inputs].
-    is_by_output = not (isinstance(rows, np.ndarray) or rows.is_contiguous())
-    return *addresses, rows.shape[0], outputs, bits, int(is_by_output), 0, *limits
-
-
-@helper
-def as_records(fields: tuple[Any, ...]) -> np.ndarray:
-    """`records_of` one matrix. Python passes plain numbers to a kernel far faster than a record."""
-    records = np.empty(1, MATRIX)
-    own = records[0]
-    own.rows, own.scales, own.bias, own.learned_bias, own.second_inputs = fields[:5]
-    own.row_count, own.outputs, own.bits, own.is_by_output, own.tally = fields[5:10]
-    own.threshold, own.bound, own.residual_threshold, own.residual_mean_factor = fields[10:]
-    return records
-
-
-def linear(out: Array, x: Array, matrix: Matrix, like: np.ndarray, dense: int = 0) -> None:
-    """Multiply 1 to `MAX_TOKENS` tokens x [..., inputs] by one matrix, and sum in fp32.
-
-    `out`, x, the bias and any rows of floats are of the dtype `like`. Bit t of `dense`
-    is set if token t is not masked. Nothing is checked.
-    """
-    sizes = math.prod(x.shape[:-1]), matrix.inputs
-    addresses = address_of(out), address_of(x)
-    _product_at(like, *addresses, *sizes, dense, thread_count(), *fields_of(matrix))
-
-
-@helper
-def whole_tiles(matrices: np.ndarray) -> int:
-    """Their outputs, each matrix's rounded up to whole tiles."""
-    total = 0
-    for index in range(len(matrices)):
-        total += -(-matrices[index].outputs // TILE) * TILE
-    return total
+                gemv_instructions.finish_int8(pointers)
 
 
 @helper
 def _sum_parts(
     begin: int,
     end: int,
-    sums: np.ndarray,
+    partial_sums: np.ndarray,
     x: np.ndarray,
     matrices: np.ndarray,
     like: np.ndarray,
-    dense: int,
+    dense_bits: int,
 ) -> None:
-    """Fill `sums[part]` with [tokens, outputs] for each matrix, from a share of its kept rows.
+    """Compute partial sums. Each task adds up one part of the kept rows of one matrix.
 
-    Each task is one part of one matrix. The result does not depend on which thread takes it.
+    `partial_sums[part]` holds a flattened [tokens, padded outputs] array for each matrix in turn.
+    The result does not depend on which thread runs which task.
     """
-    parts, (tokens, inputs) = len(sums), x.shape
-    room = np.empty(tokens * 2 * inputs, np.float32)  # an input has at most two rows
+    parts, (tokens, inputs) = len(partial_sums), x.shape
+    # An input has at most two rows.
+    scratch = np.empty(tokens * 2 * inputs, np.float32)
     kept = np.empty(2 * inputs + 8, np.int32)
     for task in range(begin, end):
         index, part = divmod(task, parts)
-        matrix, before = matrices[index], tokens * whole_tiles(matrices[:index])
-        width = whole_tiles(matrices[index : index + 1])
-        own = sums[part, before : before + tokens * width].reshape(tokens, width)
-        own.fill(0)
-        masked = room[: tokens * matrix.row_count].reshape(tokens, matrix.row_count)
-        mask_inputs(masked, x, matrix, dense)
+        matrix, offset = matrices[index], tokens * padded_outputs(matrices[:index])
+        padded = padded_outputs(matrices[index : index + 1])
+        sums = partial_sums[part, offset : offset + tokens * padded].reshape(tokens, padded)
+        sums.fill(0)
+        masked = scratch[: tokens * matrix.row_count].reshape(tokens, matrix.row_count)
+        mask_inputs(masked, x, matrix, dense_bits)
         count = list_kept(kept, masked)
-        if matrix.tally and not part:
-            tally, firsts = carray(simd.pointer(matrix.tally, _COUNTS), 2), count
-            while firsts and kept[firsts - 1] >= inputs:
-                firsts -= 1
-            tally[0] += (inputs - firsts) * matrix.outputs
-            tally[1] += inputs * matrix.outputs
-        share = kept[count * part // parts : count * (part + 1) // parts]
-        row_size = row_bytes(width, matrix.bits) if matrix.bits else matrix.outputs
-        starts, values = schedule(share, masked, row_size)
+        if matrix.counters and not part:
+            # Sparsity counts only base rows, which come first in the list.
+            counters, base_count = carray(simd.pointer(matrix.counters, _COUNTERS), 2), count
+            while base_count and kept[base_count - 1] >= inputs:
+                base_count -= 1
+            counters[0] += (inputs - base_count) * matrix.outputs
+            counters[1] += inputs * matrix.outputs
+        part_rows = kept[count * part // parts : count * (part + 1) // parts]
+        row_size = row_bytes(padded, matrix.bits) if matrix.bits else matrix.outputs
+        starts, values = schedule(part_rows, masked, row_size)
         if matrix.bits:
-            add_packed_rows(own, packed_rows(matrix), starts, values, matrix.bits)
+            add_packed_rows(sums, packed_rows(matrix), starts, values, matrix.bits)
         else:
             rows = carray(simd.pointer(matrix.rows, like), (inputs, row_size))
-            add_float_rows(own, rows, starts, values)
+            add_float_rows(sums, rows, starts, values)
 
 
 @helper(inline="always")
 def _add(total: np.ndarray, source: np.ndarray, start: int) -> None:
+    """Add the elements of `source` from the flat index `start` on to `total`."""
     for column in range(len(total)):
         total[column] += simd.read(source, start + column)
 
 
 @helper
-def _finish(
+def _reduce_parts(
     begin: int,
     end: int,
-    shares: int,
+    chunks: int,
     out: np.ndarray,
-    sums: np.ndarray,
+    partial_sums: np.ndarray,
     matrices: np.ndarray,
     like: np.ndarray,
-    dense: int,
+    dense_bits: int,
 ) -> None:
-    """Add up the parts, then apply scales and biases, for some shares of each matrix's outputs."""
-    out_at = sums_at = 0
+    """Add up the partial sums, and apply the output scales and the biases.
+
+    Each matrix's outputs are cut into `chunks` chunks, and each task is one chunk of every matrix.
+    """
+    out_offset = sums_offset = 0
     for index in range(len(matrices)):
         matrix = matrices[index]
-        first, last = matrix.outputs * begin // shares, matrix.outputs * end // shares
+        first, last = matrix.outputs * begin // chunks, matrix.outputs * end // chunks
         for token in range(len(out)):
-            total = out[token, out_at + first : out_at + last]
+            total = out[token, out_offset + first : out_offset + last]
             total.fill(0)
-            for part in range(len(sums)):
-                _add(total, sums, part * sums.shape[1] + sums_at + first)
+            for part in range(len(partial_sums)):
+                _add(total, partial_sums, part * partial_sums.shape[1] + sums_offset + first)
             if matrix.scales:
                 scales = carray(simd.pointer(matrix.scales, BF16), last)
                 for column in range(len(total)):
                     total[column] *= simd.read(scales, first + column)
             if matrix.bias:
                 _add(total, carray(simd.pointer(matrix.bias, like), last), first)
-            if matrix.learned_bias and dense >> token & 1 == 0:
+            # The learned bias makes up for the mask, so a dense token does not get it.
+            if matrix.learned_bias and (dense_bits >> token) & 1 == 0:
                 _add(total, carray(simd.pointer(matrix.learned_bias, out), last), first)
-            sums_at += whole_tiles(matrices[index : index + 1])
-        out_at += matrix.outputs
+            sums_offset += padded_outputs(matrices[index : index + 1])
+        out_offset += matrix.outputs
 
 
 @helper
-def project(
+def sparse_gemv(
     out: np.ndarray,
     x: np.ndarray,
     matrices: np.ndarray,
     like: np.ndarray,
-    dense: int,
+    dense_bits: int,
     pool: np.ndarray,
 ) -> None:
-    """Multiply x [tokens, inputs] by each `MATRIX`, under that matrix's own mask.
+    """Multiply a few tokens by several matrices, each under its own mask.
 
-    x and `out` are fp32. The results lie side by side in `out` [tokens, all the outputs]. Bit t
-    of `dense` is set if token t is in the dense prefix.
+    Args:
+        out: Receives the results side by side, as fp32 [tokens, all the matrices' outputs].
+        x: The inputs, fp32 [tokens, inputs], with at most `MAX_TOKENS` tokens.
+        matrices: `MATRIX` records, all with the same number of inputs.
+        like: The dtype carrier of float weights and of biases.
+        dense_bits: Has bit t set if token t is not masked.
+        pool: The thread pool.
     """
-    inputs, threads = x.shape[1], pool[SIZE]
-    each = max(1, min(CHUNKS_PER_THREAD, inputs // (threads * _SPLIT_ROWS)))
-    parts = max(1, min(threads * each, inputs // _PART_ROWS))
-    sums = np.empty((parts, len(x) * whole_tiles(matrices)), np.float32)
-    run_on_pool(pool, _sum_parts, len(matrices) * parts, (sums, x, matrices, like, dense))
-    shares = 1 + sums.size // _FINISH_SUMS
-    run_on_pool(pool, _finish, shares, (shares, out, sums, matrices, like, dense))
+    inputs, threads = x.shape[1], pool[THREADS]
+    parts_per_thread = max(1, min(CHUNKS_PER_THREAD, inputs // (threads * _INPUTS_PER_PART)))
+    parts = max(1, min(threads * parts_per_thread, inputs // _MIN_PART_INPUTS))
+    sums = np.empty((parts, len(x) * padded_outputs(matrices)), np.float32)
+    run_on_pool(pool, _sum_parts, len(matrices) * parts, (sums, x, matrices, like, dense_bits))
+    chunks = 1 + sums.size // _SUMS_PER_CHUNK
+    run_on_pool(pool, _reduce_parts, chunks, (chunks, out, sums, matrices, like, dense_bits))
 
 
 @helper
-def convert(target: np.ndarray, source: np.ndarray) -> None:
-    """Copy between fp32 and any dtype that `simd` knows, rounding to the nearest."""
-    for at in range(target.size):
-        simd.write(target, at, simd.read(source, at))
+def copy_cast(target: np.ndarray, source: np.ndarray) -> None:
+    """Copy an array between any two dtypes of `simd.FORMATS`, rounding to the nearest."""
+    for i in range(target.size):
+        simd.write(target, i, simd.read(source, i))
 
 
 @helper
-def _project_once(_: int, __: int, arguments: tuple[Any, ...], pool: np.ndarray) -> None:
-    project(*arguments, pool)
+def _gemv_region(_: int, __: int, arguments: tuple[Any, ...], pool: np.ndarray) -> None:
+    """Run `sparse_gemv` as the body of a parallel region."""
+    sparse_gemv(*arguments, pool)
 
 
 @kernel
-def _product_at(
+def _linear_kernel(
     like: np.ndarray,
-    out_at: int,
-    x_at: int,
+    out_address: int,
+    x_address: int,
     tokens: int,
     inputs: int,
-    dense: int,
+    dense_bits: int,
     threads: int,
     *fields: Any,
 ) -> None:
-    matrices = as_records(fields)
+    """Do the work of `linear`: upcast x, run `sparse_gemv`, and downcast the result."""
+    matrices = fields_to_records(fields)
     x = np.empty((tokens, inputs), np.float32)
     out = np.empty((tokens, matrices[0].outputs), np.float32)
-    convert(x, carray(simd.pointer(x_at, like), x.shape))
-    pool = new_pool(min(threads, 1 + inputs // _PART_ROWS))
-    parallel_region(pool, _project_once, 1, ((out, x, matrices, like, dense), pool))
-    convert(carray(simd.pointer(out_at, like), out.shape), out)
+    copy_cast(x, carray(simd.pointer(x_address, like), x.shape))
+    pool = new_pool(min(threads, 1 + inputs // _MIN_PART_INPUTS))
+    parallel_region(pool, _gemv_region, 1, ((out, x, matrices, like, dense_bits), pool))
+    copy_cast(carray(simd.pointer(out_address, like), out.shape), out)
+
+
+def linear(out: Array, x: Array, matrix: Matrix, like: np.ndarray, dense_bits: int = 0) -> None:
+    """Compute one masked linear layer for 1 to `MAX_TOKENS` tokens, accumulating in fp32.
+
+    No argument is checked, and every array must be contiguous.
+
+    Args:
+        out: Receives the result, [..., outputs].
+        x: The inputs, [..., inputs].
+        matrix: The layer's weights, biases and thresholds.
+        like: The dtype carrier of `out`, `x`, the bias and any float weights.
+        dense_bits: Has bit t set if token t is not masked.
+    """
+    sizes = math.prod(x.shape[:-1]), matrix.inputs
+    addresses = address_of(out), address_of(x)
+    _linear_kernel(like, *addresses, *sizes, dense_bits, thread_count(), *matrix_fields(matrix))

@@ -1,11 +1,13 @@
-"""The instructions that add `UNROLLED_ROWS` packed rows, each times its input, to one token's sums.
+"""The GEMV's inner loop: it adds `UNROLLED_ROWS` packed rows, each times its input, to the sums.
 
-They work on integers, which takes fewer instructions than converting each level. The rows' factors
-(input times step) are rounded to 16 bits of the largest of them, which moves a sum by about 2e-5 of
-its size. One instruction then multiplies two rows' levels and adds the two products.
+The loop works on integers, which takes fewer instructions than converting each quantized value to
+a float. A factor is a row's input times one of its group scales. In each group, the factors of the
+rows are rounded to 16-bit integers, relative to the largest of them, which changes a sum by about
+2e-5 of its size. One instruction then multiplies two rows' quantized values by their factors, and
+adds the two results.
 
-Decoding at 4 bits is bound by these instructions on many CPUs, so all that can wait is left to
-`emit_finish`, which runs once for all the passes.
+On many CPUs, decoding at 4 bits is bound by these instructions. So everything that can wait is left
+to `emit_finish`, which runs once, after all the row blocks.
 """
 
 from functools import partial, reduce
@@ -16,73 +18,104 @@ from numba.core import cgutils
 
 from sparsecal._engine.tiles import GROUPS, TILE, TILE_BYTES, first_output
 from sparsecal._jit import simd
-from sparsecal._jit.vectors import F32, I16, I32, I64, ROUNDER, Vectors, callable_from_kernels
+from sparsecal._jit.vectors import F32, I16, I32, I64, ROUNDING_BIAS, Vectors, as_intrinsic
 
+# A row block has this many rows, for which the sums are loaded and stored only once.
 UNROLLED_ROWS = 8
-_RUN = 2 * GROUPS  # two tiles' factors are rounded together, which fills a register
-_FACTORS = (
-    UNROLLED_ROWS // 2 + 1
-) * _RUN  # int32 values: a run for each pair of rows, and the worths
-_EXPONENT = 0x7F800000
-_LEAST_POWER = 64 << 23  # the bits of 2**-63: smaller factors would lead to slow subnormals
-_UNIT = 16383.0  # what the largest factor's power of two becomes, so that twice that fits 16 bits
+# A row's factors for two tiles are rounded together, since those eight fill an AVX2 register.
+_FACTOR_LANES = 2 * GROUPS
+# The buffer of factors has this many 32-bit values. It holds one such register for each pair of
+# rows, and then one register of the fp32 scales that turn the integer sums back into floats.
+_BUFFER_SIZE = (UNROLLED_ROWS // 2 + 1) * _FACTOR_LANES
+# Masking an fp32 value with this leaves the largest power of two that does not exceed its size.
+_EXPONENT_MASK = 0x7F800000
+# These are the bits of 2**-63. A smaller power of two would lead to slow subnormal numbers.
+_MIN_POWER_BITS = 64 << 23
+# The largest factor's power of two is scaled to this value. The factor itself is less than twice
+# that power, and so fits 16 bits. Inputs keep 16 bits because 8-bit inputs, although a third faster
+# when the weights come from a cache, are only 3% faster when the weights come from memory.
+_SCALED_POWER = 16383.0
 
 
-def _bits_of(value: float) -> int:
+def _float_bits(value: float) -> int:
     return int(np.float32(value).view(np.int32))
 
 
-def _shifts(bits: int) -> list[int]:
-    """A field is masked where it lies, which saves a shift. The last would reach the sign bit."""
+def _field_shifts(bits: int) -> list[int]:
+    """Return how many bits too high `_emit_tile` leaves each field of a word.
+
+    A field is masked where it lies, which saves a shift. Only the top field is shifted down, since
+    it would otherwise reach the sign bit.
+    """
     return [*range(0, 16 - bits, bits), 0]
 
 
-def _rows_of(builder: ir.IRBuilder, packed: ir.Value, starts: ir.Value) -> list[ir.Value]:
+def _row_pointers(builder: ir.IRBuilder, packed: ir.Value, starts: ir.Value) -> list[ir.Value]:
     offsets = (builder.load(builder.gep(starts, [I64(row)])) for row in range(UNROLLED_ROWS))
-    return [builder.gep(packed, [each]) for each in offsets]
+    return [builder.gep(packed, [offset]) for offset in offsets]
 
 
 def emit_row_block(
     builder: ir.IRBuilder,
     sums: ir.Value,
-    offsets: ir.Value,
+    factor_sums: ir.Value,
     packed: ir.Value,
     starts: ir.Value,
     inputs: ir.Value,
     count: ir.Value,
-    wanted: ir.Value,
-    wanted_starts: ir.Value,
+    next_packed: ir.Value,
+    next_starts: ir.Value,
     *,
     bits: int,
     lanes: int,
     vnni: bool,
 ) -> None:
-    """Add `count` tiles of the rows at `packed + starts[row]` to `sums` and `offsets`.
+    """Emit code that adds some tiles of one row block to one token's sums.
 
-    Meanwhile, as many tiles are fetched of the rows at `wanted + wanted_starts[row]`.
+    Args:
+        builder: The LLVM builder to append to.
+        sums: Points to the sums, fp32 [count, TILE]. `emit_finish` must correct them afterwards.
+        factor_sums: Points to the running totals of the factors, fp32 [count rounded up to an even
+            number, GROUPS].
+        packed: Points into the packed matrix. Row r's first tile is at `packed + starts[r]`.
+        starts: Points to the rows' byte offsets, int64 [UNROLLED_ROWS].
+        inputs: Points to the rows' inputs, fp32 [UNROLLED_ROWS].
+        count: The number of tiles to add in each row.
+        next_packed: Meanwhile, `count` tiles are prefetched from `next_packed + next_starts[r]`.
+        next_starts: Points to the byte offsets of the rows to prefetch.
+        bits: The size of one quantized value.
+        lanes: The number of 32-bit values in one register.
+        vnni: Whether the CPU has VNNI instructions.
     """
-    vectors, size = Vectors(builder, lanes), TILE_BYTES[bits]
-    rows, factors = _rows_of(builder, packed, starts), cgutils.alloca_once(builder, I32, _FACTORS)
+    vectors, tile_size = Vectors(builder, lanes), TILE_BYTES[bits]
+    rows = _row_pointers(builder, packed, starts)
+    factors = cgutils.alloca_once(builder, I32, _BUFFER_SIZE)
 
-    def add_tiles(first: ir.Value, together: int) -> None:
-        def moved(pointer: ir.Value, per_tile: int) -> ir.Value:
-            return builder.gep(pointer, [builder.mul(first, I64(per_tile))])
+    def add_tiles(first_tile: ir.Value, tile_count: int) -> None:
+        """Add one or two tiles of every row."""
 
-        tiles = [moved(row, size) for row in rows]
-        to_next = (together - 1) * size
-        _emit_factors(builder, factors, moved(offsets, GROUPS), tiles, to_next, inputs, bits)
-        vectors.keep_in_memory(factors)  # the product needs all the registers for itself
-        lines = -(-together * size // 64)
-        for tile in range(together):
-            for row in _rows_of(builder, moved(wanted, size), wanted_starts):
-                for line in range(lines * tile // together, lines * (tile + 1) // together):
-                    # The first cache can wait for few lines at once, and would hold up the product.
-                    vectors.prefetch(row, together * size * (line + 1) // lines - 1, cache=2)
-            own = [builder.gep(each, [I64(tile * size)]) for each in tiles]
-            own_sums = builder.gep(moved(sums, TILE), [I64(tile * TILE)])
-            own_factors = builder.gep(factors, [I64(tile * GROUPS)])
-            _emit_product(vectors, own_sums, own, own_factors, bits, vnni)
+        def advance(pointer: ir.Value, per_tile: int) -> ir.Value:
+            return builder.gep(pointer, [builder.mul(first_tile, I64(per_tile))])
 
+        tiles = [advance(row, tile_size) for row in rows]
+        to_next = (tile_count - 1) * tile_size
+        _emit_factors(builder, factors, advance(factor_sums, GROUPS), tiles, to_next, inputs, bits)
+        # The multiplications need all the registers for themselves.
+        vectors.keep_in_memory(factors)
+        lines = -(-tile_count * tile_size // 64)
+        for tile in range(tile_count):
+            for row in _row_pointers(builder, advance(next_packed, tile_size), next_starts):
+                for line in range(lines * tile // tile_count, lines * (tile + 1) // tile_count):
+                    # The L1 cache can wait for only a few lines at once, so prefetching into it
+                    # would stall the multiplications.
+                    last_byte = tile_count * tile_size * (line + 1) // lines - 1
+                    vectors.prefetch(row, last_byte, cache_level=2)
+            row_tiles = [builder.gep(pointer, [I64(tile * tile_size)]) for pointer in tiles]
+            tile_sums = builder.gep(advance(sums, TILE), [I64(tile * TILE)])
+            tile_factors = builder.gep(factors, [I64(tile * GROUPS)])
+            _emit_tile(vectors, tile_sums, row_tiles, tile_factors, bits, vnni)
+
+    # The tiles are added in pairs, and an odd last tile is added alone.
     with cgutils.for_range(builder, builder.lshr(count, I64(1))) as loop:
         add_tiles(builder.add(loop.index, loop.index), 2)
     with builder.if_then(builder.trunc(count, ir.IntType(1))):
@@ -92,121 +125,108 @@ def emit_row_block(
 def _emit_factors(
     builder: ir.IRBuilder,
     out: ir.Value,
-    offsets: ir.Value,
+    factor_sums: ir.Value,
     tiles: list[ir.Value],
     to_next: int,
     inputs: ir.Value,
     bits: int,
 ) -> None:
-    """Round the factors of each row's tile and of the one `to_next` bytes on, into `out`.
+    """Emit code that fills the buffer `out` with the rounded factors for two tiles of every row.
 
-    Their totals are added to `offsets` [2 tiles, GROUPS], since stored levels are all too high.
+    `tiles` points to each row's first tile, and the second lies `to_next` bytes further on. Each
+    group's total is added to `factor_sums` [2, GROUPS], from which `emit_finish` works out how much
+    the zero point has added to the sums.
     """
-    vectors = Vectors(builder, _RUN)
+    vectors = Vectors(builder, _FACTOR_LANES)
     integers, floats, factors = vectors.integers, vectors.floats, []
     for row, tile in enumerate(tiles):
-        # The last eight words of each tile end with its steps.
-        own, other = (vectors.load(tile, at + TILE_BYTES[bits] - 16, I16, 8) for at in (0, to_next))
-        words = vectors.pick(own, list(range(16)), other)
-        steps = vectors.view(vectors.zip(words.type(None), words, 1), F32)
-        factors.append(builder.fmul(steps, vectors.repeated(vectors.load(inputs, row, F32, 1))))
-    powers = (builder.and_(vectors.view(each, I32), integers(_EXPONENT)) for each in factors)
-    power = reduce(vectors.larger, powers, integers(_LEAST_POWER))
-    # Subtracting the bits of a power of two divides by it.
-    inverse = vectors.view(builder.sub(integers(_bits_of(_UNIT) + _bits_of(1) - 2**32), power), F32)
-    rounded = [
-        vectors.view(vectors.multiply_add(each, inverse, floats(ROUNDER)), I32) for each in factors
-    ]
+        # The group scales are the last four of a tile's last eight words.
+        ends = [vectors.load(tile, start + TILE_BYTES[bits] - 16, I16, 8) for start in (0, to_next)]
+        words = vectors.shuffle(ends[0], list(range(16)), ends[1])
+        scales = vectors.view(vectors.interleave(words.type(None), words, 1), F32)
+        factors.append(builder.fmul(scales, vectors.repeat(vectors.load(inputs, row, F32, 1))))
+    powers = (builder.and_(vectors.view(f, I32), integers(_EXPONENT_MASK)) for f in factors)
+    power = reduce(vectors.maximum, powers, integers(_MIN_POWER_BITS))
+    # This is `_SCALED_POWER / power`, since subtracting the bits of a power of two divides by it.
+    inverse = builder.sub(integers(_float_bits(_SCALED_POWER) + _float_bits(1) - 2**32), power)
+    rounded = [vectors.round_product(factor, vectors.view(inverse, F32)) for factor in factors]
+    # Each lane gets the factor of an even row in its low word, and of the next row in its high one.
+    order = [word + word % 2 * 2 * _FACTOR_LANES for word in range(2 * _FACTOR_LANES)]
     for pair in range(UNROLLED_ROWS // 2):
         low, high = rounded[2 * pair], builder.shl(rounded[2 * pair + 1], integers(16))
-        order = [at + at % 2 * 2 * _RUN for at in range(2 * _RUN)]
-        both = vectors.pick(vectors.view(low, I16), order, vectors.view(high, I16))
-        builder.store(both, vectors.at(out, pair * _RUN, both.type), align=1)
-    worth = builder.fmul(vectors.view(power, F32), floats(1 / _UNIT))
-    builder.store(worth, vectors.at(out, _FACTORS - _RUN, floats), align=1)
-    total = reduce(builder.add, rounded, integers(-UNROLLED_ROWS * _bits_of(ROUNDER) % 2**32))
-    place = vectors.at(offsets, 0, floats)
-    before = builder.load(place, align=1)
-    builder.store(
-        vectors.multiply_add(builder.sitofp(total, floats), worth, before), place, align=1
-    )
+        paired = vectors.shuffle(vectors.view(low, I16), order, vectors.view(high, I16))
+        vectors.store(out, pair * _FACTOR_LANES, paired)
+    scale = builder.fmul(vectors.view(power, F32), floats(1 / _SCALED_POWER))
+    vectors.store(out, _BUFFER_SIZE - _FACTOR_LANES, scale)
+    # The starting value cancels the bias that `round_product` has left in each row's factors.
+    start = integers(-UNROLLED_ROWS * _float_bits(ROUNDING_BIAS) % 2**32)
+    vectors.accumulate(factor_sums, 0, reduce(builder.add, rounded, start), scale)
 
 
-def _emit_product(
-    vectors: Vectors,
-    sums: ir.Value,
-    tiles: list[ir.Value],
-    rounded: ir.Value,
-    bits: int,
-    vnni: bool,
+def _emit_tile(
+    vectors: Vectors, sums: ir.Value, tiles: list[ir.Value], buffer: ir.Value, bits: int, vnni: bool
 ) -> None:
-    """Add one tile of each row to the 128 floats at `sums`, given their factors."""
-    builder, lanes, words, floats = vectors.builder, vectors.lanes, vectors.words, vectors.floats
-    *pairs, worth = (
-        vectors.repeated(vectors.load(rounded, at, I32, GROUPS)) for at in range(0, _FACTORS, _RUN)
-    )
-    factors, worth = [vectors.view(each, I16) for each in pairs], vectors.view(worth, F32)
+    """Emit code that adds one tile of each row, times its factors in `buffer`, to 128 sums."""
+    builder, lanes, words = vectors.builder, vectors.lanes, vectors.words
+    starts = range(0, _BUFFER_SIZE, _FACTOR_LANES)
+    *factors, scale = (vectors.repeat(vectors.load(buffer, start, I32, GROUPS)) for start in starts)
+    factors, scale = [vectors.view(factor, I16) for factor in factors], vectors.view(scale, F32)
 
-    def field_of(pairs: ir.Value, field: int) -> ir.Value:
+    def extract(packed: ir.Value, field: int) -> ir.Value:
+        """Return one field of every word, shifted as `_field_shifts` says."""
         if field == 16 // bits - 1:
-            return builder.lshr(pairs, words(16 - bits))
-        return builder.and_(pairs, words((1 << bits) - 1 << field * bits))
+            return builder.lshr(packed, words(16 - bits))
+        return builder.and_(packed, words(((1 << bits) - 1) << (field * bits)))
 
-    def add(total: ir.Value, first: int) -> None:
-        place = vectors.at(sums, first, floats)
-        before = builder.load(place, align=1)
-        after = vectors.multiply_add(builder.sitofp(total, floats), worth, before)
-        builder.store(after, place, align=1)
-
-    def by_pairs(offset: int) -> None:
-        for half in (0, 1):  # each loads the words again, since AVX2 has no registers to keep them
-            loaded = [vectors.load(each, offset, I16, words.count) for each in tiles]
-            pairs = [
-                vectors.zip(loaded[row], loaded[row + 1], half)
-                for row in range(0, UNROLLED_ROWS, 2)
-            ]
+    def add_by_pairs(offset: int) -> None:
+        """Add one register of words from each row, with x86's instruction for pairs of words."""
+        for half in (0, 1):
+            # Each half loads the words again, since AVX2 has too few registers to keep them.
+            loaded = [vectors.load(tile, offset, I16, words.count) for tile in tiles]
+            even_rows = range(0, UNROLLED_ROWS, 2)
+            pairs = [vectors.interleave(loaded[row], loaded[row + 1], half) for row in even_rows]
             for field in range(16 // bits):
                 total = vectors.integers(None)
-                for own, factor in zip(pairs, factors, strict=True):
-                    total = vectors.add_pairs(total, field_of(own, field), factor, vnni)
-                add(total, first_output(bits, offset, half, field))
+                for pair, factor in zip(pairs, factors, strict=True):
+                    total = vectors.add_pairs(total, extract(pair, field), factor, vnni)
+                vectors.accumulate(sums, first_output(bits, offset, half, field), total, scale)
 
-    def by_rows(offset: int) -> None:
-        """NEON adds no pairs, but one instruction widens, multiplies and adds half a register."""
-        loaded = [vectors.load(each, offset, I16, words.count) for each in tiles]
+    def add_by_rows(offset: int) -> None:
+        """Add one register of words from each row on NEON, which has no instruction for pairs.
+
+        One NEON instruction instead widens, multiplies and accumulates half a register.
+        """
+        loaded = [vectors.load(tile, offset, I16, words.count) for tile in tiles]
         for field in range(16 // bits):
-            levels = [field_of(each, field) for each in loaded]
+            values = [extract(packed, field) for packed in loaded]
             for half in (0, 1):
                 total = vectors.integers(None)
-                for row, own in enumerate(levels):
-                    factor = vectors.pick(factors[row // 2], [*range(row % 2, 8, 2)] * 2)
-                    total = vectors.add_half(total, own, factor, half)
-                add(total, first_output(bits, offset, half, field))
+                for row, row_values in enumerate(values):
+                    factor = vectors.shuffle(factors[row // 2], [*range(row % 2, 8, 2)] * 2)
+                    total = vectors.add_half(total, row_values, factor, half)
+                vectors.accumulate(sums, first_output(bits, offset, half, field), total, scale)
 
+    add_register = add_by_rows if lanes == 4 else add_by_pairs
     for offset in range(0, TILE * bits // 8, 4 * lanes):
-        (by_rows if lanes == 4 else by_pairs)(offset)
+        add_register(offset)
 
 
 def emit_finish(
-    builder: ir.IRBuilder, sums: ir.Value, offsets: ir.Value, *, bits: int, lanes: int
+    builder: ir.IRBuilder, sums: ir.Value, factor_sums: ir.Value, *, bits: int, lanes: int
 ) -> None:
-    """Undo, in one tile's sums, the shifts of the fields and the offset of the stored levels."""
+    """Emit code that corrects one tile's sums for the fields' shifts and for the zero point."""
     vectors = Vectors(builder, lanes)
-    floats = vectors.floats
-    excess = vectors.repeated(vectors.load(offsets, 0, F32, GROUPS))
-    excess = builder.fmul(excess, floats(-(2.0 ** (bits - 1))))
+    totals = vectors.repeat(vectors.load(factor_sums, 0, F32, GROUPS))
+    correction = builder.fmul(totals, vectors.floats(-(2.0 ** (bits - 1))))
     for offset in range(0, TILE * bits // 8, 4 * lanes):
         for half in (0, 1):
-            for field, shift in enumerate(_shifts(bits)):
-                place = vectors.at(sums, first_output(bits, offset, half, field), floats)
-                after = vectors.multiply_add(
-                    builder.load(place, align=1), floats(0.5**shift), excess
-                )
-                builder.store(after, place, align=1)
+            for field, shift in enumerate(_field_shifts(bits)):
+                first = first_output(bits, offset, half, field)
+                raw, unshift = vectors.load(sums, first, F32, lanes), vectors.floats(0.5**shift)
+                vectors.store(sums, first, vectors.multiply_add(raw, unshift, correction))
 
 
-_for_this_cpu = partial(callable_from_kernels, lanes=simd.REGISTER_LANES)
-add_int4, add_int8 = (
-    _for_this_cpu(emit_row_block, bits=bits, vnni=simd.HAS_VNNI) for bits in (4, 8)
-)
-finish_int4, finish_int8 = (_for_this_cpu(emit_finish, bits=bits) for bits in (4, 8))
+_for_this_cpu = partial(as_intrinsic, lanes=simd.REGISTER_LANES)
+add_int4 = _for_this_cpu(emit_row_block, bits=4, vnni=simd.HAS_VNNI)
+add_int8 = _for_this_cpu(emit_row_block, bits=8, vnni=simd.HAS_VNNI)
+finish_int4, finish_int8 = _for_this_cpu(emit_finish, bits=4), _for_this_cpu(emit_finish, bits=8)

@@ -1,7 +1,14 @@
-"""Tokens through a decoder, in one compiled call. Start reading at `_run`.
+"""The forward pass of a decoder on a CPU, as one compiled call. Start reading at `_forward`.
 
-Activations are fp32 throughout. Weights, norms and the cache are read where they lie, in the
-model's dtype, which the empty array `like` stands for. No argument is checked.
+Activations are fp32 throughout. Weights, norms and the KV cache are read in place, in the model's
+dtype. No argument is checked. These parameters mean the same in every function:
+
+- `matrices` is an array of `MATRIX` records, `block` is a `BLOCK` record, and `norms` is an array
+  of `NORM` records.
+- `dense` is the number of leading tokens that are not masked. It may be negative, which means none.
+- `gemm_from` is the number of tokens from which a matmul uses the GEMM and not the GEMV. It is None
+  if the GEMM is not supported.
+- `like` is the model's dtype carrier, and `pool` is the thread pool.
 """
 
 from typing import Any
@@ -9,45 +16,44 @@ from typing import Any
 import numpy as np
 from numba import carray
 
-from sparsecal._engine.attention import attend, exp, exponentiate, scale_and_cap, total_of
+from sparsecal._engine.attention import attend, exp, exponentiate, fast_sum, scale_and_cap
 from sparsecal._engine.gemm import FEWEST_TOKENS, prefill_gemm
 from sparsecal._engine.gemv import (
     MAX_TOKENS,
-    convert,
+    copy_cast,
     input_of_row,
     mask_inputs,
     packed_rows,
-    project,
+    record_dtype,
+    sparse_gemv,
 )
-from sparsecal._engine.kv_cache import CAPACITY, FIRST, KEYS, SLOT, VALUES
-from sparsecal._engine.tiles import BF16, stored_weight
+from sparsecal._engine.kv_cache import CAPACITY, FIRST_SLOT, KEYS, SLOT, VALUES
+from sparsecal._engine.tiles import BF16, read_weight
 from sparsecal._jit import simd
 from sparsecal._jit.compiling import helper, kernel
-from sparsecal._jit.pool import SIZE, new_pool, parallel_region, run_on_pool
+from sparsecal._jit.pool import THREADS, new_pool, parallel_region, run_on_pool
 
-
-def _record(integers: str, floats: str) -> np.dtype:
-    fields = [(name, np.int64) for name in integers.split()]
-    return np.dtype(fields + [(name, np.float64) for name in floats.split()])
-
-
-# An RMS norm over runs of `width` values, which it multiplies by `offset` plus the gains at that
-# address. The address is 0 where the model has no such norm.
-NORM = _record("gains width", "epsilon offset")
-# A block's norms come in this order. That of the head is the last of all.
+# This record is the form in which compiled code reads a `Norm`. `gains` is the address of `size`
+# gains, or 0 where the model has no such norm.
+NORM = record_dtype("gains size", "epsilon offset")
+# Each block has `NORMS` records, in this order. The final norm follows those of the last block.
 BEFORE_ATTENTION, ON_QUERIES, ON_KEYS, AFTER_ATTENTION, BEFORE_MLP, AFTER_MLP, NORMS = range(7)
-# `qkv`, `out`, `gate_up` and `down` say where each kind of a block's matrices begins, in that
-# order. There may be one or three of the first kind. An MLP has one or two of the third and one of
-# the last, and a mixture has one of each for every expert. `router` is an address, or 0 for an MLP.
-# `turn` numbers the block's RoPE, or is -1 for none. `window` is 0 for none.
-# `_gate_tokens` explains `linear` and `cubic`.
-BLOCK = _record(
-    "qkv out gate_up down turn window router top_k renormalises",
+# This record is the form in which compiled code reads a `Block` and its `Mlp`:
+#   qkv, out, gate_up, down  the index in `matrices` at which each of these projections begins. They
+#                            lie in this order. There are one or three for `qkv`. A plain MLP has
+#                            one or two for `gate_up` and one for `down`, and a mixture of experts
+#                            has one of each per expert.
+#   rope                     the index of the block's RoPE, or -1 for none
+#   window                   the sliding window, or 0 for none
+#   router                   the address of the router's weight, or 0 for a plain MLP
+#   linear, cubic            the coefficients of the activation, as in `_gate_tokens`
+BLOCK = record_dtype(
+    "qkv out gate_up down rope window router top_k renormalises",
     "scaling score_cap residual_scale linear cubic",
 )
-# What comes before and after the blocks. `table` is the embedding's address, or 0 if a token's
-# embedding is a column of the last matrix but one.
-ENDS = _record("table kv_heads head_size", "embedding_scale logit_scale logit_cap")
+# This record has the rest of a `Decoder`. `embedding` is the address of a float table [vocabulary,
+# hidden size]. If it is 0, a token's embedding is a column of the second to last matrix.
+MODEL = record_dtype("embedding kv_heads head_size", "embedding_scale logit_scale logit_cap")
 
 
 @helper
@@ -56,62 +62,71 @@ def _embed(
     end: int,
     hidden: np.ndarray,
     tokens: np.ndarray,
-    ends: np.record,
+    model: np.record,
     matrix: np.record,
     like: np.ndarray,
 ) -> None:
-    for number in range(begin, end):
-        out, token = hidden[number], tokens[number]
-        if ends.table or not matrix.bits:
-            table = carray(simd.pointer(ends.table or matrix.rows, like), 0)
-            start, stride = (token * len(out), 1) if ends.table else (token, matrix.outputs)
-            for at in range(len(out)):
-                out[at] = simd.read(table, start + at * stride)
+    """Write some tokens' embeddings to `hidden`, from the model's table or else from `matrix`."""
+    for index in range(begin, end):
+        out, token = hidden[index], tokens[index]
+        if model.embedding or not matrix.bits:
+            table = carray(simd.pointer(model.embedding or matrix.rows, like), 0)
+            start, stride = (token * len(out), 1) if model.embedding else (token, matrix.outputs)
+            for i in range(len(out)):
+                out[i] = simd.read(table, start + i * stride)
         else:
-            rows, inputs = packed_rows(matrix), len(out)
-            for row in range(inputs):
-                out[row] = stored_weight(rows, row, token, matrix.bits)
-            for row in range(inputs, len(rows)):
-                out[input_of_row(matrix, row, inputs)] += stored_weight(
-                    rows, row, token, matrix.bits
-                )
+            rows, size = packed_rows(matrix), len(out)
+            for row in range(size):
+                out[row] = read_weight(rows, row, token, matrix.bits)
+            for row in range(size, len(rows)):
+                out[input_of_row(matrix, row, size)] += read_weight(rows, row, token, matrix.bits)
             scale_and_cap(out, simd.read(carray(simd.pointer(matrix.scales, BF16), 0), token), 0.0)
-        scale_and_cap(out, ends.embedding_scale, 0.0)
+        scale_and_cap(out, model.embedding_scale, 0.0)
 
 
-@helper(error_model="numpy", fastmath={"reassoc"})  # so that the sum is vectorised
-def _normalise(x: np.ndarray, norm: np.record, like: np.ndarray) -> None:
+@helper(error_model="numpy", fastmath={"reassoc"})  # Reassociation lets LLVM vectorize the sum.
+def _rms_norm_in_place(x: np.ndarray, norm: np.record, like: np.ndarray) -> None:
+    """Normalize each run of `norm.size` values in the flat array x, if the model has this norm."""
     if not norm.gains:
         return
     gains, offset = carray(simd.pointer(norm.gains, like), 0), np.float32(norm.offset)
-    for first in range(0, len(x), norm.width):
-        run, squares = x[first : first + norm.width], np.float32(0)
-        for at in range(len(run)):
-            squares += run[at] * run[at]
-        scale = np.float32(1 / np.sqrt(squares / len(run) + norm.epsilon))
-        for at in range(len(run)):
-            run[at] *= scale * (offset + simd.read(gains, at))
+    for first in range(0, len(x), norm.size):
+        values, squares = x[first : first + norm.size], np.float32(0)
+        for i in range(len(values)):
+            squares += values[i] * values[i]
+        scale = np.float32(1 / np.sqrt(squares / len(values) + norm.epsilon))
+        for i in range(len(values)):
+            values[i] *= scale * (offset + simd.read(gains, i))
 
 
 @helper
-def _rotate(heads: np.ndarray, turn: np.ndarray) -> None:
-    """RoPE: turn each pair (i, i + half) of each head. `turn` [2, half] has cosines, then sines."""
-    half = turn.shape[1]
+def _rms_norm(x: np.ndarray, norm: np.record, like: np.ndarray) -> np.ndarray:
+    """Return a normalized copy of x [tokens, hidden size]."""
+    out = x.copy()
+    _rms_norm_in_place(out.reshape(out.size), norm, like)
+    return out
+
+
+@helper
+def _apply_rope(heads: np.ndarray, cos_sin: np.ndarray) -> None:
+    """Rotate each pair (i, i + pairs) of `heads` [heads, head size] by `cos_sin` [2, pairs]."""
+    pairs = cos_sin.shape[1]
     for head in range(len(heads)):
-        low, high = heads[head, :half], heads[head, half:]
-        for at in range(half):
-            cos, sin = turn[0, at], turn[1, at]
-            low[at], high[at] = low[at] * cos - high[at] * sin, high[at] * cos + low[at] * sin
+        low, high = heads[head, :pairs], heads[head, pairs:]
+        for i in range(pairs):
+            cos, sin = cos_sin[0, i], cos_sin[1, i]
+            low[i], high[i] = low[i] * cos - high[i] * sin, high[i] * cos + low[i] * sin
 
 
 @helper
-def _add(total: np.ndarray, more: np.ndarray, scale: float) -> None:
-    for at in range(len(total)):
-        total[at] += more[at] * np.float32(scale)
+def _add(total: np.ndarray, values: np.ndarray, scale: float) -> None:
+    """Add `values * scale` to `total`."""
+    for i in range(len(total)):
+        total[i] += values[i] * np.float32(scale)
 
 
 @helper
-def _times_prompt(
+def _masked_gemm(
     out: np.ndarray,
     x: np.ndarray,
     matrices: np.ndarray,
@@ -119,70 +134,87 @@ def _times_prompt(
     dense: int,
     pool: np.ndarray,
 ) -> None:
-    """The prompt's product masks nothing, so its inputs are masked first, if any are to be."""
-    start, is_plain = np.int64(0), dense >= len(x)
+    """Do the work of `_linear` with the GEMM.
+
+    The GEMM applies no mask, so any masks, clip values and learned biases are applied here.
+    """
+    column, is_unmasked = np.int64(0), dense >= len(x)
     for index in range(len(matrices)):
-        is_plain &= matrices[index].bound == np.inf
-    if is_plain:
-        prefill_gemm(out, start, x, matrices, like, pool)
+        is_unmasked &= matrices[index].bound == np.inf
+    if is_unmasked:
+        prefill_gemm(out, column, x, matrices, like, pool)
         return
     for index in range(len(matrices)):
         matrix = matrices[index]
         masked = np.empty((len(x), matrix.row_count), np.float32)
         for token in range(len(x)):
-            own = slice(token, token + 1)
-            mask_inputs(masked[own], x[own], matrix, np.int64(token < dense))
-        prefill_gemm(out, start, masked, matrices[index : index + 1], like, pool)
+            one_token = slice(token, token + 1)
+            mask_inputs(masked[one_token], x[one_token], matrix, np.int64(token < dense))
+        prefill_gemm(out, column, masked, matrices[index : index + 1], like, pool)
         learned_bias = carray(simd.pointer(matrix.learned_bias, out), matrix.outputs)
         for token in range(max(dense, 0), len(x) if matrix.learned_bias else 0):
-            _add(out[token, start : start + matrix.outputs], learned_bias, 1.0)
-        start += matrix.outputs
+            _add(out[token, column : column + matrix.outputs], learned_bias, 1.0)
+        column += matrix.outputs
 
 
 @helper
-def _times(
+def _linear(
     x: np.ndarray,
     matrices: np.ndarray,
     like: np.ndarray,
     dense: int,
     pool: np.ndarray,
-    prompt_from: int | None,
+    gemm_from: int | None,
 ) -> np.ndarray:
-    """x [tokens, inputs] times some matrices, side by side. The first `dense` are not masked.
-
-    From `prompt_from` tokens on, it takes the prompt's product.
-    """
+    """Apply masked linear layers to x [tokens, inputs], and return their outputs side by side."""
     outputs = 0
     for index in range(len(matrices)):
         outputs += matrices[index].outputs
     out = np.empty((len(x), outputs), np.float32)
-    if prompt_from is not None:  # noqa: SIM102 (numba leaves out only a branch that asks this alone)
-        if len(x) >= prompt_from:
-            _times_prompt(out, x, matrices, like, dense, pool)
+    # numba leaves out the GEMM's branch only if the test for None stands alone.
+    if gemm_from is not None:  # noqa: SIM102
+        if len(x) >= gemm_from:
+            _masked_gemm(out, x, matrices, like, dense, pool)
             return out
     for first in range(0, len(x), MAX_TOKENS):
-        some = slice(first, first + MAX_TOKENS)
+        batch = slice(first, first + MAX_TOKENS)
         dense_bits = (1 << min(max(dense - first, 0), MAX_TOKENS)) - 1
-        project(out[some], x[some], matrices, like, dense_bits, pool)
+        sparse_gemv(out[batch], x[batch], matrices, like, dense_bits, pool)
     return out
 
 
+@helper
+def _break_even(gemm_from: int | None) -> Any:
+    """Return the `gemm_from` for the head and the experts: the count at which the GEMM is faster.
+
+    Even in prefill, the head and many experts get too few tokens for the GEMM to pay off.
+    """
+    if gemm_from is None:
+        return None
+    return np.int64(FEWEST_TOKENS)
+
+
 @helper(error_model="numpy", fastmath={"contract"})
-def _gate_tokens(begin: int, end: int, out: np.ndarray, both: np.ndarray, block: np.record) -> None:
-    """SiLU and GELU's tanh form are both `x * sigmoid(linear * x + cubic * x**3)`."""
+def _gate_tokens(
+    begin: int, end: int, out: np.ndarray, gate_up: np.ndarray, block: np.record
+) -> None:
+    """Do the work of `_gate` for some tokens.
+
+    SiLU and GELU's tanh approximation both have the form `x * sigmoid(linear * x + cubic * x**3)`.
+    """
     linear, cubic = np.float32(block.linear), np.float32(block.cubic)
     for token in range(begin, end):
-        own, gates, ups = out[token], both[token], both[token, out.shape[1] :]
-        for at in range(len(own)):
-            x = gates[at]
-            own[at] = x / (np.float32(1) + exp(-x * (linear + cubic * x * x))) * ups[at]
+        result, gates, ups = out[token], gate_up[token], gate_up[token, out.shape[1] :]
+        for i in range(len(result)):
+            x = gates[i]
+            result[i] = x / (np.float32(1) + exp(-x * (linear + cubic * x * x))) * ups[i]
 
 
 @helper
-def _gate(both: np.ndarray, block: np.record, pool: np.ndarray) -> np.ndarray:
-    """`activation(gates) * ups`, for each token's gates and then its ups."""
-    out = np.empty((len(both), both.shape[1] // 2), np.float32)
-    run_on_pool(pool, _gate_tokens, len(both), (out, both, block))
+def _gate(gate_up: np.ndarray, block: np.record, pool: np.ndarray) -> np.ndarray:
+    """Return `activation(gate) * up`, where each row of `gate_up` holds the gate and then up."""
+    out = np.empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
+    run_on_pool(pool, _gate_tokens, len(gate_up), (out, gate_up, block))
     return out
 
 
@@ -190,10 +222,11 @@ def _gate(both: np.ndarray, block: np.record, pool: np.ndarray) -> np.ndarray:
 def _score_experts(
     begin: int, end: int, scores: np.ndarray, x: np.ndarray, router: np.ndarray
 ) -> None:
+    """Compute the router's logits of some experts for one token x."""
     for expert in range(begin, end):
         total = np.float32(0)
-        for at in range(len(x)):
-            total += x[at] * simd.read(router, expert * len(x) + at)
+        for i in range(len(x)):
+            total += x[i] * simd.read(router, expert * len(x) + i)
         scores[expert] = total
 
 
@@ -201,34 +234,27 @@ def _score_experts(
 def _route(
     begin: int,
     end: int,
-    chosen: np.ndarray,
-    shares: np.ndarray,
+    top_experts: np.ndarray,
+    probs: np.ndarray,
     x: np.ndarray,
     block: np.record,
     like: np.ndarray,
     pool: np.ndarray,
 ) -> None:
-    """Choose each token's experts by the highest scores, and give each its share of the softmax."""
+    """Route some tokens: write their top-k experts and softmax weights, each [tokens, top k]."""
     scores = np.empty(block.down - block.gate_up, np.float32)
     router = carray(simd.pointer(block.router, like), 0)
     for token in range(begin, end):
         run_on_pool(pool, _score_experts, len(scores), (scores, x[token], router))
         exponentiate(scores)
-        total, own = total_of(scores), shares[token]
-        for rank in range(len(own)):
+        total, weights = fast_sum(scores), probs[token]
+        for rank in range(len(weights)):
             best = 0
             for expert in range(len(scores)):
                 best = expert if scores[expert] > scores[best] else best
-            chosen[token, rank], own[rank], scores[best] = best, scores[best], -1
-        scale_and_cap(own, 1.0 / (total_of(own) if block.renormalises else total), 0.0)
-
-
-@helper
-def _for_few(prompt_from: int | None) -> Any:
-    """The head and many an expert get only a few of a prompt's tokens, too few for its product."""
-    if prompt_from is None:
-        return None
-    return np.int64(FEWEST_TOKENS)
+            # No exponential is negative, so -1 keeps this expert from being chosen again.
+            top_experts[token, rank], weights[rank], scores[best] = best, scores[best], -1
+        scale_and_cap(weights, 1.0 / (fast_sum(weights) if block.renormalises else total), 0.0)
 
 
 @helper
@@ -237,29 +263,34 @@ def _run_experts(
     end: int,
     outputs: np.ndarray,
     experts: np.ndarray,
-    chosen: np.ndarray,
+    top_experts: np.ndarray,
     x: np.ndarray,
     block: np.record,
     matrices: np.ndarray,
     like: np.ndarray,
     dense: int,
-    prompt_from: int | None,
+    gemm_from: int | None,
     pool: np.ndarray,
 ) -> None:
-    """Some of the `experts`, each on all the tokens that have `chosen` [tokens, top k] it."""
-    top_k, places = chosen.shape[1], np.empty(len(x), np.int64)
+    """Run each expert of `experts[begin:end]` on all the tokens that were routed to it.
+
+    `outputs` [tokens * top k, hidden size] has one row for each entry of `top_experts`.
+    """
+    top_k, entries = top_experts.shape[1], np.empty(len(x), np.int64)
     for expert in experts[begin:end]:
-        own_x, count, own_dense = np.empty_like(x), 0, 0
-        for place in range(chosen.size):
-            if chosen[place // top_k, place % top_k] == expert:
-                convert(own_x[count], x[place // top_k])
-                places[count], count = place, count + 1
-                own_dense += place // top_k < dense
-        own, how = matrices[expert:], (like, own_dense, pool, _for_few(prompt_from))
-        both = _times(own_x[:count], own[block.gate_up :][:1], *how)
-        y = _times(_gate(both, block, pool), own[block.down :][:1], *how)
-        for at in range(count):
-            convert(outputs[places[at]], y[at])
+        routed, count, routed_dense = np.empty_like(x), 0, 0
+        for entry in range(top_experts.size):
+            if top_experts[entry // top_k, entry % top_k] == expert:
+                copy_cast(routed[count], x[entry // top_k])
+                entries[count], count = entry, count + 1
+                # This adds 1 for a dense token. Dense tokens come first in `routed` too.
+                routed_dense += entry // top_k < dense
+        # In `shifted`, the block's indices point to this expert's matrices and not to expert 0's.
+        shifted, options = matrices[expert:], (like, routed_dense, pool, _break_even(gemm_from))
+        gate_up = _linear(routed[:count], shifted[block.gate_up :][:1], *options)
+        y = _linear(_gate(gate_up, block, pool), shifted[block.down :][:1], *options)
+        for i in range(count):
+            copy_cast(outputs[entries[i]], y[i])
 
 
 @helper
@@ -270,37 +301,43 @@ def _mlp(
     like: np.ndarray,
     dense: int,
     pool: np.ndarray,
-    prompt_from: int | None,
+    gemm_from: int | None,
 ) -> np.ndarray:
+    """Return the output of a block's MLP or mixture of experts, for x [tokens, hidden size]."""
     if not block.router:
-        both = _times(x, matrices[block.gate_up : block.down], like, dense, pool, prompt_from)
-        return _times(
-            _gate(both, block, pool), matrices[block.down :][:1], like, dense, pool, prompt_from
+        gate_up = _linear(x, matrices[block.gate_up : block.down], like, dense, pool, gemm_from)
+        return _linear(
+            _gate(gate_up, block, pool), matrices[block.down :][:1], like, dense, pool, gemm_from
         )
-    chosen = np.empty((len(x), block.top_k), np.int64)
-    shares = np.empty(chosen.shape, np.float32)
-    experts, is_used, used = np.empty(chosen.size, np.int64), np.zeros(len(matrices), np.bool_), 0
-    inner = pool if len(x) == 1 else new_pool(1)
-    run_on_pool(pool, _route, len(x), (chosen, shares, x, block, like, inner))
+    top_experts = np.empty((len(x), block.top_k), np.int64)
+    probs = np.empty(top_experts.shape, np.float32)
+    experts = np.empty(top_experts.size, np.int64)
+    is_listed, count = np.zeros(len(matrices), np.bool_), 0
+    # The threads divide up the tokens, or the experts' scores if there is only one token.
+    inner_pool = pool if len(x) == 1 else new_pool(1)
+    run_on_pool(pool, _route, len(x), (top_experts, probs, x, block, like, inner_pool))
+    # List the experts that got any token. The count grows only for one that is not yet listed.
     for token in range(len(x)):
-        for expert in chosen[token]:
-            experts[used] = expert
-            used, is_used[expert] = used + (not is_used[expert]), True
-    outputs = np.empty((chosen.size, x.shape[1]), np.float32)
-    work = outputs, experts, chosen, x, block, matrices, like, dense, prompt_from
-    if used % pool[SIZE] and len(x) == 1:
-        _run_experts(np.int64(0), used, *work, pool)
-    else:  # an expert is so small that threads do better with whole ones than with shares
-        run_on_pool(pool, _run_experts, used, (*work, new_pool(1)))
-    mixed = np.zeros_like(x)
+        for expert in top_experts[token]:
+            experts[count] = expert
+            count, is_listed[expert] = count + (not is_listed[expert]), True
+    outputs = np.empty((top_experts.size, x.shape[1]), np.float32)
+    args = outputs, experts, top_experts, x, block, matrices, like, dense, gemm_from
+    # An expert is so small that it is fastest on a single thread. The threads work together on each
+    # expert only if one token's experts cannot be divided evenly among them.
+    if count % pool[THREADS] and len(x) == 1:
+        _run_experts(np.int64(0), count, *args, pool)
+    else:
+        run_on_pool(pool, _run_experts, count, (*args, new_pool(1)))
+    y = np.zeros_like(x)
     for token in range(len(x)):
         for rank in range(block.top_k):
-            _add(mixed[token], outputs[token * block.top_k + rank], np.float64(shares[token, rank]))
-    return mixed
+            _add(y[token], outputs[token * block.top_k + rank], np.float64(probs[token, rank]))
+    return y
 
 
 @helper
-def _remember_tokens(
+def _write_kv(
     begin: int,
     end: int,
     qkv: np.ndarray,
@@ -311,21 +348,24 @@ def _remember_tokens(
     values: np.ndarray,
     slot: int,
 ) -> None:
-    """Finish the tokens' queries and keys, and put their keys and values in the cache."""
+    """Apply the QK norms and RoPE to some tokens in place, and cache their keys and values.
+
+    Token t goes into the cache slot `slot + t`. `keys` also serves as the norms' dtype carrier.
+    """
     kv_heads, size, capacity = keys.shape
-    k_at, v_at = qkv.shape[1] - 2 * kv_heads * size, qkv.shape[1] - kv_heads * size
+    k_start, v_start = qkv.shape[1] - 2 * kv_heads * size, qkv.shape[1] - kv_heads * size
     for token in range(begin, end):
-        own = qkv[token]
-        _normalise(own[:k_at], norms[ON_QUERIES], keys)
-        _normalise(own[k_at:v_at], norms[ON_KEYS], keys)
-        if block.turn >= 0:
-            _rotate(own[:v_at].reshape(v_at // size, size), cos_sin[token, block.turn])
+        x = qkv[token]
+        _rms_norm_in_place(x[:k_start], norms[ON_QUERIES], keys)
+        _rms_norm_in_place(x[k_start:v_start], norms[ON_KEYS], keys)
+        if block.rope >= 0:
+            _apply_rope(x[:v_start].reshape(v_start // size, size), cos_sin[token, block.rope])
         for head in range(kv_heads):
-            row = (head * capacity + slot + token) * values.shape[2]
-            for at in range(head * size, (head + 1) * size):
-                simd.write(keys, at * capacity + slot + token, simd.read(own, k_at + at))
-            for at in range(size):
-                simd.write(values, row + at, simd.read(own, v_at + head * size + at))
+            first_value = (head * capacity + slot + token) * values.shape[2]
+            for i in range(head * size, (head + 1) * size):
+                simd.write(keys, i * capacity + slot + token, simd.read(x, k_start + i))
+            for i in range(size):
+                simd.write(values, first_value + i, simd.read(x, v_start + head * size + i))
 
 
 @helper
@@ -337,106 +377,118 @@ def _attend_tokens(
     block: np.record,
     keys: np.ndarray,
     values: np.ndarray,
-    place: np.ndarray,
+    slots: np.ndarray,
     pool: np.ndarray,
 ) -> None:
-    """`out` is for the last tokens of `qkv`. Later ones take longer, so they are dealt first."""
+    """Compute causal attention for some tokens. The rows of `out` belong to the last of `qkv`.
+
+    Tasks count backwards from the last token. Later tokens take longer, so they should start first.
+    """
     (kv_heads, size, _), scaling = keys.shape, (block.scaling, block.score_cap)
     shape = kv_heads, out.shape[1] // (kv_heads * size), size
     for back in range(begin + 1, end + 1):
-        last = place[SLOT] + len(qkv) - back + 1
-        first = max(place[FIRST], last - block.window if block.window else 0)
+        stop = slots[SLOT] + len(qkv) - back + 1
+        start = max(slots[FIRST_SLOT], stop - block.window if block.window else 0)
         queries = qkv[-back, : out.shape[1]].reshape(shape)
-        attend(out[-back].reshape(shape), queries, scaling, keys, values, first, last, pool)
+        attend(out[-back].reshape(shape), queries, scaling, keys, values, start, stop, pool)
 
 
 @helper
 def _attention(
     qkv: np.ndarray,
-    wanted: int,
+    needed: int,
     block: np.record,
     norms: np.ndarray,
-    ends: np.record,
+    model: np.record,
     cos_sin: np.ndarray,
-    place: np.ndarray,
+    slots: np.ndarray,
     like: np.ndarray,
     pool: np.ndarray,
 ) -> np.ndarray:
-    """Put the tokens in the block's `place` in the cache, and let the last `wanted` attend."""
-    kv_heads, size, capacity = ends.kv_heads, ends.head_size, place[CAPACITY]
+    """Cache all tokens' keys and values, and return the attention of the last `needed` tokens.
+
+    `qkv` [tokens, features] has the queries, keys and values side by side. `slots` is this block's
+    row of the slot mapping. The result is [needed, heads * head size].
+    """
+    kv_heads, size, capacity = model.kv_heads, model.head_size, slots[CAPACITY]
     padded_size = -(-size // simd.LANES) * simd.LANES
-    keys = carray(simd.pointer(place[KEYS], like), (kv_heads, size, capacity))
-    values = carray(simd.pointer(place[VALUES], like), (kv_heads, capacity, padded_size))
-    run_on_pool(
-        pool, _remember_tokens, len(qkv), (qkv, block, norms, cos_sin, keys, values, place[SLOT])
-    )
-    out = np.empty((wanted, qkv.shape[1] - 2 * kv_heads * size), np.float32)
-    # The threads share out several tokens, or else the heads of a lone one.
-    inner = pool if wanted == 1 else new_pool(1)
-    run_on_pool(pool, _attend_tokens, wanted, (out, qkv, block, keys, values, place, inner))
+    keys = carray(simd.pointer(slots[KEYS], like), (kv_heads, size, capacity))
+    values = carray(simd.pointer(slots[VALUES], like), (kv_heads, capacity, padded_size))
+    run_on_pool(pool, _write_kv, len(qkv), (qkv, block, norms, cos_sin, keys, values, slots[SLOT]))
+    out = np.empty((needed, qkv.shape[1] - 2 * kv_heads * size), np.float32)
+    # The threads divide up the tokens, or the heads if there is only one token.
+    inner_pool = pool if needed == 1 else new_pool(1)
+    run_on_pool(pool, _attend_tokens, needed, (out, qkv, block, keys, values, slots, inner_pool))
     return out
 
 
 @helper
-def _normalised(x: np.ndarray, norm: np.record, like: np.ndarray) -> np.ndarray:
-    own = x.copy()
-    _normalise(own.reshape(own.size), norm, like)
-    return own
-
-
-@helper
-def _run(
+def _forward(
     _: int,
     __: int,
     like: np.ndarray,
-    all_ends: np.ndarray,
+    models: np.ndarray,
     blocks: np.ndarray,
     matrices: np.ndarray,
-    norms: np.ndarray,
+    all_norms: np.ndarray,
     tokens: np.ndarray,
     cos_sin: np.ndarray,
     dense: int,
-    places: np.ndarray,
+    slots: np.ndarray,
     logits: np.ndarray,
-    prompt_from: int | None,
+    gemm_from: int | None,
     pool: np.ndarray,
 ) -> None:
-    """Add the tokens to the cache at its `places`, and write the logits that follow the last.
+    """Run tokens through the decoder, cache their keys and values, and write the next logits.
 
-    `cos_sin` has each RoPE's cosines and sines at each token. The first `dense` tokens are not
-    masked. The head is the last matrix. If `logits` is empty, it only fills the cache. The first
-    two arguments, which `parallel_region` passes, are unused.
+    The first two arguments come from `parallel_region`, and are unused.
+
+    Args:
+        like: The model's dtype carrier.
+        models: An array of one `MODEL` record.
+        blocks: A `BLOCK` record for each block.
+        matrices: The `MATRIX` records of the blocks, then of the embedding, and then of the head.
+        all_norms: The `NORM` records of the blocks, and then of the final norm.
+        tokens: The token ids, int64 [tokens].
+        cos_sin: The rotary table at these tokens' positions, fp32 [tokens, ropes, 2, pairs].
+        dense: The number of leading tokens that are not masked.
+        slots: The slot mapping, from `KVCache.slot_mapping`.
+        logits: Receives the logits that follow the last token, as fp32 [vocabulary]. If it is
+            empty, the call only fills the cache.
+        gemm_from: The number of tokens from which a matmul uses the GEMM, or None.
+        pool: The thread pool.
     """
-    ends, hidden = all_ends[0], np.empty((len(tokens), norms[-1].width), np.float32)
-    run_on_pool(pool, _embed, len(tokens), (hidden, tokens, ends, matrices[-2], like))
+    model, hidden = models[0], np.empty((len(tokens), all_norms[-1].size), np.float32)
+    run_on_pool(pool, _embed, len(tokens), (hidden, tokens, model, matrices[-2], like))
 
     for index in range(len(blocks)):
-        block, own_norms = blocks[index], norms[index * NORMS :]
+        block, norms = blocks[index], all_norms[index * NORMS :]
 
-        x = _normalised(hidden, own_norms[BEFORE_ATTENTION], like)
-        qkv = _times(x, matrices[block.qkv : block.out], like, dense, pool, prompt_from)
-        if index + 1 == len(blocks):  # from here on, only the last token's values lead anywhere
+        x = _rms_norm(hidden, norms[BEFORE_ATTENTION], like)
+        qkv = _linear(x, matrices[block.qkv : block.out], like, dense, pool, gemm_from)
+        if index + 1 == len(blocks):
+            # From here on, only the last token affects the logits, so the others are dropped.
             hidden, dense = hidden[-1:], dense + 1 - len(tokens)
-        x = _attention(qkv, len(hidden), block, own_norms, ends, cos_sin, places[index], like, pool)
+        x = _attention(qkv, len(hidden), block, norms, model, cos_sin, slots[index], like, pool)
         if index + 1 == len(blocks) and not len(logits):
             return
-        residual, how = hidden.reshape(hidden.size), (like, dense, pool, prompt_from)
-        y = _times(x, matrices[block.out :][:1], *how).reshape(hidden.size)
-        _normalise(y, own_norms[AFTER_ATTENTION], like)
+        residual, options = hidden.reshape(hidden.size), (like, dense, pool, gemm_from)
+        y = _linear(x, matrices[block.out :][:1], *options).reshape(hidden.size)
+        _rms_norm_in_place(y, norms[AFTER_ATTENTION], like)
         _add(residual, y, block.residual_scale)
 
-        x = _normalised(hidden, own_norms[BEFORE_MLP], like)
-        y = _mlp(x, block, matrices, *how).reshape(hidden.size)
-        _normalise(y, own_norms[AFTER_MLP], like)
+        x = _rms_norm(hidden, norms[BEFORE_MLP], like)
+        y = _mlp(x, block, matrices, *options).reshape(hidden.size)
+        _rms_norm_in_place(y, norms[AFTER_MLP], like)
         _add(residual, y, block.residual_scale)
 
-    last = _normalised(hidden, norms[-1], like)
-    convert(logits, _times(last, matrices[-1:], like, dense, pool, _for_few(prompt_from))[0])
-    scale_and_cap(logits, ends.logit_scale, ends.logit_cap)
+    last = _rms_norm(hidden, all_norms[-1], like)
+    copy_cast(logits, _linear(last, matrices[-1:], like, dense, pool, _break_even(gemm_from))[0])
+    scale_and_cap(logits, model.logit_scale, model.logit_cap)
 
 
 @kernel
 def run_tokens(threads: int, *arguments: Any) -> None:
-    """`_run` with so many threads. It takes the arguments from `like` to `prompt_from`."""
+    """Run `_forward` on a pool of threads, given its arguments from `like` to `gemm_from`."""
     pool = new_pool(threads)
-    parallel_region(pool, _run, 1, (*arguments, pool))
+    parallel_region(pool, _forward, 1, (*arguments, pool))

@@ -1,15 +1,19 @@
-"""How rounded weights are laid out.
+"""The layout of packed (quantized) weights, and the kernels that dequantize them.
 
-A packed matrix is uint8 [rows, tiles * tile_bytes]: one row for each input, so that a masked input
-skips its steps along with its weights. Any second rows follow all the first ones, and a weight is
-the sum of its two. A tile serves 128 outputs. It holds their levels, and then four bf16 steps, one
-for each group of 32 outputs. For output `o` of a tile,
+A packed matrix is uint8 [rows, tiles * bytes per tile]. Each input has its own row, so skipping a
+masked input skips its group scales along with its weights. Any residual rows follow all the base
+rows, and a weight is the sum of its base row's and its residual row's.
 
-    weight = level[o] * step[o % 4] * (a scale that this output has in every row)
+A tile is the part of a row that serves 128 outputs. It holds their quantized values, followed by
+four bf16 group scales, one for each group of 32 outputs. Each output also has an output scale,
+which all rows have in common and which is stored separately. For output `o` of a tile,
 
-A level is stored plus 8 or plus 128, in a field of a 16-bit word; `PLACES` says which. The order is
-the one in which vector instructions leave the sums, with 4, 8 or 16 lanes to a register. A group is
-every fourth output, so one vector of steps fits all the vectors of a tile.
+    weight = quantized_value[o] * group_scale[o % 4] * output_scale[o]
+
+A quantized value is stored with a zero point of 8 (int4) or 128 (int8) added, in a bit field of a
+16-bit word. `PLACES` says which field. The order is the one in which the vector instructions leave
+their sums, whether a register has 4, 8 or 16 lanes. A group is every fourth output, so that one
+vector of group scales applies to every vector of a tile.
 """
 
 import numpy as np
@@ -19,103 +23,132 @@ from sparsecal._engine.decoder import Array
 from sparsecal._jit import simd
 from sparsecal._jit.compiling import helper, kernel
 from sparsecal._jit.threads import parallel_for
-from sparsecal._jit.vectors import F32, I16, I32, Vectors, callable_from_kernels
+from sparsecal._jit.vectors import F32, I16, I32, Vectors, as_intrinsic
 from sparsecal._schemes import Scheme
 
+# These are the outputs and the groups in one tile, and its size at 4 and at 8 bits. They are part
+# of the export format.
 TILE = 128
 GROUPS = 4
 TILE_BYTES = {bits: TILE * bits // 8 + 2 * GROUPS for bits in (4, 8)}
 
 
-def _places(bits: int) -> np.ndarray:
-    """[128, 2]: for each output, the number of its word in the tile, and its field's lowest bit."""
-    run, lane = np.divmod(np.arange(TILE), 16)
-    half, field = np.divmod(run, 16 // bits)
+def _field_positions(bits: int) -> np.ndarray:
+    """Return [TILE, 2]: for each output, its word's index in the tile and its field's shift."""
+    register, lane = np.divmod(np.arange(TILE), 16)
+    half, field = np.divmod(register, 16 // bits)
     word = half // 2 * 32 + lane // 4 * 8 + half % 2 * 4 + lane % 4
     return np.stack([word, field * bits], axis=1)
 
 
-PLACES = np.stack([_places(4), _places(8)])  # indexed by bits // 8
+# Entry `[bits // 8, output]` is the (word, shift) at which an output's value lies in its tile.
+PLACES = np.stack([_field_positions(4), _field_positions(8)])
 
 
 def first_output(bits: int, offset: int, half: int, field: int) -> int:
-    """Where the outputs begin of one field of half the words in the register at byte `offset`."""
-    place = [offset // 2 + 4 * half, field * bits]
-    return PLACES[bits // 8].tolist().index(place)
+    """Return the first of the consecutive outputs whose values a kernel extracts together.
+
+    Args:
+        bits: The size of one quantized value.
+        offset: The byte of the tile from which a register of words was loaded.
+        half: Which half of those words was taken, as in `Vectors.interleave`.
+        field: Which bit field of each word was taken, counting from the lowest.
+    """
+    position = [offset // 2 + 4 * half, field * bits]
+    return PLACES[bits // 8].tolist().index(position)
 
 
-# For `simd.pointer`: the types of packed rows, of the outputs' scales, and of a list of inputs.
-BYTES, BF16, NUMBERS = np.empty(0, np.uint8), simd.FORMATS["bfloat16"], np.empty(0, np.uint32)
+# These are the dtype carriers for packed rows, for output scales and for lists of input indices.
+BYTES, BF16, INDICES = np.empty(0, np.uint8), simd.FORMATS["bfloat16"], np.empty(0, np.uint32)
 
 
 def tile_count(outputs: int) -> int:
+    """Return the number of tiles in a row that has this many outputs. The last tile is padded."""
     return -(-outputs // TILE)
 
 
 def bits_of(rows: Array, outputs: int) -> int:
+    """Infer the size of a packed matrix's quantized values from the length of its rows.
+
+    Args:
+        rows: The packed rows, uint8 [rows, bytes].
+        outputs: The matrix's number of outputs.
+
+    Returns:
+        4 or 8.
+    """
     return 4 if rows.shape[1] == tile_count(outputs) * TILE_BYTES[4] else 8
 
 
-def tile_bytes(outputs: int, width: Scheme) -> int:
-    """Of one row."""
-    return tile_count(outputs) * TILE_BYTES[width.bits]
+def tile_bytes(outputs: int, scheme: Scheme) -> int:
+    """Return the size in bytes of one packed row with this many outputs, under a scheme."""
+    return tile_count(outputs) * TILE_BYTES[scheme.bits]
 
 
-def packed_shape(inputs: int, outputs: int, width: Scheme, chosen: Array | None) -> tuple[int, int]:
-    """`chosen` [..., count] lists the inputs that have a second row, if only some do."""
-    seconds = int(inputs * width.residual_fraction) if chosen is None else chosen.shape[-1]
-    return inputs + seconds, tile_bytes(outputs, width)
+def packed_shape(
+    inputs: int, outputs: int, scheme: Scheme, residual_inputs: Array | None
+) -> tuple[int, int]:
+    """Return the shape of a matrix once it is packed.
+
+    Args:
+        inputs: The number of input channels.
+        outputs: The number of output channels.
+        scheme: The quantization scheme.
+        residual_inputs: The inputs [..., count] that have a residual row, or None if the scheme
+            gives one to all inputs or to none.
+
+    Returns:
+        The number of base and residual rows, and the number of bytes in each.
+    """
+    if residual_inputs is None:
+        return inputs + int(inputs * scheme.residual_fraction), tile_bytes(outputs, scheme)
+    return inputs + residual_inputs.shape[-1], tile_bytes(outputs, scheme)
 
 
 @helper(inline="always")
 def row_bytes(outputs: int, bits: int) -> int:
+    """Return the size in bytes of one packed row with this many outputs, in compiled code."""
     return -(-outputs // TILE) * (TILE * bits // 8 + 2 * GROUPS)
 
 
 @helper(inline="always")
-def stored_weight(rows: np.ndarray, row: int, output: int, bits: int) -> np.float32:
-    """Level times step."""
-    size, own = TILE * bits // 8, output % TILE
-    at = row_bytes(output - own, bits)
-    word, shift = PLACES[bits // 8, own]
-    level = (rows[row, at + 2 * word + shift // 8] >> shift % 8 & (1 << bits) - 1) - (1 << bits - 1)
-    at += size + own % GROUPS * 2
-    step = np.uint32(np.uint32(rows[row, at]) << 16 | np.uint32(rows[row, at + 1]) << 24)
-    return np.float32(level) * step.view(np.float32)
+def read_weight(rows: np.ndarray, row: int, output: int, bits: int) -> np.float32:
+    """Return one quantized value times its group scale. The output scale is not applied."""
+    value_bytes, column = TILE * bits // 8, output % TILE
+    byte = row_bytes(output - column, bits)
+    word, shift = PLACES[bits // 8, column]
+    stored = (rows[row, byte + 2 * word + shift // 8] >> shift % 8) & ((1 << bits) - 1)
+    value = stored - (1 << (bits - 1))
+    # The two bytes of the bf16 group scale become the upper half of an fp32 value.
+    byte += value_bytes + column % GROUPS * 2
+    scale = np.uint32(np.uint32(rows[row, byte]) << 16 | np.uint32(rows[row, byte + 1]) << 24)
+    return np.float32(value) * scale.view(np.float32)
 
 
-def _emit_weights(
-    builder: ir.IRBuilder,
-    out: ir.Value,
-    tile: ir.Value,
-    scales: ir.Value,
-    bits: int,
-    lanes: int,
+def _emit_dequantize(
+    builder: ir.IRBuilder, out: ir.Value, tile: ir.Value, scales: ir.Value, bits: int, lanes: int
 ) -> None:
-    """Write one tile's 128 weights to `out`, given their outputs' `scales`."""
+    """Emit code that writes a tile's 128 weights to `out` as fp32, given their output `scales`."""
     vectors = Vectors(builder, lanes)
     words, integers, floats = vectors.words, vectors.integers, vectors.floats
-    stored = builder.zext(
-        vectors.load(tile, TILE * bits // 8, I16, GROUPS), ir.VectorType(I32, GROUPS)
-    )
-    steps = vectors.view(builder.shl(vectors.repeated(stored), integers(16)), F32)
+    scale_words = vectors.load(tile, TILE * bits // 8, I16, GROUPS)
+    scale_bits = vectors.repeat(builder.zext(scale_words, ir.VectorType(I32, GROUPS)))
+    group_scales = vectors.view(builder.shl(scale_bits, integers(16)), F32)
     for offset in range(0, TILE * bits // 8, 4 * lanes):
         loaded = vectors.load(tile, offset, I16, words.count)
         for half in (0, 1):
-            wide = vectors.view(vectors.zip(loaded, words(None), half), I32)
+            wide = vectors.view(vectors.interleave(loaded, words(None), half), I32)
             for field in range(16 // bits):
-                own = builder.lshr(wide, integers(field * bits))
-                own = builder.and_(own, integers((1 << bits) - 1))
-                levels = builder.sitofp(builder.sub(own, integers(1 << bits - 1)), floats)
+                shifted = builder.lshr(wide, integers(field * bits))
+                stored = builder.and_(shifted, integers((1 << bits) - 1))
+                values = builder.sitofp(builder.sub(stored, integers(1 << (bits - 1))), floats)
                 first = first_output(bits, offset, half, field)
                 scale = vectors.load(scales, first, F32, lanes)
-                weights = builder.fmul(builder.fmul(levels, steps), scale)
-                builder.store(weights, vectors.at(out, first, floats), align=1)
+                vectors.store(out, first, builder.fmul(builder.fmul(values, group_scales), scale))
 
 
-_read_int4_tile, _read_int8_tile = (
-    callable_from_kernels(_emit_weights, bits=bits, lanes=simd.REGISTER_LANES) for bits in (4, 8)
-)
+_dequantize_int4 = as_intrinsic(_emit_dequantize, bits=4, lanes=simd.REGISTER_LANES)
+_dequantize_int8 = as_intrinsic(_emit_dequantize, bits=8, lanes=simd.REGISTER_LANES)
 
 
 @helper
@@ -128,19 +161,29 @@ def _unpack_rows(
     first_tile: int,
     bits: int,
 ) -> None:
-    width = out.shape[1]
+    """Do the work of `unpack_tiles` for a span of the rows."""
+    outputs = out.shape[1]
     for row in range(begin, end):
-        for first in range(0, width, TILE):
+        for first in range(0, outputs, TILE):
             offset = row * rows.shape[1] + row_bytes(first_tile * TILE + first, bits)
-            places = (out, row * width + first), (rows, offset), (scales, first)
+            pointers = (out, row * outputs + first), (rows, offset), (scales, first)
             if bits == 4:
-                _read_int4_tile(places)
+                _dequantize_int4(pointers)
             else:
-                _read_int8_tile(places)
+                _dequantize_int8(pointers)
 
 
 @kernel
 def unpack_tiles(
     out: np.ndarray, rows: np.ndarray, scales: np.ndarray, first_tile: int, bits: int
 ) -> None:
+    """Dequantize a range of tiles in every row. Residual rows stay separate from base rows.
+
+    Args:
+        out: Receives the weights, as fp32 [rows, tiles * TILE].
+        rows: The packed rows, uint8 [rows, bytes].
+        scales: The output scales of the requested tiles, fp32 [tiles * TILE].
+        first_tile: The index of the first requested tile.
+        bits: The size of one quantized value.
+    """
     parallel_for(_unpack_rows, len(out), (out, rows, scales, first_tile, bits))

@@ -1,1 +1,1 @@
-"""Compiling with numba, and what it lacks: threads, 16-bit floats and explicit vectors."""
+"""Compiles kernels with numba, and adds what numba lacks: threads, 16-bit floats and SIMD."""

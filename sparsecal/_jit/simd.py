@@ -1,7 +1,10 @@
-"""What numba lacks for a product kernel: 16-bit floats, explicit vectors and prefetching.
+"""The intrinsics that a matmul kernel needs and numba lacks: 16-bit floats, vectors and prefetch.
 
-numba has no half-precision type, so an array of uint16 stands for bf16 and one of int16 for fp16.
-Every index is a flat offset into a contiguous array, and none is checked.
+numba has no half-precision type, so an array of uint16 stands for bf16, and one of int16 for fp16.
+Values are upcast to fp32 when they are read. A vector is `LANES` fp32 values.
+
+Only compiled code can call the intrinsics, and it omits their first parameter, which is numba's
+typing context. Every `index` is a flat offset into a contiguous `array`, and is not checked.
 """
 
 import platform
@@ -14,207 +17,220 @@ from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, register_model
 
 from sparsecal._jit.compiling import pointer as pointer
-from sparsecal._jit.vectors import ROUNDER, Vectors
+from sparsecal._jit.vectors import F32, I16, I32, I64, Vectors
 
-LANES = 32  # a cache line of 16-bit weights; LLVM cuts it into the registers that the CPU has
+# A vector covers one cache line of 16-bit weights. LLVM splits it over the CPU's real registers.
+LANES = 32
 
-# An empty array for each dtype that kernels read, which selects the compiled variant.
+# This has a dtype carrier for each dtype that kernels can read. A dtype carrier is an empty array,
+# always passed as `like`. It tells a kernel the dtype of the data at the addresses that the kernel
+# is given, and numba compiles one variant of the kernel for each carrier.
 FORMATS: dict[str, np.ndarray] = {
     "float32": np.empty(0, np.float32),
     "bfloat16": np.empty(0, np.uint16),
 }
 _features = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-# How many fp32 values one of this CPU's vector registers holds.
+# One of this CPU's vector registers holds this many fp32 values.
 REGISTER_LANES = 16 if "+avx512bw" in _features else 8 if "+avx2" in _features else 4
-# Whether one instruction multiplies pairs of 16-bit integers in such a register and adds them up.
+# With VNNI, one instruction multiplies pairs of 16-bit integers and accumulates the results.
 HAS_VNNI = ("+avx512vnni" if REGISTER_LANES == 16 else "+avxvnni") in _features.split(",")
-# Without F16C, an x86 build would call conversion routines that numba does not link.
+# On an x86 CPU without F16C, fp16 code would call conversion routines that numba does not link.
 if "+f16c" in _features or platform.machine().lower() in ("arm64", "aarch64"):
     FORMATS["float16"] = np.empty(0, np.int16)
 
-_I16, _I32, _F32 = ir.IntType(16), ir.IntType(32), ir.FloatType()
-_VECTOR = ir.VectorType(_F32, LANES)
+_LLVM_VECTOR = ir.VectorType(F32, LANES)
 
 
-class _Vector(types.Type):
-    """`LANES` fp32 values."""
+class _VectorType(types.Type):
+    """numba's type for a vector of `LANES` fp32 values."""
 
 
-@register_model(_Vector)
+@register_model(_VectorType)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, vector: _Vector) -> None:
-        super().__init__(manager, vector, _VECTOR)
+    """Tells numba to represent a `_VectorType` as an LLVM vector."""
+
+    def __init__(self, manager: Any, numba_type: _VectorType) -> None:
+        super().__init__(manager, numba_type, _LLVM_VECTOR)
 
 
-_vector = _Vector("sparsecal.vector")
+_vector = _VectorType("sparsecal.vector")
 
 
-def element(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-    """The address of `array[index]`, which are the first two arguments."""
-    array = context.make_array(signature.args[0])(context, builder, values[0])
-    return builder.gep(array.data, [values[1]])
+def element_pointer(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+    """Return a pointer to `array[index]`, for an intrinsic whose first arguments are those two."""
+    array = context.make_array(signature.args[0])(context, builder, args[0])
+    return builder.gep(array.data, [args[1]])
 
 
-def _widen(builder: ir.IRBuilder, stored: ir.Value, dtype: Any) -> ir.Value:
-    """A stored value, or a vector of them, as fp32."""
+def _upcast(builder: ir.IRBuilder, stored: ir.Value, dtype: Any) -> ir.Value:
+    """Convert a stored value, or a vector of stored values, to fp32."""
 
-    def shaped(kind: ir.Type) -> ir.Type:
-        return ir.VectorType(kind, LANES) if isinstance(stored.type, ir.VectorType) else kind
+    def shaped(scalar: ir.Type) -> ir.Type:
+        return ir.VectorType(scalar, LANES) if isinstance(stored.type, ir.VectorType) else scalar
 
     if dtype == types.uint16:
-        bits = builder.shl(builder.zext(stored, shaped(_I32)), shaped(_I32)(16))
-        return builder.bitcast(bits, shaped(_F32))
+        bits = builder.shl(builder.zext(stored, shaped(I32)), shaped(I32)(16))
+        return builder.bitcast(bits, shaped(F32))
     if dtype == types.int16:
-        return builder.fpext(builder.bitcast(stored, shaped(ir.HalfType())), shaped(_F32))
+        return builder.fpext(builder.bitcast(stored, shaped(ir.HalfType())), shaped(F32))
     return stored
 
 
-def _narrow(builder: ir.IRBuilder, value: ir.Value, dtype: Any) -> ir.Value:
-    """An fp32 value as it is stored, rounded to the nearest, ties to even."""
+def _downcast(builder: ir.IRBuilder, value: ir.Value, dtype: Any) -> ir.Value:
+    """Convert an fp32 value to its stored form, rounding to the nearest with ties to even."""
     if dtype == types.uint16:
-        bits = builder.bitcast(value, _I32)
-        odd = builder.and_(builder.lshr(bits, _I32(16)), _I32(1))
-        rounded = builder.lshr(builder.add(bits, builder.add(odd, _I32(0x7FFF))), _I32(16))
+        bits = builder.bitcast(value, I32)
+        is_odd = builder.and_(builder.lshr(bits, I32(16)), I32(1))
+        rounded = builder.lshr(builder.add(bits, builder.add(is_odd, I32(0x7FFF))), I32(16))
         is_nan = builder.fcmp_unordered("uno", value, value)
-        return builder.select(is_nan, _I16(0x7FC0), builder.trunc(rounded, _I16))
+        return builder.select(is_nan, I16(0x7FC0), builder.trunc(rounded, I16))
     if dtype == types.int16:
-        return builder.bitcast(builder.fptrunc(value, ir.HalfType()), _I16)
+        return builder.bitcast(builder.fptrunc(value, ir.HalfType()), I16)
     return value
 
 
 @intrinsic
 def read(_: Any, array: Any, index: Any) -> Any:
-    """One element, as fp32."""
+    """Return `array[index]` as fp32."""
 
-    def generate(context: Any, builder: ir.IRBuilder, *call: Any) -> Any:
-        return _widen(builder, builder.load(element(context, builder, *call)), array.dtype)
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        source = element_pointer(context, builder, signature, args)
+        return _upcast(builder, builder.load(source), array.dtype)
 
-    return types.float32(array, types.int64), generate
+    return types.float32(array, types.int64), codegen
 
 
 @intrinsic
 def write(_: Any, array: Any, index: Any, value: Any) -> Any:
-    """Round an fp32 value into one element."""
+    """Store an fp32 value in `array[index]`, rounded to the array's dtype."""
 
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
-        address = element(context, builder, signature, values)
-        builder.store(_narrow(builder, values[2], array.dtype), address)
-        return context.get_dummy_value()
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        target = element_pointer(context, builder, signature, args)
+        builder.store(_downcast(builder, args[2], array.dtype), target)
 
-    return types.none(array, types.int64, types.float32), generate
+    return types.none(array, types.int64, types.float32), codegen
 
 
 @intrinsic
 def load(_: Any, array: Any, index: Any) -> Any:
-    """`LANES` elements, as a vector."""
+    """Return `array[index : index + LANES]` as a vector."""
 
-    def generate(context: Any, builder: ir.IRBuilder, *call: Any) -> Any:
-        stored = ir.VectorType(context.get_data_type(array.dtype), LANES)
-        first = builder.bitcast(element(context, builder, *call), stored.as_pointer())
-        return _widen(builder, builder.load(first, align=1), array.dtype)
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        source = element_pointer(context, builder, signature, args)
+        stored = Vectors(builder, LANES).load(source, 0, context.get_data_type(array.dtype), LANES)
+        return _upcast(builder, stored, array.dtype)
 
-    return _vector(array, types.int64), generate
+    return _vector(array, types.int64), codegen
 
 
 @intrinsic
 def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
-    """Put a vector into an fp32 array."""
+    """Store a vector in `array[index : index + LANES]`. The array must be fp32."""
 
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
-        first = element(context, builder, signature, values)
-        builder.store(values[2], builder.bitcast(first, _VECTOR.as_pointer()), align=1)
-        return context.get_dummy_value()
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        target = element_pointer(context, builder, signature, args)
+        Vectors(builder, LANES).store(target, 0, args[2])
 
-    return types.none(array, types.int64, _vector), generate
+    return types.none(array, types.int64, _vector), codegen
 
 
 @intrinsic
 def zeros(_: Any) -> Any:
-    """A vector of zeros."""
-    return _vector(), lambda *_: _VECTOR(None)
+    """Return a vector of zeros."""
+    return _vector(), lambda *_: _LLVM_VECTOR(None)
 
 
 @intrinsic
-def multiply_add(_: Any, vector: Any, scale: Any, total: Any) -> Any:
-    """`vector * scale + total`, fused where the CPU can."""
+def multiply_add(_: Any, vector: Any, scalar: Any, total: Any) -> Any:
+    """Return the vector `vector * scalar + total`, as a fused multiply-add where the CPU has it."""
 
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
-        first = builder.insert_element(_VECTOR(None), values[1], _I32(0))
-        spread = builder.shuffle_vector(first, first, ir.VectorType(_I32, LANES)(None))
-        product = builder.fmul(values[0], spread, flags=["contract"])
-        return builder.fadd(product, values[2], flags=["contract"])
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        vectors = Vectors(builder, LANES)
+        return vectors.multiply_add(args[0], vectors.broadcast(args[1]), args[2])
 
-    return _vector(_vector, types.float32, _vector), generate
+    return _vector(_vector, types.float32, _vector), codegen
 
 
 @intrinsic
 def add_squares(_: Any, vector: Any, total: Any) -> Any:
-    """`vector * vector + total`."""
+    """Return the vector `vector * vector + total`."""
 
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
-        return Vectors(builder, LANES).multiply_add(values[0], values[0], values[1])
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        return Vectors(builder, LANES).multiply_add(args[0], args[0], args[1])
 
-    return _vector(_vector, _vector), generate
+    return _vector(_vector, _vector), codegen
 
 
 @intrinsic
-def store_rounded(_: Any, array: Any, index: Any, vector: Any, units: Any) -> Any:
-    """Put the nearest integers to `vector * units` into an array of 16-bit elements."""
+def store_rounded(_: Any, array: Any, index: Any, vector: Any, factors: Any) -> Any:
+    """Round the vector `vector * factors` to int16, and store it in an array of 16-bit elements."""
 
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
-        vectors, words = Vectors(builder, LANES), ir.VectorType(_I16, LANES)
-        rounded = vectors.view(vectors.multiply_add(values[2], values[3], _VECTOR(ROUNDER)), _I32)
-        first = builder.bitcast(element(context, builder, signature, values), words.as_pointer())
-        builder.store(builder.trunc(rounded, words), first, align=1)
-        return context.get_dummy_value()
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        vectors = Vectors(builder, LANES)
+        rounded = vectors.round_product(args[2], args[3])
+        target = element_pointer(context, builder, signature, args)
+        vectors.store(target, 0, builder.trunc(rounded, ir.VectorType(I16, LANES)))
 
-    return types.none(array, types.int64, _vector, _vector), generate
+    return types.none(array, types.int64, _vector, _vector), codegen
 
 
 @intrinsic
 def nonzero_flags(_: Any, array: Any, index: Any) -> Any:
-    """A bit for each of eight fp32 values, set unless it is zero."""
+    """Return eight flags, of which bit i is set if the fp32 value `array[index + i]` is not 0."""
 
-    def generate(context: Any, builder: ir.IRBuilder, *call: Any) -> Any:
-        eight = ir.VectorType(_F32, 8)
-        first = builder.bitcast(element(context, builder, *call), eight.as_pointer())
-        flags = builder.fcmp_unordered("!=", builder.load(first, align=1), eight(None))
-        return builder.zext(builder.bitcast(flags, ir.IntType(8)), ir.IntType(64))
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        source = element_pointer(context, builder, signature, args)
+        values = Vectors(builder, 8).load(source, 0, F32, 8)
+        flags = builder.fcmp_unordered("!=", values, values.type(None))
+        return builder.zext(builder.bitcast(flags, cgutils.int8_t), I64)
 
-    return types.int64(array, types.int64), generate
+    return types.int64(array, types.int64), codegen
+
+
+def _set_bits_first(byte: int) -> bytes:
+    """Return the numbers 0 to 7, starting with the positions of the byte's set bits."""
+    return bytes(sorted(range(8), key=lambda bit: byte & (1 << bit) == 0))
 
 
 @intrinsic
 def list_flags(_: Any, array: Any, index: Any, first: Any, flags: Any) -> Any:
-    """Write `first` plus the place of each set bit to an int32 array, and return their count.
+    """List the positions of the set bits among eight flags.
 
-    It always writes eight values, from a table, since a branch would often be mispredicted.
+    This always writes eight values, from a lookup table, since a branch per flag would often be
+    mispredicted. The values after the list are meaningless.
+
+    Args:
+        array: The int32 array to write to.
+        index: Where in the array the list starts.
+        first: A number to add to every position.
+        flags: The result of `nonzero_flags`.
+
+    Returns:
+        The number of set bits.
     """
 
-    def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
-        places = (sorted(range(8), key=lambda at: ~byte >> at & 1) for byte in range(256))
-        stored = cgutils.make_bytearray(b"".join(map(bytes, places)))
-        table = cgutils.global_constant(builder, builder.module.get_unique_name("places"), stored)
-        narrow, wide = ir.VectorType(cgutils.int8_t, 8), ir.VectorType(_I32, 8)
-        own = builder.gep(builder.bitcast(table, narrow.as_pointer()), [values[3]])
-        start = builder.insert_element(wide(None), builder.trunc(values[2], _I32), _I32(0))
-        start = builder.shuffle_vector(start, start, wide(None))
-        numbers = builder.add(builder.zext(builder.load(own, align=1), wide), start)
-        target = element(context, builder, signature, values)
-        builder.store(numbers, builder.bitcast(target, wide.as_pointer()), align=1)
-        return builder.ctpop(values[3])
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> Any:
+        vectors, name = Vectors(builder, 8), builder.module.get_unique_name("set_bits")
+        contents = cgutils.make_bytearray(b"".join(map(_set_bits_first, range(256))))
+        table = cgutils.global_constant(builder, name, contents)
+        entries = builder.bitcast(table, ir.VectorType(cgutils.int8_t, 8).as_pointer())
+        entry = builder.gep(entries, [args[3]])
+        offset = vectors.broadcast(builder.trunc(args[2], I32))
+        positions = builder.add(builder.zext(builder.load(entry, align=1), offset.type), offset)
+        vectors.store(element_pointer(context, builder, signature, args), 0, positions)
+        return builder.ctpop(args[3])
 
-    return types.int64(array, types.int64, types.int64, types.int64), generate
+    return types.int64(array, types.int64, types.int64, types.int64), codegen
 
 
 @intrinsic
 def prefetch(_: Any, array: Any, index: Any) -> Any:
-    """Start fetching `LANES` elements. An index out of range is fine."""
+    """Start fetching `array[index : index + LANES]` into the cache. The index may be invalid."""
 
-    def generate(context: Any, builder: ir.IRBuilder, *call: Any) -> Any:
-        first = builder.bitcast(element(context, builder, *call), cgutils.voidptr_t)
-        for line in range(0, LANES * array.dtype.bitwidth // 8, 64):
-            Vectors(builder, REGISTER_LANES).prefetch(first, line)
-        return context.get_dummy_value()
+    def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+        source = element_pointer(context, builder, signature, args)
+        first_byte = builder.bitcast(source, cgutils.voidptr_t)
+        for offset in range(0, LANES * array.dtype.bitwidth // 8, 64):
+            Vectors(builder, REGISTER_LANES).prefetch(first_byte, offset)
 
-    return types.none(array, types.int64), generate
+    return types.none(array, types.int64), codegen

@@ -1,4 +1,8 @@
-"""Writing vector instructions by hand, where LLVM would not find the fastest ones by itself."""
+"""Tools for emitting vector instructions by hand, where LLVM would not find the fastest ones.
+
+An emitter is a Python function that appends LLVM instructions to a builder. It runs while a kernel
+is being compiled, so its Python loops are unrolled in the machine code. A word is 16 bits here.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,120 +12,169 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 I16, I32, I64, F32 = *map(ir.IntType, (16, 32, 64)), ir.FloatType()
-ROUNDER = 1.5 * 2**23  # adding this leaves a float's nearest integer in its low bits
+# Adding this to a small fp32 value leaves the value's nearest integer in the sum's low bits.
+ROUNDING_BIAS = 1.5 * 2**23
 
-_PAIR_PRODUCTS = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
-_HIGH_PRODUCTS = {8: "llvm.x86.avx2.pmul.hr.sw", 16: "llvm.x86.avx512.pmul.hr.sw.512"}
+# These are LLVM's names for two x86 instructions, by the number of lanes in a register.
+_PMADDWD = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
+_PMULHRSW = {8: "llvm.x86.avx2.pmul.hr.sw", 16: "llvm.x86.avx512.pmul.hr.sw.512"}
 
 
 class Vectors:
-    """Writes LLVM instructions. `lanes` is how many 32-bit values one register holds."""
+    """A wrapper around an LLVM builder that emits vector instructions for one register size.
+
+    Every `offset` counts elements of the type that its `pointer` points to.
+
+    Attributes:
+        lanes: The number of 32-bit values in one register.
+        words: The LLVM type of a register of int16. Calling a type makes a constant of that type:
+            `words(3)` has 3 in every element, and `words(None)` is all zeros.
+        integers: The LLVM type of a register of int32.
+        floats: The LLVM type of a register of fp32.
+    """
 
     def __init__(self, builder: ir.IRBuilder, lanes: int) -> None:
         self.builder, self.lanes = builder, lanes
         self.words = ir.VectorType(I16, 2 * lanes)
         self.integers, self.floats = ir.VectorType(I32, lanes), ir.VectorType(F32, lanes)
 
-    def at(self, pointer: ir.Value, offset: int, kind: ir.Type) -> ir.Value:
-        return self.builder.bitcast(self.builder.gep(pointer, [I64(offset)]), kind.as_pointer())
+    def _address(self, pointer: ir.Value, offset: int, pointee: ir.Type) -> ir.Value:
+        return self.builder.bitcast(self.builder.gep(pointer, [I64(offset)]), pointee.as_pointer())
 
-    def load(self, pointer: ir.Value, offset: int, kind: ir.Type, count: int) -> ir.Value:
-        return self.builder.load(self.at(pointer, offset, ir.VectorType(kind, count)), align=1)
+    def load(self, pointer: ir.Value, offset: int, element: ir.Type, count: int) -> ir.Value:
+        """Load a vector of `count` values of type `element`, which need not be aligned."""
+        source = self._address(pointer, offset, ir.VectorType(element, count))
+        return self.builder.load(source, align=1)
 
-    def view(self, vector: ir.Value, kind: ir.Type) -> ir.Value:
-        """The same bits, as elements of another type."""
-        sizes = [getattr(each, "width", 32) for each in (vector.type.element, kind)]
-        count = vector.type.count * sizes[0] // sizes[1]
-        return self.builder.bitcast(vector, ir.VectorType(kind, count))
+    def store(self, pointer: ir.Value, offset: int, vector: ir.Value) -> None:
+        """Store a vector at an address that need not be aligned."""
+        self.builder.store(vector, self._address(pointer, offset, vector.type), align=1)
 
-    def pick(self, first: ir.Value, order: list[int], second: ir.Value = None) -> ir.Value:
-        """Elements by number, where those of `second` follow those of `first`."""
-        numbers = ir.VectorType(I32, len(order))(order)
-        return self.builder.shuffle_vector(first, first if second is None else second, numbers)
+    def accumulate(self, pointer: ir.Value, offset: int, values: ir.Value, scale: ir.Value) -> None:
+        """Add the int32 `values`, times the fp32 vector `scale`, to fp32 sums in memory."""
+        sums = self.load(pointer, offset, F32, self.lanes)
+        as_floats = self.builder.sitofp(values, self.floats)
+        self.store(pointer, offset, self.multiply_add(as_floats, scale, sums))
 
-    def zip(self, low: ir.Value, high: ir.Value, half: int) -> ir.Value:
-        """Of every eight words, the first or the last four of each vector, in pairs."""
+    def view(self, vector: ir.Value, element: ir.Type) -> ir.Value:
+        """Reinterpret a vector's bits as elements of another type, like `Tensor.view(dtype)`."""
+        # The only type here that has no `width` is fp32.
+        old_bits, new_bits = (getattr(t, "width", 32) for t in (vector.type.element, element))
+        count = vector.type.count * old_bits // new_bits
+        return self.builder.bitcast(vector, ir.VectorType(element, count))
+
+    def shuffle(self, first: ir.Value, indices: list[int], second: ir.Value = None) -> ir.Value:
+        """Select elements by index from `first`, or from `first` and `second` concatenated."""
+        mask = ir.VectorType(I32, len(indices))(indices)
+        return self.builder.shuffle_vector(first, first if second is None else second, mask)
+
+    def interleave(self, low: ir.Value, high: ir.Value, half: int) -> ir.Value:
+        """Pair up words of two vectors, as x86's `punpcklwd` and `punpckhwd` do.
+
+        Of every eight words, `half` 0 takes the first four and `half` 1 takes the last four.
+        """
         count = low.type.count
-        words = (at for at in range(count) if at % 8 // 4 == half)
-        return self.pick(low, [each for at in words for each in (at, count + at)], high)
+        taken = (word for word in range(count) if word % 8 // 4 == half)
+        return self.shuffle(low, [index for word in taken for index in (word, count + word)], high)
 
-    def prefetch(self, pointer: ir.Value, offset: int, cache: int = 1) -> None:
-        """Into the cache of that level."""
-        # The flags: for reading, how near, data. The hint for data that is used only once would
-        # halve the speed of a Xeon.
-        flags = I32(0), I32(4 - cache), I32(1)
-        self.call(
-            "llvm.prefetch.p0", ir.VoidType(), self.at(pointer, offset, ir.IntType(8)), *flags
-        )
+    def repeat(self, vector: ir.Value) -> ir.Value:
+        """Fill a register by repeating a short vector of 32-bit values."""
+        return self.shuffle(vector, [lane % vector.type.count for lane in range(self.lanes)])
+
+    def broadcast(self, scalar: ir.Value) -> ir.Value:
+        """Fill a register with one 32-bit value."""
+        zeros = ir.VectorType(scalar.type, self.lanes)(None)
+        return self.shuffle(self.builder.insert_element(zeros, scalar, I32(0)), [0] * self.lanes)
+
+    def prefetch(self, pointer: ir.Value, offset: int, cache_level: int = 1) -> None:
+        """Start fetching one cache line into the L1 or the L2 cache."""
+        # The flags say that this is a read, how near to the core to keep it, and that it is data.
+        # The non-temporal hint, for data that is used only once, would halve the speed of a Xeon.
+        flags = I32(0), I32(4 - cache_level), I32(1)
+        address = self._address(pointer, offset, cgutils.int8_t)
+        self.call("llvm.prefetch.p0", ir.VoidType(), address, *flags)
 
     def keep_in_memory(self, pointer: ir.Value) -> None:
-        """Make later code load what was stored there. It takes no instruction."""
-        kind = ir.FunctionType(ir.VoidType(), [pointer.type])
-        self.builder.asm(kind, "", "r,~{memory}", [pointer], side_effect=True)
+        """Make later code reload what was stored at a pointer. This costs no instruction itself."""
+        function_type = ir.FunctionType(ir.VoidType(), [pointer.type])
+        self.builder.asm(function_type, "", "r,~{memory}", [pointer], side_effect=True)
 
-    def larger(self, one: ir.Value, other: ir.Value) -> ir.Value:
-        return self.builder.select(self.builder.icmp_signed(">", one, other), one, other)
+    def maximum(self, left: ir.Value, right: ir.Value) -> ir.Value:
+        """Return the elementwise maximum of two vectors of signed integers."""
+        return self.builder.select(self.builder.icmp_signed(">", left, right), left, right)
 
     def multiply_add(self, left: ir.Value, right: ir.Value, total: ir.Value) -> ir.Value:
+        """Return `left * right + total` for floats, fused where the CPU can."""
         product = self.builder.fmul(left, right, flags=["contract"])
         return self.builder.fadd(product, total, flags=["contract"])
 
-    def call(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
-        kind = ir.FunctionType(result, [each.type for each in arguments])
-        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
-        return self.builder.call(function, arguments)
+    def round_product(self, left: ir.Value, right: ir.Value) -> ir.Value:
+        """Round `left * right` to integers. Each int32 result is too high by a constant.
+
+        The constant is the bit pattern of `ROUNDING_BIAS`. Its low word is zero, so the low word of
+        each result is the rounded product as int16.
+        """
+        return self.view(self.multiply_add(left, right, left.type(ROUNDING_BIAS)), I32)
+
+    def call(self, name: str, return_type: ir.Type, *args: ir.Value) -> ir.Value:
+        """Call an LLVM intrinsic or an external function by name."""
+        function_type = ir.FunctionType(return_type, [arg.type for arg in args])
+        function = cgutils.get_or_insert_function(self.builder.module, function_type, name)
+        return self.builder.call(function, args)
 
     def add_pairs(self, total: ir.Value, left: ir.Value, right: ir.Value, vnni: bool) -> ir.Value:
-        """Multiply 16-bit words, and add each pair's two products to its lane of `total`."""
+        """Return `total[i] + left[2i] * right[2i] + left[2i + 1] * right[2i + 1]` for each lane i.
+
+        `left` and `right` hold words, and `total` holds int32.
+        """
         builder = self.builder
-        if vnni:  # the form that saturates, since LLVM would split the other in two again
+        if vnni:
+            # This is the saturating form, since LLVM would split the plain one in two again.
             name = f"llvm.x86.avx512.vpdpwssds.{32 * self.lanes}"
-            return self.call(
-                name, self.integers, total, *(self.view(v, I32) for v in (left, right))
-            )
-        if self.lanes in _PAIR_PRODUCTS:
-            products = self.call(_PAIR_PRODUCTS[self.lanes], self.integers, left, right)
-            return builder.add(total, products)
+            left, right = self.view(left, I32), self.view(right, I32)
+            return self.call(name, self.integers, total, left, right)
+        if self.lanes in _PMADDWD:
+            return builder.add(total, self.call(_PMADDWD[self.lanes], self.integers, left, right))
         wide = ir.VectorType(I32, left.type.count)
         products = builder.mul(builder.sext(left, wide), builder.sext(right, wide))
-        even, odd = (self.pick(products, list(range(at, wide.count, 2))) for at in (0, 1))
+        even, odd = (self.shuffle(products, [*range(first, wide.count, 2)]) for first in (0, 1))
         return builder.add(total, builder.add(even, odd))
 
     def add_half(self, total: ir.Value, left: ir.Value, right: ir.Value, half: int) -> ir.Value:
-        """Add the products of the first or the last half of the 16-bit words to `total`."""
-        builder, own = self.builder, list(range(half * self.lanes, (half + 1) * self.lanes))
-        wide = (builder.sext(self.pick(each, own), self.integers) for each in (left, right))
-        return builder.add(total, builder.mul(*wide))
+        """Return `total + left * right` in int32, for the first (0) or last (1) half of words."""
+        builder, indices = self.builder, list(range(half * self.lanes, (half + 1) * self.lanes))
+        halves = (self.shuffle(words, indices) for words in (left, right))
+        return builder.add(total, builder.mul(*(builder.sext(h, self.integers) for h in halves)))
 
-    def high_product(self, left: ir.Value, right: ir.Value) -> ir.Value:
-        """`left * right / 2**15` for 16-bit words, rounded. Only x86 has it."""
-        return self.call(_HIGH_PRODUCTS[self.lanes], self.words, left, right)
-
-    def repeated(self, vector: ir.Value) -> ir.Value:
-        """A few 32-bit values, over and over across a register."""
-        return self.pick(vector, [lane % vector.type.count for lane in range(self.lanes)])
+    def multiply_high(self, left: ir.Value, right: ir.Value) -> ir.Value:
+        """Return `round(left * right / 2**15)` for words. Only x86 has this instruction."""
+        return self.call(_PMULHRSW[self.lanes], self.words, left, right)
 
 
-def callable_from_kernels(emit: Callable[..., None], **options: Any) -> Any:
-    """Let a kernel call `emit(builder, *arguments, **options)`, with the arguments as one tuple.
+def as_intrinsic(emit: Callable[..., None], **options: Any) -> Any:
+    """Wrap an emitter so that compiled code can call it.
 
-    Each is an integer, or else a pointer, given as a pair of an array and a flat index.
+    Args:
+        emit: The emitter, which is called as `emit(builder, *arguments, **options)`.
+        **options: Python values that are fixed at compile time, such as the number of bits.
+
+    Returns:
+        An intrinsic that takes all the arguments as one tuple. Each argument is an integer, or an
+        `(array, flat index)` pair, which the emitter receives as a pointer to that element.
     """
 
     @intrinsic
     def call(_: Any, arguments: Any) -> Any:
-        def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
-            def lowered(kind: Any, value: ir.Value) -> ir.Value:
-                if isinstance(kind, types.Integer):
+        def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+            def lower(numba_type: Any, value: ir.Value) -> ir.Value:
+                if isinstance(numba_type, types.Integer):
                     return value
                 array, index = cgutils.unpack_tuple(builder, value)
-                data = context.make_array(kind[0])(context, builder, array).data
+                data = context.make_array(numba_type[0])(context, builder, array).data
                 return builder.gep(data, [index])
 
-            given = cgutils.unpack_tuple(builder, values[0])
-            emit(builder, *map(lowered, arguments, given), **options)
-            return context.get_dummy_value()
+            emit(builder, *map(lower, arguments, cgutils.unpack_tuple(builder, args[0])), **options)
 
-        return types.none(arguments), generate
+        return types.none(arguments), codegen
 
     return call
