@@ -1,4 +1,4 @@
-"""The models and the loop that the tests of both fused steps share."""
+"""Tiny models and reference implementations for testing the fused step on a CPU and a GPU."""
 
 from contextlib import contextmanager
 from functools import partial
@@ -11,12 +11,15 @@ from torch.nn.functional import silu
 import sparsecal
 from sparsecal._hf.acceleration.generate_calls import causal_output
 
+# This is the keyword under which a model's forward takes its KV cache.
 CACHE_NAME = causal_output()[1]
 LONG = {"max_position_embeddings": 1024}
 SLIDING = {"use_sliding_window": True, "sliding_window": 40}
 MIXED = SLIDING | {"layer_types": ["full_attention", "sliding_attention"]}
 ROPE = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
 LLAMA3 = ROPE | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+# Each case has a family of `support.tiny`, and changes to its config. The GPU's step supports these
+# first cases, and the CPU's step also supports those that are added below.
 FAMILIES = {
     "llama": ("llama", {}),
     "biases and ties": (
@@ -61,7 +64,10 @@ FAMILIES |= {
 
 
 def build(family="llama", **changes):
-    """transformers starts biases at 0 and norms at 1, which would hide a step that ignores them."""
+    """Build a tiny model with a long context, and with random biases and norm weights.
+
+    transformers starts biases at 0 and norms at 1, which would hide a kernel that ignores them.
+    """
     model = tiny(family, **LONG | changes)
     for parameter in model.parameters():
         if parameter.dim() == 1:
@@ -70,39 +76,43 @@ def build(family="llama", **changes):
 
 
 def own_thresholds(model):
-    """Another quantile for each layer, so that q, k and v differ."""
-    seen = inputs_of(model, tokens())
+    """Return a threshold for each layer but the head, and for each expert but the first.
+
+    Neighbouring layers get different quantiles of their inputs, so that q, k and v differ.
+    """
+    inputs = inputs_of(model, tokens())
     experts = {
-        f"{name}.{expert}.{product}": least * (1 + expert % 3)
+        f"{name}.{expert}.{projection}": threshold * (1 + expert % 3)
         for name, module in expert_groups(model).items()
-        for expert in range(1, len(module.down_proj))  # the first stays dense
-        for product, least in (("gate_up_proj", 0.25), ("down_proj", 0.05))
+        for expert in range(1, len(module.down_proj))
+        for projection, threshold in (("gate_up_proj", 0.25), ("down_proj", 0.05))
     }
     return experts | {
-        name: x.abs().float().quantile(0.3 + 0.1 * (at % 4)).item() * 1.001
-        for at, (name, x) in enumerate(seen.items())
+        name: x.abs().float().quantile(0.3 + 0.1 * (index % 4)).item() * 1.001
+        for index, (name, x) in enumerate(inputs.items())
         if name != "lm_head"
     }
 
 
 def expert_groups(model):
-    return {name: each for name, each in model.named_modules() if name.endswith(".experts")}
+    """Return the modules that hold fused experts, by name."""
+    return {name: module for name, module in model.named_modules() if name.endswith(".experts")}
 
 
 @contextmanager
 def all_masked_by_hand(model, thresholds, prefix=1):
-    """`masked_by_hand`, and one sequence's experts, token by token."""
+    """Mask a model as `masked_by_hand` does, and mask its experts too. It takes one sequence."""
 
-    def forward(name, module, states, chosen, shares):
-        def product(key, expert, x, token):
-            least = thresholds.get(f"{name}.{expert}.{key}", 0) if token >= prefix else 0
-            return getattr(module, key)[expert] @ (x * (x.abs() >= least))
+    def forward(name, module, states, top_experts, top_weights):
+        def project(projection, expert, x, token):
+            threshold = thresholds.get(f"{name}.{expert}.{projection}", 0) if token >= prefix else 0
+            return getattr(module, projection)[expert] @ (x * (x.abs() >= threshold))
 
         out = torch.zeros_like(states)
         for token, x in enumerate(states):
-            for expert, share in zip(chosen[token].tolist(), shares[token], strict=True):
-                gate, up = product("gate_up_proj", expert, x, token).chunk(2)
-                out[token] += share * product("down_proj", expert, silu(gate) * up, token)
+            for expert, weight in zip(top_experts[token].tolist(), top_weights[token], strict=True):
+                gate, up = project("gate_up_proj", expert, x, token).chunk(2)
+                out[token] += weight * project("down_proj", expert, silu(gate) * up, token)
         return out
 
     for name, module in expert_groups(model).items():
@@ -114,24 +124,39 @@ def all_masked_by_hand(model, thresholds, prefix=1):
 
 
 def fused_obstacle(model):
-    found = sparsecal.decoding(model)
-    return None if found.path == "fused step" else found.reason
+    """Return why the model's last token did not use the fused step, or None if it did."""
+    decoding = sparsecal.decoding(model)
+    return None if decoding.path == "fused step" else decoding.reason
 
 
 def step_by_step(model, ids, prompt=3, cache=None, fused=None):
-    """The logits after each token from the prompt's last on, and the cache."""
+    """Prefill a prompt, and then feed the remaining tokens to the model one at a time.
+
+    Args:
+        model: A causal language model.
+        ids: The token ids, [batch, tokens].
+        prompt: The number of tokens to prefill.
+        cache: The KV cache to use. The default is a new `DynamicCache`.
+        fused: Asserts that every decoded token uses the fused step (True), or that none does
+            (False). None asserts nothing.
+
+    Returns:
+        The logits after the prompt and after each later token, concatenated as [calls * batch,
+        vocabulary], and the cache.
+    """
     cache = transformers.DynamicCache(config=model.config) if cache is None else cache
     logits = [model(ids[:, :prompt], **{CACHE_NAME: cache}).logits[:, -1]]
-    for at in range(prompt, ids.shape[1]):
-        logits.append(model(ids[:, at : at + 1], **{CACHE_NAME: cache}).logits[:, -1])
+    for position in range(prompt, ids.shape[1]):
+        logits.append(model(ids[:, position : position + 1], **{CACHE_NAME: cache}).logits[:, -1])
         assert fused is None or (fused_obstacle(model) is None) == fused
     return torch.cat(logits), cache
 
 
 def assert_nearly_all_close(got, expected):
-    """Rounding may move one input across its threshold, which shifts that token's logits.
+    """Assert that logits [tokens, vocabulary] agree closely for all but a few tokens.
 
-    A token whose logits are all zero is off by 1.
+    A rounding error may move one input across its threshold, which shifts that token's logits. The
+    limit on the largest error still catches a token whose logits are all zero, as its error is 1.
     """
     errors = (got - expected).abs().amax(1) / expected.abs().amax(1)
     assert errors.quantile(0.9) < 1e-3 and errors.mean() < 1e-2 and errors.max() < 0.5, errors

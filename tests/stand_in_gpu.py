@@ -1,8 +1,10 @@
-"""A stand-in GPU for a CPU-only torch on Linux. Import it before torch. It needs g++, once.
+"""A fake GPU for a CPU-only build of torch on Linux. Import this module before torch.
 
-`model.cuda()` then gives plain tensors on "cuda:0". As on a GPU, `.numpy()` raises, so does an
-operator that mixes them with a CPU's, and the host crashes if it reads their addresses. Operators
-run on the CPU, and streams do nothing. It runs no CUDA C, no Triton and no graph.
+The first import compiles stand_in_gpu.cpp with g++. `model.cuda()` then gives ordinary tensors on
+"cuda:0", which fail where those of a real GPU would: `.numpy()` raises, an operator that mixes them
+with CPU tensors raises, and the process crashes if host code reads their addresses.
+
+Operators really run on the CPU, and streams do nothing. CUDA C, Triton and CUDA graphs cannot run.
 """
 
 import ctypes
@@ -15,11 +17,12 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
-ROOM = 1 << 36  # bytes of memory, until a test sets less
+# The device has this many bytes of memory, unless a test sets less with `set_room`.
+ROOM = 1 << 36
 
 
 def _load_library():
-    """Build the device's allocator and operators, which must be there as torch loads."""
+    """Build and load the device's allocator and operators, which must exist before torch loads."""
     assert "torch" not in sys.modules, "import stand_in_gpu first"
     torch_folder = Path(importlib.util.find_spec("torch").origin).parent
     source = Path(__file__).with_suffix(".cpp")
@@ -38,20 +41,26 @@ def _load_library():
     return library
 
 
-_library, _room = _load_library(), ROOM
-os.environ["USE_HUB_KERNELS"] = "NO"  # or transformers would fetch CUDA kernels from the Hub
-sys.modules["cuda.bindings"] = None  # as with torch's wheels for ROCm or Windows
+_library, _total_memory = _load_library(), ROOM
+# Otherwise transformers would fetch CUDA kernels from the Hub.
+os.environ["USE_HUB_KERNELS"] = "NO"
+# This hides NVIDIA's bindings, which torch's wheels for ROCm and for Windows lack too.
+sys.modules["cuda.bindings"] = None
 
+# transformers is imported before torch.cuda is patched, or it would query a real GPU as it loads.
 import torch  # noqa: E402
-import transformers.modeling_utils  # noqa: E402, F401 (it asks for a real GPU while it loads)
+import transformers.modeling_utils  # noqa: E402, F401
 
 
 def set_room(size):
-    global _room
-    _library.stand_in_room(ctypes.c_int64(_room := int(size)))
+    """Set the device's total memory, in bytes. An allocation beyond it raises OutOfMemoryError."""
+    global _total_memory
+    _total_memory = int(size)
+    _library.stand_in_room(ctypes.c_int64(_total_memory))
 
 
-_ANSWERS = {
+# Each of these functions of torch.cuda is replaced by one that returns a constant.
+_RETURN_VALUES = {
     **dict.fromkeys(["_lazy_init", "set_device", "synchronize", "empty_cache"]),
     **dict.fromkeys(["manual_seed_all", "manual_seed", "set_rng_state"]),
     **dict.fromkeys(["is_available", "is_initialized", "is_bf16_supported"], True),
@@ -63,10 +72,10 @@ _ANSWERS = {
     "get_device_capability": (9, 0),
     "get_rng_state": torch.zeros(1, dtype=torch.uint8),
 }
-for _name, _answer in _ANSWERS.items():
-    setattr(torch.cuda, _name, lambda *_, _answer=_answer, **__: _answer)
+for _name, _value in _RETURN_VALUES.items():
+    setattr(torch.cuda, _name, lambda *_, _value=_value, **__: _value)
 torch._C._cuda_getDevice = lambda: 0
-torch.cuda.mem_get_info = lambda *_: (_room - _library.stand_in_used(), _room)
+torch.cuda.mem_get_info = lambda *_: (_total_memory - _library.stand_in_used(), _total_memory)
 torch.accelerator.get_memory_info = torch.cuda.mem_get_info
 torch.accelerator.memory_reserved = torch.accelerator.memory_allocated = lambda *_: 0
 torch.accelerator.empty_cache = lambda: None
@@ -74,7 +83,7 @@ torch.cuda.get_device_properties = lambda *_: SimpleNamespace(
     name="a stand-in",
     major=9,
     minor=0,
-    total_memory=_room,
+    total_memory=_total_memory,
     multi_processor_count=1,
     shared_memory_per_block_optin=49152,
     memory_clock_rate=10**6,
@@ -82,13 +91,14 @@ torch.cuda.get_device_properties = lambda *_: SimpleNamespace(
 )
 
 
-def _clone(storage, on_host=torch.UntypedStorage.clone):
-    """A CPU-only build cannot make a storage by its device's name."""
+def _clone(storage, clone_on_cpu=torch.UntypedStorage.clone):
+    """Clone a storage through a tensor, since a CPU-only build cannot create a CUDA storage."""
     if storage.device.type != "cuda":
-        return on_host(storage)
+        return clone_on_cpu(storage)
     return torch.empty(0, dtype=torch.uint8, device="cuda").set_(storage).clone().untyped_storage()
 
 
 torch.UntypedStorage.clone = _clone
-_operators = torch.library.Library("aten", "IMPL")  # The CPU's histc takes no integers.
+# Unlike CUDA's histc, the CPU's accepts no integers, so the input is converted first.
+_operators = torch.library.Library("aten", "IMPL")
 _operators.impl("histc", lambda x, *limits: x.cpu().double().histc(*limits).to(x), "CUDA")

@@ -1,4 +1,4 @@
-"""The engine by itself, made from an exported folder's files."""
+"""Tests the engine by itself, opened from an exported folder's files."""
 
 import json
 import subprocess
@@ -28,44 +28,47 @@ pytestmark = [
 IDS = tokens(1, 1, 120)[0]
 
 
-def decoded(engine, prompt, ids=IDS):
+def engine_logits(engine, prompt, ids=IDS):
+    """Prefill the first `prompt` tokens, decode the rest, and stack the logits of every call."""
     cache, ids = engine.new_cache(), ids[0].tolist()
     logits = [engine.prefill(ids[:prompt], cache), *(engine.step(t, cache) for t in ids[prompt:])]
     return torch.from_numpy(np.stack(logits))
 
 
 def exported(folder, weights, dtype=torch.bfloat16, **options):
+    """Export a tiny Llama at sparsity 0.3 with a dense prompt, and return its folder."""
     model = build(tie_word_embeddings=True).to(dtype)
     plan = sparsecal.calibrate(model, tokens(), sparsity=0.3).plan(dense_prefix="prompt")
     return sparsecal.export_hf(model, plan, folder, weights, **options)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_prompt_and_steps_give_the_logits_of_masks_made_by_hand(name, tmp_path):
+def test_prefill_and_decoding_give_the_logits_of_masks_made_by_hand(name, tmp_path):
     family, changes = FAMILIES[name]
     model = build(family, **changes)
     thresholds = own_thresholds(model)
     engine = open_engine(sparsecal.export_hf(model, thresholds, tmp_path))
     with all_masked_by_hand(model, thresholds):
         expected = model(IDS).logits[0]
-    assert_nearly_all_close(decoded(engine, prompt=50), expected[49:])
+    assert_nearly_all_close(engine_logits(engine, prompt=50), expected[49:])
 
 
 @pytest.mark.parametrize("weights", ["int8", "int4", "int4+4"])
-def test_rounded_weights_in_shards_give_the_logits_of_the_loaded_model(weights, tmp_path):
+def test_quantized_weights_in_shards_give_the_logits_of_the_loaded_model(weights, tmp_path):
     folder = exported(tmp_path, weights, torch.float32, max_shard_size="20KB")
     expected = step_by_step(sparsecal.load_model(folder), IDS, prompt=50)[0]
-    assert_nearly_all_close(decoded(open_engine(folder), prompt=50), expected)
+    assert_nearly_all_close(engine_logits(open_engine(folder), prompt=50), expected)
 
 
 @pytest.mark.parametrize("length", [1, 7, 50, 600])
 def test_a_prompt_of_any_length_gives_the_logits_of_the_loaded_model(length, tmp_path):
     folder, ids = exported(tmp_path, "int4+4"), tokens(1, 1, length)[0]
     expected = sparsecal.load_model(folder, dtype="fp32")(ids, logits_to_keep=1).logits[0]
-    assert (decoded(open_engine(folder), length, ids) - expected).norm() < 0.05 * expected.norm()
+    logits = engine_logits(open_engine(folder), length, ids)
+    assert (logits - expected).norm() < 0.05 * expected.norm()
 
 
-def test_it_needs_neither_torch_nor_transformers_and_maps_its_weights(tmp_path):
+def test_the_engine_needs_neither_torch_nor_transformers_and_maps_its_weights(tmp_path):
     program = """
 import json, sys
 import numpy as np
@@ -82,10 +85,11 @@ print(json.dumps([heavy, type(rows).__name__, logits.tolist()]))
     command = [sys.executable, "-c", program, folder := exported(tmp_path, "int4+4")]
     heavy, owner, logits = json.loads(subprocess.check_output(command))
     assert (heavy, owner) == ([], "mmap")
-    assert logits == decoded(open_engine(folder), 3, torch.tensor([[3, 4, 5, 6]]))[1].tolist()
+    expected = engine_logits(open_engine(folder), 3, torch.tensor([[3, 4, 5, 6]]))[1]
+    assert logits == expected.tolist()
 
 
-def test_what_it_cannot_do_is_refused(tmp_path):
+def test_bad_tokens_and_a_folder_that_was_saved_again_are_refused(tmp_path):
     engine = open_engine(folder := exported(tmp_path, "int8"))
     with pytest.raises(IndexError, match="vocabulary"):
         engine.prefill([3] * 600 + [97], cache := engine.new_cache())

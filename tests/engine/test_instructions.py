@@ -1,4 +1,4 @@
-"""The hand-written instructions, for CPUs with other registers than this one."""
+"""Tests the hand-written vector instructions, including those for other CPUs than this one."""
 
 import ctypes
 import re
@@ -8,31 +8,38 @@ import pytest
 import torch
 from llvmlite import binding, ir
 
-from sparsecal._engine import gemm_instructions, gemv_instructions
+from sparsecal._engine.gemm_instructions import (
+    COLUMNS_BY_LANES,
+    DEPTH,
+    TOKENS,
+    emit_microkernel,
+    emit_panel,
+)
+from sparsecal._engine.gemv_instructions import emit_finish, emit_row_block
 from sparsecal._hf.quantization.packing import pack, weights_of
 from sparsecal._jit import pool, simd, vectors
 from sparsecal._jit.vectors import F32, I16, I32, I64
 from sparsecal._schemes import SCHEMES
 
-FLOATS, PAIRS, BYTES, INDICES = (each.as_pointer() for each in (F32, I32, ir.IntType(8), I64))
+FLOATS, PAIRS, BYTES, INDICES = (t.as_pointer() for t in (F32, I32, ir.IntType(8), I64))
+# This has each emitter and the LLVM types of its arguments.
 EMITTERS = {
     "pause": (pool.emit_pause, []),
-    "add": (
-        gemv_instructions.emit_row_block,
-        [FLOATS, FLOATS, BYTES, INDICES, FLOATS, I64, BYTES, INDICES],
-    ),
-    "finish": (gemv_instructions.emit_finish, [FLOATS, FLOATS]),
-    "unpack": (gemm_instructions.emit_panel, [PAIRS, FLOATS, BYTES, I64, I64, INDICES]),
-    "multiply": (gemm_instructions.emit_block, [FLOATS, I64, PAIRS, FLOATS, PAIRS, FLOATS, I64]),
+    "add": (emit_row_block, [FLOATS, FLOATS, BYTES, INDICES, FLOATS, I64, BYTES, INDICES]),
+    "finish": (emit_finish, [FLOATS, FLOATS]),
+    "unpack": (emit_panel, [PAIRS, FLOATS, BYTES, I64, I64, INDICES]),
+    "multiply": (emit_microkernel, [FLOATS, I64, PAIRS, FLOATS, PAIRS, FLOATS, I64]),
 }
 
-every_width = pytest.mark.parametrize("width", SCHEMES.values(), ids=SCHEMES)
-CHOSEN = torch.tensor([0, 1, 5, 10])
+every_scheme = pytest.mark.parametrize("scheme", SCHEMES.values(), ids=SCHEMES)
+# These inputs get a residual row under a scheme that gives one to only some.
+RESIDUAL_INPUTS = torch.tensor([0, 1, 5, 10])
 
 
 def module_of(name, machine, /, **options):
-    module, (emit, kinds) = ir.Module(), EMITTERS[name]
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), kinds), name)
+    """Return an LLVM module whose only function, `name`, has the code of that emitter."""
+    module, (emit, argument_types) = ir.Module(), EMITTERS[name]
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), argument_types), name)
     emit(builder := ir.IRBuilder(function.append_basic_block()), *function.args, **options)
     builder.ret_void()
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -40,72 +47,77 @@ def module_of(name, machine, /, **options):
 
 
 def run(name, *arguments, **options):
+    """Compile an emitter's code for this CPU, and call it on integers and tensors."""
     target = binding.Target.from_triple(binding.get_process_triple())
     features = binding.get_host_cpu_features().flatten()
     machine = target.create_target_machine(features=features, jit=True)
     engine = binding.create_mcjit_compiler(module_of(name, machine, **options), machine)
-    kind = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))
-    values = (each if isinstance(each, int) else each.data_ptr() for each in arguments)
-    kind(engine.get_function_address(name))(*values)
+    prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(arguments))
+    values = (arg if isinstance(arg, int) else arg.data_ptr() for arg in arguments)
+    prototype(engine.get_function_address(name))(*values)
 
 
 @pytest.fixture(params=[4, 8, 16])
 def lanes(request, monkeypatch):
-    """Where this CPU lacks the registers, plain arithmetic stands in for x86's two products."""
+    """Return a register size, in lanes of 32 bits.
 
-    def high_product(self, left, right):
+    If this CPU's registers are smaller, plain arithmetic replaces x86's two 16-bit multiplications.
+    """
+
+    def multiply_high(self, left, right):
         builder, wide = self.builder, ir.VectorType(I32, left.type.count)
         product = builder.mul(builder.sext(left, wide), builder.sext(right, wide))
         rounded = builder.ashr(builder.add(product, wide(1 << 14)), wide(15))
         return builder.trunc(rounded, ir.VectorType(I16, wide.count))
 
     if request.param > simd.REGISTER_LANES:
-        monkeypatch.setattr(vectors, "_PAIR_PRODUCTS", {})
-        monkeypatch.setattr(vectors.Vectors, "high_product", high_product)
+        monkeypatch.setattr(vectors, "_PMADDWD", {})
+        monkeypatch.setattr(vectors.Vectors, "multiply_high", multiply_high)
     return request.param
 
 
-def unscaled(inputs, outputs, width):
-    rows, _ = pack(torch.randn(outputs, inputs), width, CHOSEN if width.chooses_inputs else None)
+def random_packed(inputs, outputs, scheme):
+    """Return random packed rows, and their weights [rows, outputs] without the output scales."""
+    residual_inputs = RESIDUAL_INPUTS if scheme.chooses_inputs else None
+    rows, _ = pack(torch.randn(outputs, inputs), scheme, residual_inputs)
     ones = torch.ones(outputs).bfloat16().view(torch.int16)
     return rows, weights_of(rows, ones, torch.arange(outputs))
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_every_register_width_gives_the_same_pass(bits, lanes):
-    (rows, weights), x = unscaled(8, 3 * 128, SCHEMES[f"int{bits}"]), torch.randn(8)
-    sums, offsets, starts = torch.zeros(3, 128), torch.zeros(4, 4), torch.arange(8) * rows.shape[1]
+def test_every_register_size_gives_the_same_gemv(bits, lanes):
+    (rows, weights), x = random_packed(8, 3 * 128, SCHEMES[f"int{bits}"]), torch.randn(8)
+    sums, factor_sums = torch.zeros(3, 128), torch.zeros(4, 4)
+    starts = torch.arange(8) * rows.shape[1]
     options = {"bits": bits, "lanes": lanes}
-    run("add", sums, offsets, rows, starts, x, 3, rows, starts, vnni=False, **options)
+    run("add", sums, factor_sums, rows, starts, x, 3, rows, starts, vnni=False, **options)
     for tile in range(3):
-        run("finish", sums[tile], offsets[tile], **options)
+        run("finish", sums[tile], factor_sums[tile], **options)
     torch.testing.assert_close(sums.flatten(), x @ weights, rtol=0, atol=1e-3)
 
 
-@every_width
-@pytest.mark.parametrize("lanes", gemm_instructions.COLUMNS, indirect=True)
-def test_every_register_width_gives_the_same_panel_product(width, lanes):
-    (rows, weights), columns = unscaled(11, 128, width), gemm_instructions.COLUMNS[lanes]
-    x = torch.zeros(gemm_instructions.TOKENS, gemm_instructions.DEPTH, dtype=torch.int16)
-    x[:, :11] = torch.randint(-9000, 9000, (gemm_instructions.TOKENS, 11))
-    panel = torch.zeros(128 // columns, gemm_instructions.PAIRS, columns, dtype=torch.int32)
-    worths, x_worths, sums = (
-        torch.empty(128),
-        torch.rand(gemm_instructions.TOKENS),
-        torch.zeros(len(x), 128),
-    )
-    chosen = CHOSEN if width.chooses_inputs else torch.arange(len(rows) - 11)
-    seconds = torch.zeros(11, dtype=torch.long)
-    seconds[chosen] = (11 + torch.arange(len(chosen)) - chosen) * rows.shape[1]
-    run("unpack", panel, worths, rows, rows.shape[1], 11, seconds, bits=width.bits, lanes=lanes)
-    multiply = partial(run, "multiply", tokens=gemm_instructions.TOKENS, lanes=lanes, vnni=False)
-    for number, own in enumerate(panel):
-        multiply(sums[:, number * columns :], 128, own, worths[number * columns :], x, x_worths, 6)
-    expected = (x[:, :11] * x_worths[:, None]) @ weights[:11].index_add(0, chosen, weights[11:])
+@every_scheme
+@pytest.mark.parametrize("lanes", COLUMNS_BY_LANES, indirect=True)
+def test_every_register_size_gives_the_same_gemm(scheme, lanes):
+    (rows, weights), columns = random_packed(11, 128, scheme), COLUMNS_BY_LANES[lanes]
+    x = torch.zeros(TOKENS, DEPTH, dtype=torch.int16)
+    x[:, :11] = torch.randint(-9000, 9000, (TOKENS, 11))
+    panel = torch.zeros(128 // columns, DEPTH // 2, columns, dtype=torch.int32)
+    scales, x_scales, sums = torch.empty(128), torch.rand(TOKENS), torch.zeros(len(x), 128)
+    chosen = RESIDUAL_INPUTS if scheme.chooses_inputs else torch.arange(len(rows) - 11)
+    to_residual = torch.zeros(11, dtype=torch.long)
+    to_residual[chosen] = (11 + torch.arange(len(chosen)) - chosen) * rows.shape[1]
+    options = {"bits": scheme.bits, "lanes": lanes}
+    run("unpack", panel, scales, rows, rows.shape[1], 11, to_residual, **options)
+    multiply = partial(run, "multiply", tokens=TOKENS, lanes=lanes, vnni=False)
+    for index, strip in enumerate(panel):
+        multiply(sums[:, index * columns :], 128, strip, scales[index * columns :], x, x_scales, 6)
+    expected = (x[:, :11] * x_scales[:, None]) @ weights[:11].index_add(0, chosen, weights[11:])
     assert (sums - expected).norm() < 3e-4 * expected.norm()
 
 
 def assembly(name, triple, cpu, /, **options):
+    """Cross-compile an emitter's code for a CPU, and return its instructions as lines."""
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     binding.initialize_native_asmparser()
@@ -118,6 +130,8 @@ def assembly(name, triple, cpu, /, **options):
 
 
 X86 = "x86_64-unknown-linux-gnu"
+# For each CPU, this has its target, its name in LLVM, its lanes, whether it has VNNI, and the text
+# that marks a vector register in its assembly.
 CPUS = {
     "AVX2": (X86, "haswell", 8, False, "ymm"),
     "AVX-512": (X86, "skylake-avx512", 16, False, "zmm"),
@@ -128,23 +142,23 @@ CPUS = {
 
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("name", CPUS)
-def test_the_pass_is_vectorised(bits, name):
+def test_the_gemv_is_vectorized(bits, name):
     triple, cpu, lanes, vnni, register = CPUS[name]
     lines = assembly("add", triple, cpu, bits=bits, lanes=lanes, vnni=vnni)
-    registers = 3 * 128 // lanes  # its code has a loop over two tiles, and then one more
+    # The code covers three tiles: a loop over pairs of tiles, and then an odd last one.
+    registers = 3 * 128 // lanes
     fused = [line for line in lines if ("fmadd" in line or "fmla" in line) and register in line]
     assert len(fused) >= registers
-    assert len(lines) < 8 * registers * 7  # at most seven for a register of weights
+    # Each register of weights, in each of the eight rows, takes at most seven instructions.
+    assert len(lines) < 8 * registers * 7
 
 
-@every_width
+@every_scheme
 @pytest.mark.parametrize("name", ["AVX2", "AVX-512", "VNNI"])
-def test_the_panels_compile_to_the_16_bit_products(width, name):
+def test_the_gemm_compiles_to_16_bit_multiplications(scheme, name):
     triple, cpu, lanes, vnni, register = CPUS[name]
-    lines = assembly("unpack", triple, cpu, bits=width.bits, lanes=lanes)
-    lines += assembly(
-        "multiply", triple, cpu, tokens=gemm_instructions.TOKENS, lanes=lanes, vnni=vnni
-    )
+    lines = assembly("unpack", triple, cpu, bits=scheme.bits, lanes=lanes)
+    lines += assembly("multiply", triple, cpu, tokens=TOKENS, lanes=lanes, vnni=vnni)
     for instruction in ("vpmulhrsw", "vpdpwssds" if vnni else "vpmaddwd"):
         assert any(instruction in line and register in line for line in lines)
 

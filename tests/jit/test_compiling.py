@@ -1,4 +1,4 @@
-"""The kernels start on any machine, notice edits, and let Ctrl-C through."""
+"""Tests that kernels compile on any machine, notice edits, and let Ctrl-C through."""
 
 import ctypes
 import os
@@ -37,7 +37,7 @@ print(outer(), len(outer.stats.cache_hits))
 
 @pytest.fixture
 def folder(tmp_path):
-    """A folder of kernels in which one calls another across files."""
+    """Return a folder in which a kernel calls a helper from another file."""
     (folder := tmp_path / "_jit").mkdir()
     shutil.copy(compiling.__file__, folder / "jit.py")
     (folder / "callee.py").write_text("from jit import helper\n@helper\ndef inner(): return 1\n")
@@ -46,6 +46,7 @@ def folder(tmp_path):
 
 
 def run(folder, **variables):
+    """Run the kernel in a new process, and return its result and its number of cache hits."""
     environment = {k: v for k, v in os.environ.items() if k != "NUMBA_CACHE_DIR"} | variables
     command = [sys.executable, "-B", folder / "caller.py"]
     return subprocess.check_output(command, env=environment, text=True).split()
@@ -59,7 +60,7 @@ def test_an_edit_to_another_file_makes_the_cache_stale(folder):
 
 
 def test_a_new_index_beside_old_machine_code_is_not_trusted(folder):
-    """As a full disk leaves them, since numba writes the index first."""
+    """A full disk leaves the cache in this state, since numba writes the index first."""
     run(folder)
     old = {path: path.read_bytes() for path in folder.rglob("*.nbc")}
     callee = folder / "callee.py"
@@ -72,13 +73,14 @@ def test_a_new_index_beside_old_machine_code_is_not_trusted(folder):
 
 def test_only_a_start_that_compiles_says_why_it_waits(folder):
     command = [sys.executable, "-B", folder / "caller.py"]
-    said = [subprocess.run(command, capture_output=True, text=True).stderr for _ in range(2)]
-    assert [each.count("is compiling its kernels") for each in said] == [1, 0]
+    errors = [subprocess.run(command, capture_output=True, text=True).stderr for _ in range(2)]
+    assert [text.count("is compiling its kernels") for text in errors] == [1, 0]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the user's cache is not under HOME")
-def test_it_compiles_where_no_cache_can_be_written(folder):
-    (blocker := folder / "__pycache__").touch()  # a file stops even root from making the folder
+def test_a_kernel_compiles_where_no_cache_can_be_written(folder):
+    # A file of this name stops even root from making the cache's folder.
+    (blocker := folder / "__pycache__").touch()
     assert run(folder, HOME=str(blocker), XDG_CACHE_HOME=str(blocker)) == ["1", "0"]
     assert not list(folder.rglob("*.nbi"))
 
@@ -105,12 +107,12 @@ def test_ctrl_c_while_compiling_is_a_keyboard_interrupt():
     class Interrupter(event.Listener):
         def on_start(self, _):
             # As in llvmlite's callbacks, an exception raised in here would be lost.
-            ctypes.CFUNCTYPE(None)(press)()
+            ctypes.CFUNCTYPE(None)(press_ctrl_c)()
 
         def on_end(self, _):
             pass
 
-    def press():
+    def press_ctrl_c():
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         time.sleep(0.05)
 
@@ -126,7 +128,7 @@ def test_ctrl_c_while_compiling_is_a_keyboard_interrupt():
 def test_ctrl_c_at_any_moment_neither_loses_nor_doubles_a_count():
     """Each layer's count must be a whole number of inputs, between those begun and those ended."""
     model = nn.ModuleList(nn.Linear(256, 1) for _ in range(3))
-    x, chance = torch.randn(100, 256), random.Random(0)
+    x, rng = torch.randn(100, 256), random.Random(0)
     begun, ended = [0] * 3, [0] * 3
 
     def work(calibrator):
@@ -140,14 +142,14 @@ def test_ctrl_c_at_any_moment_neither_loses_nor_doubles_a_count():
     try:
         with torch.no_grad(), sparsecal.Calibrator(model) as calibrator:
             for _ in range(3):
-                work(calibrator)  # compiles
+                work(calibrator)  # This compiles the kernels.
             expected = calibrator.result().thresholds()
             for _ in range(300):
                 calibrator.reset()
                 begun[:] = ended[:] = [0] * 3
                 with suppress(KeyboardInterrupt):
-                    # Repeated, since Python drops an interrupt that lands in a finalizer.
-                    signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 3e-3), 1)
+                    # The timer repeats, since Python drops an interrupt that lands in a finalizer.
+                    signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 3e-3), 1)
                     while True:
                         work(calibrator)
                 signal.setitimer(signal.ITIMER_REAL, 0)

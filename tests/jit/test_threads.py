@@ -1,3 +1,5 @@
+"""Tests `parallel_for` and the thread pool, also after a fork and from several threads."""
+
 import multiprocessing
 import subprocess
 import sys
@@ -15,6 +17,7 @@ from sparsecal._jit.threads import parallel_for
 
 @helper
 def mark_span(begin, end, visits, starts, step):
+    """Add `step` to a span of `visits`, and note where the span starts. A negative step fails."""
     if step < 0:
         raise ValueError
     visits[begin:end] += step
@@ -27,12 +30,14 @@ def mark_all(visits, starts, step):
 
 
 def mark(count, step):
+    """Run `mark_span` over `range(count)`, and return the two arrays that it filled."""
     visits, starts = np.zeros(count, np.int64), np.zeros(count, np.int64)
     mark_all(visits, starts, step)
     return visits, starts
 
 
 def spans(count=100):
+    """Check that `parallel_for` visits each index once, and return its number of spans."""
     visits, starts = mark(count, 1)
     assert (visits == 1).all()
     return len(set(starts))
@@ -40,37 +45,39 @@ def spans(count=100):
 
 @pytest.fixture
 def threads():
+    """Yield `torch.set_num_threads`, and restore the number of threads afterwards."""
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize("number", [1, 2, 3])
-def test_it_follows_torch_and_visits_each_index_once(threads, number):
+def test_parallel_for_follows_torch_and_visits_each_index_once(threads, number):
     threads(number)
     assert [spans(count) for count in (0, 1, 2, 101)] == [0, 1, min(2, number), number]
     assert torch.get_num_threads() == number
 
 
 @helper
-def deal_often(_, __, team, visits, starts, step):
-    for turn in range(3000):
-        run_on_pool(team, mark_span, turn % (len(visits) + 1), (visits, starts, step))
+def run_many_tasks(_, __, pool, visits, starts, step):
+    """Give the pool many short tasks, of every length from 0 to `len(visits)`."""
+    for task in range(3000):
+        run_on_pool(pool, mark_span, task % (len(visits) + 1), (visits, starts, step))
 
 
 @kernel
-def lead_marking(threads, visits, starts, step):
-    team = new_pool(threads)
-    parallel_region(team, deal_often, 1, (team, visits, starts, step))
+def mark_on_pool(threads, visits, starts, step):
+    pool = new_pool(threads)
+    parallel_region(pool, run_many_tasks, 1, (pool, visits, starts, step))
 
 
-@pytest.mark.parametrize(("present", "expected"), [(1, 1), (2, 2), (5, 5), (1, 4), (2, 4)])
-def test_a_team_does_each_share_once_however_many_of_its_threads_come(threads, present, expected):
-    threads(present)
-    lead_marking(expected, visits := np.zeros(9, np.int64), np.zeros(9, np.int64), 1)
-    assert visits.tolist() == [300 * (9 - at) for at in range(9)]
+@pytest.mark.parametrize(("started", "pool_size"), [(1, 1), (2, 2), (5, 5), (1, 4), (2, 4)])
+def test_a_pool_runs_each_chunk_once_however_many_threads_start(threads, started, pool_size):
+    threads(started)
+    mark_on_pool(pool_size, visits := np.zeros(9, np.int64), np.zeros(9, np.int64), 1)
+    assert visits.tolist() == [300 * (9 - index) for index in range(9)]
     with pytest.raises(RuntimeError, match="task failed"):
-        lead_marking(expected, visits, visits, -1)
+        mark_on_pool(pool_size, visits, visits, -1)
 
 
 def test_a_failed_task_raises(threads):
