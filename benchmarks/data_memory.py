@@ -1,9 +1,10 @@
-"""Peak memory and time of sampling windows from a small file and a large one, per format.
+"""Measures the peak memory and the time of sampling windows from a data file, for each format.
 
     python benchmarks/data_memory.py [--megabytes 500] [--formats txt json ...]
 
-Each measurement is a fresh process that has imported the same libraries and loaded the same
-tokenizer. The files go to the temporary folder, one at a time. Linux only.
+It compares a small file with a large one. Each measurement runs in a fresh process, which imports
+the same libraries and loads the same tokenizer. The files are written to the temporary folder, one
+at a time. This works only on Linux.
 """
 
 import argparse
@@ -22,19 +23,23 @@ from sparsecal._data import CALIBRATION_TEXT, Source, draw_windows
 from sparsecal._data.formats import suffix_of
 
 FORMATS = ("txt", "jsonl", "jsonl.gz", "jsonl.zst", "json", "csv", "parquet", "chats.jsonl")
-SMALL = 2  # megabytes
+SMALL_MB = 2
 
 
 def write(path: Path, megabytes: int) -> None:
-    """Repeat the bundled text, in records of 1,000 characters. A .txt or .json is one line."""
-    import pyarrow as pa  # here, so that the measured processes do not load it
+    """Write a file of about this size, by repeating the bundled text.
+
+    Records have 1,000 characters. A .txt or .json file is one single line.
+    """
+    # pyarrow is imported here, so that the measured processes do not load it.
+    import pyarrow as pa
     import pyarrow.parquet as pq
 
     text = CALIBRATION_TEXT.read_text(encoding="utf-8")
     records = [text[start : start + 1000] for start in range(0, len(text), 1000)]
     repeats = megabytes * 10**6 // len(text.encode())
     if path.suffix == ".parquet":
-        # The hardest layout: one row group, with nothing to shrink it.
+        # This is the hardest layout: one row group, with no dictionary and no compression.
         table = pa.table({"text": pa.chunked_array([pa.array(records)] * repeats)})
         pq.write_table(table, path, len(table), use_dictionary=False, compression="none")
         return
@@ -51,15 +56,15 @@ def write(path: Path, megabytes: int) -> None:
         ".csv": ("text\n", cells.getvalue(), ""),
     }[suffix_of(path)]
     # Compressed pieces can be concatenated.
-    pack = {".gz": gzip.compress, ".zst": pa.Codec("zstd").compress}.get(path.suffix, bytes)
+    compress = {".gz": gzip.compress, ".zst": pa.Codec("zstd").compress}.get(path.suffix, bytes)
     with path.open("wb") as file:
         file.writelines(
-            [pack(head.encode()), *[pack(body.encode())] * repeats, pack(tail.encode())]
+            [compress(head.encode()), *[compress(body.encode())] * repeats, compress(tail.encode())]
         )
 
 
 def measure(path: Path, model: str, sampling: str) -> tuple[float, float]:
-    """Peak resident megabytes of this process, and seconds of sampling."""
+    """Sample windows, and return this process's peak resident megabytes and the seconds taken."""
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(model)
@@ -67,7 +72,7 @@ def measure(path: Path, model: str, sampling: str) -> tuple[float, float]:
     windows = draw_windows(Source((path,)), tokenizer, count=64, length=512, sampling=sampling).ids
     seconds = time.perf_counter() - start
     assert len(windows) == 64
-    # Not ru_maxrss, which a child inherits from its parent.
+    # ru_maxrss would be wrong here, since a child process inherits it from its parent.
     peak = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
     return int(peak[1]) * 1024 / 1e6, seconds
 
@@ -79,14 +84,14 @@ def main() -> None:
     parser.add_argument("--sampling", choices=("random", "even", "first"), default="random")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     args = parser.parse_args()
-    print(f"| format | peak at {SMALL} MB | peak at {args.megabytes:,} MB | ratio | seconds |")
+    print(f"| format | peak at {SMALL_MB} MB | peak at {args.megabytes:,} MB | ratio | seconds |")
     print("|---|---|---|---|---|")
     with ProcessPoolExecutor(
         1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
     ) as pool:
         for name in args.formats:
             results = []
-            for megabytes in (SMALL, args.megabytes):
+            for megabytes in (SMALL_MB, args.megabytes):
                 with tempfile.TemporaryDirectory() as folder:
                     path = Path(folder, f"data.{name}")
                     write(path, megabytes)

@@ -1,8 +1,12 @@
-"""Each family at TinyLlama's shapes, with random weights, on the CPU.
+"""Times decoding on the CPU for each model family, at TinyLlama's shapes with random weights.
 
-python benchmarks/decode_families.py gain gemma2 phi3   # of sparsity 0.4 over 0, beside Llama's
-python benchmarks/decode_families.py layers stablelm    # int8 at 0.4, against transformers alone
-python benchmarks/decode_families.py trial llama        # what the step's first-use check takes
+python benchmarks/decode_families.py gain gemma2 phi3
+python benchmarks/decode_families.py layers stablelm
+python benchmarks/decode_families.py trial llama
+
+`gain` gives the speedup of sparsity 0.4 over sparsity 0, and compares it with Llama's speedup.
+`layers` compares int8 at sparsity 0.4 with the dense model in plain transformers.
+`trial` times the parity check that the fused step runs on first use.
 """
 
 import argparse
@@ -14,7 +18,7 @@ from statistics import median
 
 import torch
 import transformers
-from common import LLAMA_1B, cpu_name, decode, random_model, ratio
+from common import LLAMA_1B, cpu_name, decode, random_model, ratio, round_order
 
 import sparsecal
 from sparsecal._cli.generate_stats import decoded_sparsity
@@ -26,6 +30,7 @@ PROMPT, TOKENS = torch.arange(3, 27)[None], 24
 
 
 def calibrated(family):
+    """Return a random model of a family, and its calibration at sparsity 0.4."""
     heads = {"head_dim": 64} if family.startswith(("gemma", "qwen")) else {}
     model = random_model(family, **LLAMA_1B | heads)
     ids = torch.randint(model.config.vocab_size, (4, 40))
@@ -33,16 +38,17 @@ def calibrated(family):
 
 
 def speeds_of(models, rounds):
-    """{name: [tokens a second in each round]}, taking turns."""
+    """Decode with each model once per round, and return {name: [tokens per second]}."""
     speeds = {name: [] for name in models}
-    for turn in range(-1, rounds):  # the first compiles
-        for name in list(models)[:: -1 if turn % 2 else 1]:
+    # Round -1 compiles the kernels, and is left out of the result.
+    for round_index in range(-1, rounds):
+        for name in round_order(models, round_index):
             speeds[name].append(decode(models[name], PROMPT, TOKENS)[0])
-    return {name: own[1:] for name, own in speeds.items()}
+    return {name: values[1:] for name, values in speeds.items()}
 
 
-def pair(family):
-    """The model with the fused step, at 0.4 and with nothing masked."""
+def dense_and_sparse(family):
+    """Return {(family, sparsity): model} for sparsities 0 and 0.4, and the sparsity achieved."""
     (sparse, result), models = calibrated(family), {}
     for sparsity, model in ((0, copy.deepcopy(sparse)), (0.4, sparse)):
         sparsecal.sparsify(model, result.with_sparsity(sparsity), kernels=True)
@@ -52,52 +58,55 @@ def pair(family):
     return models, decoded_sparsity(sparse, result.plan(), ids, PROMPT.numel())
 
 
+def speedups(speeds, family):
+    """Return each round's speedup of sparsity 0.4 over sparsity 0."""
+    return [fast / slow for fast, slow in zip(speeds[family, 0.4], speeds[family, 0], strict=True)]
+
+
 def gain(families, rounds):
-    llama = pair("llama")[0]
+    llama = dense_and_sparse("llama")[0]
     for family in families:
-        models, achieved = pair(family)
+        models, achieved = dense_and_sparse(family)
         speeds = speeds_of(llama | models, rounds)
-        own, base = (
-            [fast / slow for fast, slow in zip(speeds[each, 0.4], speeds[each, 0], strict=True)]
-            for each in (family, "llama")
-        )
-        print(
-            f"{family} at {achieved:.3f}: {median(own):.2f}x, which is {ratio(own, base)} Llama's"
-        )
+        gains = speedups(speeds, family)
+        against = ratio(gains, speedups(speeds, "llama"))
+        print(f"{family} at {achieved:.3f}: {median(gains):.2f}x, which is {against} Llama's")
+        # A model and its masks refer to each other, so only a collection frees them.
         del models
-        gc.collect()  # a model and its masks refer to each other
+        gc.collect()
 
 
 def layers(families, rounds):
     for family in families:
         dense, result = calibrated(family)
-        sparse = sparse_from(quantized_copy(dense, None), result.plan(), "int8")
+        sparse = sparse_from(quantized_copy(dense, None), result.plan(), "int8", None)
         speeds = speeds_of({"dense": dense, "sparse": sparse}, rounds)
         against = f"{ratio(speeds['sparse'], speeds['dense'])} dense bf16's"
         path = sparsecal.decoding(sparse).path
-        print(f"{family}, {path}: {median(speeds['sparse']):.1f} a second, {against}")
+        print(f"{family}, {path}: {median(speeds['sparse']):.1f} tokens a second, {against}")
 
 
 def trial(families, _):
     def timed(function, *arguments):
-        start, step = time.perf_counter(), function(*arguments)
+        start, engine = time.perf_counter(), function(*arguments)
         seconds.append(time.perf_counter() - start)
-        return step
+        return engine
 
     fused.checked_engine = partial(timed, fused.checked_engine)
     for family in families:
         model, result = calibrated(family)
         for weights in (None, "int4+4"):
-            own, seconds = quantized_copy(model, weights), []
-            for _ in range(3):  # the first may compile
-                with sparsecal.sparsify(own, result, kernels=True):
-                    decode(own, PROMPT, 2)
+            quantized, seconds = quantized_copy(model, weights), []
+            # The first check may include compiling, so the median of three is reported.
+            for _ in range(3):
+                with sparsecal.sparsify(quantized, result, kernels=True):
+                    decode(quantized, PROMPT, 2)
             print(f"{family}, {weights or 'bf16'}: {median(seconds):.2f} s")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    measures = {each.__name__: each for each in (gain, layers, trial)}
+    measures = {"gain": gain, "layers": layers, "trial": trial}
     parser.add_argument("measure", choices=measures)
     parser.add_argument("families", nargs="+", help="transformers' model types")
     parser.add_argument("--rounds", type=int, default=7)

@@ -1,12 +1,14 @@
-"""Quality against speed on a real model: our widths and sparsities, beside llama.cpp's formats.
+"""Measures quality and speed on a real model, for our schemes and for llama.cpp's formats.
 
 python benchmarks/decode_frontier.py WORK MODEL wiki.valid.raw wiki.test.raw --settings int4+@0.2
 
-The first text calibrates both sides: our run, and llama.cpp's importance matrix. On the other, the
-first half of each window is the prompt, and the second half is masked and scored.
+A setting is a quantization scheme and a sparsity. The first text calibrates both our run and
+llama.cpp's importance matrix. The second text is scored: the first half of each of its windows is
+the prompt, and the second half is masked and compared with the dense model.
 
-WORK keeps the run, the converted models, the dense model's outputs and the scores so far, so that
-a second call goes on from the first. Use one for each model and text. See peer.py for its needs.
+The folder WORK keeps the run, the converted models, the dense model's outputs and the scores so
+far, so that a second call continues from the first. Use a separate folder for each model and text.
+peer.py says what must be installed.
 """
 
 import argparse
@@ -21,7 +23,17 @@ from statistics import median
 import numpy as np
 import torch
 import transformers
-from common import WINDOW, cap_memory, cpu_name, decode, load_original, plan_for, run_in, windows
+from common import (
+    WINDOW,
+    calibrated_run,
+    cap_memory,
+    cpu_name,
+    decode,
+    load_original,
+    plan_for,
+    round_order,
+    windows,
+)
 from peer import convert, importance, instructions, llama_cpp
 
 import sparsecal
@@ -30,26 +42,29 @@ from sparsecal._hf.acceleration.to_decoder import DecoderConverter
 from sparsecal._hf.quantization.upcast import upcasting
 from sparsecal._hf.serialization.sparse_model import own_masks
 
-HALF, TOKENS, PROMPTS = WINDOW // 2, 25, (16, 128)
+HALF = WINDOW // 2
+# Prefill is timed at both prompt lengths. Decoding is timed after the shorter, for `TOKENS` tokens.
+TOKENS, PROMPTS = 25, (16, 128)
 
 
-def stored(path, make):
+def cached(path, compute):
+    """Return the value that is saved at a path, first computing and saving it if it is missing."""
     if not path.exists():
-        torch.save(make(), path)
+        torch.save(compute(), path)
     return torch.load(path, mmap=True, weights_only=False)
 
 
 def kl(dense, logits_of, texts):
-    """The mean, and each window's."""
-    found = []
+    """Return the mean KL divergence from the dense logits, and that of each window."""
+    kls = []
     for ids, expected in zip(texts, dense, strict=True):
         p, q = (torch.as_tensor(x).float().log_softmax(-1) for x in (expected, logits_of(ids)))
-        found.append((p.exp() * (p - q)).sum(-1).mean().item())
-    return {"kl": float(np.mean(found)), "windows": found}
+        kls.append((p.exp() * (p - q)).sum(-1).mean().item())
+    return {"kl": float(np.mean(kls)), "windows": kls}
 
 
 def engine_speed(engine, prompt, tokens):
-    """As the peer's `speed`."""
+    """Decode greedily, and return (decoded tokens per second, seconds to first token)."""
     start, cache = time.perf_counter(), engine.new_cache()
     token = int(engine.prefill(prompt, cache).argmax())
     first = time.perf_counter()
@@ -59,89 +74,104 @@ def engine_speed(engine, prompt, tokens):
 
 
 class Contenders:
-    """Each is named by a kind of llama.cpp's, or by a setting such as "int4@0.25"."""
+    """Builds and runs the models that are compared.
+
+    A contender's name is a format of llama.cpp, such as "Q4_K_M", or one of our settings, such as
+    "int4@0.25".
+    """
 
     def __init__(self, flags, imatrix):
         self.flags, self.imatrix, self.processes = flags, imatrix, ExitStack()
         self.peer, self.loaded = cache(self._peer), cache(self._loaded)
 
     def path(self, name):
+        """Return a contender's GGUF file or exported folder, creating it if it is missing."""
         flags = self.flags
         if "@" not in name:
             return convert(flags.model, flags.work, name, self.imatrix)
-        plan, weights = plan_for(run_in(flags.work, flags.model, flags.text, flags.samples), name)
+        run = calibrated_run(flags.work, flags.model, flags.text, flags.samples)
+        plan, weights = plan_for(run, name)
         if not (folder := flags.work / weights).exists():
             sparsecal.export_hf(load_original(flags.model), plan, folder, weights)
         return folder
 
-    def _peer(self, kind):
-        return self.processes.enter_context(llama_cpp(self.path(kind)))
+    def _peer(self, name):
+        return self.processes.enter_context(llama_cpp(self.path(name)))
 
     def _loaded(self, folder):
         return sparsecal.load_model(folder)
 
     def model(self, setting, dense_prefix="prompt"):
+        """Return our model for a setting, with that setting's masks and the kernels on."""
         model = self.loaded(self.path(setting))
         plan, _ = plan_for(self.flags.work / "run", setting, dense_prefix)
         sparsecal.sparsify(model, plan, kernels=True)
         return model
 
     def logits(self, name, ids):
+        """Return a contender's logits for the second half of a window."""
         if "@" in name:
             return self.model(name, HALF)(ids, use_cache=False, logits_to_keep=HALF).logits[0]
         return self.peer(name).logits(ids[0].tolist(), HALF)
 
-    def racer(self, name):
-        """It takes a prompt and a count of tokens. Ours is the engine, as `serve` runs it."""
+    def timer(self, name):
+        """Return a function like `engine_speed`, which takes a prompt and a number of tokens.
+
+        For our settings, the function times the bare engine, as `sparsecal serve` runs it.
+        """
         if "@" not in name:
             return self.peer(name).speed
         model = self.model(name)
-        return partial(
-            engine_speed, Engine(DecoderConverter(model, own_masks(model), "prompt").decoder)
-        )
+        decoder = DecoderConverter(model, own_masks(model), "prompt").decoder
+        return partial(engine_speed, Engine(decoder))
 
     def gigabytes(self, name):
         path = self.path(name)
-        return sum(each.stat().st_size for each in [*path.glob("*")] or [path]) / 1e9
+        files = path.iterdir() if path.is_dir() else [path]
+        return sum(file.stat().st_size for file in files) / 1e9
 
 
-def race(racers, texts, rounds):
-    """{name: {figure: [its speed in each round]}}. The first round only warms up."""
+def measure_speeds(timers, texts, rounds):
+    """Return {name: {phase: [tokens per second in each round]}}, after one round to warm up."""
     speeds = defaultdict(lambda: defaultdict(list))
-    for turn in range(rounds + 1):
-        ids = texts[turn % len(texts)][0].tolist()
-        for length in PROMPTS if turn else PROMPTS[:1]:
-            for name in list(racers)[:: -1 if turn % 2 else 1]:
-                time.sleep(0.05)  # the last one's threads spin for a while
+    for round_index in range(rounds + 1):
+        ids = texts[round_index % len(texts)][0].tolist()
+        is_warm_up = round_index == 0
+        for length in PROMPTS[:1] if is_warm_up else PROMPTS:
+            for name in round_order(timers, round_index):
+                # The previous contender's threads keep spinning for a while.
+                time.sleep(0.05)
                 is_short = length == PROMPTS[0]
-                decoding, wait = racers[name](ids[:length], TOKENS if is_short else 2)
-                speeds[name][f"prompt of {length}"] += [length / wait] * bool(turn)
-                speeds[name]["decoding"] += [decoding] * (turn and is_short)
+                decoding, wait = timers[name](ids[:length], TOKENS if is_short else 2)
+                if is_warm_up:
+                    continue
+                speeds[name][f"prompt of {length}"].append(length / wait)
+                if is_short:
+                    speeds[name]["decoding"].append(decoding)
     return speeds
 
 
 def print_table(figures, peer):
-    print(f"{cpu_name()}, {torch.get_num_threads()} threads. The peer has {instructions()}")
-    kinds = list(figures[peer]["speeds"])
-    print(
-        "", "KL", "GB", *(f"{kind}: tokens a second, against {peer}" for kind in kinds), sep=" | "
-    )
-    for name, own in figures.items():
-        pairs = ((own["speeds"][kind], figures[peer]["speeds"][kind]) for kind in kinds)
+    print(f"{cpu_name()}, {torch.get_num_threads()} threads. llama.cpp has {instructions()}")
+    phases = list(figures[peer]["speeds"])
+    headings = (f"{phase}: tokens a second, against {peer}" for phase in phases)
+    print("", "KL", "GB", *headings, sep=" | ")
+    for name, figure in figures.items():
+        pairs = ((figure["speeds"][phase], figures[peer]["speeds"][phase]) for phase in phases)
         cells = (f"{median(a):.1f}, {np.median(np.divide(a, b)):.2f}x" for a, b in pairs)
-        print(name, f"{own['kl']:.4f}", f"{own['gigabytes']:.3f}", *cells, sep=" | ")
+        print(name, f"{figure['kl']:.4f}", f"{figure['gigabytes']:.3f}", *cells, sep=" | ")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
     parser.add_argument("model")
-    parser.add_argument("text", help="to calibrate on")
+    parser.add_argument("text", help="the text to calibrate on")
     parser.add_argument("scored_text")
     parser.add_argument("--settings", nargs="*", default=[], metavar="WEIGHTS@SPARSITY")
     parser.add_argument("--peers", nargs="+", default=["Q4_K_M"])
-    parser.add_argument("--samples", type=int, default=8, help="windows to calibrate on")
-    parser.add_argument("--windows", type=int, default=8, help="to score")
+    parser.add_argument("--samples", type=int, default=8, help="how many windows to calibrate on")
+    parser.add_argument("--windows", type=int, default=8, help="how many windows to score")
     parser.add_argument("--rounds", type=int, default=7)
     flags = parser.parse_args()
     transformers.logging.set_verbosity_error()
@@ -150,12 +180,12 @@ def main():
     cap_memory()
     flags.work.mkdir(parents=True, exist_ok=True)
 
-    original, cut = load_original(flags.model), partial(windows, name=flags.model, length=WINDOW)
-    texts = [each["input_ids"] for each in cut(flags.windows, flags.scored_text)]
+    original, draw = load_original(flags.model), partial(windows, name=flags.model, length=WINDOW)
+    texts = [batch["input_ids"] for batch in draw(flags.windows, flags.scored_text)]
     with upcasting(original):
-        samples = cut(flags.samples, flags.text)
-        imatrix = stored(flags.work / "imatrix.pt", lambda: importance(original, samples))
-        dense = stored(
+        samples = draw(flags.samples, flags.text)
+        imatrix = cached(flags.work / "imatrix.pt", lambda: importance(original, samples))
+        dense = cached(
             flags.work / f"dense-{flags.windows}.pt",
             lambda: [
                 original(ids, use_cache=False, logits_to_keep=HALF).logits[0] for ids in texts
@@ -165,16 +195,18 @@ def main():
     with contenders.processes:
         for name in flags.peers + flags.settings:
             scores = partial(kl, dense, partial(contenders.logits, name), texts)
-            figures[name] = stored(flags.work / f"{name}-{flags.windows}.pt", scores)
+            figures[name] = cached(flags.work / f"{name}-{flags.windows}.pt", scores)
             figures[name]["gigabytes"] = contenders.gigabytes(name)
             print(name, np.round(figures[name]["windows"], 3), figures[name]["kl"], flush=True)
         if not flags.rounds:
             return
-        racers = {name: contenders.racer(name) for name in figures}
+        timers = {name: contenders.timer(name) for name in figures}
         last, model = flags.settings[-1], contenders.model(flags.settings[-1])
-        figures[name := f"{last} in transformers"] = dict(figures[last])
-        racers[name] = lambda ids, tokens: decode(model, torch.tensor([ids]), tokens)[:2]
-        for name, speeds in race(racers, texts, flags.rounds).items():
+        # The last setting is also timed through transformers' `generate`.
+        name = f"{last} in transformers"
+        figures[name] = dict(figures[last])
+        timers[name] = lambda ids, tokens: decode(model, torch.tensor([ids]), tokens)[:2]
+        for name, speeds in measure_speeds(timers, texts, flags.rounds).items():
             figures[name]["speeds"] = speeds
     (flags.work / "figures.json").write_text(json.dumps({"model": flags.model, "of": figures}))
     print_table(figures, flags.peers[0])

@@ -1,9 +1,9 @@
-"""`generate()` on a CUDA GPU, at the shapes of a 7B Llama. Downloads nothing.
+"""Times `generate()` on a CUDA GPU, at the shapes of a 7B Llama. It downloads nothing.
 
 python benchmarks/decode_gpu.py [--blocks 8]
 
-Each line has what was measured, the figure and any target, with tabs between them.
-With --toy it runs on the CPU at tiny sizes, which tests this script and times nothing of interest.
+Each line of output has what was measured, the figure and any target, separated by tabs.
+With --toy, the script runs on the CPU at tiny sizes, which only tests the script itself.
 """
 
 import argparse
@@ -23,6 +23,7 @@ PROMPT, TOKENS = 8, 200
 
 
 def exported(model, result):
+    """Export a model with a result's thresholds, and load the export through transformers."""
     with TemporaryDirectory() as folder:
         sparsecal.export_hf(model, result, folder)
         options = {"device_map": str(model.device), "trust_remote_code": True}
@@ -32,7 +33,7 @@ def exported(model, result):
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--blocks", type=int, default=32, help="32 need about 45 GB")
+    parser.add_argument("--blocks", type=int, default=32, help="32 blocks need about 45 GB")
     parser.add_argument("--toy", action="store_true")
     flags = parser.parse_args()
     if not flags.toy and not torch.cuda.is_available():
@@ -45,7 +46,7 @@ def main():
         ids = torch.randint(config.vocab_size, (8, PROMPT + TOKENS))
     dense = reloaded(dense, ids.device)
     result = sparsecal.calibrate(dense, [ids], refine=True)
-    sparse, unmasked = (exported(dense, each) for each in (result, result.with_sparsity(0)))
+    sparse, unmasked = exported(dense, result), exported(dense, result.with_sparsity(0))
 
     def generate(model, **options):
         length = {"max_new_tokens": TOKENS, "eos_token_id": None, "pad_token_id": 0}
@@ -57,7 +58,7 @@ def main():
         # On a GPU, a static cache makes transformers compile its decoding step.
         "compiled transformers": partial(generate, dense, cache_implementation="static"),
     }
-    interleave(contenders, 2)  # compiles
+    interleave(contenders, 2)  # This compiles the kernels.
     for name, model in (("sparse", sparse), ("unmasked", unmasked)):
         decoding = sparsecal.decoding(model)
         print(f"path of the {name} model\t{decoding.path}: {decoding.reason}\tfused step")

@@ -1,7 +1,10 @@
-"""LoRA fine-tuning with masks: does `hold` keep the sparsity, at what cost, and for what gain?
+"""Measures LoRA fine-tuning with adaptive thresholds (`hold=True`), fixed masks and no masks.
 
 python benchmarks/finetune.py quality RUN --train TEXT --test TEXT
 python benchmarks/finetune.py time RUN --train TEXT
+
+`quality` gives the perplexity after training, and how far each layer's sparsity is from its target.
+`time` compares a training step under adaptive thresholds with one under fixed masks.
 """
 
 import argparse
@@ -19,6 +22,7 @@ from transformers import AutoTokenizer
 import sparsecal
 from sparsecal._data import CALIBRATION_TEXT, SCORING_TEXT, Source, draw_windows
 
+# This has the value of `hold` for each choice of --masks. None means training without masks.
 MASKS = {"held": True, "no": None, "fixed": False}
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -33,20 +37,22 @@ parser.add_argument("--seq-len", type=int, default=128)
 parser.add_argument("--test-windows", type=int, default=32)
 parser.add_argument("--rate", type=float, default=5e-4)
 options = parser.parse_args()
-warnings.filterwarnings("ignore", ".*other weights")  # scoring old thresholds is the point
+# Applying thresholds to weights that training has changed is the point of this benchmark.
+warnings.filterwarnings("ignore", ".*other weights")
 
 result = sparsecal.load(options.run)
 base, tokenizer = load_model(result.model), AutoTokenizer.from_pretrained(result.model)
 
 
 def windows(path, count, sampling):
+    """Return windows of a text, as token ids [count, sequence length]."""
     source, length = Source((path,)), options.seq_len
     rows = draw_windows(source, tokenizer, count=count, length=length, sampling=sampling).ids
     return torch.from_numpy(rows)
 
 
-def learner(steps):
-    """A fresh copy of the model with an adapter, and a function that trains it on one window."""
+def lora_model(steps):
+    """Return a copy of the model with a new adapter, and a function that trains on one window."""
     torch.manual_seed(0)
     config = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
     model = get_peft_model(copy.deepcopy(base), config).train()
@@ -63,7 +69,7 @@ def learner(steps):
     return model, step
 
 
-def quality():
+def measure_quality():
     rows = windows(options.train, options.steps, "random")
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]
     held_out = windows(options.test, options.test_windows, "even").split(4)
@@ -75,7 +81,8 @@ def quality():
         print(
             f"{label}: perplexity {scores.perplexity:.2f} masked, "
             f"{scores.dense_perplexity:.2f} unmasked; sparsity {scores.sparsity:.3f}; "
-            f"a layer's miss {statistics.mean(misses):.3f} on average, {misses[-1]:.3f} at most, "
+            f"a layer is off its target by {statistics.mean(misses):.3f} on average, "
+            f"{misses[-1]:.3f} at most, "
             f"over 0.03 in {sum(miss > 0.03 for miss in misses)} of {len(misses)}",
             flush=True,
         )
@@ -83,7 +90,7 @@ def quality():
     report("untrained", base, result)
     for label in options.masks:
         hold = MASKS[label]
-        model, step = learner(len(rows))
+        model, step = lora_model(len(rows))
         masking = nullcontext() if hold is None else sparsecal.sparsify(model, result, hold=hold)
         with masking as masks:
             for ids in rows:
@@ -92,17 +99,20 @@ def quality():
         report(f"trained with {label} masks", model.merge_and_unload(), plan)
 
 
-def time():
+def measure_time():
     rows, contenders = windows(options.train, options.rounds + 2, "random"), {}
     for hold in (False, True):
-        model, step = learner(len(rows))
+        model, step = lora_model(len(rows))
         sparsecal.sparsify(model, result, hold=hold)
         remaining = iter(rows)
         contenders[hold] = lambda step=step, remaining=remaining: step(next(remaining))
-    interleave(contenders, 2)  # to warm up
+    interleave(contenders, 2)  # This warms up.
     times = interleave(contenders, len(rows) - 2)
     print(f"fixed masks: {statistics.median(times[False]):.2f} s a step")
     print(f"held masks: {ratio(times[True], times[False])}")
 
 
-quality() if options.what == "quality" else time()
+if options.what == "quality":
+    measure_quality()
+else:
+    measure_time()

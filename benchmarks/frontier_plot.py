@@ -12,25 +12,31 @@ from matplotlib.figure import Figure
 
 from sparsecal._report import series
 
+# Speeds and sizes are drawn relative to this format of llama.cpp.
 PEER = "Q4_K_M"
-_SMALL = {"textcoords": "offset points", "fontsize": 8}
+_LABEL_STYLE = {"textcoords": "offset points", "fontsize": 8}
 
 
 def draw(ax, figures, styles):
-    def place(name):
-        speeds = (figures[each]["speeds"]["decoding"] for each in (name, PEER))
+    """Draw one model's panel, with a line for each quantization scheme."""
+
+    def point(name):
+        """Return a contender's decoding speed relative to `PEER`, and its KL."""
+        speeds = (figures[key]["speeds"]["decoding"] for key in (name, PEER))
         return np.median(np.divide(*speeds)), figures[name]["kl"]
 
-    for width, style in styles.items():
-        own = [name for name in figures if name.startswith(f"{width}@") and " " not in name]
-        if own := sorted(own, key=lambda name: figures[name]["kl"]):
-            size = figures[own[0]]["gigabytes"] / figures[PEER]["gigabytes"]
-            label = f"{width}, {size:.2f}x the size"
-            ax.plot(*zip(*map(place, own), strict=True), label=label, **style)
-        for rank, name in enumerate(own):  # the lowest label goes below its point, to stay clear
+    for scheme, style in styles.items():
+        names = [name for name in figures if name.startswith(f"{scheme}@") and " " not in name]
+        names.sort(key=lambda name: figures[name]["kl"])
+        if names:
+            size = figures[names[0]]["gigabytes"] / figures[PEER]["gigabytes"]
+            label = f"{scheme}, {size:.2f}x the size"
+            ax.plot(*zip(*map(point, names), strict=True), label=label, **style)
+        for rank, name in enumerate(names):
+            # The lowest label goes below its point, to stay clear of the others.
             label, offset = name.partition("@")[2], (6, 3 if rank else -9)
-            ax.annotate(label, place(name), offset, color=style["color"], **_SMALL)
-    ax.plot(*place(PEER), "D", color=series.BLACK, label=f"llama.cpp's {PEER}")
+            ax.annotate(label, point(name), offset, color=style["color"], **_LABEL_STYLE)
+    ax.plot(*point(PEER), "D", color=series.BLACK, label=f"llama.cpp's {PEER}")
     ax.axhline(figures[PEER]["kl"], color=series.GREY, linewidth=0.8)
     ax.set(xlim=(0.8, 1.75), ylim=(0, 0.13), xlabel=f"decoding, against {PEER}")
     ax.legend(loc="upper left", edgecolor="none", fontsize=8)
@@ -38,12 +44,12 @@ def draw(ax, figures, styles):
 
 
 def main():
-    path, *works = sys.argv[1:]
-    figure = Figure((2.5 * len(works), 3.9), layout="constrained")
-    panels = figure.subplots(1, len(works), sharey=True, squeeze=False)[0]
+    path, *folders = sys.argv[1:]
+    figure = Figure((2.5 * len(folders), 3.9), layout="constrained")
+    panels = figure.subplots(1, len(folders), sharey=True, squeeze=False)[0]
     styles = dict(zip(("int4+", "int4+4"), series.styles(), strict=False))
-    for ax, work in zip(panels, works, strict=True):
-        stored = json.loads(Path(work, "figures.json").read_bytes())
+    for ax, folder in zip(panels, folders, strict=True):
+        stored = json.loads(Path(folder, "figures.json").read_bytes())
         draw(ax, stored["of"], styles)
         ax.set_title(stored["model"].rpartition("/")[2], fontsize=9)
     panels[0].set_ylabel("KL to the original (lower is better)")

@@ -1,8 +1,8 @@
-"""The GPU's tests and both its benchmarks, as one table. This is `make gpu-check`.
+"""Runs the GPU's tests and both GPU benchmarks, and prints one table. This is `make gpu-check`.
 
-It downloads nothing. Four blocks at the shapes of a 7B Llama need about 12 GB, and each part is
-stopped at a limit, so that all end within ten minutes. With --toy it runs on the CPU, which tests
-this script and times nothing of interest.
+It downloads nothing. Four blocks at the shapes of a 7B Llama need about 12 GB. Each part has a time
+limit, so that the whole check ends within ten minutes. With --toy, the script runs on the CPU,
+which only tests the script itself.
 """
 
 import argparse
@@ -26,7 +26,7 @@ TESTS = (
 
 
 def run(arguments, seconds):
-    """Whether it succeeded, and the lines that it printed, up to any limit."""
+    """Run Python with a time limit, and return whether it succeeded and the lines it printed."""
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
     command, pipe = [sys.executable, *arguments], subprocess.PIPE
     print("running", *arguments, file=sys.stderr)
@@ -48,18 +48,20 @@ def main():
     flags = parser.parse_args()
     if not flags.toy and not torch.cuda.is_available():
         sys.exit("this check needs a CUDA GPU, and a build of torch that can use it")
-    sizes = ["--blocks", flags.blocks, *["--toy"] * flags.toy]
-    is_right, lines = run(["-m", "pytest", "-q", *TESTS[: 1 if flags.toy else None]], 240)
+    sizes, tests = ["--blocks", flags.blocks], TESTS
+    if flags.toy:
+        sizes, tests = [*sizes, "--toy"], TESTS[:1]
+    all_passed, lines = run(["-m", "pytest", "-q", *tests], 240)
     rows = [("what", "measured", "target"), ("tests", lines[-1].strip("= "), "none fails")]
     calibration = ["benchmarks/gpu.py", "--seconds", "0.01" if flags.toy else "1"]
     for script, seconds in ((calibration, 120), (["benchmarks/decode_gpu.py"], 220)):
-        has_ended, lines = run([*script, *sizes], seconds)
+        succeeded, lines = run([*script, *sizes], seconds)
         rows += [line.split("\t") for line in lines if line.count("\t") == 2]
-        if not has_ended:
-            is_right = False
+        if not succeeded:
+            all_passed = False
             rows.append((script[0], "failed: see above", "runs to its end"))
     print_table(rows, left=3)
-    sys.exit(0 if is_right else 1)
+    sys.exit(0 if all_passed else 1)
 
 
 if __name__ == "__main__":

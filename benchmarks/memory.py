@@ -1,6 +1,10 @@
-"""The calibrator's memory a layer, and a big model's peak memory when it is offloaded.
+"""Measures the memory that calibration takes.
 
 python benchmarks/memory.py state | experts | offload
+
+`state` gives a Calibrator's memory per layer, after 10 and after 1,000 batches.
+`experts` gives the peak memory per layer of a whole run on 1,024 fp32 experts. It needs Linux.
+`offload` gives the peak memory of calibrating a large model whose weights are offloaded.
 """
 
 import json
@@ -25,14 +29,14 @@ from transformers import (
 import sparsecal
 
 
-def resident():
+def resident_bytes():
     return psutil.Process().memory_info().rss
 
 
 def state():
     model = torch.nn.ModuleList(torch.nn.Linear(576, 1) for _ in range(200))
-    sparsecal.calibrate(model[0], torch.randn(4, 512, 576))  # loads the compiled kernels
-    before = resident()
+    sparsecal.calibrate(model[0], torch.randn(4, 512, 576))  # This loads the kernels.
+    before = resident_bytes()
     with tempfile.TemporaryDirectory() as folder, sparsecal.Calibrator(model, output=folder) as cal:
         for batch in range(1, 1001):
             x = torch.randn(128, 576)
@@ -40,21 +44,21 @@ def state():
                 layer(x)
             if batch in (10, 1000):
                 cal.flush()
-                size = (resident() - before) / len(model)
+                size = (resident_bytes() - before) / len(model)
                 print(f"{batch} batches: {size / 1e3:.0f} kB a layer")
 
 
 @torch.no_grad()
 def experts():
-    """The peak of a whole run on 1,024 fp32 experts, with files. Linux only."""
     sizes = {"hidden_size": 32, "moe_intermediate_size": 16, "head_dim": 16, "vocab_size": 999}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": 4}
     config = Qwen3MoeConfig(num_experts=256, num_experts_per_tok=8, **sizes, **heads)
     model, batches = Qwen3MoeForCausalLM(config).eval(), torch.randint(999, (64, 2, 128))
     model(batches[0])
-    sparsecal.calibrate(torch.nn.Linear(576, 1), torch.randn(4, 512, 576))  # loads the kernels
+    # This loads the kernels, so that their memory is not measured.
+    sparsecal.calibrate(torch.nn.Linear(576, 1), torch.randn(4, 512, 576))
     print("huge pages:", Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text().strip())
-    before = resident()
+    before = resident_bytes()
     for count in (4, 64):
         with tempfile.TemporaryDirectory() as folder:
             layers = len(sparsecal.calibrate(model, batches[:count], output=folder).to_frame())
@@ -65,7 +69,7 @@ def experts():
 
 
 def save_big_model(folder):
-    """A random Llama whose shards are written one at a time."""
+    """Save a random Llama, one shard at a time, and return the size of its weights in bytes."""
     from safetensors.torch import save_file
 
     sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 22}

@@ -1,6 +1,11 @@
-"""What calibrating SmolLM2-135M costs, files included, against the same work without it.
+"""Times calibration of SmolLM2-135M, with its files, against the same work without calibration.
 
 python benchmarks/overhead.py forward | short | driven | training | peers | allocate
+
+`forward` times forward calls under a Calibrator, and `training` times training steps.
+`short` makes a new Calibrator for each sweep over the batches.
+`driven` times `sparsecal.calibrate`, and `allocate` times it with allocation by sensitivity.
+`peers` times other tools' ways to find the same thresholds.
 """
 
 import argparse
@@ -9,10 +14,11 @@ import importlib.util
 import statistics
 import tempfile
 import time
+from functools import partial
 
 import numpy as np
 import torch
-from common import interleave, load_model, ratio, seconds, windows
+from common import interleave, load_model, ratio, round_order, seconds, windows
 
 import sparsecal
 from sparsecal._calibration import stream
@@ -22,7 +28,7 @@ parser.add_argument("kind", choices=["forward", "short", "driven", "training", "
 parser.add_argument("--batches", type=int, default=16)
 parser.add_argument("--rounds", type=int, default=2)
 parser.add_argument("--channels", action="store_true", help="keep the statistics of channels")
-parser.add_argument("--dropout", type=float, default=0.0, help="in attention, while training")
+parser.add_argument("--dropout", type=float, default=0.0, help="the dropout rate in attention")
 options = parser.parse_args()
 model, batches = load_model(), windows(options.batches)
 for block in model.train(options.dropout > 0).model.layers:
@@ -42,52 +48,58 @@ def train(model, batch):
 
 
 def batch_by_batch(step):
-    """Alternates at every batch, since a shared machine's speed drifts within seconds.
+    """Time `step(model, batch)` with and without a Calibrator, alternating at every batch.
 
-    The files are updated as often as usual, but on this thread, so that none of their cost falls
-    on the plain side. Attaching and the last write are timed too.
+    A shared machine's speed drifts within seconds, so longer rounds would be too noisy. The run's
+    files are updated as often as usual, but on this thread, so that none of their cost falls on the
+    plain model. Attaching the Calibrator and its last write are timed too.
     """
     interval, stream.UPDATE_SECONDS = stream.UPDATE_SECONDS, 3600
-    twin = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
-    step(twin, batches[0])
-    plain, watched, fixed = [], [], 0.0
+    # The plain model has the same weight tensors as the calibrated one.
+    plain_model = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+    step(plain_model, batches[0])
+    plain, calibrated, setup_time = [], [], 0.0
     for _ in range(options.rounds):
         with tempfile.TemporaryDirectory() as folder:
             start = time.perf_counter()
             calibrator = sparsecal.Calibrator(model, output=folder, channels=options.channels)
-            fixed += time.perf_counter() - start
-            for number, batch in enumerate(batches):
-                for is_watched in (number % 2, 1 - number % 2):
-                    if is_watched:
-                        took = seconds(lambda: step(model, batch))  # noqa: B023
-                        is_due = (sum(watched) + took) // interval > sum(watched) // interval
-                        watched.append(took + (seconds(calibrator._stream.update) if is_due else 0))
-                    else:
-                        plain.append(seconds(lambda: step(twin, batch)))  # noqa: B023
-            fixed += seconds(calibrator.close)
-    ratios = np.divide(watched, plain)
+            setup_time += time.perf_counter() - start
+            for index, batch in enumerate(batches):
+                for contender in round_order([plain_model, model], index):
+                    took = seconds(partial(step, contender, batch))
+                    if contender is plain_model:
+                        plain.append(took)
+                        continue
+                    if (sum(calibrated) + took) // interval > sum(calibrated) // interval:
+                        took += seconds(calibrator._stream.update)
+                    calibrated.append(took)
+            setup_time += seconds(calibrator.close)
+    ratios = np.divide(calibrated, plain)
     error = statistics.stdev(ratios) / len(ratios) ** 0.5
     print(f"plain: {statistics.mean(plain):.2f} s a batch")
-    print(f"calibrating: {(sum(watched) + fixed) / sum(plain):.3f}x +- {error:.3f}")
-    print(f"  attaching and closing: {fixed / options.rounds:.2f} s a run")
+    print(f"calibrating: {(sum(calibrated) + setup_time) / sum(plain):.3f}x +- {error:.3f}")
+    print(f"  attaching and closing: {setup_time / options.rounds:.2f} s a run")
 
 
 def sweep():
+    """Run the model once on every batch."""
     for batch in batches:
         forward(model, batch)
 
 
-def calibrate(**how):
+def calibrate(**method):
     with tempfile.TemporaryDirectory() as folder:
-        sparsecal.calibrate(model, batches, output=folder, **how)
+        sparsecal.calibrate(model, batches, output=folder, **method)
 
 
-def watch():
+def with_calibrator():
     with tempfile.TemporaryDirectory() as folder, sparsecal.Calibrator(model, output=folder):
         sweep()
 
 
 def with_hooks(median):
+    """Sweep with a hook on every linear layer that calls `median(magnitudes, k)`."""
+
     def hook(_, args):
         magnitudes = args[0].abs().flatten()
         median(magnitudes, len(magnitudes) // 2), magnitudes.max()
@@ -108,6 +120,7 @@ def with_nncf():
 
 
 def sweep_by_sweep(contenders):
+    """Time whole sweeps of each contender, against plain sweeps."""
     times = interleave({"plain": sweep} | contenders, options.rounds)
     print(f"plain: {statistics.median(times['plain']) / len(batches):.2f} s a batch")
     for name in contenders:
@@ -118,17 +131,18 @@ PEERS = {
     "topk hooks (MNN)": lambda: with_hooks(torch.topk),
     "kthvalue hooks": lambda: with_hooks(torch.kthvalue),
     "np.partition hooks": lambda: with_hooks(lambda x, k: np.partition(x.numpy(), k)),
-} | ({"NNCF": with_nncf} if importlib.util.find_spec("nncf") else {})
+}
+if importlib.util.find_spec("nncf"):
+    PEERS["NNCF"] = with_nncf
 
-with sparsecal.Calibrator(
-    model, channels=True
-):  # loads the compiled kernels, and what torch imports late
+# This loads the compiled kernels, and the modules that torch imports on first use.
+with sparsecal.Calibrator(model, channels=True):
     for batch in (batches * 2)[:2]:
         forward(model, batch)
 if options.kind == "peers":
     sweep_by_sweep(PEERS)
 elif options.kind == "short":
-    sweep_by_sweep({"a new Calibrator each round": watch})
+    sweep_by_sweep({"a new Calibrator each round": with_calibrator})
 elif options.kind == "driven":
     sweep_by_sweep({"calibrate": calibrate})
 elif options.kind == "allocate":

@@ -1,7 +1,8 @@
-"""llama.cpp, on the weights of a transformers checkpoint.
+"""Converts a transformers checkpoint for llama.cpp and runs it there, as a baseline.
 
-Needs `gguf` and `llama-cpp-python`, built from source so that it uses this CPU's instructions, and
-that source package's `vendor/llama.cpp` folder, named in LLAMA_CPP. CONTRIBUTING.md has the steps.
+This needs `gguf` and `llama-cpp-python`. Build the latter from source, so that it uses this CPU's
+instructions, and set LLAMA_CPP to the `vendor/llama.cpp` folder of its source package.
+CONTRIBUTING.md has the steps.
 
 On a CPU with AMX, GCC 12 drops part of `ggml_tile_config_init`, and the result crashes with an
 illegal instruction. Put a memory barrier before its `_tile_loadconfig`, or use another compiler.
@@ -30,12 +31,12 @@ api.llama_log_set(_QUIET, None)
 
 
 def instructions():
-    """The peer's own report. A build without this CPU's would flatter us."""
+    """Return llama.cpp's list of the CPU instructions it uses. A generic build would flatter us."""
     return api.llama_print_system_info().decode()
 
 
-def _f16(checkpoint, folder):
-    """By llama.cpp's own converter."""
+def _f16_gguf(checkpoint, folder):
+    """Return the checkpoint as an F16 GGUF file, converting it if the file is missing."""
     if not (path := Path(folder, "F16.gguf")).exists():
         files = checkpoint
         if not Path(checkpoint).is_dir():
@@ -49,9 +50,9 @@ def _f16(checkpoint, folder):
 
 @torch.no_grad()
 def importance(model, batches):
-    """{llama.cpp's name of a weight: each input's mean square}, as llama-imatrix measures it.
+    """Compute the importance matrix, {llama.cpp's name of a weight: each input's mean square}.
 
-    Like that tool, it leaves the head out. Unlike it, it leaves fused experts out too.
+    As in llama-imatrix, the head is left out. Unlike there, fused experts are left out too.
     """
     names, sums = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(model.model.layers)), {}
 
@@ -70,19 +71,23 @@ def importance(model, batches):
 
 
 class _Importance(ctypes.Structure):
-    """`llama_model_imatrix_data` of llama.h. A list of them ends with an empty one."""
+    """The struct `llama_model_imatrix_data` of llama.h. An empty one ends an array of them."""
 
     _fields_ = (("name", ctypes.c_char_p), ("data", ctypes.c_void_p), ("size", ctypes.c_size_t))
 
 
-def convert(checkpoint, folder, kind, imatrix):
-    """The GGUF file of a kind such as "Q4_0", as llama-quantize makes it.
+def convert(checkpoint, folder, format_name, imatrix):
+    """Quantize a checkpoint as llama-quantize does, and return the path of the GGUF file.
 
-    `imatrix` is from `importance`. Files that are in the folder are used again.
+    Args:
+        checkpoint: A local folder, or a name on the Hub.
+        folder: Where the GGUF files go. A file that is already there is reused.
+        format_name: One of llama.cpp's formats, such as "Q4_0".
+        imatrix: The result of `importance`.
     """
-    if not (path := Path(folder, f"{kind}.gguf")).exists():
-        source, options = _f16(checkpoint, folder), api.llama_model_quantize_default_params()
-        options.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if not (path := Path(folder, f"{format_name}.gguf")).exists():
+        source, options = _f16_gguf(checkpoint, folder), api.llama_model_quantize_default_params()
+        options.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{format_name}")
         options.nthread = torch.get_num_threads()
         entries = [(name.encode(), x.ctypes.data, x.size) for name, x in imatrix.items()]
         table = (_Importance * (len(entries) + 1))(*entries)
@@ -94,6 +99,8 @@ def convert(checkpoint, folder, kind, imatrix):
 
 
 class _Llama:
+    """A GGUF model and one context, driven through llama.cpp's C interface."""
+
     def __init__(self, path, context, threads):
         self.model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
         options = api.llama_context_default_params()
@@ -103,8 +110,9 @@ class _Llama:
         self.vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self.model))
 
     def _feed(self, ids):
-        """The logits after these further tokens."""
-        tokens = (api.llama_token * len(ids))(*ids)  # named, since the batch holds only its address
+        """Append tokens to the sequence, and return the logits that follow the last one."""
+        # The batch holds only this array's address, so a variable must keep the array alive.
+        tokens = (api.llama_token * len(ids))(*ids)
         assert api.llama_decode(self.context, api.llama_batch_get_one(tokens, len(ids))) == 0
         return np.ctypeslib.as_array(api.llama_get_logits_ith(self.context, -1), (self.vocabulary,))
 
@@ -112,7 +120,7 @@ class _Llama:
         api.llama_memory_clear(api.llama_get_memory(self.context), True)
 
     def speed(self, prompt, tokens):
-        """Greedy decoding: tokens a second after the first, and seconds to the first."""
+        """Decode greedily, and return (decoded tokens per second, seconds to first token)."""
         self._restart()
         start = time.perf_counter()
         token = int(self._feed(prompt).argmax())
@@ -122,13 +130,13 @@ class _Llama:
         return (tokens - 1) / (time.perf_counter() - first), first - start
 
     def logits(self, ids, first):
-        """[tokens, vocabulary] for one sequence, from its token number `first` on."""
+        """Return one sequence's logits [tokens, vocabulary], from the position `first` on."""
         self._restart()
         batch = api.llama_batch_init(len(ids), 0, 1)
         batch.n_tokens = len(ids)
-        for at, token in enumerate(ids):
-            batch.token[at], batch.pos[at], batch.logits[at] = token, at, at >= first
-            batch.n_seq_id[at], batch.seq_id[at][0] = 1, 0
+        for i, token in enumerate(ids):
+            batch.token[i], batch.pos[i], batch.logits[i] = token, i, i >= first
+            batch.n_seq_id[i], batch.seq_id[i][0] = 1, 0
         assert api.llama_decode(self.context, batch) == 0
         api.llama_batch_free(batch)
         shape = len(ids) - first, self.vocabulary
@@ -136,7 +144,7 @@ class _Llama:
 
 
 class _Process(BaseManager):
-    pass
+    """A child process that hosts a `_Llama`."""
 
 
 _Process.register("Llama", _Llama)
@@ -144,6 +152,6 @@ _Process.register("Llama", _Llama)
 
 @contextmanager
 def llama_cpp(path, context=512):
-    """A `_Llama` in a process of its own, so that it shares no threads with torch."""
+    """Yield a `_Llama` that runs in its own process, so that it shares no threads with torch."""
     with _Process(ctx=multiprocessing.get_context("spawn")) as process:
         yield process.Llama(path, context, torch.get_num_threads())

@@ -1,4 +1,4 @@
-"""A prompt's pass on 16-bit weights with the kernels on, against the dense model in fp32.
+"""Times prefill on bf16 weights with the kernels on, against the dense model in fp32.
 
 python benchmarks/prompt_16_bits.py RUN
 """
@@ -16,7 +16,7 @@ import sparsecal
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run")
-    parser.add_argument("--prompt", type=int, default=400, help="tokens")
+    parser.add_argument("--prompt", type=int, default=400, help="the prompt's length in tokens")
     parser.add_argument("--rounds", type=int, default=5)
     flags = parser.parse_args()
     result = sparsecal.load(flags.run)
@@ -25,10 +25,10 @@ def main():
         "dense": load_model(result.model),
     }
     ids = torch.randint(models["dense"].config.vocab_size, (1, flags.prompt))
-    passes = {name: partial(model, ids, logits_to_keep=1) for name, model in models.items()}
-    interleave(passes, 1)
-    times = interleave(passes, flags.rounds)
-    print(f"{cpu_name()}: it takes {ratio(times['sparse'], times['dense'])} as long")
+    prefills = {name: partial(model, ids, logits_to_keep=1) for name, model in models.items()}
+    interleave(prefills, 1)
+    times = interleave(prefills, flags.rounds)
+    print(f"{cpu_name()}: prefill takes {ratio(times['sparse'], times['dense'])} as long")
 
 
 if __name__ == "__main__":

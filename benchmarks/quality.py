@@ -1,4 +1,4 @@
-"""Achieved sparsity, perplexity and KL of each method, on held-out text.
+"""Measures each calibration method's achieved sparsity, perplexity and KL on held-out text.
 
 python benchmarks/quality.py wiki.valid.raw wiki.test.raw --methods sensitivity --sparsity 0.5
 """
@@ -38,14 +38,15 @@ calibration, scoring = (
     windows(options.windows, path, options.model, options.length)
     for path in (options.calibration_text, options.scoring_text)
 )
+# The first scoring fills this list, and the later ones reuse the dense model's outputs.
 dense_outputs = []
 for sparsity in options.sparsity:
     for method in options.methods:
-        output = options.keep and options.keep / f"{method}-{sparsity}"
+        output = options.keep / f"{method}-{sparsity}" if options.keep else None
         result = sparsecal.calibrate(model, calibration, sparsity, output=output, **METHODS[method])
         for prefix in options.prefixes:
-            sides = {"dense_outputs": dense_outputs, "dense_prefix": prefix}
-            (scores,) = score_runs(model, [run_of(result)], scoring, **sides)
+            scoring_options = {"dense_outputs": dense_outputs, "dense_prefix": prefix}
+            (scores,) = score_runs(model, [run_of(result)], scoring, **scoring_options)
             print(
                 f"{run_of(result).settings.method:32} target {sparsity}  prefix {prefix:<6}  "
                 f"achieved {scores.sparsity:.4f}  perplexity {scores.perplexity:.2f} (dense "

@@ -1,8 +1,8 @@
-"""Time `sparsecal report` as a user runs it, against a process that only opens the run.
+"""Times `sparsecal report` as a user runs it, against a process that only opens the run.
 
     python benchmarks/report.py [--layers 500] [--updates 100] [--repeats 3]
 
-The run is of a stack of random linear layers, with histograms as full as a real model's.
+The run comes from a stack of random linear layers, whose histograms are as full as a real model's.
 """
 
 import argparse
@@ -18,24 +18,26 @@ from torch import nn
 
 import sparsecal
 
-KINDS = ("q_proj", "k_proj", "v_proj", "o_proj", "down_proj")
-WIDTH = 64
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "down_proj")
+HIDDEN_SIZE = 64
 
 
 def write_run(folder: Path, layers: int, updates: int) -> None:
+    """Calibrate random layers into a folder, with this many updates in the run's history."""
     blocks = nn.ModuleList(
-        nn.ModuleDict({kind: nn.Linear(WIDTH, 1) for kind in KINDS})
-        for _ in range(layers // len(KINDS))
+        nn.ModuleDict({name: nn.Linear(HIDDEN_SIZE, 1) for name in PROJECTIONS})
+        for _ in range(layers // len(PROJECTIONS))
     )
     with sparsecal.Calibrator(blocks, output=folder) as calibrator, torch.no_grad():
         for update in range(updates):
-            x = torch.randn(2**15 if update == 0 else 16, WIDTH)
+            x = torch.randn(2**15 if update == 0 else 16, HIDDEN_SIZE)
             for index, layer in enumerate(layer for block in blocks for layer in block.values()):
                 layer(x * (1 + index / 10))
             calibrator.flush()
 
 
 def seconds(*arguments: str) -> float:
+    """Run Python with these arguments, and return how long it took."""
     start = time.perf_counter()
     subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL)
     return time.perf_counter() - start
@@ -50,9 +52,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         page = Path(folder, "report.html")
         write_run(Path(folder), options.layers, options.updates)
-        opening = ("-c", "import sys, sparsecal; sparsecal.load(sys.argv[1]).thresholds()", folder)
-        reporting = ("-m", "sparsecal", "report", folder, "-o", str(page))
-        pairs = [(seconds(*opening), seconds(*reporting)) for _ in range(options.repeats)]
+        program = "import sys, sparsecal; sparsecal.load(sys.argv[1]).thresholds()"
+        open_command = ("-c", program, folder)
+        report_command = ("-m", "sparsecal", "report", folder, "-o", str(page))
+        pairs = [(seconds(*open_command), seconds(*report_command)) for _ in range(options.repeats)]
         opened, reported = map(statistics.median, zip(*pairs, strict=True))
         print(f"open the run      {opened:.1f} s")
         print(f"write the report  {reported:.1f} s, {reported / opened:.1f}x")

@@ -1,4 +1,4 @@
-"""Thresholds against rules that need no calibration, at sparsity 0.5, on held-out text.
+"""Compares thresholds with masking rules that need no calibration, at sparsity 0.5.
 
 python benchmarks/rules.py wiki.valid.raw wiki.test.raw
 """
@@ -12,6 +12,7 @@ from sparsecal import rules
 
 
 def by_column_norms(layer, x):
+    """Keep the half of masking token's inputs with the largest |x| times weight column norm."""
     scores = x.abs() * layer.weight.norm(dim=0)
     return scores > scores.median(-1, keepdim=True).values
 
@@ -36,8 +37,8 @@ contenders = {
     "8:16": rules.n_of_m(8, 16),
     "by column norms": by_column_norms,
 }
-for name, each in contenders.items():
-    scores = sparsecal.evaluate(model, each, scoring)
+for name, masking in contenders.items():
+    scores = sparsecal.evaluate(model, masking, scoring)
     print(
         f"{name:22}sparsity {scores.sparsity:.3f}  perplexity {scores.perplexity:.1f} "
         f"(dense {scores.dense_perplexity:.1f})  KL {scores.kl:.3f} +- {scores.kl_stderr:.3f}",

@@ -1,8 +1,9 @@
-"""Uniform against allocated thresholds on a speech model, whose encoder sees far more tokens.
+"""Compares uniform and allocated thresholds on a speech model.
 
 python benchmarks/speech.py --sparsity 0.45
 
-The speech is the bundled texts, read out by espeak-ng, which must be installed.
+Such a model's encoder sees far more tokens than its decoder. The speech is the bundled texts, read
+out by espeak-ng, which must be installed.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 import sparsecal
 from sparsecal._data import CALIBRATION_TEXT, SCORING_TEXT
 
+# These are two sample rates in hertz, and a size in bytes.
 ESPEAK_RATE, WHISPER_RATE, WAV_HEADER = 22050, 16000, 44
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -28,6 +30,7 @@ model = WhisperForConditionalGeneration.from_pretrained(options.model, dtype=tor
 
 
 def spoken(sentence):
+    """Return a batch with the sentence's synthesized audio, and with its text as the labels."""
     wav = subprocess.run(["espeak-ng", "--stdout", sentence], capture_output=True, check=True)
     sound = np.frombuffer(wav.stdout[WAV_HEADER:], "<i2") / 2**15
     times = np.arange(0, len(sound), ESPEAK_RATE / WHISPER_RATE)
@@ -39,9 +42,11 @@ def spoken(sentence):
 
 
 def clips(path):
+    """Return batches for evenly spaced sentences of a text."""
     text = " ".join(path.read_text(encoding="utf-8").split())
     sentences = re.findall(r"(?<=\. )[A-Z][a-zA-Z ,']{70,130}\.", text)
-    return [spoken(each) for each in sentences[:: len(sentences) // options.clips][: options.clips]]
+    stride = len(sentences) // options.clips
+    return [spoken(sentence) for sentence in sentences[::stride][: options.clips]]
 
 
 calibration, scoring = clips(CALIBRATION_TEXT), clips(SCORING_TEXT)

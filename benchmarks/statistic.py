@@ -1,4 +1,4 @@
-"""The median magnitude of one 2048 x 1536 fp32 tensor, by each method."""
+"""Times several ways to find the median magnitude of one 2048 x 1536 fp32 tensor."""
 
 import itertools
 import statistics
@@ -14,24 +14,25 @@ x = torch.randn(2048, 1536)
 half = x.numel() // 2
 table, count_cpu = new_table(1, x.dtype, x.device), CpuCount(x.dtype)
 reader = TableReader(1, x.dtype)
-inputs = itertools.cycle([x, x.clone()])  # a repeated input would be compared, not counted
+# Two copies alternate, since the kernel does not count again an input that it has just seen.
+inputs = itertools.cycle([x, x.clone()])
 
 
-def ours():
+def by_histogram():
     count_cpu(next(inputs), None, table)
     return reader.read(np.array([table.data_ptr()]))[0].threshold(0.5)
 
 
-def one_thread():
+def by_histogram_on_one_thread():
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    ours()
+    by_histogram()
     torch.set_num_threads(threads)
 
 
 contenders = {
-    "sparsecal": ours,
-    "sparsecal, one thread": one_thread,
+    "sparsecal": by_histogram,
+    "sparsecal, one thread": by_histogram_on_one_thread,
     "np.partition": lambda: np.partition(np.abs(x.numpy()).ravel(), half)[half],
     "kthvalue": lambda: x.abs().flatten().kthvalue(half),
     "abs().topk()": lambda: x.abs().flatten().topk(half),

@@ -1,10 +1,10 @@
-"""`sparsecal serve` against llama.cpp's server, with one client and the same conversations.
+"""Compares `sparsecal serve` with llama.cpp's server, using the same client and conversations.
 
-python benchmarks/serve_race.py FOLDER MODEL.gguf --llama-server PATH
+python benchmarks/serving.py FOLDER MODEL.gguf --llama-server PATH
 
-decode_frontier.py leaves both an export and a GGUF file in its WORK folder. The servers take turns,
-and the one that waits is stopped by a signal, so that its threads do not spin. With `--requests`,
-it follows our server's memory over that many more. Only for Linux.
+decode_frontier.py leaves both an export and a GGUF file in its WORK folder. The servers run in
+alternation, and the idle one is stopped by a signal, so that its threads do not spin. With
+--requests, the script then tracks our server's memory over that many more requests. It needs Linux.
 """
 
 import argparse
@@ -28,20 +28,22 @@ SAMPLED = {"temperature": 0.8, "top_p": 0.95, "top_k": 40, "min_p": 0.05, "seed"
 
 
 class Server:
+    """A server process on a free local port. Creating one waits for its first answer."""
+
     def __init__(self, command):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         start, quiet = time.perf_counter(), dict.fromkeys(["stdout", "stderr"], subprocess.DEVNULL)
         self.process = subprocess.Popen([*command, "--port", str(self.port)], **quiet)
         while self.process.poll() is None:
-            with suppress(OSError):  # it is not ready yet
+            with suppress(OSError):  # The server is not ready yet.
                 self.ask([user("Hello.")], 1)
                 break
             time.sleep(0.02)
         self.seconds_to_start = time.perf_counter() - start
 
     def ask(self, messages, tokens, **options):
-        """Seconds to the first token, tokens a second after it, and the text."""
+        """Stream one answer, and return (seconds to first token, tokens per second, text)."""
         # SmolLM2's end tokens are banned, so that every answer has the same length.
         body = {"messages": messages, "max_tokens": tokens, "temperature": 0, "stream": True}
         body |= {"logit_bias": {"0": -100, "2": -100}} | options
@@ -51,7 +53,9 @@ class Server:
             raise OSError(response.read())
         times, text = [], ""
         for line in response:
-            for choice in json.loads(line[6:])["choices"] if line.startswith(b"data: {") else ():
+            if not line.startswith(b"data: {"):
+                continue
+            for choice in json.loads(line.removeprefix(b"data: "))["choices"]:
                 if piece := choice["delta"].get("content"):
                     times.append(time.perf_counter())
                     text += piece
@@ -68,24 +72,26 @@ def user(text):
 
 
 def one_round(server, number, history, tokens):
-    question, found = [user(f"Write story number {number} about a lighthouse keeper.")], {}
-    found["first token, s"], found["greedy, tokens/s"], _ = server.ask(question, tokens)
-    found["sampled, tokens/s"] = server.ask(question, tokens, **SAMPLED)[1]
-    start, questions = (
-        time.perf_counter(),
-        [[user(f"{number}.{at}: {question[0]['content']}")] for at in range(4)],
-    )
+    """Measure one server once, and return {figure: value}. This adds two turns to `history`."""
+    question, figures = [user(f"Write story number {number} about a lighthouse keeper.")], {}
+    figures["first token, s"], figures["greedy, tokens/s"], _ = server.ask(question, tokens)
+    figures["sampled, tokens/s"] = server.ask(question, tokens, **SAMPLED)[1]
+    start = time.perf_counter()
+    questions = [[user(f"{number}.{client}: {question[0]['content']}")] for client in range(4)]
     with ThreadPoolExecutor(4) as pool:
-        waits = [each[0] for each in pool.map(lambda own: server.ask(own, tokens), questions)]
-    found["four clients, tokens/s"] = 4 * tokens / (time.perf_counter() - start)
-    found["four clients, worst first token, s"] = max(waits)
-    for is_timed in (False, True):  # the first brings the conversation back into the cache
+        waits = list(pool.map(lambda messages: server.ask(messages, tokens)[0], questions))
+    figures["four clients, tokens/s"] = 4 * tokens / (time.perf_counter() - start)
+    figures["four clients, worst first token, s"] = max(waits)
+    # The first turn brings the conversation back into the cache, and only the second one counts.
+    for is_timed in (False, True):
         history.append(user(f"Tell me more about point {number}."))
         wait, _, text = server.ask(history, 24)
         history.append({"role": "assistant", "content": text})
-        found["a later turn's first token, s"] = wait
-        time.sleep(1.0 * (not is_timed))  # a person reads, or types
-    return found
+        if is_timed:
+            figures["a later turn's first token, s"] = wait
+        else:
+            time.sleep(1.0)  # A person would read or type for a while.
+    return figures
 
 
 def main():
@@ -98,7 +104,7 @@ def main():
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--requests", type=int, default=0)
     flags = parser.parse_args()
-    shared = ["--threads", flags.threads, "--parallel", "4", "--host", "127.0.0.1"]
+    common_flags = ["--threads", flags.threads, "--parallel", "4", "--host", "127.0.0.1"]
     commands = {
         "sparsecal": [sys.executable, "-m", "sparsecal", "serve", flags.folder, "--context=2048"],
         "llama.cpp": [
@@ -117,22 +123,22 @@ def main():
     }
     try:
         for name, command in commands.items():
-            servers[name] = server = Server(command + shared)
+            servers[name] = server = Server(command + common_flags)
             figures["start, to the first answer, s"][name].append(server.seconds_to_start)
             figures["memory at the start, MB"][name].append(server.megabytes())
             server.process.send_signal(signal.SIGSTOP)
         for number in range(flags.rounds):
             for name in list(servers)[:: -1 if number % 2 else 1]:
                 servers[name].process.send_signal(signal.SIGCONT)
-                for figure, value in one_round(
-                    servers[name], number, histories[name], flags.tokens
-                ).items():
+                measured = one_round(servers[name], number, histories[name], flags.tokens)
+                for figure, value in measured.items():
                     figures[figure][name].append(value)
                 servers[name].process.send_signal(signal.SIGSTOP)
         for name, server in servers.items():
             figures["memory at the end, MB"][name].append(server.megabytes())
         print("", *servers, "ratio", sep=" | ")
-        for figure, (ours, theirs) in ((figure, own.values()) for figure, own in figures.items()):
+        for figure, by_server in figures.items():
+            ours, theirs = by_server.values()
             ratio = median(a / b for a, b in zip(ours, theirs, strict=True))
             print(f"{figure} | {median(ours):.4g} | {median(theirs):.4g} | {ratio:.2f}", flush=True)
         servers["sparsecal"].process.send_signal(signal.SIGCONT)

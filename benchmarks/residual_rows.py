@@ -1,10 +1,12 @@
-"""What second rows buy: the KL and the bits read of each setting, with a dense prompt.
+"""Measures what residual rows gain: the KL and the bits read per weight, with a dense prompt.
 
-python benchmarks/second_rows.py WORK MODEL wiki.valid.raw wiki.test.raw python-manual
-python benchmarks/second_rows.py WORK MODEL wiki.valid.raw wiki.valid.raw --multiples 7 11 16
+python benchmarks/residual_rows.py WORK MODEL wiki.valid.raw wiki.test.raw python-manual
+python benchmarks/residual_rows.py WORK MODEL wiki.valid.raw wiki.valid.raw --multiples 7 11 16
 
-The first text calibrates, and the others are scored. `python-manual` is the text behind Python's
-`help`. WORK keeps the run, and may be that of decode_frontier.py.
+A setting is a quantization scheme and a sparsity. The first text calibrates, and the others are
+scored. `python-manual` is the text behind Python's `help`. The folder WORK keeps the run, and may
+be the one that decode_frontier.py uses. --multiples and --head-multiples try other values for the
+constants RESIDUAL_MULTIPLE and HEAD_MULTIPLE of sparsecal/_schemes.py.
 """
 
 import argparse
@@ -14,7 +16,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import transformers
-from common import cap_memory, load_original, plan_for, run_in, windows
+from common import calibrated_run, cap_memory, load_original, plan_for, windows
 
 import sparsecal
 from sparsecal._hf.quantization.quantize_model import quantized_copy
@@ -28,7 +30,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path)
     parser.add_argument("model")
-    parser.add_argument("text", help="to calibrate on")
+    parser.add_argument("text", help="the text to calibrate on")
     parser.add_argument("scored_texts", nargs="+")
     parser.add_argument("--settings", nargs="+", default=SETTINGS)
     parser.add_argument("--multiples", nargs="+", type=float, default=[mask.RESIDUAL_MULTIPLE])
@@ -38,28 +40,33 @@ def main():
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     cap_memory()
-    run = run_in(flags.work, flags.model, flags.text)
-    (manual := flags.work / "python-manual.txt").write_text("\n\n".join(topics.values()), "utf-8")
+    run = calibrated_run(flags.work, flags.model, flags.text)
+    manual = flags.work / "python-manual.txt"
+    manual.write_text("\n\n".join(topics.values()), "utf-8")
 
-    # Both map the checkpoint's file, so there is one copy of its weights.
+    # Both models map the checkpoint's file, so memory holds only one copy of the weights.
     original, reference = load_original(flags.model), load_original(flags.model)
-    reference.forward = cache(reference.forward)  # every setting meets the same batches
-    rounded = cache(
-        lambda weights: quantized_copy(original, weights, plan=sparsecal.load(run).plan())
-    )
+    # Every setting is scored on the same batches, so the reference runs only once on each.
+    reference.forward = cache(reference.forward)
+
+    @cache
+    def quantized(weights):
+        return quantized_copy(original, weights, plan=sparsecal.load(run).plan())
+
     print("text | setting | multiple | head's multiple | sparsity | bits read | KL")
     for text in flags.scored_texts:
-        # Without the first and the last window, which calibration takes from its text too.
         path = manual if text == "python-manual" else text
+        # The first and the last window are left out, since calibration takes those from its text.
         batches = windows(flags.windows + 2, path, flags.model)[1:-1]
         for setting in flags.settings:
             plan, weights = plan_for(run, setting)
             for multiples in product(flags.multiples, flags.head_multiples):
                 mask.RESIDUAL_MULTIPLE, mask.HEAD_MULTIPLE = multiples
                 with upcasting(reference):
-                    found = sparsecal.evaluate(rounded(weights), plan, batches, reference=reference)
-                cells = f"{found.sparsity:.3f}", f"{found.bits_read:.2f}"
-                kl = f"{found.kl:.4f} +- {found.kl_stderr:.4f}"
+                    model = quantized(weights)
+                    scores = sparsecal.evaluate(model, plan, batches, reference=reference)
+                cells = f"{scores.sparsity:.3f}", f"{scores.bits_read:.2f}"
+                kl = f"{scores.kl:.4f} +- {scores.kl_stderr:.4f}"
                 print(Path(text).name, setting, *multiples, *cells, kl, sep=" | ", flush=True)
 
 
