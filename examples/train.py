@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 
 TEXT = Path(__file__).parents[1] / "calibration_data" / "texts" / "calibration.txt"
-CONTEXT = 64  # tokens. Each byte of the text is one token.
+# The model sees this many tokens at once. Each byte of the text is one token.
+CONTEXT = 64
 
 
 class Block(nn.Module):
-    """Causal attention, and then an MLP whose activation is a squared ReLU."""
+    """A transformer block: causal attention, and then an MLP with a squared ReLU."""
 
     def __init__(self, hidden_size: int, heads: int = 4) -> None:
         super().__init__()
@@ -36,7 +37,7 @@ class Block(nn.Module):
 
 
 class TinyGPT(nn.Module):
-    """Takes token ids [batch, tokens], and returns the logits of each next token."""
+    """A language model that maps token ids [batch, tokens] to logits [batch, tokens, 256]."""
 
     def __init__(self, hidden_size: int = 64, blocks: int = 4) -> None:
         super().__init__()
@@ -52,6 +53,7 @@ class TinyGPT(nn.Module):
 
 
 def loss_on_random_batch(model: nn.Module, text: bytes, batch_size: int = 16) -> Tensor:
+    """Compute the next-token loss on windows from random places in the text."""
     starts = torch.randint(len(text) - CONTEXT, (batch_size,)).tolist()
     ids = torch.tensor([list(text[start : start + CONTEXT + 1]) for start in starts])
     return nn.functional.cross_entropy(model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten())

@@ -1,4 +1,4 @@
-"""Results go to stdout, and an error becomes one line."""
+"""Prints the commands' results to stdout, and turns an error into an exit status and a message."""
 
 import errno
 import json
@@ -9,26 +9,32 @@ from sparsecal._errors import InputError
 
 
 def print_json(value: Any) -> None:
-    """Strict JSON: what is not finite becomes null."""
+    """Print a value as strict JSON, in which NaN and infinity become null."""
     print(json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=2))
 
 
 def print_table(rows: Iterable[Iterable[str]], left: int = 1) -> None:
-    """Aligned columns: the first `left` to the left, the rest to the right."""
+    """Print a table with aligned columns.
+
+    Args:
+        rows: The cells of each row. All rows have the same number of cells.
+        left: How many of the first columns are aligned to the left. The rest are aligned right.
+    """
     cells = [list(row) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         padded = (
-            cell.ljust(width) if at < left else cell.rjust(width)
-            for at, (cell, width) in enumerate(zip(row, widths, strict=True))
+            cell.ljust(width) if index < left else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
         )
         print("  ".join(padded).rstrip())
 
 
+# If this environment variable is set, an error is raised with its traceback.
 TRACEBACK_VARIABLE = "SPARSECAL_TRACEBACK"
 
-# The path that the user gave cannot be right, whatever the state of the machine.
-_BAD_PATH = {
+# These errors mean that the user's path is wrong, and not that the machine has a problem.
+_BAD_PATH_ERRNOS = {
     errno.EEXIST,
     errno.EISDIR,
     errno.ELOOP,
@@ -36,23 +42,25 @@ _BAD_PATH = {
     errno.ENOENT,
     errno.ENOTDIR,
 }
-# What Python and the libraries raise at an extreme value, wherever that value ends up.
-_BAD_VALUE = {
+# Python and the libraries raise these for an extreme input value, wherever that value ends up, so
+# they count as bad input too.
+_BAD_VALUE_ERRORS = {
     OverflowError: "a number is too large",
     RecursionError: "the input is nested too deeply",
     UnicodeError: "some text is not valid Unicode",
 }
 
 
-def explain(error: Exception) -> tuple[int, str]:
+def explain_error(error: Exception) -> tuple[int, str]:
+    """Return the exit status for an error (2 for bad input, otherwise 1), and its message."""
     if isinstance(error, InputError):
         return 2, str(error)
     if isinstance(error, OSError):
-        # A message of sparsecal's own has no error number, but its cause has.
-        is_bad_path = (error.errno or getattr(error.__cause__, "errno", None)) in _BAD_PATH
+        # An OSError that sparsecal has reworded has no error number, but its cause has one.
+        is_bad_path = (error.errno or getattr(error.__cause__, "errno", None)) in _BAD_PATH_ERRNOS
         return 2 if is_bad_path else 1, str(error)
-    for kind, cause in _BAD_VALUE.items():
-        if isinstance(error, kind):
+    for error_type, cause in _BAD_VALUE_ERRORS.items():
+        if isinstance(error, error_type):
             return 2, f"{cause}: {error}"
     if isinstance(error, MemoryError):
         return 1, f"out of memory: {error}".removesuffix(": ")

@@ -1,4 +1,8 @@
-"""sparsecal generate"""
+"""The command `sparsecal generate`, which decodes with the kernels and reports the speed.
+
+An export runs on the engine alone where it can, which avoids importing torch and transformers.
+Everything else goes through transformers' `generate`.
+"""
 
 import io
 import math
@@ -10,14 +14,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from sparsecal._cli import options as o
+from sparsecal._cli import options
 from sparsecal._cli.console import print_json, print_table
-from sparsecal._cli.inputs import (
-    load_weights,
-    open_checkpoint,
-    open_export_checkpoint,
-    open_run,
-)
+from sparsecal._cli.inputs import checkpoint_of_export, checkpoint_of_run, load_weights, open_run
 from sparsecal._data import encode_prompt
 from sparsecal._data.template import check_prompt
 from sparsecal._errors import InputError
@@ -26,22 +25,23 @@ from sparsecal._run.export_manifest import is_export
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from sparsecal._hf.checkpoints.checkpoint import Checkpoint
     from sparsecal._serve.model import Model
 
-_WARMING = 9  # tokens of a prompt, which take the kernels that a longer one takes
+# The warm-up prefills this many tokens, which is enough to use the kernels of a long prompt.
+_WARM_UP_TOKENS = 9
+# These are the statistics that are printed after the text, each with its format.
+_FORMATS = {
+    "tokens": "d",
+    "tokens_per_second": ".1f",
+    "seconds_to_first_token": ".3f",
+    "sparsity": ".4f",
+    "path": "",
+    "reason": "",
+}
 
 
-def _encode(
-    checkpoint: "Checkpoint", prompt: str, chat: bool, options: Any, new_tokens: int
-) -> list[int]:
-    from sparsecal._model.transformers_facts import context_of
-
-    ids = encode_prompt(checkpoint.tokenizer, prompt, chat=chat, options=options)
-    return _checked(ids, new_tokens, context_of(checkpoint.config))
-
-
-def _checked(ids: list[int], new_tokens: int, context: int) -> list[int]:
+def _check_length(ids: list[int], new_tokens: int, context: int) -> None:
+    """Check that the prompt has tokens, and fits in the context together with the new ones."""
     if not ids:
         raise InputError("the prompt has no tokens")
     if context < len(ids) + new_tokens:
@@ -49,151 +49,138 @@ def _checked(ids: list[int], new_tokens: int, context: int) -> list[int]:
             f"{len(ids)} tokens of prompt and {new_tokens} new ones are more than the model "
             f"allows ({context})"
         )
-    return ids
 
 
-def _for_the_engine(folder: Path, device: str | None) -> "Model | None":
-    """None if transformers must run it: as for another family, or for floats, which a GPU takes."""
+def _open_for_engine(folder: Path, loading: options.LoadingFlags) -> "Model | None":
+    """Open an export for the engine alone, or return None if transformers must run it.
+
+    The engine runs on the CPU in the stored dtype, and knows only some families and some settings
+    of a generation config. Unquantized weights may be better off on a GPU, so the engine takes
+    them only with `--device cpu`.
+    """
+    if loading.dtype != "auto" or (loading.device and loading.device != "cpu"):
+        return None
     from sparsecal._engine.decoder import NotCoveredError
     from sparsecal._serve.model import open_model
     from sparsecal._serve.text import json_in
 
-    options = json_in(folder / "config.json").get("quantization_config") or {}
-    with suppress(NotCoveredError):
-        if (options.get("weights") or device) and not (model := open_model(folder)).ignored:
-            return model
+    stored = json_in(folder / "config.json").get("quantization_config") or {}
+    if stored.get("weights") or loading.device:
+        with suppress(NotCoveredError):
+            model = open_model(folder)
+            return None if model.ignored else model
     return None
 
 
-def _encode_for(
-    model: "Model", prompt: str, chat: bool, options: Any, new_tokens: int
-) -> list[int]:
+def _encode_for_engine(model: "Model", prompt: str, chat: bool, template_kwargs: Any) -> list[int]:
+    """Tokenize a prompt as the server would, as a user's turn if `chat` is set."""
     check_prompt(prompt)
-    text, turn = model.text, [{"role": "user", "content": prompt}]
-    ids = text.encode(text.render(turn, None, options)) if chat else text.encode_opening(prompt)
-    return _checked(ids, new_tokens, model.engine.decoder.context)
+    if not chat:
+        return model.text.encode_opening(prompt)
+    messages = [{"role": "user", "content": prompt}]
+    return model.text.encode(model.text.render(messages, None, template_kwargs))
 
 
-def _by_the_engine(
-    model: "Model", ids: list[int], sampling: Any, most: int, prompt: str, chat: bool, json: bool
+def _generate_with_engine(
+    model: "Model", ids: list[int], sampling: Any, limit: int, prompt: str, chat: bool, quiet: bool
 ) -> dict[str, Any]:
+    """Decode up to `limit` tokens, stream the text unless `quiet`, and return the statistics."""
     from sparsecal._serve.answer import Answer, Question
 
     engine, cache, text = model.engine, model.engine.new_cache(), ""
-    answer = Answer(model, Question(ids, sampling, most, model.stops, continues_text=not chat))
+    answer = Answer(model, Question(ids, sampling, limit, model.stops, continues_text=not chat))
     engine.warm_up()
-    show = partial(print, end="", flush=True, file=io.StringIO() if json else None)
-    show("" if chat else prompt)
-    start, logits = time.perf_counter(), engine.prefill(ids, cache)
-    first = time.perf_counter()
-    with engine.counting_zeros() as tallies:
+    stream = partial(print, end="", flush=True, file=io.StringIO() if quiet else None)
+    stream("" if chat else prompt)
+    start_time, logits = time.perf_counter(), engine.prefill(ids, cache)
+    first_token_time = time.perf_counter()
+    with engine.counting_zeros() as counts:
         while not (piece := answer.add(logits)).finish:
             text += piece.text
-            show(piece.text)
+            stream(piece.text)
             logits = engine.step(answer.tokens[-1], cache)
-    show(piece.text + "\n")
-    (skipped, weights), steps = tallies.sum(0).tolist(), len(answer.tokens) - 1
+    stream(piece.text + "\n")
+    skipped_weights, all_weights = counts.sum(0).tolist()
+    # The first token comes from the prefill, and each later one from a decoding step.
+    steps = len(answer.tokens) - 1
     return {
         "prompt": prompt,
         "text": text + piece.text,
         "tokens": steps + 1,
-        "tokens_per_second": steps / (time.perf_counter() - first) if steps else None,
-        "seconds_to_first_token": first - start,
-        "sparsity": skipped / (weights or 1) if steps else None,
+        "tokens_per_second": steps / (time.perf_counter() - first_token_time) if steps else None,
+        "seconds_to_first_token": first_token_time - start_time,
+        "sparsity": skipped_weights / (all_weights or 1) if steps else None,
         "path": "fused step",
         "reason": "the engine runs this folder by itself",
     }
 
 
-def _require_causal(model: Any, name: str) -> None:
-    from sparsecal._model.transformers_facts import is_causal_language_model
-
-    if not is_causal_language_model(model):
-        raise InputError(f"{name} is no causal language model")
-
-
-def _extend(model: Any, ids: "Tensor", temperature: float, seed: int, **options: Any) -> "Tensor":
+def _sample(model: Any, ids: "Tensor", temperature: float, seed: int, **kwargs: Any) -> "Tensor":
+    """Return the prompt `ids` [1, tokens], continued by transformers' `generate`."""
     import torch
 
     torch.manual_seed(seed)
-    return model.generate(
-        ids,
-        attention_mask=torch.ones_like(ids),
-        do_sample=temperature > 0,
-        num_beams=1,
-        **({"temperature": temperature} if temperature else {}),
-        **options,
-    )
+    if temperature > 0:
+        kwargs["temperature"] = temperature
+    kwargs |= {"do_sample": temperature > 0, "num_beams": 1}
+    return model.generate(ids, attention_mask=torch.ones_like(ids), **kwargs)
 
 
-def _print_figures(figures: dict[str, Any]) -> None:
-    formats = {
-        "tokens": "d",
-        "tokens_per_second": ".1f",
-        "seconds_to_first_token": ".3f",
-        "sparsity": ".4f",
-        "path": "",
-        "reason": "",
-    }
+def _print_statistics(statistics: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print_json(statistics)
+        return
+    keys = [key for key in _FORMATS if statistics[key] is not None]
+    rows = [(key.replace("_", " "), format(statistics[key], _FORMATS[key])) for key in keys]
     print()
-    print_table(
-        (
-            (key.replace("_", " "), format(figures[key], style))
-            for key, style in formats.items()
-            if figures[key] is not None
-        ),
-        left=2,
-    )
+    print_table(rows, left=2)
 
 
 def generate(
-    run: o.RunOrExport,
+    run_folder: options.RunOrExport,
     *,
     prompt: Annotated[str, Option("--prompt", "-p", help="The text to continue.")],
-    chat: Annotated[bool, Option("--chat", help="Put the prompt in the chat template.")] = False,
-    chat_template_kwargs: o.ChatTemplateKwargs = None,
-    rounding: o.QuantizationFlags,
-    max_new_tokens: Annotated[int, Option(min=1, help="The most tokens to add.")] = 64,
-    temperature: Annotated[float, Option(min=0, help="0 takes the likeliest token.")] = 0,
-    seed: Annotated[int, Option(min=0, max=2**63 - 1, help="Seeds the sampling.")] = 0,
-    dense: Annotated[bool, Option("--dense", help="No masks or kernels, to compare.")] = False,
-    sparsity: o.OtherSparsity = None,
-    masking: o.MaskFlags,
-    model: o.Model = None,
-    loading: o.LoadingFlags,
-    json: o.Json = False,
+    chat: Annotated[bool, Option("--chat", help="Send the prompt as a user's message.")] = False,
+    chat_template_kwargs: options.ChatTemplateKwargs = None,
+    quantization: options.QuantizationFlags,
+    max_new_tokens: Annotated[int, Option(min=1, help="The most tokens to generate.")] = 64,
+    temperature: Annotated[float, Option(min=0, help="The temperature. 0 is greedy.")] = 0,
+    seed: Annotated[int, Option(min=0, max=2**63 - 1, help="The seed for sampling.")] = 0,
+    dense: Annotated[bool, Option("--dense", help="Use no masks or kernels, to compare.")] = False,
+    sparsity: options.OtherSparsity = None,
+    masking: options.MaskFlags,
+    model_name: options.Model = None,
+    loading: options.LoadingFlags,
+    json: options.Json = False,
 ) -> None:
-    """Continue a prompt with the sparse kernels, and report the speed and sparsity."""
+    """Generate text with a sparse model, and report its speed.
+
+    Masks zero each layer's inputs below its threshold, and sparsecal's kernels then skip the
+    weights that those inputs would multiply. After the text, this prints the speed, the sparsity
+    (the fraction of those weights that was skipped), and which path decoded the tokens and why.
+    The fastest path is the "fused step", which is one compiled call per token.
+    """
     if not (temperature == 0 or 1e-6 <= temperature < math.inf):
         raise InputError(f"--temperature must be 0, or finite and from 1e-6, not {temperature}")
     if chat_template_kwargs and not chat:
         raise InputError("--chat-template-kwargs needs --chat")
-    if not is_export(run):
-        result = open_run(run, sparsity)
-        checkpoint = open_checkpoint(result, model, loading)
-    elif (
-        sparsity is not None
-        or model
-        or loading.revision
-        or loading.max_memory
-        or masking != o.MaskFlags()
-    ):
-        raise InputError(f"{run} is an export: its model and its plan cannot be changed")
-    elif (
-        not (dense or rounding.weights)
-        and (loading.dtype, loading.device or "cpu") == ("auto", "cpu")
-        and (served := _for_the_engine(run, loading.device))
-    ):
-        tokens = _encode_for(served, prompt, chat, chat_template_kwargs, max_new_tokens)
-        sampling = served.sampling(temperature=temperature, seed=seed)
-        figures = _by_the_engine(served, tokens, sampling, max_new_tokens, prompt, chat, json)
-        (print_json if json else _print_figures)(figures)
-        return
+    weights, unrounded = quantization.weights, quantization.unrounded
+    if is_export(run_folder):
+        changes_model = model_name or loading.revision or loading.max_memory
+        if changes_model or sparsity is not None or masking != options.MaskFlags():
+            raise InputError(f"{run_folder} is an export: its model and masks cannot be changed")
+        engine_model = None if dense or weights else _open_for_engine(run_folder, loading)
+        if engine_model is not None:
+            prompt_ids = _encode_for_engine(engine_model, prompt, chat, chat_template_kwargs)
+            _check_length(prompt_ids, max_new_tokens, engine_model.engine.decoder.context)
+            sampling = engine_model.sampling(temperature=temperature, seed=seed)
+            request = prompt_ids, sampling, max_new_tokens, prompt, chat
+            _print_statistics(_generate_with_engine(engine_model, *request, quiet=json), json)
+            return
+        run, checkpoint = None, checkpoint_of_export(run_folder)
     else:
-        result, checkpoint = None, open_export_checkpoint(run)
-    prompt_ids = _encode(checkpoint, prompt, chat, chat_template_kwargs, max_new_tokens)
-    weights, unrounded = rounding.weights, rounding.unrounded
-    loading.suit(weights)
+        run = open_run(run_folder, sparsity)
+        checkpoint = checkpoint_of_run(run, model_name, loading)
 
     import torch
     from transformers import TextStreamer
@@ -203,44 +190,51 @@ def generate(
     from sparsecal._hf.serialization.sparse_model import make_dense, plan_in
     from sparsecal._masking.resolve import resolve_plan
     from sparsecal._model.hook_points import find_hook_points
+    from sparsecal._model.transformers_facts import context_of, is_causal_language_model
     from sparsecal._shipping.generation import Stopwatch
     from sparsecal._shipping.load_model import load_export, sparse_from
 
-    if result is None:
-        network = load_export(run, weights, unrounded, loading.dtype, loading.device)
-        _require_causal(network, checkpoint.name)
+    tokenizer = checkpoint.tokenizer
+    prompt_ids = encode_prompt(tokenizer, prompt, chat=chat, options=chat_template_kwargs)
+    _check_length(prompt_ids, max_new_tokens, context_of(checkpoint.config))
+    loading.prefer_cpu_for(weights)
+    if run is None:
+        model = load_export(run_folder, weights, unrounded, loading.dtype, loading.device)
     else:
+        # Decoding is bound by memory bandwidth, so 16-bit weights are not upcast, on any CPU.
         if loading.dtype == "auto":
             loading.dtype = checkpoint.own_dtype
-        network = load_weights(checkpoint, loading)
-        _require_causal(network, checkpoint.name)
-        plan = resolve_plan(result, find_hook_points(network), **vars(masking))
-        sparse_from(network, plan, weights, unrounded)
+        model = load_weights(checkpoint, loading)
+    if not is_causal_language_model(model):
+        raise InputError(f"{checkpoint.name} is not a causal language model")
+    if run is not None:
+        plan = resolve_plan(run, find_hook_points(model), **vars(masking))
+        sparse_from(model, plan, weights, unrounded)
     if dense:
-        make_dense(network)
+        make_dense(model)
 
-    ids = torch.tensor(
-        [prompt_ids], device="cpu" if network.device.type == "meta" else network.device
-    )
-    # Two steps compile every kernel, before the clock starts.
-    tokenizer = checkpoint.tokenizer  # `generate` needs it for a checkpoint's stop strings
-    extend = partial(_extend, network, temperature=temperature, seed=seed, tokenizer=tokenizer)
-    extend(ids[:, :_WARMING], min_new_tokens=2, max_new_tokens=2, stop_strings=None)
-    watch = Stopwatch(None if json else TextStreamer(tokenizer, chat, skip_special_tokens=True))
-    out = extend(ids, max_new_tokens=max_new_tokens, streamer=watch)
+    # An offloaded model says that it is on the meta device.
+    ids = torch.tensor([prompt_ids], device="cpu" if model.device.type == "meta" else model.device)
+    # transformers needs the tokenizer to follow a checkpoint's stop strings.
+    sample = partial(_sample, model, temperature=temperature, seed=seed, tokenizer=tokenizer)
+    # A prefill and one decoding step compile every kernel before the timing starts.
+    sample(ids[:, :_WARM_UP_TOKENS], min_new_tokens=2, max_new_tokens=2, stop_strings=None)
+    streamer = TextStreamer(tokenizer, skip_prompt=chat, skip_special_tokens=True)
+    stopwatch = Stopwatch(None if json else streamer)
+    output = sample(ids, max_new_tokens=max_new_tokens, streamer=stopwatch)
 
-    figures = {
+    statistics = {
         "prompt": prompt,
-        "text": tokenizer.decode(out[0, ids.numel() :], skip_special_tokens=True),
-        "tokens": watch.tokens,
-        "tokens_per_second": watch.tokens_per_second,
-        "seconds_to_first_token": watch.seconds_to_first_token,
+        "text": tokenizer.decode(output[0, ids.numel() :], skip_special_tokens=True),
+        "tokens": stopwatch.tokens,
+        "tokens_per_second": stopwatch.tokens_per_second,
+        "seconds_to_first_token": stopwatch.seconds_to_first_token,
         "sparsity": None,
         "path": "dense",
         "reason": "--dense was given",
     }
     if not dense:
-        only_prompt = {"path": "layer by layer", "reason": "no token followed the first"}
-        figures |= vars(decoding(network)) if watch.tokens > 1 else only_prompt
-        figures["sparsity"] = decoded_sparsity(network, plan_in(network), out, ids.numel())
-    (print_json if json else _print_figures)(figures)
+        only_prefill = {"path": "layer by layer", "reason": "no token followed the first"}
+        statistics |= vars(decoding(model)) if stopwatch.tokens > 1 else only_prefill
+        statistics["sparsity"] = decoded_sparsity(model, plan_in(model), output, ids.numel())
+    _print_statistics(statistics, json)

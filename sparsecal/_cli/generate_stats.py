@@ -14,24 +14,31 @@ from sparsecal._run.plan import Plan
 
 @torch.no_grad()
 def decoded_sparsity(model: nn.Module, plan: Plan, ids: Tensor, prompt_length: int) -> float | None:
-    """Model-wide sparsity over the decoding steps that gave `ids` [1, tokens].
+    """Measure the fraction of the masked layers' weights that a generation could skip.
 
-    The model has these masks on. One more pass replays the steps, since counting would slow them.
+    Counting zeros would slow the decoding down, so one more forward call replays it afterwards.
+
+    Args:
+        model: The model that generated, with the masks of `plan` on.
+        plan: The thresholds and their options.
+        ids: The prompt's token ids followed by the generated ones, [1, tokens].
+        prompt_length: How many of those tokens are the prompt's.
+
+    Returns:
+        The sparsity over all decoding steps, or None if no step was masked.
     """
     masks = build_masks(find_hook_points(model), plan)
-    # Each masks for itself, since a kernel's mask comes after every hook.
+    # A kernel applies its mask after all hooks have run, so each counter masks the input itself.
     counters = {
-        hook_point: ZeroCounter(hook_point, m.before)
-        for hook_point, m in masks.items()
-        if any(m.chosen)
+        point: ZeroCounter(point, mask.before) for point, mask in masks.items() if any(mask.chosen)
     }
     decoded = torch.arange(ids.shape[1] - 1, device=ids.device)[None] >= prompt_length
-    counting = TokenTracker(model, max(prompt_length, first_dense(plan.dense_prefix)))
-    with AttachedHooks(counting, counters), as_if_decoded(decoded):
+    tracker = TokenTracker(model, max(prompt_length, first_dense(plan.dense_prefix)))
+    with AttachedHooks(tracker, counters), as_if_decoded(decoded):
         model(ids[:, :-1], use_cache=False)
     skipped = total = 0
-    for hook_point, counter in counters.items():
+    for point, counter in counters.items():
         zeros, elements = counter.totals.sum(1).tolist()
-        skipped += zeros * hook_point.layers[0].out_features
-        total += elements * hook_point.layers[0].out_features
+        skipped += zeros * point.layers[0].out_features
+        total += elements * point.layers[0].out_features
     return skipped / total if total else None

@@ -1,4 +1,4 @@
-"""From flags to a run and a model."""
+"""Opens the runs, checkpoints and exports that a command's flags name, and checks its output."""
 
 import os
 import time
@@ -20,22 +20,23 @@ from sparsecal._utils import check_sparsity
 if TYPE_CHECKING:
     from sparsecal._hf.checkpoints.checkpoint import Checkpoint
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
-_RUNS = Path("calibration_data", "runs")
-_STAMP = "%Y%m%d-%H%M%S"
+# A run goes into a new folder here if no -o is given. The folder is named for the time.
+_RUNS_FOLDER = Path("calibration_data", "runs")
+_TIME_FORMAT = "%Y%m%d-%H%M%S"
 
 
 def open_run(folder: Path, sparsity: float | None = None) -> Run:
+    """Load a run, with its thresholds solved for another sparsity if one is given."""
     if sparsity is not None:
         check_sparsity(sparsity)
     if not folder.exists():
         raise InputError(f"{folder} does not exist")
-    result = load_run(folder)
-    if sparsity is None or sparsity == result.settings.sparsity:
-        return result
-    if result.settings.correct:
-        warn(f"the learned bias fits sparsity {result.settings.sparsity} only, and is left out")
-    return result.with_sparsity(sparsity)
+    run = load_run(folder)
+    if sparsity is None or sparsity == run.settings.sparsity:
+        return run
+    if run.settings.correct:
+        warn(f"the learned bias fits sparsity {run.settings.sparsity} only, and is left out")
+    return run.with_sparsity(sparsity)
 
 
 def _silence_transformers() -> None:
@@ -45,23 +46,33 @@ def _silence_transformers() -> None:
     transformers.logging.disable_progress_bar()
 
 
-def find_checkpoint(
-    name: str, trust_remote_code: bool, revision: str | None = None
-) -> "Checkpoint":
+def open_checkpoint(name: str, trust_remote_code: bool, revision: str | None) -> "Checkpoint":
+    """Open the config and tokenizer of a checkpoint, by Hub id or folder, but not its weights."""
     _silence_transformers()
     from sparsecal._hf.checkpoints.checkpoint import Checkpoint
 
     return Checkpoint(name, trust_remote_code, revision)
 
 
-def open_export_checkpoint(folder: Path) -> "Checkpoint":
-    import_module(
-        "sparsecal._hf.serialization.hf_quantizer"
-    )  # transformers then needs no code from the folder
-    return find_checkpoint(str(folder), trust_remote_code=False)
+def checkpoint_of_run(run: Run, model_name: str | None, loading: LoadingFlags) -> "Checkpoint":
+    """Open the checkpoint that `-m` and `--revision` name, or else the one that the run records."""
+    settings = run.settings
+    if model_name is None and not settings.recipe.pretrained:
+        raise InputError("this run does not record a Hub id or folder: name its model with -m")
+    name = settings.model if model_name is None else model_name
+    revision = loading.revision or (settings.recipe.revision if name == settings.model else None)
+    return open_checkpoint(name, loading.trust_remote_code, revision)
 
 
-def open_exported(folder: Path, dtype: str = "auto") -> Any:
+def checkpoint_of_export(folder: Path) -> "Checkpoint":
+    """Open an exported folder as a checkpoint, without running any code from that folder."""
+    # This import registers the export's config class with transformers.
+    import_module("sparsecal._hf.serialization.hf_quantizer")
+    return open_checkpoint(str(folder), trust_remote_code=False, revision=None)
+
+
+def load_exported_model(folder: Path, dtype: str = "auto") -> Any:
+    """Load the sparse model in an exported folder."""
     _silence_transformers()
     from sparsecal._hf.serialization.hf_quantizer import open_export
 
@@ -69,32 +80,18 @@ def open_exported(folder: Path, dtype: str = "auto") -> Any:
 
 
 def open_run_or_export(folder: Path, sparsity: float | None = None) -> Run:
-    """An export comes as a run with no counts."""
+    """Load a run, or describe an export as a run that has thresholds but no histograms."""
     if not is_export(folder):
         return open_run(folder, sparsity)
     if sparsity is not None:
         raise InputError(f"{folder} is an export: its sparsity cannot be changed")
     from sparsecal._shipping.load_model import as_run
 
-    return as_run(open_exported(folder))
-
-
-def open_checkpoint(result: Run, model: str | None, loading: LoadingFlags) -> "Checkpoint":
-    """Open the model that `-m` and `--revision` name, or else the run's."""
-    settings = result.settings
-    if model is None and not settings.recipe.pretrained:
-        raise InputError("this run does not record a Hub id or folder: name its model with -m")
-    name = settings.model if model is None else model
-    revision = loading.revision or (settings.recipe.revision if name == settings.model else None)
-    return find_checkpoint(name, loading.trust_remote_code, revision)
-
-
-def is_other_model(result: Run, checkpoint: "Checkpoint") -> bool:
-    return bool(result.settings.recipe.pretrained) and checkpoint.name != result.settings.model
+    return as_run(load_exported_model(folder))
 
 
 def load_weights(checkpoint: "Checkpoint", loading: LoadingFlags) -> Any:
-    """Load the weights, and say where they are."""
+    """Load a checkpoint's model, and tell the user its dtype and device."""
     from sparsecal._hf.checkpoints.placement import Placement
 
     model = checkpoint.load(Placement(loading.dtype, loading.device, loading.max_memory))
@@ -105,17 +102,18 @@ def load_weights(checkpoint: "Checkpoint", loading: LoadingFlags) -> Any:
     return model
 
 
-def new_folder() -> Path:
-    """Return a name under calibration_data/runs that is not taken.
+def new_run_folder() -> Path:
+    """Return a path under calibration_data/runs that is not taken.
 
-    The ranks of torchrun must agree on it, so there it is named for when torchrun started.
+    The ranks of torchrun must agree on the path, so under torchrun it is named for the time at
+    which their parent process started.
     """
     if "TORCHELASTIC_RUN_ID" in os.environ:
         started = time.localtime(psutil.Process(os.getppid()).create_time())
-        return _RUNS / f"{time.strftime(_STAMP, started)}-{os.getppid()}"
-    stem = time.strftime(_STAMP)
-    names = (stem, f"{stem}-{os.getpid()}")
-    return next(_RUNS / name for name in names if not (_RUNS / name).exists())
+        return _RUNS_FOLDER / f"{time.strftime(_TIME_FORMAT, started)}-{os.getppid()}"
+    now = time.strftime(_TIME_FORMAT)
+    paths = (_RUNS_FOLDER / now, _RUNS_FOLDER / f"{now}-{os.getpid()}")
+    return next(path for path in paths if not path.exists())
 
 
 def check_output(folder: Path, overwrite: bool) -> None:

@@ -1,4 +1,8 @@
-"""Flags that several commands share. A parameter that is a dataclass stands for its fields."""
+"""The flags that several commands share.
+
+Each alias here annotates one parameter of a command. A dataclass groups several flags: a command
+that takes it as a parameter gets a flag for each of its fields (see `_for_typer`).
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,53 +16,53 @@ from sparsecal._data.messages import template_options
 from sparsecal._errors import InputError
 from sparsecal._run.plan import MAX_DENSE_PREFIX, PROMPT, check_dense_prefix
 
-RunFolder = Annotated[Path, Argument(help="A run's folder.", show_default=False)]
-RunOrExport = Annotated[
-    Path, Argument(help="A run's folder, or an exported one.", show_default=False)
+RunFolder = Annotated[Path, Argument(help="A run: the folder that a calibration wrote.")]
+RunOrExport = Annotated[Path, Argument(help="The folder of a calibration run, or of an export.")]
+NewRunFolder = Annotated[
+    Path | None,
+    Option("--output", "-o", help="The new run's folder. By default in calibration_data/runs."),
 ]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is at the output.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier output.")]
 OtherSparsity = Annotated[
-    float | None, Option("--sparsity", "-s", help="Another target than the run's.")
+    float | None,
+    Option("--sparsity", "-s", help="The fraction of inputs to zero. By default, the run's."),
 ]
 
 Model = Annotated[
-    str | None, Option("--model", "-m", help="Hub id or folder. By default, the run's.")
+    str | None, Option("--model", "-m", help="The model's Hub id or folder. By default, the run's.")
 ]
 Revision = Annotated[
     str | None, Option(help="A branch, tag or commit of the model on the Hub. A run remembers it.")
 ]
 TrustRemoteCode = Annotated[
-    bool, Option("--trust-remote-code", help="Allow the model's own Python code to run.")
+    bool, Option("--trust-remote-code", help="Allow the checkpoint's own Python code to run.")
 ]
 
 
-def _template_options(text: str) -> dict[str, Any]:
-    try:
+def _parse_template_options(text: str) -> dict[str, Any]:
+    with suppress(InputError):
         return template_options(text)
-    except InputError:
-        raise BadParameter(
-            f'give JSON such as {{"enable_thinking": false}}, not {text!r}'
-        ) from None
+    raise BadParameter(f'give JSON such as {{"enable_thinking": false}}, not {text!r}')
 
 
 ChatTemplateKwargs = Annotated[
     Any,
-    Option(parser=_template_options, metavar="JSON", help="Variables for the chat template."),
+    Option(parser=_parse_template_options, metavar="JSON", help="Variables for the chat template."),
 ]
 Include = Annotated[
-    list[str] | None, Option(help="Only the layers that match this glob; repeatable.")
+    list[str] | None, Option(metavar="GLOB", help="Use only layers with such names; repeatable.")
 ]
 Exclude = Annotated[
-    list[str] | None, Option(help="Not the layers that match this glob; repeatable.")
+    list[str] | None, Option(metavar="GLOB", help="Skip layers with such names; repeatable.")
 ]
 Simulate = Annotated[
     Literal["fp16", "bf16", "bf16-truncate"] | None,
-    Option(help="Round every linear input as a device would."),
+    Option(help="Round each linear layer's inputs to 16 bits, as a device in that format would."),
 ]
 
 
-def _dense_prefix(text: str) -> int | str:
+def _parse_dense_prefix(text: str) -> int | str:
     with suppress(ValueError):
         return check_dense_prefix(text if text == PROMPT else int(text))
     raise BadParameter(f"give {PROMPT} or a number from 0 to {MAX_DENSE_PREFIX:,}, not {text!r}")
@@ -67,24 +71,29 @@ def _dense_prefix(text: str) -> int | str:
 DensePrefix = Annotated[
     Any,
     Option(
-        parser=_dense_prefix,
+        parser=_parse_dense_prefix,
         metavar="N|prompt",
-        help="Tokens at the start of a sequence that stay dense. prompt: all but the decoded ones.",
+        help="Leave the first N tokens of each sequence unmasked, or the whole prompt. Use prompt "
+        "for a model that generates text, since masks speed up only the decoded tokens.",
     ),
-]
-Weights = Annotated[
-    _schemes.Weights | None,
-    Option(help="Round the weights, for the CPU. By default, they stay as they are stored."),
 ]
 Unrounded = Annotated[
     list[str] | None,
-    Option(metavar="GLOB", help="Do not round the layers that match this glob; repeatable."),
+    Option(metavar="GLOB", help="Do not quantize layers with such names; repeatable."),
 ]
 
 
 @dataclass
 class QuantizationFlags:
-    weights: Weights = None
+    """The flags that say how to quantize the weights. The fields are arguments of `evaluate`."""
+
+    weights: Annotated[
+        _schemes.Weights | None,
+        Option(
+            help="Quantize the weights with this scheme, for the CPU. int4+4 adds 4 more bits that "
+            "only large activations read, and int4+ does so for a tenth of the weights."
+        ),
+    ] = None
     unrounded: Unrounded = None
 
     def __post_init__(self) -> None:
@@ -93,9 +102,11 @@ class QuantizationFlags:
 
 @dataclass
 class MaskFlags:
-    """The options of a plan."""
+    """The flags that say how to apply a run's thresholds. The fields are the options of a plan."""
 
-    clip: Annotated[bool, Option("--clip", help="Also clamp inputs to their max values.")] = False
+    clip: Annotated[
+        bool, Option("--clip", help="Also clamp inputs to the largest value seen in calibration.")
+    ] = False
     dense_prefix: DensePrefix = 1
     include: Include = None
     exclude: Exclude = None
@@ -103,27 +114,28 @@ class MaskFlags:
 
 @dataclass
 class LoadingFlags:
-    """How to hold the model's weights."""
+    """The flags that say how to load a checkpoint, in which dtype, and onto which device."""
 
     dtype: Annotated[
         Literal["auto", "fp32", "fp16", "bf16"],
         Option(
-            help="auto: the checkpoint's. To calibrate or score on a CPU that is slow at that, "
-            "fp32 if the model fits."
+            help="The dtype to load the model in. auto is the checkpoint's, but calibrating and "
+            "scoring use fp32 on a CPU that is slow at 16 bits, if the model then fits in memory."
         ),
     ] = "auto"
     device: Annotated[
         str | None,
         Option(
-            help="cpu, cuda, cuda:1, mps... or auto to spread and offload. By default, the best."
+            help="A device such as cpu, cuda:1 or mps; or auto, to spread the model over all "
+            "devices and offload the rest. By default, the best device for the weights."
         ),
     ] = None
     max_memory: Annotated[
-        str | None, Option(help="With --device auto: room for weights on each device, such as 8GB.")
+        str | None, Option(help="With --device auto: the memory to use per device, such as 8GB.")
     ] = None
     trust_remote_code: TrustRemoteCode = False
     revision: Revision = None
 
-    def suit(self, weights: str | None) -> None:
-        """Rounded weights have their kernels on the CPU, so that becomes the default."""
+    def prefer_cpu_for(self, weights: str | None) -> None:
+        """Default to the CPU if `weights` names a quantization scheme, whose kernels are there."""
         self.device = self.device or ("cpu" if weights else None)

@@ -1,4 +1,4 @@
-"""sparsecal run, and merge"""
+"""The commands `sparsecal run`, which calibrates, and `sparsecal merge`, which pools runs."""
 
 import hashlib
 import os
@@ -10,15 +10,14 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Context, Option
 
-from sparsecal._cli import options as o
+from sparsecal._cli import options
 from sparsecal._cli.console import print_json
 from sparsecal._cli.data_options import WindowFlags
 from sparsecal._cli.inputs import (
-    DEFAULT_MODEL,
     check_output,
-    find_checkpoint,
     load_weights,
-    new_folder,
+    new_run_folder,
+    open_checkpoint,
     open_run,
 )
 from sparsecal._cli.show_command import print_summary
@@ -26,18 +25,23 @@ from sparsecal._errors import InputError
 from sparsecal._progress import is_first_rank, note, progress
 from sparsecal._run.layers import parse_target
 from sparsecal._run.record import Recent, Recipe, Settings
+from sparsecal._run.run import Run
 from sparsecal._run.store import merge as merge_runs
 from sparsecal._run.summary import summary
 from sparsecal._run.writer import save_run
 from sparsecal._script.launch import start_script
 
-_USERS_ENVIRONMENT = dict(os.environ)  # from before the command sets any variable of its own
-_FOR_A_SCRIPT = {"sparsity", "output", "include", "exclude", "channels", "recent", "overwrite"}
+# This model is small enough to calibrate on a laptop's CPU, so `sparsecal run` works with no flags.
+_DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
+# A script gets this copy of the environment, from before the command sets any variable of its own.
+_USER_ENVIRONMENT = dict(os.environ)
+# Only these flags apply to a script, which loads its own model and data.
+_SCRIPT_FLAGS = {"sparsity", "output", "include", "exclude", "channels", "recent", "overwrite"}
 
 
 @contextmanager
 def _process_group() -> Iterator[None]:
-    """Join the other ranks, under torchrun."""
+    """Join the other ranks in a process group for the block, if the command runs under torchrun."""
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         yield
         return
@@ -53,38 +57,57 @@ def _process_group() -> Iterator[None]:
 
 
 def _check_script(context: Context, script: str) -> None:
+    """Check that the script exists, and that the user gave no flag that a script cannot use."""
     refused = [
         flag.opts[0]
         for flag in context.command.params
-        if flag.name not in {*_FOR_A_SCRIPT, "script"}
+        if flag.name not in {*_SCRIPT_FLAGS, "script"}
         and context.get_parameter_source(str(flag.name)).name == "COMMANDLINE"  # type: ignore[union-attr]
     ]
-    if not os.path.exists(script):  # noqa: PTH110 (it never raises)
+    # Unlike Path.exists, os.path.exists never raises.
+    if not os.path.exists(script):  # noqa: PTH110
         raise InputError(f"there is no script {script}. To calibrate a checkpoint, name it with -m")
     if refused:
         raise InputError(
             f"{', '.join(refused)} cannot be used with a script, which loads and runs its model "
-            "itself and has stdout to itself. The script's own arguments go after its name"
+            "itself and prints its own output. The script's own arguments go after its name"
         )
 
 
 def _parse_recent(text: str | None) -> Recent:
-    if text in (None, "all"):
-        return None if text else "auto"
-    if not (str(text).isdecimal() and int(str(text))):
+    """Convert the value of `--recent` to the `recent` argument of a `Calibrator`."""
+    if text is None:
+        return "auto"
+    if text != "all" and not (text.isdecimal() and int(text) > 0):
         raise InputError(f"--recent takes a number of forward calls from 1, or all, not {text!r}")
-    return int(str(text))
+    return None if text == "all" else int(text)
 
 
-def run(
+def _print_run(run: Run, folder: Path, as_json: bool) -> None:
+    """Print the summary of a run that has just been written."""
+    if as_json:
+        print_json({"folder": str(folder)} | summary(run))
+    else:
+        print_summary(run)
+        print(f"\nWrote {folder}", flush=True)
+
+
+def _next_step(run: Run, folder: Path) -> str:
+    """Suggest how to score a new run and, if it is not refined, how to improve it."""
+    advice = f"Next: sparsecal eval {folder}"
+    if run.settings.refine:
+        return advice
+    # Allocation draws labels from the model's own logits, and an encoder has none.
+    has_logits = any(record.layer.role == "head" for record in run.records)
+    flags = "--refine, --allocate sensitivity" if has_logits else "--refine"
+    return f"{advice}. To lose less quality, run with {flags} or --correct."
+
+
+def calibrate(
     context: Context,
     script: Annotated[
         list[str] | None,
-        Argument(
-            metavar="[SCRIPT [ARGS]...]",
-            help="A Python script to run, whose models are calibrated. All after it is its own.",
-            show_default=False,
-        ),
+        Argument(metavar="[SCRIPT [ARGS]...]", help="A Python script to run, and its arguments."),
     ] = None,
     *,
     sparsity: Annotated[
@@ -93,31 +116,30 @@ def run(
             "--sparsity",
             "-s",
             metavar="[GLOB=]VALUE",
-            help="The share of inputs to zero, from 0 to below 1; by default 0.5. With a glob "
-            "it is repeatable, and a layer takes the first that matches.",
+            help="The fraction of inputs to zero, from 0 to below 1; by default 0.5. Repeat it "
+            "with globs of layer names to give each layer the first value that matches.",
         ),
     ] = None,
-    model: Annotated[str, Option("--model", "-m", help="Hub id or folder.")] = DEFAULT_MODEL,
-    output: Annotated[
-        Path | None,
-        Option("--output", "-o", help="By default, a new folder in calibration_data/runs."),
-    ] = None,
+    model_name: Annotated[
+        str, Option("--model", "-m", help="The model's Hub id or folder.")
+    ] = _DEFAULT_MODEL,
+    output: options.NewRunFolder = None,
     exact: Annotated[
-        bool, Option("--exact", help="Take one more pass, to match a sort bit for bit.")
+        bool, Option("--exact", help="Read the data again, to find exact quantiles of the inputs.")
     ] = False,
     refine: Annotated[
-        bool, Option("--refine", help="Count again with the masks on, to land on the target.")
+        bool, Option("--refine", help="Measure again with the masks on, to land on the target.")
     ] = False,
     allocate: Annotated[
         Literal["uniform", "sensitivity"],
-        Option(help="sensitivity: spend the sparsity where it hurts least, and refine."),
+        Option(help="Give all layers the same sparsity, or more to those where it hurts least."),
     ] = "uniform",
     correct: Annotated[
-        bool, Option("--correct", help="Learn biases that repair the masks' error, and refine.")
+        bool, Option("--correct", help="Learn biases that make up for the error of the masks.")
     ] = False,
-    simulate: o.Simulate = None,
-    include: o.Include = None,
-    exclude: o.Exclude = None,
+    simulate: options.Simulate = None,
+    include: options.Include = None,
+    exclude: options.Exclude = None,
     channels: Annotated[
         bool,
         Option("--channels", help="Also keep each input channel's max, RMS and non-zero fraction."),
@@ -126,34 +148,47 @@ def run(
         str | None,
         Option(
             metavar="N|all",
-            help="With a script: keep only its last N forward calls. By default all of them, "
-            "or the last 200 once the weights change.",
+            help="With a script: calibrate on only its last N forward calls. By default on all of "
+            "them, or on the last 200 once the weights change.",
         ),
     ] = None,
     text: WindowFlags,
-    loading: o.LoadingFlags,
-    resume: Annotated[
-        bool, Option("--resume", help="Go on with the unfinished run in the output folder.")
-    ] = False,
-    overwrite: o.Overwrite = False,
-    json: o.Json = False,
+    loading: options.LoadingFlags,
+    resume: Annotated[bool, Option("--resume", help="Continue the unfinished run in -o.")] = False,
+    overwrite: options.Overwrite = False,
+    json: options.Json = False,
 ) -> None:
-    """Calibrate a checkpoint on text, or the models of a Python script, and write thresholds."""
+    """Calibrate a checkpoint, or the models of a Python script.
+
+    Calibration records a histogram of the magnitudes of each linear layer's inputs. From it comes
+    the layer's threshold, below which a mask zeroes an input, so that the target fraction of the
+    inputs (the sparsity) is zeroed. Both are written to a folder, which is called a run.
+
+    With a SCRIPT, that script runs as it would under python, and every model that it calls is
+    calibrated on the script's own data. Everything after its name goes to the script. Otherwise the
+    checkpoint of -m reads a text that is cut into windows of --seq-len tokens.
+
+    Masks change what later layers see, so plain thresholds overshoot the target a little, and
+    --refine corrects that. To lose less quality at the same sparsity, use --allocate sensitivity or
+    --correct, both of which refine too.
+    """
     target = parse_target(sparsity or ["0.5"])
     if script:
         _check_script(context, script[0])
-        check_output(folder := output or new_folder(), overwrite)
-        options: dict[str, Any] = {"sparsity": target, "include": include, "exclude": exclude}
-        options |= {"channels": channels, "recent": _parse_recent(recent), "overwrite": overwrite}
-        start_script(script, folder, options, _USERS_ENVIRONMENT)
+        check_output(folder := output or new_run_folder(), overwrite)
+        kwargs: dict[str, Any] = {"sparsity": target, "include": include, "exclude": exclude}
+        kwargs |= {"channels": channels, "recent": _parse_recent(recent), "overwrite": overwrite}
+        # This call never returns, since the script takes over the process.
+        start_script(script, folder, kwargs, _USER_ENVIRONMENT)
     if recent is not None:
         raise InputError("--recent needs a script: a checkpoint's weights do not change")
     if resume and (output is None or not output.is_dir()):
         raise InputError("--resume needs -o with the folder of the unfinished run")
-    folder = output or new_folder()
+    folder = output or new_run_folder()
     check_output(folder, overwrite or resume)
 
-    from sparsecal._calibration import calibrate, distributed
+    from sparsecal._calibration import distributed
+    from sparsecal._calibration.calibrate import calibrate_run, check_request
     from sparsecal._hf.checkpoints.placement import Placement, check_placement
 
     settings = Settings(
@@ -168,9 +203,9 @@ def run(
         correct=correct,
         channels=channels,
     )
-    calibrate.check_request(settings, overwrite=overwrite, resume=resume)
+    check_request(settings, overwrite=overwrite, resume=resume)
     check_placement(Placement(loading.dtype, loading.device, loading.max_memory))
-    checkpoint = find_checkpoint(model, loading.trust_remote_code, loading.revision)
+    checkpoint = open_checkpoint(model_name, loading.trust_remote_code, loading.revision)
     windows = text.windows(checkpoint)
     recipe = Recipe(
         revision=loading.revision,
@@ -183,8 +218,9 @@ def run(
     )
     with _process_group():
         rank, ranks = distributed.rank_and_size()
-        folder = distributed.gather(folder)[0]  # the ranks' clocks may name it differently
-        result = calibrate.calibrate_run(
+        # A new folder is named for the time, on which ranks may disagree, so all use rank 0's.
+        folder = distributed.gather(folder)[0]
+        run = calibrate_run(
             load_weights(checkpoint, loading),
             checkpoint.batches(windows, text.batch_size)[rank::ranks],
             replace(settings, recipe=recipe),
@@ -195,49 +231,35 @@ def run(
             progress=progress,
             strict=True,
         )
-    if not is_first_rank():
-        return
-    if json:
-        print_json({"folder": str(folder)} | summary(result))
-        return
-    print_summary(result)
-    print(f"\nWrote {folder}", flush=True)
-    advice = f"Next: sparsecal eval {folder}"
-    if not result.settings.refine:
-        # Allocation draws labels from the model's own logits, and an encoder has none.
-        has_logits = any(record.layer.role == "head" for record in result.records)
-        flags = "--refine, --allocate sensitivity" if has_logits else "--refine"
-        advice += f". To lose less quality, run with {flags} or --correct."
-    note(advice)
+    if is_first_rank():
+        _print_run(run, folder, json)
+        if not json:
+            note(_next_step(run, folder))
 
 
 def merge(
-    runs: Annotated[list[Path], Argument(help="Runs' folders.", show_default=False)],
-    output: Annotated[
-        Path | None,
-        Option("--output", "-o", help="By default, a new folder in calibration_data/runs."),
-    ] = None,
+    run_folders: Annotated[list[Path], Argument(help="The folders of the runs to merge.")],
+    output: options.NewRunFolder = None,
     sparsity: Annotated[
-        float | None, Option("--sparsity", "-s", help="The target, if the runs' own differ.")
+        float | None, Option("--sparsity", "-s", help="The target sparsity, if the runs' differ.")
     ] = None,
-    overwrite: o.Overwrite = False,
-    json: o.Json = False,
+    overwrite: options.Overwrite = False,
+    json: options.Json = False,
 ) -> None:
-    """Add up runs of one model, as if one run had seen all their data."""
-    if len({os.path.realpath(run) for run in runs}) < len(runs):
+    """Merge calibration runs of one model into a new run.
+
+    The runs' histograms are added up, so the new thresholds are those of one run on all their data.
+    """
+    if len(set(map(os.path.realpath, run_folders))) < len(run_folders):
         raise InputError("a run is named twice, and its data would count double")
-    folder = output or new_folder()
+    folder = output or new_run_folder()
     check_output(folder, overwrite)
-    merged = open_run(runs[0], sparsity)
-    for run in runs[1:]:
-        other = open_run(run, sparsity)
+    merged = open_run(run_folders[0], sparsity)
+    for run_folder in run_folders[1:]:
+        run = open_run(run_folder, sparsity)
         try:
-            merged = merge_runs(merged, other)
+            merged = merge_runs(merged, run)
         except InputError as error:
-            raise InputError(f"{runs[0]} and {run}: {error}") from error
+            raise InputError(f"{run_folders[0]} and {run_folder}: {error}") from error
     save_run(merged, folder, overwrite)
-    if json:
-        print_json({"folder": str(folder)} | summary(merged))
-    else:
-        print_summary(merged)
-        print(f"\nWrote {folder}")
+    _print_run(merged, folder, json)

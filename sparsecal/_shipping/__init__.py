@@ -1,1 +1,1 @@
-"""Handing a sparse model on: `export_hf`, `load_model` and `ship`."""
+"""Exporting and loading sparse models: `export_hf`, `load_model`, and the pipeline `ship`."""

@@ -1,4 +1,7 @@
-"""Opens a sparse model: to run it, or as a run with no counts, for `show` and `report`."""
+"""Loads a sparse model, from an exported folder or from a run and its checkpoint.
+
+`as_run` describes a loaded export as a run, for the commands `show`, `compare` and `report`.
+"""
 
 import os
 from typing import Any
@@ -40,17 +43,22 @@ def load_model(
     device: str | None = None,
     trust_remote_code: bool = False,
 ) -> Any:
-    """A transformers model that holds its masks, and decodes with the kernels.
+    """Load a transformers model that holds its masks, and decodes with the sparse kernels.
 
     Args:
         source: An exported folder or its Hub id; or a run's folder, a result or a plan.
-        weights: "int8", "int4", "int4+" or "int4+4" rounds the weights while loading, for the CPU.
-            None keeps them as they are stored.
-        unrounded: Globs of the layers that are not rounded. Nor are those that no data reached.
+        weights: A quantization scheme for the CPU, which is applied while loading: "int8", "int4",
+            "int4+" or "int4+4". None keeps the weights as they are stored.
+        unrounded: Globs of the layers that stay unquantized. So do the layers that saw no
+            calibration data.
         model: The Hub id or folder of the checkpoint. By default, the one that the run names.
-        dtype: "fp32", "fp16" or "bf16", for all that is not rounded. "auto" is the checkpoint's.
-        device: By default a CUDA GPU, if there is one and the weights are not rounded.
+        dtype: "fp32", "fp16" or "bf16", for all that is not quantized. "auto" is the checkpoint's.
+        device: By default a CUDA GPU, if there is one and the weights are not quantized, and
+            otherwise the CPU.
         trust_remote_code: Let a checkpoint's own Python code run. An export needs none.
+
+    Returns:
+        The sparse model, which is used like any other transformers model.
 
     Example:
         >>> folder = sparsecal.export_hf(model, result, "out")
@@ -66,27 +74,39 @@ def load_model(
             raise InputError(f"{source} holds its own model: leave out model=")
         return load_export(source, weights, unrounded, dtype, device)
 
-    from sparsecal._hf.checkpoints.checkpoint import Checkpoint  # late, as it imports transformers
+    # This import is late because it imports transformers.
+    from sparsecal._hf.checkpoints.checkpoint import Checkpoint
 
     if isinstance(source, str | os.PathLike):
         source = read_plan(as_path(source)) or source
-    wanted = source if isinstance(source, Plan) else run_of(source)
+    plan_or_run = source if isinstance(source, Plan) else run_of(source)
     revision = None
     if model is None:
-        run = wanted.run if isinstance(wanted, Plan) else wanted
+        run = plan_or_run.run if isinstance(plan_or_run, Plan) else plan_or_run
         if run is None or not run.settings.recipe.pretrained:
             raise InputError("this does not record a Hub id or folder: name its model with model=")
         model, revision = run.settings.model, run.settings.recipe.revision
     checkpoint = Checkpoint(os.fspath(model), trust_remote_code, revision)
-    # Decoding is bound by memory, so 16-bit weights are best left so, on any CPU.
+    # Decoding is bound by memory bandwidth, so 16-bit weights are not upcast, on any CPU.
     precision = checkpoint.own_dtype if dtype == "auto" else dtype
-    loaded = checkpoint.load(Placement(precision, device or _default_device(bool(weights))))
+    loaded = checkpoint.load(Placement(precision, device or _default_device(weights)))
     checkpoint.require_all_weights()
-    return sparse_from(loaded, resolve_plan(wanted, find_hook_points(loaded)), weights, unrounded)
+    plan = resolve_plan(plan_or_run, find_hook_points(loaded))
+    return sparse_from(loaded, plan, weights, unrounded)
 
 
 def sparse_from(model: Any, plan: Plan, weights: Weights | None, unrounded: Patterns) -> Any:
-    """The same model, rounded in place and holding the plan."""
+    """Quantize a model in place, and give it the masks of a plan in place of any that it has.
+
+    Args:
+        model: A transformers model.
+        plan: The thresholds and their options.
+        weights: The quantization scheme, or None to keep the weights.
+        unrounded: Globs of the layers that stay unquantized.
+
+    Returns:
+        The same model.
+    """
     make_dense(model)
     if weights:
         pack_model(model, QuantizationSpec(weights, unrounded, plan), release)
@@ -95,40 +115,54 @@ def sparse_from(model: Any, plan: Plan, weights: Weights | None, unrounded: Patt
 
 
 def _is_on_hub(name: PathLike) -> bool:
+    """Say whether the name is the Hub id of an export."""
     return may_be_id(name) and hub_file(str(name), CODE_FILE) is not None
 
 
-def _default_device(is_quantized: bool) -> str:
-    """Other accelerators have no kernels, so there the CPU is the one that gains."""
-    return "cuda" if torch.cuda.is_available() and not is_quantized else "cpu"
+def _default_device(weights: Weights | None) -> str:
+    """Choose a device that has kernels: CUDA for unquantized weights, and otherwise the CPU."""
+    return "cuda" if torch.cuda.is_available() and not weights else "cpu"
 
 
 def load_export(
     source: PathLike, weights: Weights | None, unrounded: Patterns, dtype: str, device: str | None
 ) -> Any:
-    from sparsecal._hf.serialization.hf_quantizer import (
-        open_export,  # late, as it imports transformers
-    )
+    """Load an exported model, and quantize it if it is to be quantized and is not yet.
+
+    Args:
+        source: The exported folder, or its Hub id.
+        weights: The quantization scheme, or None to keep the weights as they are stored.
+        unrounded: Globs of the layers that stay unquantized.
+        dtype: "auto", "fp32", "fp16" or "bf16".
+        device: The device, or None for one that has kernels for the model's weights.
+
+    Returns:
+        The sparse model.
+    """
+    # This import is late because it imports transformers.
+    from sparsecal._hf.serialization.hf_quantizer import open_export
 
     model = open_export(source, dtype)
     if needs_quantizing(model, weights, unrounded):
         sparse_from(model, plan_in(model), weights, unrounded)
-    return model.to(
-        Placement(device=device or _default_device(bool(packed_weights(model)))).first_device
-    )
+    return model.to(Placement(device=device or _default_device(packed_weights(model))).first_device)
 
 
 def as_run(model: Any) -> Run:
-    """`model` has just been loaded from a folder."""
+    """Describe an exported model as a run, so that it can be shown and compared like one.
+
+    Args:
+        model: A model that has just been loaded from an exported folder.
+
+    Returns:
+        A run that states each masked layer's threshold, but has no histograms.
+    """
     from sparsecal._hf.serialization.hf_quantizer import SparsecalConfig
 
     stored = SparsecalConfig.from_pretrained(model.name_or_path).quantization_config
     plan, weights = plan_in(model), packed_weights(model)
-    records = {
-        layer: Record(layer, skipped="it is not masked")
-        for hook_point in find_hook_points(model)
-        for layer in hook_point.layers
-    }
+    layers = [layer for point in find_hook_points(model) for layer in point.layers]
+    records = {layer: Record(layer, skipped="it is not masked") for layer in layers}
     for rule in plan.rules:
         records[rule.layer] = Record(
             rule.layer,
@@ -147,6 +181,7 @@ def as_run(model: Any) -> Run:
         "weights": weights,
         "bytes": size_of(model),
         "decodes": expected_decoding(model, plan, weights),
+        "dense_prefix": plan.dense_prefix,
+        "clip": plan.clip,
     }
-    export |= {"dense_prefix": plan.dense_prefix, "clip": plan.clip}
     return Run(tuple(records.values()), settings, export=export)

@@ -1,9 +1,14 @@
-"""Scores a width at several sparsities in one pass, and keeps the scores with the run."""
+"""Scores `ship`'s candidates against the original model, and stores the scores with the run.
+
+The scores equal those of `evaluate` with a dense prompt, but take less work. The original's logits
+are computed once for all candidates, and a prefix that all prompts share is prefilled once per
+scoring.
+"""
 
 import copy
 import json
 import math
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -32,98 +37,125 @@ from sparsecal._run.files import write_json
 from sparsecal._run.plan import PROMPT, Plan, make_plan
 from sparsecal._run.run import Run
 from sparsecal._shipping.spill import on_disk
-from sparsecal._shipping.splits import Sequence, Splits, digest, shared_length
+from sparsecal._shipping.splits import Sample, Splits, digest, shared_prefix_length
 
-_KEPT_SCORES = "scores_of_ship.json"
+# This file in the run's folder lets a later call of `ship` reuse the scores.
+_SCORES_FILE = "scores_of_ship.json"
 
 
-def _call(model: Any, ids: Tensor, cache: Any, **options: Any) -> Any:
-    """The cache is left as it is: a layer grows into new tensors, so a copy can share the old."""
+def _forward(model: Any, ids: Tensor, cache: Any, **options: Any) -> Any:
+    """Call the model on `ids` [1, tokens], which follow a KV cache that is left unchanged."""
     if cache is not None:
-        options[causal_output()[1]] = twin = copy.copy(cache)
-        twin.layers = list(map(copy.copy, cache.layers))
-    with _fast(model):
+        # A cache's layer grows into new tensors, so a shallow copy can share the old ones.
+        _, cache_argument = causal_output()
+        options[cache_argument] = cache_copy = copy.copy(cache)
+        cache_copy.layers = [copy.copy(layer) for layer in cache.layers]
+    # Upcasting speeds up 16-bit matmuls but slows every other operator a little, so a model whose
+    # layers are all quantized runs without it.
+    has_float_layers = any(map(weights_in, model.modules()))
+    with upcasting(model) if has_float_layers else nullcontext():
         return model(ids.to(model.device), **options)
 
 
-def _extended(model: Any, ids: Tensor, cache: Any = None) -> Any:
-    """A cache with these further tokens of a prompt."""
-    return (
-        cache_in(_call(model, ids, cache, use_cache=True, logits_to_keep=1))
-        if ids.numel()
-        else cache
-    )
+def _prefill(model: Any, ids: Tensor, cache: Any = None) -> Any:
+    """Return a KV cache that holds the tokens of `cache`, followed by `ids` [1, tokens]."""
+    if not ids.numel():
+        return cache
+    return cache_in(_forward(model, ids, cache, use_cache=True, logits_to_keep=1))
 
 
-def _logits(model: Any, ids: Tensor, kept: Tensor, cache: Any) -> Tensor:
-    """[kept tokens, vocabulary]. `kept` is [1, tokens]."""
-    places, use_cache = kept[0].nonzero()[:, 0].to(model.device), cache is not None
+def _logits(model: Any, ids: Tensor, is_scored: Tensor, cache: Any) -> Tensor:
+    """Return the logits [scored tokens, vocabulary] where `is_scored` [1, tokens] is True."""
+    positions, use_cache = is_scored[0].nonzero()[:, 0].to(model.device), cache is not None
     if "logits_to_keep" in parameter_names(model):
-        return _call(model, ids, cache, use_cache=use_cache, logits_to_keep=places).logits[0]
-    return _call(model, ids, cache, use_cache=use_cache).logits[0, places]
+        return _forward(model, ids, cache, use_cache=use_cache, logits_to_keep=positions).logits[0]
+    return _forward(model, ids, cache, use_cache=use_cache).logits[0, positions]
 
 
-def _fast(model: Any) -> AbstractContextManager[Any]:
-    """Widening slows every other operator a little, so a model that is all rounded goes without."""
-    return upcasting(model) if any(map(weights_in, model.modules())) else nullcontext()
-
-
-def _is_finite(scores: dict[str, Any]) -> bool:
-    return all(math.isfinite(value) for value in scores.values() if isinstance(value, float))
+def _is_finite(scores: Evaluation) -> bool:
+    return all(math.isfinite(value) for value in vars(scores).values() if isinstance(value, float))
 
 
 class Scorer:
-    def __init__(self, original: Any, run: Run, folder: Path, parts: Splits, progress: Progress):
-        self._original, self._run, self._parts, self._progress = original, run, parts, progress
-        self._path = folder / _KEPT_SCORES
-        self._dense: dict[int, Tensor] = {}  # the original's logits, by the id of their sequence
-        self._kept: dict[str, Evaluation] = {}
-        with suppress(OSError, ValueError, TypeError, AttributeError):  # they are made again
+    """Scores quantized, masked copies of one model, and computes no score twice.
+
+    Args:
+        original: The dense model that the copies are compared with.
+        run: The calibration that gives the thresholds.
+        folder: The run's folder. It gets the scores, and temporary files of the original's logits.
+        splits: The data to score on.
+        progress: Shows the progress of each scoring.
+    """
+
+    def __init__(self, original: Any, run: Run, folder: Path, splits: Splits, progress: Progress):
+        self._original, self._run, self._splits, self._progress = original, run, splits, progress
+        self._path = folder / _SCORES_FILE
+        # These are the original's logits, by the `id` of their sample.
+        self._dense_logits: dict[int, Tensor] = {}
+        self._scores: dict[str, Evaluation] = {}
+        # If the file is missing or damaged, the scores are computed again.
+        with suppress(OSError, ValueError, TypeError, AttributeError):
             stored = json.loads(self._path.read_bytes())
-            self._kept = {key: Evaluation(**each) for key, each in stored.items()}
+            self._scores = {key: Evaluation(**fields) for key, fields in stored.items()}
 
     def plan(self, target: float) -> Plan:
+        """Return the run's thresholds for a target sparsity, as a plan that keeps prompts dense."""
         return make_plan(self._run.with_sparsity(target), dense_prefix=PROMPT)
 
-    def scores(self, model: Any, name: str, part: str, target: float) -> Evaluation:
-        """`name` says how the model is rounded. No score is worked out twice."""
-        sequences = getattr(self._parts, part)
-        if (key := f"{__version__} {digest(sequences)} {name} {target}") not in self._kept:
-            label = f"{'searching' if part == 'search' else 'confirming'}: {name} at {target:.2f}"
-            self._kept[key] = replace(
-                self._pass(model, target, sequences, label), layer_sparsity={}
-            )
-            stored = {key: asdict(scores) for key, scores in self._kept.items()}
-            # JSON has no place for a score that is not finite, so that one is worked out again.
-            write_json(self._path, {key: s for key, s in stored.items() if _is_finite(s)})
-        return self._kept[key]
+    def scores(self, model: Any, quantization: str, split: str, target: float) -> Evaluation:
+        """Score a model at a target sparsity, or return the stored scores.
 
-    def _pass(self, model: Any, target: float, sequences: list[Sequence], label: str) -> Evaluation:
-        hook_points, counting = find_hook_points(model), TokenTracker(model, PROMPT)
+        Args:
+            model: A quantized copy of the original, without masks.
+            quantization: A label that says how the model is quantized. It is part of the key under
+                which the scores are stored.
+            split: "search" or "confirmation".
+            target: The target sparsity.
+
+        Returns:
+            The scores against the original, without the sparsity of each layer.
+        """
+        samples = getattr(self._splits, split)
+        key = f"{__version__} {digest(samples)} {quantization} {target}"
+        if key not in self._scores:
+            stage = "searching" if split == "search" else "confirming"
+            scores = self._pass(model, target, samples, f"{stage}: {quantization} at {target:.2f}")
+            self._scores[key] = replace(scores, layer_sparsity={})
+            # JSON cannot hold a score that is not finite, so a later call computes that one again.
+            stored = {name: asdict(row) for name, row in self._scores.items() if _is_finite(row)}
+            write_json(self._path, stored)
+        return self._scores[key]
+
+    def _pass(self, model: Any, target: float, samples: list[Sample], label: str) -> Evaluation:
+        """Compute the scores at one target, in one sweep over the samples."""
+        hook_points, tracker = find_hook_points(model), TokenTracker(model, PROMPT)
         masking = Masking.of(self.plan(target), hook_points)
         sums = ScoreSums(masking.masks, hook_points)
-        shared = shared_length(model, sequences)  # tokens that are passed once for all sequences
-        opening = lru_cache(partial(_extended, ids=sequences[0]["input_ids"][:, :shared]))
+        # `prefix_cache` takes a model, and prefills the shared prefix only at its first call.
+        prefix = shared_prefix_length(model, samples)
+        prefix_cache = lru_cache(partial(_prefill, ids=samples[0]["input_ids"][:, :prefix]))
         with evaluating(model), evaluating(self._original):
-            for sequence in self._progress(sequences, label):
-                ids, (decoded, counted) = sequence["input_ids"], replay_of(model, sequence)
-                scored: Any = scored_tokens(model, sequence, torch.empty(*ids.shape, 0)).among(
-                    counted
-                )
-                if id(sequence) not in self._dense:
-                    rest = ids[:, shared:], scored.kept[:, shared:]
-                    logits = _logits(self._original, *rest, opening(self._original))
-                    self._dense[id(sequence)] = on_disk(logits.cpu(), self._path.parent)
-                dense = self._dense[id(sequence)].to(model.device)
-                # The prompt is dense at every sparsity, so it is passed once, into a cache.
+            for sample in self._progress(samples, label):
+                ids, replay = sample["input_ids"], replay_of(model, sample)
+                # Only the shape of the logits matters for finding the scored positions.
+                no_logits = torch.empty(*ids.shape, 0)
+                scored: Any = scored_tokens(model, sample, no_logits).among(replay.counted)
+                if id(sample) not in self._dense_logits:
+                    after_prefix = ids[:, prefix:], scored.kept[:, prefix:]
+                    logits = _logits(self._original, *after_prefix, prefix_cache(self._original))
+                    self._dense_logits[id(sample)] = on_disk(logits.cpu(), self._path.parent)
+                dense = self._dense_logits[id(sample)].to(model.device)
+                # The prompt is dense at every sparsity, so it is prefilled without masks. That
+                # needs a family whose kind of KV cache is known.
                 start = int(scored.kept[0].int().argmax()) if family_of(model) else 0
-                cache = _extended(model, ids[:, shared:start], opening(model))
-                counting.only = kept = scored.kept[:, start:].to(model.device)
+                cache = _prefill(model, ids[:, prefix:start], prefix_cache(model))
+                # The sparsity is counted only at the scored positions.
+                tracker.only = is_scored = scored.kept[:, start:].to(model.device)
                 with (
                     masking.applied(model),
-                    AttachedHooks(counting, sums.counters),
-                    as_if_decoded(decoded[:, start:]),
+                    AttachedHooks(tracker, sums.counters),
+                    as_if_decoded(replay.decoded[:, start:]),
                 ):
-                    sparse = _logits(model, ids[:, start:], kept, cache)
+                    sparse = _logits(model, ids[:, start:], is_scored, cache)
                 sums.add_sequence(dense, sparse, scored.targets[scored.kept].to(model.device))
         return sums.evaluation(None)

@@ -1,16 +1,19 @@
-"""The stages of `ship`, in order. Each is a call of what calibrates, scores or exports."""
+"""`ship`, the pipeline that finds and exports the fastest form of a model within a KL budget.
+
+A candidate is a quantization scheme together with a target sparsity. The pipeline splits the data,
+calibrates, finds each scheme's candidates, times them, and exports the winner. `_run_stages` goes
+through those stages in order, and the other modules of this folder do the work.
+"""
 
 import copy
 import gc
 import hashlib
-import json
 import os
 import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,26 +35,38 @@ from sparsecal._model.batches import Batch
 from sparsecal._model.transformers_facts import context_of, is_causal_language_model
 from sparsecal._progress import note, progress
 from sparsecal._report import ship_table
-from sparsecal._run.files import STATE, PathLike, as_path, write_bytes, write_json
+from sparsecal._report.ship_table import megabytes
+from sparsecal._run.files import STATE, PathLike, as_path, write_bytes
 from sparsecal._run.layers import Patterns, as_patterns
+from sparsecal._run.plan import Plan
 from sparsecal._run.record import Recipe, Settings
 from sparsecal._run.run import Run
 from sparsecal._run.store import load_run
-from sparsecal._shipping import benchmark, generation, splits
-from sparsecal._shipping.candidates import Candidate, candidates, cannot_win
-from sparsecal._shipping.forecast import forecast, needs_of, what_fits
+from sparsecal._shipping import benchmark, generation
+from sparsecal._shipping.benchmark import TIMED_PROMPT_TOKENS
+from sparsecal._shipping.candidates import Candidate, cannot_win, find_candidates
+from sparsecal._shipping.forecast import estimate_needs, forecast, schemes_that_fit
 from sparsecal._shipping.scorer import Scorer
 from sparsecal._shipping.ship_config import (
     DEFAULT_MAX_KL,
     DEFAULT_SCHEMES,
     DEFAULT_TOKENS,
-    REPLIES,
-    RUNS,
-    UNROUNDED,
+    REPLIES_FILE,
+    RUNS_FOLDER,
+    UNQUANTIZED,
     ShipConfig,
 )
-from sparsecal._shipping.spill import activations_spilled, map_quantized_weights, trimming
-from sparsecal._shipping.splits import Splits
+from sparsecal._shipping.spill import activations_spilled, map_quantized_weights, progress_with_trim
+from sparsecal._shipping.splits import (
+    Splits,
+    calibration_batch,
+    digest,
+    divide,
+    lacks_reply,
+    prompt_of,
+    warn_if_too_few_tokens,
+    with_own_replies,
+)
 from sparsecal._shipping.write_export import exportable, write_export
 from sparsecal._sparsify import sparsify
 from sparsecal._utils import require
@@ -59,10 +74,17 @@ from sparsecal._utils import require
 if TYPE_CHECKING:
     from sparsecal._hf.checkpoints.checkpoint import Checkpoint
 
-_CALIBRATED_AT = 0.3  # near the targets that budgets allow; the counts serve any other
-_PROMPTS = 4
-_PROSE_WINDOW = 256  # tokens: more and shorter windows give a surer standard error
-_LONGEST_CHAT = 16_384  # tokens, unless --seq-len says otherwise
+# Calibration aims at this sparsity, which is near the targets that usual budgets allow. The run's
+# histograms then give the thresholds for any other target.
+_CALIBRATION_SPARSITY = 0.3
+# This many prompts are timed, and their answers are shown in the report. They are the shortest of
+# twice as many, since the original model is slow.
+_SAMPLE_PROMPTS = 4
+# Prose is cut into windows of this many tokens. Many short windows give a more reliable standard
+# error than a few long ones.
+_PROSE_WINDOW = 256
+# A chat is read whole, up to this many tokens, unless --seq-len sets another limit.
+_MAX_CHAT_TOKENS = 16_384
 
 
 def ship(
@@ -83,327 +105,357 @@ def ship(
 ) -> pd.DataFrame:
     """Export the fastest form of a causal language model that stays within a KL of the original.
 
-    It returns the table of candidates, in which `chosen` marks the one that was written. The
-    frame's `attrs` name the `run` that was kept, and the `page` with the evidence. It shows its
-    progress on stderr.
+    This calibrates the model, finds the highest sparsity within the budget for each quantization
+    scheme, times those candidates, and exports the winner. Progress is shown on stderr.
 
     Args:
-        model: A transformers model, which is left as it is, or its Hub id or folder.
-        batches: Token ids like the model's real input. Where `labels` are -100, as outside a
-            chat's replies, nothing is masked or scored. None takes the bundled text.
-        folder: Where to write. It must be new or empty, unless `overwrite` is set.
-        max_kl: The budget: the mean KL to the original, for each decoded token.
-        weights: The widths to try. By default "int4+4", "int4+" and "int8", as far as they can
-            win, or for a model on a GPU "unrounded".
-        unrounded: Globs of the layers that no width rounds.
-        max_memory: Leave out a width whose weights take more: bytes, or a size such as "2GB".
+        model: A transformers model, which is not changed, or its Hub id or folder.
+        batches: Token ids [batch, tokens] that resemble the model's real input, or mappings that
+            hold them. Tokens whose `labels` are -100, such as those outside a chat's replies, are
+            neither masked nor scored. None uses the bundled text.
+        folder: Where to write the export. It must be new or empty, unless `overwrite` is set.
+        max_kl: The budget: the highest mean KL divergence from the original, per decoded token.
+        weights: The quantization schemes to try. By default these are "int4+4", "int4+" and
+            "int8", less any that cannot win. "unrounded" keeps the checkpoint's weights, and is
+            the default for a model on a GPU.
+        unrounded: Globs of the layers that stay unquantized under every scheme.
+        max_memory: Leave out the schemes whose weights take more than this: a number of bytes,
+            or a size such as "2GB".
         tokens: About how many tokens of the batches to use.
-        own_replies: Score the original's own replies to the prompts, in place of the data's. A
-            sequence with no labels is then all prompt. It is implied if every label is -100.
-        tokenizer: By default, the one stored with the model's checkpoint.
-        run: Where to keep the calibration, the scores and the page. By default in
-            `sparsecal-runs`, beside the folder, where a later call finds them.
+        own_replies: Score replies that the original model generates, in place of the data's. A
+            sequence with no labels then counts as a prompt. This is implied if every label is -100.
+        tokenizer: The tokenizer to export. By default, the one stored with the model's checkpoint.
+        run: The folder in which to keep the calibration, the scores and the HTML report. By default
+            it is in `sparsecal-runs`, beside `folder`, where a later call finds and reuses it.
         overwrite: Replace the files of an earlier export.
-        dry_run: Only return the widths that fit, with the `seconds` and `memory` in `attrs`.
+        dry_run: Only estimate the time and memory that the call would take.
+
+    Returns:
+        A table with a row for the original and for each candidate, in which `chosen` marks the
+        exported one. Its `attrs` hold the paths of the `run` and of the report (`page`). After a
+        dry run, the table lists the schemes that fit, and `attrs` hold `seconds` and `memory`.
+
+    Raises:
+        InputError: If an argument is bad, if the machine lacks the memory or disk space, or if no
+            candidate is within the budget.
 
     Example:
         >>> frame = sparsecal.ship(model, batches, "out", max_kl=0.5, weights="int8")
         >>> frame["weights"].tolist(), int(frame["chosen"].sum())
         (['original', 'int8', 'int8'], 1)
     """
-    schemes = [weights] if isinstance(weights, str) else weights or ()
-    config = ShipConfig(
+    ship_config = ShipConfig(
         as_path(folder),
         max_kl,
-        schemes,
+        [weights] if isinstance(weights, str) else weights or (),
         as_patterns(unrounded),
         max_memory,
         tokens,
-        run=None if run is None else as_path(run),
+        run_folder=None if run is None else as_path(run),
         own_replies=own_replies,
         overwrite=overwrite,
         dry_run=dry_run,
     )
-    from sparsecal._hf.checkpoints.checkpoint import Checkpoint  # late, as it imports transformers
+    # This import is late because it imports transformers.
+    from sparsecal._hf.checkpoints.checkpoint import Checkpoint
 
     checkpoint = None
     if isinstance(model, str | os.PathLike):
-        original = load_original(checkpoint := Checkpoint(os.fspath(model)), config)
+        checkpoint = Checkpoint(os.fspath(model))
+        original = load_original(checkpoint, ship_config)
     else:
         original = exportable(model)
         if original.name_or_path and (tokenizer is None or batches is None):
-            with suppress(InputError):  # it has been moved, or has no tokenizer
+            # The model's checkpoint may have been moved, or may have no tokenizer.
+            with suppress(InputError):
                 checkpoint = Checkpoint(original.name_or_path)
-    tokenizer = tokenizer or (checkpoint and checkpoint.tokenizer)
-    if batches is not None:
-        return run_pipeline(config, original, tokenizer, batches)
-    if checkpoint is None:
-        raise InputError("the bundled text needs the tokenizer of a checkpoint: give batches")
-    warn("no batches were given, so the budget holds for the bundled text, and may not for yours")
-    source = Source((CALIBRATION_TEXT, SCORING_TEXT))
-    batches = batches_from(source, checkpoint, tokens)
-    return run_pipeline(config, original, tokenizer, batches, source.describe())
+    if tokenizer is None and checkpoint is not None:
+        tokenizer = checkpoint.tokenizer
+    if batches is None:
+        if checkpoint is None:
+            raise InputError("the bundled text needs the tokenizer of a checkpoint: give batches")
+        warn("no batches were given: the budget holds for the bundled text, and may not for yours")
+        source = Source((CALIBRATION_TEXT, SCORING_TEXT))
+        batches, ship_config.data_name = read_batches(source, checkpoint, tokens), source.describe()
+    return run_pipeline(ship_config, original, tokenizer, batches)
 
 
-def load_original(checkpoint: "Checkpoint", config: ShipConfig) -> Any:
-    model = checkpoint.load(Placement(checkpoint.own_dtype, config.device))
+def load_original(checkpoint: "Checkpoint", ship_config: ShipConfig) -> Any:
+    """Load the model to ship, in the checkpoint's own dtype.
+
+    Args:
+        checkpoint: The checkpoint to load. It must hold all of the model's weights.
+        ship_config: Its schemes decide the device. Quantized weights have kernels only on the CPU,
+            so the model goes to the best device only if it is to stay unquantized.
+
+    Returns:
+        The transformers model.
+    """
+    device = None if ship_config.schemes == (UNQUANTIZED,) else "cpu"
+    model = checkpoint.load(Placement(checkpoint.own_dtype, device))
     checkpoint.require_all_weights()
     return model
 
 
-def batches_from(
-    source: Source, checkpoint: "Checkpoint", tokens: int, length: int | None = None
+def read_batches(
+    source: Source, checkpoint: "Checkpoint", tokens: int, seq_len: int | None = None
 ) -> list[dict[str, Any]]:
-    """More than enough windows. Chats come whole, with labels at their replies."""
+    """Tokenize more than enough of a text for the pipeline to draw its splits from.
+
+    Args:
+        source: The files or dataset to read.
+        checkpoint: The checkpoint whose tokenizer and context length apply.
+        tokens: About how many tokens the pipeline will use.
+        seq_len: The most tokens in a sequence. None keeps chats whole, and cuts prose into windows.
+
+    Returns:
+        Batches of one sequence each, with `input_ids` [1, tokens]. Chats have `labels` that are
+        -100 outside their replies.
+    """
+    window = checkpoint.seq_len(seq_len)
     windows = draw_windows(
         replace(source, marks_replies=True, marks_prompts=True),
         checkpoint.tokenizer,
+        # This is enough even for chats of only 32 tokens, and for two sequences in each split.
         count=max(tokens // 32, 6),
-        length=checkpoint.seq_len(length)
-        if length
-        else min(checkpoint.seq_len(None), _PROSE_WINDOW),
+        length=window if seq_len else min(window, _PROSE_WINDOW),
         vocabulary=checkpoint.vocabulary,
-        longest=length or min(context_of(checkpoint.config), _LONGEST_CHAT),
+        longest=seq_len or min(context_of(checkpoint.config), _MAX_CHAT_TOKENS),
     )
     return checkpoint.batches(windows, 1)
 
 
 def run_pipeline(
-    config: ShipConfig,
-    original: Any,
-    tokenizer: Any,
-    batches: Iterable[Batch],
-    named: str = "",
-    revision: str | None = None,
+    ship_config: ShipConfig, model: Any, tokenizer: Any, batches: Iterable[Batch]
 ) -> pd.DataFrame:
-    """`ship`, once the model is loaded. `named` says what the batches are."""
-    model = _checked(original)
-    require("matplotlib.figure", "plots")  # now, and not once the long work is done
-    parts = splits.divide(model, batches, config.tokens, config.own_replies)
-    run_stages = partial(_run_stages, config, model, tokenizer, parts, named, revision)
-    try:
-        return run_stages(may_take_gpu=True)
-    except torch.OutOfMemoryError:
-        if model.device.type != "cpu":
-            raise
-    # No estimate can promise that a GPU is large enough. All that it has finished is kept.
-    note("the GPU ran out of memory, so the CPU takes over")
-    gc.collect()
-    return run_stages(may_take_gpu=False)
+    """Do the work of `ship`, once the model and the data are loaded.
 
+    Args:
+        ship_config: The checked settings.
+        model: The original, a dense causal language model. It is not changed.
+        tokenizer: The model's tokenizer, or None if it has none.
+        batches: Token ids [batch, tokens], or mappings that hold them and perhaps `labels`.
 
-def _run_stages(
-    config: ShipConfig,
-    model: Any,
-    tokenizer: Any,
-    parts: Splits,
-    named: str,
-    revision: str | None,
-    may_take_gpu: bool,
-) -> pd.DataFrame:
-    sizes, needs = _sizes(config, model), needs_of(model, parts)
-    fitting = what_fits(needs, sizes, config.run or config.folder)
-    if large := sizes.keys() - fitting.keys():
-        note(f"left out for want of free memory: {', '.join(sorted(large))}")
-    name = _name_of(model, parts)
-    kept = config.run or config.folder.parent / RUNS / name
-    earlier = _finished_run(kept, name)
-    note("{} sequences calibrate, {} search and {} confirm".format(*map(len, parts)))
-    # The passes run on a GPU, if there is one. The weights are rounded and timed where they are.
-    room = size_of(model) + needs.memory(max(fitting.values()))
-    gpu = gpu_with_room(room) if may_take_gpu else None
-    worker = copy_on(model, gpu)
-    with upcasting(worker):
-        note(str(expected := forecast(worker, parts, needs, fitting, earlier is not None)))
-    if config.dry_run:
-        frame = pd.DataFrame({"weights": list(fitting), "bytes": list(fitting.values())})
-        frame.attrs |= {"seconds": expected.seconds, "memory": expected.memory}
-        return frame
-
-    note(f"the run is kept in {kept}")
-    kept.mkdir(parents=True, exist_ok=True)
-    with upcasting(worker):
-        if splits.lacks_reply(parts.search[0]):
-            parts = _with_own_replies(worker, parts, tokenizer, kept / REPLIES)
-        splits.warn_if_few(model, parts)
-        run = earlier or _calibrated(
-            worker, parts, named, Recipe(tokens=name, revision=revision), kept
-        )
-    scorer, rounded, found = Scorer(worker, run, kept, parts, trimming), {}, list[Candidate]()
-    for scheme in fitting:
-        if not config.schemes and cannot_win(scheme, found):
-            note(f"left out {scheme}, which would read too many bytes to win")
-            continue
-        note(f"trying {scheme} weights")
-        rounded[scheme] = _rounded(model, config.quantization(scheme, scorer.plan(0)), kept)
-        label = " but ".join([scheme, *config.unrounded])
-        scores = partial(scorer.scores, copy_on(rounded[scheme], gpu), label)
-        found += candidates(scheme, scores, config.budget)
-        del scores  # frees the GPU's copy
-    if not any(each.is_within for each in found):
-        raise InputError(_what_came_closest(found, config))
-
-    prompts = sorted(
-        (splits.prompt_of(model, own) for own in parts.confirmation[:8]), key=torch.numel
-    )
-    prompts = prompts[:_PROMPTS]
-    with ExitStack() as kernels:
-        models = [quantized_copy(rounded[each.scheme], None) for each in found]
-        for own, each in zip(models, found, strict=True):
-            plan = replace(scorer.plan(each.target), fingerprint=None)  # `_name_of` has checked it
-            kernels.enter_context(sparsify(own, plan, kernels=True))
-        speeds, best = benchmark.time_candidates(model, models, found, prompts, progress)
-        answers = [generation.answers_of(models[best], prompts, tokenizer, progress)]
-    with upcasting(worker):
-        answers.insert(0, generation.answers_of(worker, prompts, tokenizer, progress))
-    chosen, plan = rounded[found[best].scheme], scorer.plan(found[best].target)
-    del rounded, models, own, scorer, worker
-    gc.collect()  # makes room for the export, since a model and its hooks refer to each other
-
-    frame = ship_table.frame_of(found, speeds, sizes | {ship_table.ORIGINAL: size_of(model)}, best)
-    method = ship_table.method(
-        config.budget, found[best].scores.tokens, _machine(model), benchmark.TIMED_PROMPT
-    )
-    frame.attrs |= {"run": str(kept), "page": str(kept / f"ship-{config.folder.name}.html")}
-    _write_page(frame, model, config, method, prompts, answers, tokenizer)
-    note(f"writing {config.folder}")
-    evidence, saved = ship_table.markdown(frame, method), partial(quantized_copy, chosen, None)
-    write_export(model, saved, plan, config.folder, tokenizer, config.overwrite, evidence=evidence)
-    return frame
-
-
-def _rounded(model: Any, quantization: tuple[Any, ...], folder: Path) -> Any:
-    """Return a quantized copy whose weights are in a file, so that memory holds only one scheme."""
-    rounded = quantized_copy(model, *quantization)
-    map_quantized_weights(rounded, folder)
-    # The kernels transpose a plain layer's weight in place. If the copy shared that weight, the
-    # original would be timed in a layout that makes it several times slower.
-    plain = (weight for module in rounded.modules() for weight in weights_in(module))
-    twins = {weight: copy.deepcopy(weight) for weight in set(plain)}
-    for module in rounded.modules():
-        module._parameters.update(
-            {k: twins[w] for k, w in module._parameters.items() if w in twins}
-        )
-    return rounded
-
-
-def _write_page(
-    frame: pd.DataFrame,
-    model: Any,
-    config: ShipConfig,
-    method: str,
-    prompts: Sequence[torch.Tensor],
-    answers: list[list[generation.SampleAnswer]],
-    tokenizer: Any,
-) -> None:
-    from sparsecal._report.pages import shipping_page  # late, since it needs the plots extra
-
-    pairs = list(zip(*answers, strict=True))
-    frame.attrs["endings"] = endings = ship_table.endings(pairs, generation.ANSWER_TOKENS)
-    shown = zip(
-        (generation.text_of(each[0].tolist(), tokenizer) for each in prompts), pairs, strict=True
-    )
-    page = shipping_page(model.name_or_path, frame, method, config.budget, shown, endings)
-    write_bytes(Path(frame.attrs["page"]), page.encode())
-
-
-def _with_own_replies(model: Any, parts: Splits, tokenizer: Any, path: Path) -> Splits:
-    """Each prompt with the model's greedy reply, which the file at `path` keeps for later calls."""
-    prompts = [own for part in parts for own in part]
-    key, replies = splits.digest(prompts), None
-    with suppress(OSError, ValueError, LookupError, TypeError):  # they are made again
-        replies = json.loads(path.read_bytes())[key]
-    if replies is None:
-        note(f"the original writes its own replies to {len(prompts)} prompts")
-        ids = [own["input_ids"] for own in prompts]
-        written = generation.replies_of(model, ids, tokenizer, splits.OWN_REPLY_TOKENS, progress)
-        write_json(path, {key: (replies := [reply for reply, _ in written])})
-    whole = (
-        {name: torch.cat([each, each.new_tensor([reply])], 1) for name, each in own.items()}
-        for own, reply in zip(prompts, replies, strict=True)
-    )
-    return Splits(*(list(islice(whole, len(part))) for part in parts))
-
-
-def _checked(model: Any) -> Any:
+    Returns:
+        The table that `ship` returns.
+    """
     require_dense(exportable(model), "ship")
     if not is_causal_language_model(model):
         raise InputError(f"ship needs a causal language model, not {type(model).__name__}")
     undo_rescaling(model)
-    return model
+    # The report needs matplotlib. A broken installation should fail before the slow work.
+    require("matplotlib.figure", "plots")
+    splits = divide(model, batches, ship_config.tokens, ship_config.own_replies)
+    try:
+        return _run_stages(ship_config, model, tokenizer, splits, may_use_gpu=True)
+    except torch.OutOfMemoryError:
+        if model.device.type != "cpu":
+            raise
+    # No estimate can promise that a GPU is large enough. The second attempt reuses all the work
+    # that the first one stored in the run's folder.
+    note("the GPU ran out of memory, so the CPU takes over")
+    gc.collect()
+    return _run_stages(ship_config, model, tokenizer, splits, may_use_gpu=False)
 
 
-def _sizes(config: ShipConfig, model: Any) -> dict[str, int]:
-    """The widths to try, and the bytes of each."""
+def _run_stages(
+    ship_config: ShipConfig, model: Any, tokenizer: Any, splits: Splits, may_use_gpu: bool
+) -> pd.DataFrame:
+    """Forecast, calibrate, search, time and export, and return the table of candidates."""
+    folder, budget = ship_config.folder, ship_config.budget
+
+    # Stage 1: Refuse what cannot fit on this machine, and say how long the rest will take.
+    sizes, needs = _sizes_within_limit(ship_config, model), estimate_needs(model, splits)
+    sizes = schemes_that_fit(needs, sizes, ship_config.run_folder or folder)
+    run_name = _run_name(model, splits)
+    run_folder = ship_config.run_folder or folder.parent / RUNS_FOLDER / run_name
+    run = _finished_run(run_folder, run_name)
+    note("sequences: {} for calibration, {} for search, {} to confirm".format(*map(len, splits)))
+    # `worker` is a copy of the model on a GPU that has room, or else the model itself. It does the
+    # calibrating and scoring. Quantizing and timing stay on the model's own device.
+    gpu_bytes = size_of(model) + needs.memory(max(sizes.values()))
+    gpu = gpu_with_room(gpu_bytes) if may_use_gpu else None
+    worker = copy_on(model, gpu)
+    with upcasting(worker):
+        estimate = forecast(worker, splits, needs, sizes, is_calibrated=run is not None)
+    note(str(estimate))
+    if ship_config.dry_run:
+        frame = pd.DataFrame({"weights": list(sizes), "bytes": list(sizes.values())})
+        frame.attrs |= {"seconds": estimate.seconds, "memory": estimate.memory}
+        return frame
+
+    # Stage 2: Calibrate, unless an earlier call has done so.
+    note(f"the run is kept in {run_folder}")
+    run_folder.mkdir(parents=True, exist_ok=True)
+    with upcasting(worker):
+        if lacks_reply(splits.search[0]):
+            splits = with_own_replies(worker, splits, tokenizer, run_folder / REPLIES_FILE)
+        warn_if_too_few_tokens(model, splits)
+        if run is None:
+            run = _calibrate(ship_config, worker, splits, run_name, run_folder)
+
+    # Stage 3: Quantize with each scheme, and search for its highest sparsity within the budget.
+    scorer = Scorer(worker, run, run_folder, splits, progress_with_trim)
+    quantized, candidates = {}, list[Candidate]()
+    for scheme in sizes:
+        if not ship_config.schemes and cannot_win(scheme, candidates):
+            note(f"left out {scheme}, which would read too many bytes per token to be the fastest")
+            continue
+        note(f"trying {scheme} weights")
+        spec = _quantization_spec(ship_config, scheme, scorer.plan(0))
+        quantized[scheme] = _quantize_to_disk(model, spec, run_folder)
+        label = " but ".join([scheme, *ship_config.unrounded])
+        score = partial(scorer.scores, copy_on(quantized[scheme], gpu), label)
+        candidates += find_candidates(scheme, score, budget)
+        # This frees the copy on the GPU before the next one is made.
+        del score
+    if not any(candidate.is_within for candidate in candidates):
+        raise _over_budget_error(candidates, ship_config)
+
+    # Stage 4: Time the candidates. The winner and the original then answer the same prompts.
+    prompts = [prompt_of(model, sample) for sample in splits.confirmation[: 2 * _SAMPLE_PROMPTS]]
+    prompts = sorted(prompts, key=torch.numel)[:_SAMPLE_PROMPTS]
+    with ExitStack() as stack:
+        # The candidates of one scheme share its weights, but each needs modules for its own masks.
+        models = [quantized_copy(quantized[candidate.scheme], None) for candidate in candidates]
+        for sparse, candidate in zip(models, candidates, strict=True):
+            # The run's name has proved that the weights match, so no fingerprint is needed.
+            plan = replace(scorer.plan(candidate.target), fingerprint=None)
+            stack.enter_context(sparsify(sparse, plan, kernels=True))
+        speeds, best = benchmark.time_candidates(model, models, candidates, prompts, progress)
+        sparse_answers = generation.answers_of(models[best], prompts, tokenizer, progress)
+    with upcasting(worker):
+        original_answers = generation.answers_of(worker, prompts, tokenizer, progress)
+    winner = candidates[best]
+    copy_winner = partial(quantized_copy, quantized[winner.scheme], None)
+    plan = scorer.plan(winner.target)
+    # The export needs the memory of the other models. Only the garbage collector can free them,
+    # since a model and its hooks refer to each other.
+    del quantized, models, sparse, scorer, worker
+    gc.collect()
+
+    # Stage 5: Write the report into the run's folder, and export the winner.
+    sizes[ship_table.ORIGINAL] = size_of(model)
+    frame = ship_table.frame_of(candidates, speeds, sizes, best)
+    method = ship_table.method(budget, winner.scores.tokens, _hardware(model), TIMED_PROMPT_TOKENS)
+    answers = list(zip(original_answers, sparse_answers, strict=True))
+    endings = ship_table.endings(answers, generation.ANSWER_TOKENS)
+    page_path = run_folder / f"ship-{folder.name}.html"
+    frame.attrs |= {"run": str(run_folder), "page": str(page_path), "endings": endings}
+    # This import is late because it needs the plots extra.
+    from sparsecal._report.pages import shipping_page
+
+    prompt_texts = [generation.text_of(prompt[0].tolist(), tokenizer) for prompt in prompts]
+    examples = zip(prompt_texts, answers, strict=True)
+    page = shipping_page(model.name_or_path, frame, method, budget, examples, endings)
+    write_bytes(page_path, page.encode())
+    note(f"writing {folder}")
+    table = ship_table.markdown(frame, method)
+    write_export(model, copy_winner, plan, folder, tokenizer, ship_config.overwrite, appendix=table)
+    return frame
+
+
+def _quantization_spec(
+    ship_config: ShipConfig, scheme: Any, plan: Plan | None = None
+) -> QuantizationSpec | None:
+    """Return how to quantize for one of the schemes to try, or None to keep the weights."""
+    return None if scheme == UNQUANTIZED else QuantizationSpec(scheme, ship_config.unrounded, plan)
+
+
+def _quantize_to_disk(model: Any, spec: QuantizationSpec | None, folder: Path) -> Any:
+    """Return a quantized copy whose weights are in files, so that memory holds only one scheme."""
+    quantized = quantized_copy(model, *spec) if spec else quantized_copy(model, None)
+    map_quantized_weights(quantized, folder)
+    # The kernels transpose an unquantized layer's weight in place. If the copy shared that weight,
+    # the original would be timed in a layout that makes it several times slower.
+    shared = {weight for module in quantized.modules() for weight in weights_in(module)}
+    copies = {weight: copy.deepcopy(weight) for weight in shared}
+    for module in quantized.modules():
+        for name, weight in module._parameters.items():
+            module._parameters[name] = copies.get(weight, weight)
+    return quantized
+
+
+def _sizes_within_limit(ship_config: ShipConfig, model: Any) -> dict[str, int]:
+    """Return the bytes of the weights under each scheme to try, less those over `max_memory`."""
     on_cpu = model.device.type == "cpu"
-    schemes = config.schemes or (DEFAULT_SCHEMES if on_cpu else (UNROUNDED,))
-    if not on_cpu and set(schemes) != {UNROUNDED}:
-        raise InputError("rounded weights have kernels only on the CPU: move the model there")
-    quantizations = {scheme: config.quantization(scheme) for scheme in schemes}
-    sizes = {
-        w: size_of(model, own[0] and QuantizationSpec(*own)) for w, own in quantizations.items()
-    }
-    fitting = {scheme: size for scheme, size in sizes.items() if size <= config.max_bytes}
-    large = [
-        f"{scheme} takes {ship_table.megabytes(sizes[scheme])}"
-        for scheme in sizes
-        if scheme not in fitting
-    ]
-    if not fitting:
-        raise InputError(
-            f"no width fits in {ship_table.megabytes(config.max_bytes)}: {', '.join(large)}"
-        )
-    if large:
-        note(f"left out as too large: {', '.join(large)}")
-    return fitting
+    schemes = ship_config.schemes or (DEFAULT_SCHEMES if on_cpu else (UNQUANTIZED,))
+    if not on_cpu and set(schemes) != {UNQUANTIZED}:
+        raise InputError("quantized weights have kernels only on the CPU: move the model there")
+    sizes, too_large, limit = {}, [], ship_config.max_bytes
+    for scheme in schemes:
+        size = size_of(model, _quantization_spec(ship_config, scheme))
+        if size <= limit:
+            sizes[scheme] = size
+        else:
+            too_large.append(f"{scheme} takes {megabytes(size)}")
+    if not sizes:
+        raise InputError(f"no scheme fits in {megabytes(limit)}: {', '.join(too_large)}")
+    if too_large:
+        note(f"left out as too large: {', '.join(too_large)}")
+    return sizes
 
 
-def _name_of(model: Any, parts: Splits) -> str:
-    """A run's name, which is the same only for the same weights, config and data.
+def _run_name(model: Any, splits: Splits) -> str:
+    """Return a hash of the weights, the model's config and the calibration data.
 
-    It reads every weight, since a fingerprint misses a change to a few rows.
+    The hash reads every weight, since a run's fingerprint would miss a change to a few rows.
     """
-    weights = [
-        zlib.crc32(each.detach().cpu().flatten().view(torch.uint8).numpy())
-        for each in model.state_dict().values()
+    checksums = [
+        zlib.crc32(tensor.detach().cpu().flatten().view(torch.uint8).numpy())
+        for tensor in model.state_dict().values()
     ]
-    facts = model.name_or_path, model.config.to_json_string(), model.dtype, model.device.type
-    key = repr((facts, weights, splits.digest(parts.calibration)))
+    identity = model.name_or_path, model.config.to_json_string(), model.dtype, model.device.type
+    key = repr((identity, checksums, digest(splits.calibration)))
     return hashlib.sha256(key.encode()).hexdigest()[:12]
 
 
-def _finished_run(folder: Path, name: str) -> Run | None:
-    if not (folder / STATE).exists():
+def _finished_run(run_folder: Path, run_name: str) -> Run | None:
+    """Return the run that an earlier call finished in the folder, or None if there is none."""
+    if not (run_folder / STATE).exists():
         return None
-    if (earlier := load_run(folder)).settings.recipe.tokens != name:
-        raise InputError(f"{folder} holds a run of another model or data: choose another")
-    return earlier if earlier.settings.finished else None
+    run = load_run(run_folder)
+    if run.settings.recipe.tokens != run_name:
+        raise InputError(f"{run_folder} holds a run of another model or data: choose a new folder")
+    return run if run.settings.finished else None
 
 
-def _calibrated(model: Any, parts: Splits, named: str, recipe: Recipe, folder: Path) -> Run:
-    """It takes up any unfinished run in the folder."""
-    settings = Settings(_CALIBRATED_AT, data=named, allocate="sensitivity", recipe=recipe)
-    batches = list(map(splits.to_calibrate, parts.calibration))
-    options: dict[str, Any] = {
-        "overwrite": False,
-        "resume": True,
-        "distributed": False,
-        "is_brief": True,
-    }
-    with activations_spilled(model, folder):
-        return calibrate_run(model, batches, settings, output=folder, progress=trimming, **options)
+def _calibrate(
+    ship_config: ShipConfig, model: Any, splits: Splits, run_name: str, run_folder: Path
+) -> Run:
+    """Calibrate with allocation by sensitivity, and resume any unfinished run in the folder."""
+    # `Recipe.tokens` identifies what a run was made from, so it stores the run's name.
+    recipe = Recipe(tokens=run_name, revision=ship_config.revision)
+    settings = Settings(
+        _CALIBRATION_SPARSITY, data=ship_config.data_name, allocate="sensitivity", recipe=recipe
+    )
+    with activations_spilled(model, run_folder):
+        return calibrate_run(
+            model,
+            [calibration_batch(sample) for sample in splits.calibration],
+            settings,
+            output=run_folder,
+            overwrite=False,
+            resume=True,
+            distributed=False,
+            progress=progress_with_trim,
+            is_brief=True,
+        )
 
 
-def _what_came_closest(found: Sequence[Candidate], config: ShipConfig) -> str:
-    closest = min(found, key=lambda each: config.budget.fraction_used(each.scores))
+def _over_budget_error(candidates: Sequence[Candidate], ship_config: ShipConfig) -> InputError:
+    """Return the error for when every candidate is over the budget, which names the closest."""
+    budget = ship_config.budget
+    closest = min(candidates, key=lambda candidate: budget.fraction_used(candidate.scores))
     kl = ship_table.with_error(closest.scores.kl, closest.scores.kl_stderr)
-    return (
-        f"nothing stays within {config.budget}, so {config.folder} is not written. The closest is "
-        f"{closest.scheme} with nothing masked, at {kl}: allow more, or try wider weights"
+    return InputError(
+        f"nothing stays within {budget}, so {ship_config.folder} is not written. The closest is "
+        f"{closest.scheme} with nothing masked, at {kl}: raise the budget, or try more bits"
     )
 
 
-def _machine(model: Any) -> str:
+def _hardware(model: Any) -> str:
+    """Describe the device on which the model was timed."""
     if model.device.type == "cuda":
         return torch.cuda.get_device_name(model.device)
     return f"{torch.get_num_threads()} threads of {torch.cpu.get_capabilities()['cpu_name']}"

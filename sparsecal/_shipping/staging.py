@@ -1,4 +1,7 @@
-"""Writes a folder whole or not at all, and touches no file that an export did not write."""
+"""Writes an exported folder completely or not at all, by way of a staging folder.
+
+Files that no export wrote are never replaced or deleted.
+"""
 
 import filecmp
 import re
@@ -22,32 +25,44 @@ from sparsecal._run.export_manifest import (
 )
 from sparsecal._run.lock import taking_turns
 
-_STAGED = re.compile(re.escape(STAGING) + "[0-9a-f]{32}")
-# Old weights under one of transformers' own names would be loaded in place of the new ones.
-_WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
-_ALWAYS_OURS = ("config.json", "generation_config.json", MANIFEST, CODE_FILE)
+# Only a folder with exactly such a name is deleted as the remains of a killed export.
+_STAGING_NAME = re.compile(re.escape(STAGING) + "[0-9a-f]{32}")
+# Old weights under one of transformers' own names would be loaded in place of the new ones, so
+# they are replaced even if the manifest does not list them.
+_WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+# Every export writes these files, so they too are always replaced.
+_ALWAYS_REPLACED = ("config.json", "generation_config.json", MANIFEST, CODE_FILE)
 
 
 @contextmanager
 def staged(folder: Path, overwrite: bool = False) -> Iterator[Path]:
-    """Yield a new folder, whose files go to `folder` only once all are written.
+    """Yield a new staging folder, whose files move to `folder` if the block ends without an error.
 
-    Something else may have been saved there meanwhile, so `folder` is checked at that moment.
+    Args:
+        folder: The destination. Something may be saved there while the block runs, so the
+            destination is checked when the files move.
+        overwrite: Replace the files of an earlier export in `folder`.
+
+    Raises:
+        InputError: If `folder` holds something that may not be replaced.
     """
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
+    # Delete the staging folders of killed exports. A running export still holds its folder's lock.
     for old in (*folder.parent.glob(f"{STAGING}*"), *folder.glob(f"{STAGING}*")):
-        if _STAGED.fullmatch(old.name):  # that of a killed export, unless it is still locked
-            with suppress(OSError), _owning(old):
+        if _STAGING_NAME.fullmatch(old.name):
+            with suppress(OSError), _lock_then_delete(old):
                 pass
-    # Inside a folder that exists, since that may be a mount point, which no rename can enter.
+    # An existing destination may be a mount point, which a rename cannot enter from outside, so
+    # the staging folder goes inside it.
     staging = (folder if folder.exists() else folder.parent) / f"{STAGING}{uuid.uuid4().hex}"
-    with _owning(staging):
+    with _lock_then_delete(staging):
         staging.mkdir()
         yield staging
         if not folder.exists():
             mark_folder(staging, files_in(staging))
-            with suppress(OSError):  # It fails if the folder has just appeared with files in it.
+            # The rename fails if the destination has just appeared with files in it.
+            with suppress(OSError):
                 staging.rename(folder)
                 return
         with taking_turns(folder, f"{STAGING}move.lock"):
@@ -56,31 +71,36 @@ def staged(folder: Path, overwrite: bool = False) -> Iterator[Path]:
 
 
 @contextmanager
-def _owning(staging: Path) -> Iterator[None]:
-    """Lock the folder, or raise an OSError. It is deleted afterwards."""
+def _lock_then_delete(staging: Path) -> Iterator[None]:
+    """Lock a staging folder, and delete it on exit. Raise an OSError if it is already locked."""
     lock = staging.with_name(f"{staging.name}.lock")
     with FileLock(lock, blocking=False):
         try:
             yield
         finally:
             shutil.rmtree(staging, ignore_errors=True)
-            with suppress(OSError):  # Windows cannot, and there filelock deletes the file itself
+            # Windows cannot delete an open file. There, filelock deletes the lock file itself.
+            with suppress(OSError):
                 lock.unlink()
 
 
 def _move_into(folder: Path, staging: Path) -> None:
-    listed = {*files_of_export(folder), *_ALWAYS_OURS}
+    """Replace the files of an earlier export in `folder` with the staged ones."""
+    listed = {*files_of_export(folder), *_ALWAYS_REPLACED}
     present = set(files_in(folder))
-    ours = {name for name in present if name in listed or _WEIGHTS.fullmatch(name)}
-    for name in (present - ours).intersection(files_in(staging)):
+    replaceable = {name for name in present if name in listed or _WEIGHT_FILE.fullmatch(name)}
+    for name in (present - replaceable).intersection(files_in(staging)):
         if not filecmp.cmp(folder / name, staging / name, shallow=False):
             warn(f"{folder / name} was not written by an export, so it is left as it is")
         (staging / name).unlink()
     new = sorted({*files_in(staging), MANIFEST})
-    mark_folder(staging, sorted({*ours, *new}), unfinished=True)
+    # The manifest moves first, marked as unfinished, so that the next export can clean up if this
+    # one is killed.
+    mark_folder(staging, sorted({*replaceable, *new}), unfinished=True)
     (staging / MANIFEST).replace(folder / MANIFEST)
-    # Without its config, which comes back last, nothing loads a mix of old and new files.
-    for name in sorted(ours - {MANIFEST}, key=lambda name: name != "config.json"):
+    # config.json is deleted first and moved in last. Nothing loads a folder without that file, so
+    # nothing can load a mix of old and new files.
+    for name in sorted(replaceable - {MANIFEST}, key=lambda name: name != "config.json"):
         (folder / name).unlink()
     for name in sorted(set(new) - {MANIFEST}, key=lambda name: name == "config.json"):
         (folder / name).parent.mkdir(exist_ok=True)

@@ -1,4 +1,7 @@
-"""Writes a model with its plan as a folder that transformers loads, and tries that folder."""
+"""`export_hf`, which writes a model and its thresholds as a folder that transformers loads.
+
+Before the folder appears, it is loaded again and compared with the model that was saved.
+"""
 
 import gc
 import shutil
@@ -6,6 +9,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,7 +43,12 @@ from sparsecal._shipping.staging import staged
 from sparsecal._utils import is_a, parse_size
 from sparsecal.hf import drop_old_quantizer
 
+# This is the default of transformers' `save_pretrained`.
 DEFAULT_SHARD_SIZE = "50GB"
+# This is the largest relative error between the outputs of the saved and of the reloaded model. On
+# another device or with another attention implementation, floating-point error moves some inputs
+# across their thresholds. A weight that failed to load gives an error of about 1.
+_TOLERANCE = 0.25
 
 
 def export_hf(
@@ -56,14 +65,23 @@ def export_hf(
     """Write a folder that `load_model` and transformers' `from_pretrained` open as a sparse model.
 
     Args:
-        model: A transformers model, which is left as it is. Merge any LoRA adapter first.
+        model: A transformers model, which is not changed. Merge any LoRA adapter first.
         result: A result, a run's folder or, to choose layers or clipping, a plan.
         folder: Where to write. It must be new or empty, unless `overwrite` is set.
-        weights: "int8", "int4", "int4+" or "int4+4" rounds the weights, for the CPU.
-        unrounded: Globs of the layers that are not rounded. Nor are those that no data reached.
+        weights: A quantization scheme for the CPU: "int8", "int4", "int4+" or "int4+4". None keeps
+            the model's weights.
+        unrounded: Globs of the layers that stay unquantized. So do the layers that saw no
+            calibration data.
         tokenizer: The tokenizer to save. By default, the one stored with the model's checkpoint.
         overwrite: Replace the files of an earlier export.
-        max_shard_size: The most for one file of weights: bytes, or a size such as "2GB".
+        max_shard_size: The largest size of one file of weights: a number of bytes, or a size such
+            as "2GB".
+
+    Returns:
+        The path of the folder.
+
+    Raises:
+        InputError: If the model cannot be exported, or if the folder is taken.
 
     Example:
         >>> folder = sparsecal.export_hf(model, result, "out", weights="int4")
@@ -76,48 +94,67 @@ def export_hf(
     original = exportable(model)
     undo_rescaling(original)
     plan = resolve_plan(result, find_hook_points(original))
-    rounded = partial(quantized_copy, dense_copy(original), weights, unrounded, plan)
-    write_export(original, rounded, plan, folder, tokenizer, overwrite, shard_size)
+    make_copy = partial(quantized_copy, dense_copy(original), weights, unrounded, plan)
+    write_export(original, make_copy, plan, folder, tokenizer, overwrite, shard_size)
     return folder
 
 
 def write_export(
     original: Any,
-    rounded: Callable[[], Any],
+    make_copy: Callable[[], Any],
     plan: Plan,
     folder: Path,
     tokenizer: Any,
     overwrite: bool,
     max_shard_size: int | str = DEFAULT_SHARD_SIZE,
-    evidence: str = "",
+    appendix: str = "",
 ) -> None:
-    """`rounded` makes the copy to save. `evidence` is a further part of the card."""
-    _check_range(original, plan)
-    saved, origin = rounded(), Origin.of(original)
+    """Write an exported folder, and verify it before it appears.
+
+    Args:
+        original: The model that the export is made from.
+        make_copy: Returns the copy to save, which has no masks and may be quantized. The copy is
+            made here so that it can be freed before the folder is loaded again.
+        plan: The thresholds and their options.
+        folder: Where to write.
+        tokenizer: The tokenizer to save, or None for the one in the original's checkpoint.
+        overwrite: Replace the files of an earlier export.
+        max_shard_size: The largest size of one file of weights.
+        appendix: Markdown to add at the end of the model card.
+    """
+    _check_fp16_range(original, plan)
+    saved, origin = make_copy(), Origin.of(original)
     drop_old_quantizer(saved)
     vars(saved.config).pop("auto_map", None)
     make_sparse(saved, plan)
-    saved.config.name_or_path = ""  # its companions are added below
+    # Saving a config that has a name copies that checkpoint's tokenizer and licence files. Those
+    # are added below instead.
+    saved.config.name_or_path = ""
     with staged(folder, overwrite) as staging:
-        if tokenizer is not None and not is_of_mistral(tokenizer):  # or the checkpoint's is taken
+        # For one of Mistral's own tokenizers, the checkpoint's files are copied instead.
+        if tokenizer is not None and not is_of_mistral(tokenizer):
             tokenizer.save_pretrained(staging)
         origin.add_tokenizer_and_licence(staging)
         if not any([*staging.glob("tokenizer*"), *staging.glob("*processor_config.json")]):
             warn("no tokenizer was found for the model, so the folder has none: pass tokenizer=")
-        # Under the modules' own names, by which the engine finds its arrays.
+        # The tensors are saved under their modules' own names, by which the engine finds them.
         saved.save_pretrained(staging, max_shard_size=max_shard_size, save_original_format=False)
-        _seal(staging, saved, original)
-        with suppress(NotCoveredError):  # the card says why
+        _add_checksums(staging, saved, original)
+        # A model that the engine cannot run gets no engine.json, and its card says why.
+        with suppress(NotCoveredError):
             _describe_for_engine(staging, saved)
         text = card(original, origin, saved, plan, (staging / DESCRIPTION).exists())
-        (staging / "README.md").write_text(text + evidence, "utf-8")
-        expected = _expected_of(saved)
+        (staging / "README.md").write_text(text + appendix, "utf-8")
+        expected = _record_expected(saved)
+        # The reloaded model needs the memory of this copy. Only the garbage collector can free it,
+        # since a model and its hooks refer to each other.
         del saved
-        gc.collect()  # makes room for the next copy: a model and its hooks refer to each other
-        _try_folder(staging, expected)
+        gc.collect()
+        _verify_folder(staging, expected)
 
 
-def _check_range(model: Any, plan: Plan) -> None:
+def _check_fp16_range(model: Any, plan: Plan) -> None:
+    """Refuse an fp16 model if calibration saw an input that fp16 cannot hold."""
     largest = max(plan.rules, key=lambda rule: rule.max_value or 0)
     if model.dtype == torch.float16 and (largest.max_value or 0) > torch.finfo(torch.float16).max:
         raise InputError(
@@ -127,27 +164,35 @@ def _check_range(model: Any, plan: Plan) -> None:
 
 
 def shard_bytes(size: int | str) -> int:
+    """Convert a `max_shard_size` such as "2GB" to bytes, or raise an `InputError`."""
     return parse_size(size, "the limit for a shard")
 
 
-def _seal(folder: Path, model: Any, original: Any) -> None:
-    """Add what lets a loader notice weights or sizes that have changed, and `eval` the original."""
+def _add_checksums(folder: Path, model: Any, original: Any) -> None:
+    """Add checksums, and the identity of the original model, to the saved config.
+
+    The checksums and the number of values let a loader notice weights or sizes that have changed.
+    The Hub id and the fingerprint let `sparsecal eval` find and check the original.
+    """
     files = sorted(folder.glob("*.safetensors"))
-    seal = {"values": state_size(model), "checksums": {path.name: checksum(path) for path in files}}
+    checksums = {path.name: checksum(path) for path in files}
+    options = options_in(model.config) | {"values": state_size(model), "checksums": checksums}
     source = {"original": hub_id(original), "fingerprint": fingerprint(find_hook_points(original))}
-    options = options_in(model.config) | seal | source
-    update_config_file(folder, quantization_config=options)
-    for path in files:  # written for their owner's eyes only
+    update_config_file(folder, quantization_config=options | source)
+    # safetensors makes its files readable only by their owner, unlike the folder's other files.
+    for path in files:
         shutil.copymode(folder / MANIFEST, path)
 
 
 def _describe_for_engine(folder: Path, model: Any) -> None:
-    in_files = {name for path in folder.glob("*.safetensors") for name in header_of(path)[0]}
-    state = [(t.data_ptr(), name, t) for name, t in model.state_dict().items() if name in in_files]
-    state.sort(key=lambda each: each[0])
+    """Write engine.json, which lets the engine run the folder without torch or transformers."""
+    stored = {name for path in folder.glob("*.safetensors") for name in header_of(path)[0]}
+    tensors = [(t.data_ptr(), name) for name, t in model.state_dict().items() if name in stored]
+    tensors.sort(key=itemgetter(0))
 
     def locate(array: Any) -> Stored:
-        start, name, _ = state[bisect_right(state, array.data_ptr(), key=lambda each: each[0]) - 1]
+        """Find the saved tensor of which one of the engine's arrays is a view, by its address."""
+        start, name = tensors[bisect_right(tensors, array.data_ptr(), key=itemgetter(0)) - 1]
         strides = [stride * array.itemsize for stride in array.stride()]
         return Stored(name, array.data_ptr() - start, array.itemsize, list(array.shape), strides)
 
@@ -157,78 +202,86 @@ def _describe_for_engine(folder: Path, model: Any) -> None:
 
 
 def exportable(model: nn.Module) -> Any:
+    """Return the model without wrappers such as DDP, or raise if it cannot be exported."""
     inner: Any = unwrap(model)
     if not is_transformers_model(inner) or inner.is_remote_code():
-        raise InputError(
-            f"only transformers' own models can be exported, not {type(inner).__name__}"
-        )
-    if any(is_a(each, "peft.tuners.tuners_utils.BaseTunerLayer") for each in inner.modules()):
+        name = type(inner).__name__
+        raise InputError(f"only transformers' own models can be exported, not {name}")
+    if any(is_a(module, "peft.tuners.tuners_utils.BaseTunerLayer") for module in inner.modules()):
         raise InputError("the model has adapters: export what merge_and_unload() returns")
     if getattr(inner, "hf_quantizer", None) and not scheme_of(find_hook_points(inner)):
-        raise InputError("the model is quantised by another library: export it with plain weights")
+        raise InputError("the model is quantized by another library: load it unquantized")
     if any(weight.is_meta for weight in inner.parameters()):
         raise InputError("the model is offloaded: load all its weights to export it")
     return inner
 
 
-# On another device or attention, rounding moves some inputs across their thresholds. A weight that
-# has not been loaded is off by about 1.
-_TOLERANCE = 0.25
-
-
-def _output(model: Any) -> torch.Tensor:
-    make_sparse(model, plan_in(model), kernels=False)  # they would copy the weights
+def _dummy_output(model: Any) -> torch.Tensor:
+    """Return a sparse model's main output for a dummy input, in fp32 on the CPU."""
+    # The kernels are turned off, since they would copy the weights.
+    make_sparse(model, plan_in(model), kernels=False)
     example = example_for(model)
     if example is None:
-        raise NotImplementedError(f"no {model.main_input_name} can be made up")
+        raise NotImplementedError(f"no dummy {model.main_input_name} can be made")
     with keeping_weights(model), evaluating(model):
         output = main_output(forward(model, example)).float().cpu()
-    return output.masked_fill(
-        output <= torch.finfo(model.dtype).min, 0
-    )  # a token that it rules out
+    # Some models rule a token out with the lowest possible logit, which would swamp a comparison.
+    return output.masked_fill(output <= torch.finfo(model.dtype).min, 0)
 
 
 class _Expected(NamedTuple):
-    """What the model that was saved is, and does."""
+    """What the reloaded model must have in common with the model that was saved.
 
-    kind: type
+    Attributes:
+        is_causal: Whether `AutoModelForCausalLM` should load the folder.
+        output: The output for a dummy input, or None if the model cannot run on one.
+    """
+
+    model_class: type
     is_causal: bool
     plan: Plan
     output: torch.Tensor | None
     buffer_dtypes: dict[str, torch.dtype]
 
 
-def _expected_of(model: Any) -> _Expected:
+def _record_expected(model: Any) -> _Expected:
+    """Run the saved model once, and refuse it if its output is not finite."""
     try:
-        output = _output(model)
+        output = _dummy_output(model)
     except InputError:
         raise
-    except Exception as error:  # it needs an input that only its user has
-        warn(f"the folder is not tried in a forward pass: {error}")
+    except Exception as error:
+        # The model needs an input that only its user can provide.
+        warn(f"the folder is not verified with a forward call: {error}")
         output = None
     if output is not None and not output.isfinite().all():
-        cure = ", whose range it overflows: use bf16 or fp32" * (model.dtype == torch.float16)
-        raise InputError(
-            f"this {type(model).__name__} gives NaN or infinity in {model.dtype}{cure}"
-        )
+        message = f"this {type(model).__name__} gives NaN or infinity in {model.dtype}"
+        if model.dtype == torch.float16:
+            message += ", whose range it overflows: use bf16 or fp32"
+        raise InputError(message)
     dtypes = {name: buffer.dtype for name, buffer in model.named_buffers()}
     return _Expected(type(model), opens_as_causal(model), plan_in(model), output, dtypes)
 
 
-def _try_folder(folder: Path, expected: _Expected) -> None:
+def _verify_folder(folder: Path, expected: _Expected) -> None:
+    """Load the folder, and raise an `InputError` unless it gives the model that was saved."""
     from transformers import AutoModelForCausalLM
 
     from sparsecal._hf.serialization.hf_quantizer import open_export
 
-    refusal, output = f"this {expected.kind.__name__} cannot be exported", expected.output
+    refusal = f"this {expected.model_class.__name__} cannot be exported"
     try:
         loaded = open_export(folder, kind=AutoModelForCausalLM if expected.is_causal else None)
     except InputError as error:
         raise InputError(f"{refusal}: {str(error).replace(str(folder), 'its folder')}") from error
-    if type(loaded) is expected.kind and plan_in(loaded) != expected.plan:
+    if type(loaded) is expected.model_class and plan_in(loaded) != expected.plan:
         raise InputError(f"{refusal}: its thresholds do not load again")
-    # A cast such as `.bfloat16()` also rounds buffers that are not saved, like RoPE's frequencies.
+    # A cast such as `.bfloat16()` also casts buffers that are not saved, like RoPE's frequencies.
+    # The reloaded model gets the same casts, so that the two outputs can be compared.
     for name, buffer in loaded.named_buffers():
         buffer.data = buffer.to(expected.buffer_dtypes.get(name, buffer.dtype))
-    if output is not None and not (_output(loaded) - output).norm() <= _TOLERANCE * output.norm():
-        raise InputError(f"{refusal}: it gives other outputs once loaded")
+    if expected.output is not None:
+        difference = _dummy_output(loaded) - expected.output
+        # The comparison is negated so that NaN fails too.
+        if not difference.norm() <= _TOLERANCE * expected.output.norm():
+            raise InputError(f"{refusal}: it gives other outputs once loaded")
