@@ -1,12 +1,18 @@
+"""Fixtures for all tests, and settings that must be in place before torch is imported."""
+
+import itertools
 import os
+from functools import partial
 from pathlib import Path
 
-os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models, and one pytest worker a core
-# The programs that tests start import support.py too.
+# One thread is enough for the tiny models, and each core already has a pytest worker.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+# The subprocesses that tests start must be able to import support.py too.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
 )
-if os.environ.pop("SPARSECAL_STAND_IN_GPU", None):  # tests/gpu/test_stand_in.py sets it
+# tests/gpu/test_stand_in.py sets this variable, to run the GPU tests on a simulated GPU.
+if os.environ.pop("SPARSECAL_STAND_IN_GPU", None):
     import stand_in_gpu  # noqa: F401
 
 import pytest
@@ -21,6 +27,7 @@ ACCELERATOR = torch.accelerator.current_accelerator(check_available=True)
 
 @pytest.fixture(params=["cpu"] + ([ACCELERATOR.type] if ACCELERATOR else []))
 def device(request):
+    """Run a test on the CPU, and again on the accelerator if there is one."""
     return torch.device(request.param)
 
 
@@ -37,7 +44,7 @@ def no_gradients():
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """A tiny Llama with its tokenizer, as a folder."""
+    """Save a tiny Llama with its tokenizer, and return the folder."""
     from support import save_checkpoint, tiny
 
     return save_checkpoint(tiny("llama", vocab_size=300), tmp_path_factory.mktemp("llama"))
@@ -45,7 +52,7 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture
 def cli(capsys):
-    """Runs a command in this process, and returns (status, stdout, stderr)."""
+    """Return a function that runs a command in this process, and gives (status, stdout, stderr)."""
     from sparsecal._cli import run_command
 
     def call(*arguments):
@@ -54,3 +61,12 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return call
+
+
+@pytest.fixture
+def steady_clock(monkeypatch):
+    """Give `ship` a clock on which all models are equally fast, so that the lowest KL wins."""
+    from sparsecal._shipping import benchmark
+
+    time_candidates = partial(benchmark.time_candidates, clock=itertools.count().__next__)
+    monkeypatch.setattr(benchmark, "time_candidates", time_candidates)

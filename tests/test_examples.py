@@ -20,18 +20,21 @@ matplotlib.use("agg")
 
 
 def public_members():
+    """Return each public function, method and class by its name, except the exceptions."""
     names = [*sparsecal.__all__, "CalibrationCallback", "LightningCallback"]
-    found = {name: getattr(sparsecal, name) for name in names}
+    members = {name: getattr(sparsecal, name) for name in names}
     for module in (sparsecal.plots, sparsecal.rules):
-        found |= {f"{module.__name__}.{name}": getattr(module, name) for name in module.__all__}
+        members |= {f"{module.__name__}.{name}": getattr(module, name) for name in module.__all__}
     for owner in (sparsecal.Calibrator, sparsecal.Plan, sparsecal.Result, Sparsified):
         names = (name for name in vars(owner) if name[0] != "_")
-        found |= {f"{owner.__name__}.{name}": getattr(owner, name) for name in names}
-    return {
-        name: each
-        for name, each in found.items()
-        if inspect.isroutine(each) or (inspect.isclass(each) and not issubclass(each, Exception))
-    }
+        members |= {f"{owner.__name__}.{name}": getattr(owner, name) for name in names}
+    return {name: member for name, member in members.items() if needs_example(member)}
+
+
+def needs_example(member):
+    if inspect.isclass(member):
+        return not issubclass(member, Exception)
+    return inspect.isroutine(member)
 
 
 MEMBERS = public_members()
@@ -42,8 +45,8 @@ MEMBERS = public_members()
 def test_the_example_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model, batches = tiny("llama", eos_token_id=None), tokens()
-    given = {"sparsecal": sparsecal, "torch": torch, "json": json, "model": model}
-    given |= {"batches": batches, "result": sparsecal.calibrate(model, batches)}
-    example = doctest.DocTestParser().get_doctest(MEMBERS[name].__doc__ or "", given, name, None, 0)
+    scope = {"sparsecal": sparsecal, "torch": torch, "json": json, "model": model}
+    scope |= {"batches": batches, "result": sparsecal.calibrate(model, batches)}
+    example = doctest.DocTestParser().get_doctest(MEMBERS[name].__doc__ or "", scope, name, None, 0)
     failed, attempted = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example)
     assert attempted and not failed

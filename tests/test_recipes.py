@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def example(page, word):
+    """Return the first code block of a page in docs/ that contains the word."""
     blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
     return next(block for block in blocks if word in block)
 
@@ -25,20 +26,25 @@ SHIP, TUNE = example("ship.md", "sparsecal ship"), example("training.md", "LoraC
 SPEECH = example("calibrate.md", "Whisper")
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+# The only warning to expect from sparsecal is that Whisper has no fused step.
+pytestmark = pytest.mark.filterwarnings(
+    "error::sparsecal.SparsecalWarning", "ignore:.*fused step.*Whisper"
+)
 
 
-def test_ship_a_chat_model_and_then_fine_tune_it(cli, tmp_path, monkeypatch):
+def test_ship_a_chat_model_and_then_fine_tune_it(cli, tmp_path, monkeypatch, steady_clock):
     monkeypatch.chdir(shutil.copytree(ROOT / "calibration_data" / "chats", tmp_path / "work"))
-    monkeypatch.setattr("sparsecal._shipping.benchmark._MOST_ROUNDS", 1)
     model = str(chat_checkpoint(tmp_path / "model"))
     for line in SHIP.splitlines():
-        status, out, err = cli(*(model if w == CHAT_MODEL else w for w in shlex.split(line)[1:]))
+        _, *words = shlex.split(line)
+        status, out, err = cli(*(model if word == CHAT_MODEL else word for word in words))
         assert status == 0, err
+        # A command prints its warnings, so pytest's filters do not see them.
+        assert re.findall(r"warning: .*", err) == []
     assert "fused step" in out
     shipped = json.loads(cli("show", "sparse-chat", "--json")[1])["achieved_sparsity"]
 
-    exec(TUNE.replace(repr(CHAT_MODEL).replace("'", '"'), repr(model)), names := {})
+    exec(TUNE.replace(f'"{CHAT_MODEL}"', repr(model)), names := {})
     assert names["scores"].sparsity == pytest.approx(shipped, abs=0.03)
     assert sparsecal.load_model("sparse-tuned").generation_config is not None
 

@@ -1,4 +1,4 @@
-"""The two promises: programs written for a release keep working, and what it stored still opens."""
+"""Programs written for an earlier release keep working, and the files it stored still open."""
 
 import inspect
 import json
@@ -33,18 +33,28 @@ SURFACES = {
     folder.name: json.loads((folder / "surface.json").read_text())
     for folder in (RELEASE, THIRD_RELEASE, RELEASE_0_4)
 }
-# None now stands for these defaults, so that a Plan can tell a given argument from a missing one.
+# These arguments default to None, which stands for the released default below, so that a Plan can
+# tell a given argument from a missing one.
 LEFT_TO_THE_PLAN = {"dense_prefix": "1", "clip": "False"}
-IN_NO_DOC = {"Plan.is_held"}
+# These defaults differ from a release's on purpose, and the changelog gives the upgrade step. The
+# keys are (function or command, argument), and the values are today's defaults.
+CHANGED_DEFAULTS = {("ship", "tokens"): "7500"}
+# These flags default to None, and their commands work out the value. The tests of those commands
+# check that value.
+RESOLVED_BY_THE_COMMAND = {("run", "sparsity"), ("export", "dtype")}
+# No doc ever named these, so they were not released.
+UNDOCUMENTED = {"Plan.is_held"}
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
-with_objects_of_transformers = pytest.mark.skipif(
-    Version(version("transformers")) < Version("5.27"), reason="they hold objects of that release"
+needs_pickled_transformers = pytest.mark.skipif(
+    Version(version("transformers")) < Version("5.27"),
+    reason="the pickles hold objects of transformers 5.27",
 )
 
 
-def each_of(part):
+def for_each_released(part):
+    """Parametrize a test over the "names" or the "commands" of every release."""
     pairs = [(release, name) for release, surface in SURFACES.items() for name in surface[part]]
-    pairs = [pair for pair in pairs if pair[1] not in IN_NO_DOC]
+    pairs = [pair for pair in pairs if pair[1] not in UNDOCUMENTED]
     return pytest.mark.parametrize(("release", "name"), pairs)
 
 
@@ -60,14 +70,15 @@ def model(expected):
     return model.requires_grad_(False)
 
 
-def unless_changed(name, argument, default):
-    """Each change has its upgrade step in the changelog."""
+def expected_default(name, argument, released_default):
+    """Return the repr that a default should have today, given the one that was released."""
+    # The changelog has this change too. It applies to every function that takes `recent`.
     if argument == "recent":
         return "'auto'"
-    return {("ship", "tokens"): "7500"}.get((name, argument), default)
+    return CHANGED_DEFAULTS.get((name, argument), released_default)
 
 
-@each_of("names")
+@for_each_released("names")
 def test_a_public_name_keeps_its_arguments(release, name):
     member, released = reduce(getattr, name.split("."), sparsecal), SURFACES[release]["names"][name]
     if released is None:
@@ -78,29 +89,31 @@ def test_a_public_name_keeps_its_arguments(release, name):
             assert (list(now)[position], now[argument].kind.name) == (argument, kind)
         if default is not None:
             unset = now[argument].default is None and LEFT_TO_THE_PLAN.get(argument) == default
-            assert unset or repr(now[argument].default) == unless_changed(name, argument, default)
-    assert {each[0] for each in released} <= set(now)
-    added = set(now) - {each[0] for each in released}
+            assert unset or repr(now[argument].default) == expected_default(name, argument, default)
+    released_arguments = {argument for argument, _, _ in released}
+    assert released_arguments <= set(now)
+    added = set(now) - released_arguments
     assert all(now[argument].default is not inspect.Parameter.empty for argument in added)
 
 
 @pytest.mark.parametrize("surface", SURFACES.values(), ids=SURFACES)
 def test_returned_objects_keep_their_members(surface, model):
-    assert set(surface["evaluation"]) <= {each.name for each in fields(sparsecal.Evaluation)}
+    assert set(surface["evaluation"]) <= {field.name for field in fields(sparsecal.Evaluation)}
     with sparsecal.sparsify(model, {"0": 0.1}) as masks:
         assert set(surface["masks"]) <= set(dir(masks))
 
 
-@each_of("commands")
+@for_each_released("commands")
 def test_a_command_keeps_its_flags(release, name):
     parser = typer.main.get_command(app).commands[name]
-    now = {spelling: each for each in parser.params for spelling in each.opts}
+    now = {spelling: flag for flag in parser.params for spelling in flag.opts}
     for spellings, (default, choices) in SURFACES[release]["commands"][name].items():
         for spelling in spellings.split():
             flag = now[spelling]
-            # A flag whose default is None has it worked out later, which other tests cover.
-            expected = unless_changed(name, flag.name, default)
-            assert flag.default is None or repr(flag.default) == expected
+            if (name, flag.name) in RESOLVED_BY_THE_COMMAND:
+                assert flag.default is None
+            else:
+                assert repr(flag.default) == expected_default(name, flag.name, default), spelling
             for choice in choices:
                 usage = flag.get_help_record(typer.Context(parser))[0]
                 assert choice in re.split(r"[^\w+-]", usage)
@@ -130,7 +143,7 @@ def test_an_allocated_and_corrected_run_gives_what_it_gave(model, expected, tmp_
             torch.testing.assert_close(model(expected["batches"][0]), expected["corrected"])
 
 
-@with_objects_of_transformers
+@needs_pickled_transformers
 @pytest.mark.filterwarnings("ignore:no tokenizer")
 @pytest.mark.parametrize("name", ["plain", "int4"])
 def test_a_pickle_of_a_loaded_export_gives_what_it_gave(name, tmp_path):
@@ -151,13 +164,14 @@ def test_a_plan_of_version_1_opens():
 
 
 def assert_decodes_as_it_did(model, name):
+    """Check the fused step's logits against those that the third release stored under a name."""
     stored = load_file(THIRD_RELEASE / "expected.safetensors")
     with torch.no_grad():
         logits = step_by_step(model, stored["ids"], fused=True)[0]
     torch.testing.assert_close(logits, stored[name], **CLOSE)
 
 
-@with_objects_of_transformers
+@needs_pickled_transformers
 def test_a_plan_of_version_2_its_run_and_its_pickled_model_give_what_they_gave():
     model = torch.load(THIRD_RELEASE / "own_model.pt", weights_only=False)
     stored = load_file(THIRD_RELEASE / "expected.safetensors")
@@ -172,7 +186,7 @@ def test_a_plan_of_version_2_its_run_and_its_pickled_model_give_what_they_gave()
             assert_decodes_as_it_did(model, "allocated")
 
 
-@with_objects_of_transformers
+@needs_pickled_transformers
 @pytest.mark.parametrize("name", ["plain", "int4+4", "experts"])
 def test_a_pickled_loaded_model_stays_sparse_and_can_be_saved(name, tmp_path):
     model = torch.load(THIRD_RELEASE / f"{name}.pt", weights_only=False)
@@ -244,7 +258,7 @@ def test_an_export_of_version_3_loads_in_transformers_and_in_the_engine(name):
     torch.testing.assert_close(logits, stored[name][1:], **CLOSE)
 
 
-@with_objects_of_transformers
+@needs_pickled_transformers
 @pytest.mark.parametrize("name", ["plain", "int4+"])
 def test_a_loaded_model_that_release_0_4_pickled_decodes_as_it_did_and_can_be_saved(name, tmp_path):
     stored = load_file(RELEASE_0_4 / "expected.safetensors")

@@ -1,3 +1,5 @@
+"""The commands run, merge, eval and sweep, and how they report bad input."""
+
 import json
 import subprocess
 import sys
@@ -14,12 +16,14 @@ SMALL = ("-n", 4, "--seq-len", 32)
 
 
 @pytest.fixture
-def run(cli, checkpoint, tmp_path):
+def run_folder(cli, checkpoint, tmp_path):
+    """Calibrate the tiny checkpoint with the command, and return the run's folder."""
     assert cli("run", "-m", checkpoint, *SMALL, "-o", tmp_path / "run")[0] == 0
     return tmp_path / "run"
 
 
 def first_windows(checkpoint, path):
+    """Return the batches that `--sampling first` draws from a text file with the SMALL flags."""
     ids = AutoTokenizer.from_pretrained(checkpoint)(path.read_text(encoding="utf-8")).input_ids
     return list(torch.tensor(ids[:128]).view(4, 1, 32))
 
@@ -65,11 +69,12 @@ def test_other_kinds_of_text_model(cli, family, tmp_path):
     assert json.loads(cli("eval", tmp_path / "r", *SMALL, "--json")[1])["kl"] > 0
 
 
-def test_offloading_gives_the_same_counts(cli, checkpoint, run, tmp_path):
+def test_offloading_gives_the_same_counts(cli, checkpoint, run_folder, tmp_path):
     flags = ["--device", "auto", "--max-memory", "80KB"]
     assert cli("run", "-m", checkpoint, *SMALL, *flags, "-o", tmp_path / "small")[0] == 0
-    assert counts(load(tmp_path / "small")) == counts(load(run))
-    assert load(tmp_path / "small").thresholds() == pytest.approx(load(run).thresholds(), rel=5e-3)
+    offloaded, expected = load(tmp_path / "small"), load(run_folder)
+    assert counts(offloaded) == counts(expected)
+    assert offloaded.thresholds() == pytest.approx(expected.thresholds(), rel=5e-3)
 
 
 @pytest.mark.parametrize(("slow", "dtype"), [(True, "float32"), (False, "bfloat16")])
@@ -120,35 +125,39 @@ def test_a_selection_of_no_layers_fails(cli, checkpoint, tmp_path):
     assert status == 2 and "'typo' matches no" in errors and "no layer to calibrate" in errors
 
 
-def test_a_corrupt_run_gets_one_line(cli, run):
-    (run / "calibration.safetensors").write_bytes(b"not a run")
+def test_a_corrupt_run_gets_one_line(cli, run_folder):
+    (run_folder / "calibration.safetensors").write_bytes(b"not a run")
     for command in ("show", "eval", "sweep", "merge"):
-        status, _, errors = cli(command, run)
+        status, _, errors = cli(command, run_folder)
         assert status == 2 and len(errors.splitlines()) == 1 and "corrupt" in errors
 
 
-def test_merge(cli, checkpoint, run, tmp_path):
+def test_merge(cli, checkpoint, run_folder, tmp_path):
     cli("run", "-m", checkpoint, *SMALL, "--seed", 1, "-s", 0.6, "-o", tmp_path / "b")
-    status, _, errors = cli("merge", run, tmp_path / "b", "-o", tmp_path / "both")
+    status, _, errors = cli("merge", run_folder, tmp_path / "b", "-o", tmp_path / "both")
     assert status == 2 and "sparsity (0.5 and 0.6)" in errors
     cli("run", "-m", checkpoint, *SMALL, "-o", tmp_path / "twin")
-    assert "count double" in cli("merge", run, tmp_path / "twin", "-o", tmp_path / "twice")[2]
-    assert "twice" in cli("merge", run, run)[2]
-    assert cli("merge", run, tmp_path / "b", "-s", 0.5, "-o", tmp_path / "both")[0] == 0
-    assert_same(load(tmp_path / "both"), load(run).merge(load(tmp_path / "b").with_sparsity(0.5)))
-    assert cli("eval", tmp_path / "both", *SMALL)[0] == 0  # it remembers the model
+    errors = cli("merge", run_folder, tmp_path / "twin", "-o", tmp_path / "twice")[2]
+    assert "count double" in errors
+    assert "twice" in cli("merge", run_folder, run_folder)[2]
+    assert cli("merge", run_folder, tmp_path / "b", "-s", 0.5, "-o", tmp_path / "both")[0] == 0
+    assert_same(
+        load(tmp_path / "both"), load(run_folder).merge(load(tmp_path / "b").with_sparsity(0.5))
+    )
+    # The merged run remembers its model, so eval needs no -m.
+    assert cli("eval", tmp_path / "both", *SMALL)[0] == 0
 
 
-def test_eval_prints_and_stores_what_the_api_gives(cli, checkpoint, run):
+def test_eval_prints_and_stores_what_the_api_gives(cli, checkpoint, run_folder):
     model = AutoModelForCausalLM.from_pretrained(checkpoint)
-    expected = evaluate(model, run, first_windows(checkpoint, SCORING_TEXT))
-    printed = cli("eval", run, *SMALL, "--sampling", "first")[1]
+    expected = evaluate(model, run_folder, first_windows(checkpoint, SCORING_TEXT))
+    printed = cli("eval", run_folder, *SMALL, "--sampling", "first")[1]
     assert f"{expected.perplexity:.2f}" in printed
-    other = save_checkpoint(tiny("llama", seed=1, vocab_size=300), run.parent / "other")
+    other = save_checkpoint(tiny("llama", seed=1, vocab_size=300), run_folder.parent / "other")
     for flags in (["--clip"], ["-s", 0.2], ["--simulate", "bf16"], ["-m", other]):
-        assert "not stored" in cli("eval", run, *SMALL, *flags)[2]
-    assert load(run).evaluation.kl == pytest.approx(expected.kl)
-    assert "calibrated on" in cli("eval", run, *SMALL, "-d", CALIBRATION_TEXT)[2]
+        assert "not stored" in cli("eval", run_folder, *SMALL, *flags)[2]
+    assert load(run_folder).evaluation.kl == pytest.approx(expected.kl)
+    assert "calibrated on" in cli("eval", run_folder, *SMALL, "-d", CALIBRATION_TEXT)[2]
 
 
 def test_a_run_of_a_plain_module_needs_its_model_named(cli, tmp_path):
@@ -156,16 +165,19 @@ def test_a_run_of_a_plain_module_needs_its_model_named(cli, tmp_path):
     assert "-m" in cli("eval", tmp_path)[2]
 
 
-def test_sweep_is_stored_and_finds_the_highest_target_in_budget(cli, run, tmp_path):
-    rows = json.loads(cli("sweep", run, *SMALL, "-s", 0.2, "-s", 0.6, "--json")[1])["rows"]
-    assert rows[0]["kl"] < rows[1]["kl"] and load(run).sweep_frame().to_dict("records") == rows
+def test_sweep_is_stored_and_finds_the_highest_target_in_budget(cli, run_folder, tmp_path):
+    rows = json.loads(cli("sweep", run_folder, *SMALL, "-s", 0.2, "-s", 0.6, "--json")[1])["rows"]
+    assert rows[0]["kl"] < rows[1]["kl"]
+    assert load(run_folder).sweep_frame().to_dict("records") == rows
     flags = ["--max-ppl-increase", "1%", "-o", tmp_path / "best", "--json"]
-    found = json.loads(cli("sweep", run, *SMALL, *flags)[1])
+    outcome = json.loads(cli("sweep", run_folder, *SMALL, *flags)[1])
     scores = json.loads(cli("eval", tmp_path / "best", *SMALL, "--json")[1])
     limit = 1.01 * scores["dense_perplexity"]
-    assert scores["perplexity"] == found["best"]["perplexity"] <= limit
-    assert load(tmp_path / "best").sparsity == found["best"]["target"]
+    assert scores["perplexity"] == outcome["best"]["perplexity"] <= limit
+    assert load(tmp_path / "best").sparsity == outcome["best"]["target"]
     assert all(
-        r["perplexity"] > limit for r in found["rows"] if r["target"] > found["best"]["target"]
+        row["perplexity"] > limit
+        for row in outcome["rows"]
+        if row["target"] > outcome["best"]["target"]
     )
-    assert "5% or 0.05" in cli("sweep", run, "--max-ppl-increase", 5)[2]
+    assert "5% or 0.05" in cli("sweep", run_folder, "--max-ppl-increase", 5)[2]

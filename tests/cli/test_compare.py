@@ -1,3 +1,5 @@
+"""The command compare, in the terminal, as JSON and as an HTML page."""
+
 import json
 import math
 
@@ -10,6 +12,7 @@ import sparsecal
 
 @pytest.fixture
 def runs(tmp_path):
+    """Return the folders of two runs that differ only in the targets of two layers."""
     model = tiny("llama")
     targets = {"a": 0.5, "b": {"*1.mlp.up_proj": 0.9, "*0.mlp.up_proj": 0.6, "*": 0.5}}
     for name, target in targets.items():
@@ -26,11 +29,11 @@ def test_it_lists_the_settings_and_the_layers_that_differ_most_first(cli, runs):
 
 
 def test_json_has_the_ratios_of_the_thresholds(cli, runs):
-    a, b = (sparsecal.load(run).thresholds() for run in runs)
-    found = json.loads(cli("compare", *runs, "--json", "--top", 99)[1])
-    ratios = {name: row["ratio"] for name, row in found["layers"].items()}
+    a, b = (sparsecal.load(folder).thresholds() for folder in runs)
+    printed = json.loads(cli("compare", *runs, "--json", "--top", 99)[1])
+    ratios = {name: row["ratio"] for name, row in printed["layers"].items()}
     assert ratios == pytest.approx({name: b[name] / a[name] for name in a})
-    distances = [abs(math.log(each)) for each in ratios.values()]
+    distances = [abs(math.log(ratio)) for ratio in ratios.values()]
     assert distances == sorted(distances, reverse=True)
 
 

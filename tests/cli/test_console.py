@@ -1,3 +1,5 @@
+"""Log records and progress bars share the terminal without overwriting each other."""
+
 import subprocess
 import sys
 

@@ -1,4 +1,4 @@
-"""What the commands keep of several scores, what they advise, and reading source code."""
+"""Scores stored for several texts, the advice after a run, and source code as data."""
 
 import json
 
@@ -11,26 +11,27 @@ SMALL = ("-n", 2, "--seq-len", 32)
 
 
 def test_a_run_keeps_its_scores_on_each_data(cli, checkpoint, tmp_path):
-    run, kls = tmp_path / "run", {}
-    cli("run", "-m", checkpoint, "-o", run, *SMALL)
+    run_folder, kls = tmp_path / "run", {}
+    cli("run", "-m", checkpoint, "-o", run_folder, *SMALL)
     for name, text in (("prose.txt", "tide "), ("code.py", "x = 1\n"), ("prose.txt", "gull ")):
         (tmp_path / name).write_text(text * 100)
-        kls[name] = json.loads(cli("eval", run, "-d", tmp_path / name, "--json", *SMALL)[1])["kl"]
-    sparsecal.load(run).save(tmp_path / "copy")
-    for folder in (run, tmp_path / "copy"):
+        printed = cli("eval", run_folder, "-d", tmp_path / name, "--json", *SMALL)[1]
+        kls[name] = json.loads(printed)["kl"]
+    sparsecal.load(run_folder).save(tmp_path / "copy")
+    for folder in (run_folder, tmp_path / "copy"):
         stored = json.loads(cli("show", folder, "--json")[1])["evaluations"]
         assert {scores["data"]: scores["kl"] for scores in stored} == kls and len(stored) == 2
-    assert sparsecal.load(run).evaluation.data == "prose.txt"
-    assert "quality (code.py)" in cli("compare", run, tmp_path / "copy")[1]
-    cli("sweep", run, "-s", 0.3, *SMALL)
-    assert "replaces" in cli("sweep", run, "-s", 0.3, "-d", tmp_path / "code.py", *SMALL)[2]
+    assert sparsecal.load(run_folder).evaluation.data == "prose.txt"
+    assert "quality (code.py)" in cli("compare", run_folder, tmp_path / "copy")[1]
+    cli("sweep", run_folder, "-s", 0.3, *SMALL)
+    assert "replaces" in cli("sweep", run_folder, "-s", 0.3, "-d", tmp_path / "code.py", *SMALL)[2]
 
 
 def test_an_encoder_is_not_advised_to_allocate(cli, checkpoint, tmp_path):
     encoder = save_checkpoint(tiny("bert", vocab_size=300).bert, tmp_path / "encoder")
     for model, is_advised in ((encoder, False), (checkpoint, True)):
-        status, _, said = cli("run", "-m", model, "-o", tmp_path / str(is_advised), *SMALL)
-        assert status == 0 and ("--allocate" in said) == is_advised
+        status, _, err = cli("run", "-m", model, "-o", tmp_path / str(is_advised), *SMALL)
+        assert status == 0 and ("--allocate" in err) == is_advised
 
 
 @pytest.mark.parametrize(
@@ -56,5 +57,5 @@ def test_a_folder_that_is_mostly_source_code_is_read_as_text(
 
 def test_a_named_file_that_is_no_text_is_refused(cli, checkpoint, tmp_path):
     (tmp_path / "a.bin").write_bytes(bytes(range(256)))
-    status, _, said = cli("run", "-m", checkpoint, "-d", tmp_path / "a.bin", "-o", tmp_path / "run")
-    assert status == 2 and "unknown type" in said
+    status, _, err = cli("run", "-m", checkpoint, "-d", tmp_path / "a.bin", "-o", tmp_path / "run")
+    assert status == 2 and "unknown type" in err

@@ -1,3 +1,5 @@
+"""The command show, in each of its output formats and while it watches a live run."""
+
 import csv
 import io
 import json
@@ -21,11 +23,13 @@ EXAMPLE = Path(__file__).parents[2] / "calibration_data" / "example"
 
 @pytest.fixture
 def show(capsys):
-    def run(*arguments):
+    """Return a function that runs `sparsecal show`, checks its status, and gives its stdout."""
+
+    def call(*arguments):
         assert run_command(["show", *map(str, arguments)]) == 0
         return capsys.readouterr().out
 
-    return run
+    return call
 
 
 def test_211_layers_fit_one_screen_with_no_extra(show, monkeypatch):
@@ -75,7 +79,7 @@ def test_a_name_cannot_steer_the_terminal(show, tmp_path):
         assert show(tmp_path, *flags).replace("\n", "").isprintable()
 
 
-def test_a_result_without_counts_claims_no_sparsity(show, tmp_path):
+def test_a_result_without_histograms_claims_no_sparsity(show, tmp_path):
     without_counts({"a": 0.5, "b": 0.25}, {"a": 4.0}).save(tmp_path)
     text = " ".join(show(tmp_path).split())
     assert "sparsity unknown" in text

@@ -1,9 +1,11 @@
-"""`ship`, with a clock that is made up, so that the choice can be foretold."""
+"""`ship` and its stages. A fake clock times the candidates, so that the choice is predictable."""
 
 import copy
+import itertools
 import json
 import math
 import random
+import warnings
 from html.parser import HTMLParser
 from pathlib import Path
 from unittest.mock import Mock
@@ -14,7 +16,7 @@ from chats import chat_checkpoint, turn, write_jsonl
 from hypothesis import given
 from hypothesis import strategies as st
 from support import padded, tiny, tokens
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 import sparsecal
 from sparsecal import InputError
@@ -24,44 +26,100 @@ from sparsecal._hf.quantization.selection import QuantizationSpec
 from sparsecal._model.batches import silent
 from sparsecal._run.budget import Budget, search
 from sparsecal._run.result import run_of
-from sparsecal._shipping import (
-    benchmark,
-    candidates,
-    forecast,
-    generation,
-    scorer,
-    ship,
-    spill,
-    splits,
-)
+from sparsecal._shipping import benchmark, forecast, generation, ship, spill, splits
+from sparsecal._shipping.candidates import Candidate, find_candidates
+from sparsecal._shipping.scorer import Scorer
 
+# This stands for a user's private text, which must neither run on the page nor reach the export.
 SECRET = "<script>alert('tide')</script>"
 
-pytestmark = pytest.mark.filterwarnings("ignore::sparsecal.SparsecalWarning")
+# The tests use little data, some of their models have no tokenizer, and Mamba's mixer has weights
+# that can be neither masked nor quantized. Any other warning from sparsecal fails a test.
+pytestmark = [
+    pytest.mark.filterwarnings(
+        "error::sparsecal.SparsecalWarning",
+        "ignore:too few tokens",
+        "ignore:no tokenizer",
+        r"ignore:.*backbone\.layers\.0\.mixer",
+    ),
+    pytest.mark.usefixtures("steady_clock"),
+]
 
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
+    """Save a tiny chat model whose weights are large enough for masks to change its KL."""
     return chat_checkpoint(tmp_path_factory.mktemp("source"), initializer_range=0.15)
 
 
 @pytest.fixture(autouse=True)
 def short_answers(monkeypatch):
     monkeypatch.setattr(generation, "ANSWER_TOKENS", 6)
-    monkeypatch.setattr(benchmark, "_MOST_ROUNDS", 1)
     monkeypatch.setattr(splits, "OWN_REPLY_TOKENS", 6)
 
 
-def set_clock(monkeypatch, fastest):
-    """The first candidate within the budget that is at least of that number is the fastest."""
+class FakeClock:
+    """A clock that advances by the time of one token whenever it is read.
 
-    def made_up(_, models, found, *__):
-        best = next(at for at, each in enumerate(found) if at >= fastest and each.is_within)
-        return [
-            benchmark.Speed(99.0 if at == best else 1.0, 0.1) for at in range(-1, len(models))
-        ], best
+    Attributes:
+        speed: The tokens per second of the model that is running.
+        loads: For each reading, the factor by which other programs slow the machine down.
+    """
 
-    monkeypatch.setattr(benchmark, "time_candidates", made_up)
+    def __init__(self, loads=None):
+        self.now, self.speed, self.loads = 0.0, 1.0, loads or itertools.repeat(1.0)
+
+    def __call__(self):
+        self.now += next(self.loads) / self.speed
+        return self.now
+
+
+class PacedModel:
+    """Wraps a model, and sets a `FakeClock` to the next of `speeds` for each call of `generate`."""
+
+    def __init__(self, model, clock, speeds):
+        self.wrapped, self.clock, self.speeds = model, clock, itertools.cycle(speeds)
+
+    def __getattr__(self, name):
+        return getattr(self.wrapped, name)
+
+    def generate(self, *args, **kwargs):
+        self.clock.speed = next(self.speeds)
+        return self.wrapped.generate(*args, **kwargs)
+
+
+class StubModel(torch.nn.Module):
+    """A model whose `generate` only reports its prompt and each new token to the streamer."""
+
+    device, config = torch.device("cpu"), LlamaConfig()
+
+    def generate(self, ids, max_new_tokens, streamer, **_):
+        for _ in range(1 + max_new_tokens):
+            streamer.put(ids)
+        return ids
+
+
+def set_speeds(monkeypatch, speed_of):
+    """Make `ship` measure `speed_of(candidate)` tokens per second for each candidate.
+
+    The candidates really decode, and the real benchmark chooses. The original is not run.
+    """
+    time_candidates = benchmark.time_candidates
+
+    def time_with_fake_clock(_, models, candidates, *args):
+        clock = FakeClock()
+        paced = [
+            PacedModel(model, clock, [speed_of(candidate)])
+            for model, candidate in zip(models, candidates, strict=True)
+        ]
+        original = PacedModel(StubModel(), clock, [1])
+        return time_candidates(original, paced, candidates, *args, clock=clock)
+
+    monkeypatch.setattr(benchmark, "time_candidates", time_with_fake_clock)
+
+
+def masked_int4_4_is_fastest(candidate):
+    return 99 if candidate.scheme == "int4+4" and candidate.target else 10
 
 
 def data(seed=1):
@@ -70,17 +128,18 @@ def data(seed=1):
 
 @pytest.fixture
 def chats(tmp_path):
+    """Write twelve short chats whose questions hold `SECRET`, and return the file."""
     rows = [
-        [turn("user", f"{SECRET} {at}?"), turn("assistant", f"At {at * 37} past noon, or {at}.")]
-        for at in range(12)
+        [turn("user", f"{SECRET} {n}?"), turn("assistant", f"At {n * 37} past noon, or {n}.")]
+        for n in range(12)
     ]
     return write_jsonl(tmp_path / "chats.jsonl", [{"messages": row} for row in rows])
 
 
 def test_the_folder_keeps_to_the_budget_on_unseen_data(source, tmp_path, monkeypatch):
-    set_clock(monkeypatch, fastest=1)
+    set_speeds(monkeypatch, masked_int4_4_is_fastest)
     model = AutoModelForCausalLM.from_pretrained(source)
-    before = {name: each.clone() for name, each in model.state_dict().items()}
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     frame = sparsecal.ship(model, data(), tmp_path / "out", max_kl=0.01)
     assert frame["weights"].tolist()[:4] == ["original", "int4+4", "int4+4", "int4+"]
     assert frame["within_budget"].tolist()[:4] == [True, True, True, False]
@@ -93,13 +152,31 @@ def test_the_folder_keeps_to_the_budget_on_unseen_data(source, tmp_path, monkeyp
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0, check_stride=True)
 
 
-def test_a_candidate_that_is_over_the_budget_is_passed_over(source, tmp_path):
+@pytest.mark.parametrize("masked_speed", [10, 15])
+def test_the_timing_decides_which_candidate_is_exported(
+    masked_speed, source, tmp_path, monkeypatch
+):
+    set_speeds(monkeypatch, lambda candidate: masked_speed if candidate.target else 10)
+    frame = sparsecal.ship(source, data(), tmp_path / "out", 0.05, weights="int8")
+    assert frame["tokens_per_second"].tolist() == pytest.approx([1, 10, masked_speed])
+    masks_pay_off = masked_speed > 10
+    assert frame["chosen"].tolist() == [False, not masks_pay_off, masks_pay_off]
+    exported = sparsecal.load_model(tmp_path / "out")
+    original = AutoModelForCausalLM.from_pretrained(source)
+    scores = sparsecal.evaluate(exported, None, data(), reference=original)
+    assert (scores.sparsity > 0.1) == masks_pay_off
+
+
+def test_a_candidate_that_is_over_the_budget_is_passed_over(source, tmp_path, monkeypatch):
+    set_speeds(monkeypatch, lambda candidate: 99 if candidate.scheme == "int4" else 10)
     frame = sparsecal.ship(source, data(), tmp_path / "out", 0.01, weights=["int4", "unrounded"])
     assert frame.query("chosen")["weights"].item() == "unrounded"
     assert sparsecal.load_model(tmp_path / "out").lm_head.weight is not None
 
 
 class Page(HTMLParser):
+    """The tags and the visible text of an HTML page."""
+
     def __init__(self, text):
         super().__init__()
         self.tags, self.text = [], ""
@@ -117,8 +194,8 @@ def test_the_command_its_card_and_its_page(source, chats, tmp_path, cli):
     assert status == 0 and "too few tokens" in err and "searching: int4+4" in err, err
     card, lines = (tmp_path / "out/README.md").read_text("utf-8"), out.splitlines()
     rows = lines[: lines.index("")]
-    kept = [" ".join(line.replace("|", " ").split()) for line in card.splitlines()]
-    assert len(rows) > 4 and all(" ".join(row.split()) in kept for row in rows)
+    card_rows = [" ".join(line.replace("|", " ").split()) for line in card.splitlines()]
+    assert len(rows) > 4 and all(" ".join(row.split()) in card_rows for row in rows)
     (path,) = tmp_path.glob("sparsecal-runs/*/ship-out.html")
     page = Page(path.read_text("utf-8"))
     assert str(path) in out and "script" not in page.tags and page.tags.count("img") == 1
@@ -132,7 +209,7 @@ def test_the_command_its_card_and_its_page(source, chats, tmp_path, cli):
 def test_answers_in_a_batch_are_those_given_alone_and_stop_at_their_end():
     model = tiny("llama", eos_token_id=None)
     prompts = [tokens(1, 1, size, size)[0] for size in (3, 9, 5)]
-    alone = [model.generate(each, max_new_tokens=6)[0, -6:].tolist() for each in prompts]
+    alone = [model.generate(prompt, max_new_tokens=6)[0, -6:].tolist() for prompt in prompts]
     model.generation_config.eos_token_id = [alone[0][1], alone[2][5]]
     expected = [(alone[0][:2], True), (alone[1], False), (alone[2], True)]
     assert generation.answers_of(model, prompts, None, silent) == [
@@ -140,36 +217,41 @@ def test_answers_in_a_batch_are_those_given_alone_and_stop_at_their_end():
     ]
 
 
-def test_only_replies_are_scored_and_no_sequence_is_in_two_parts():
-    rows = [torch.arange(3 + at, 13 + 2 * at) for at in range(9)]
+def test_only_replies_are_scored_and_no_sequence_is_in_two_splits():
+    rows = [torch.arange(3 + n, 13 + 2 * n) for n in range(9)]
     batch = padded(rows + rows[:4], "left")
     batch["labels"] = batch["input_ids"].where(torch.arange(18) >= 15, -100)
-    found = splits.divide(model := tiny("llama"), [batch], 10_000, own_replies=False)
+    divided = splits.divide(model := tiny("llama"), [batch], 10_000, own_replies=False)
     with pytest.warns(sparsecal.SparsecalWarning, match=r"has 12 to score in 4 sequences"):
-        splits.warn_if_few(model, found)
-    every = [own for part in found for own in part]
-    assert sorted(own["input_ids"][0].tolist() for own in every) == [row.tolist() for row in rows]
-    assert all(splits.prompt_of(model, own).equal(own["input_ids"][:, :-3]) for own in every)
+        splits.warn_if_too_few_tokens(model, divided)
+    samples = [sample for split in divided for sample in split]
+    drawn = sorted(sample["input_ids"][0].tolist() for sample in samples)
+    assert drawn == [row.tolist() for row in rows]
+    for sample in samples:
+        assert splits.prompt_of(model, sample).equal(sample["input_ids"][:, :-3])
 
 
 def test_ctrl_c_and_a_second_budget_repeat_no_work(source, tmp_path, monkeypatch):
-    done, real = [], scorer.Scorer._pass
+    # Each scoring shows a progress bar, whose label names its split, scheme and target.
+    scorings, was_pressed = [], False
 
-    def counted(self, model, target, batches, label):
-        if len(done) >= 2 and not (tmp_path / "pressed").exists():
-            (tmp_path / "pressed").touch()
-            raise KeyboardInterrupt
-        done.append((target, splits.digest(batches)))
-        return real(self, model, target, batches, label)
+    def press_ctrl_c_at_the_third_scoring(items, label):
+        nonlocal was_pressed
+        if label.startswith(("searching", "confirming")):
+            if len(scorings) == 2 and not was_pressed:
+                was_pressed = True
+                raise KeyboardInterrupt
+            scorings.append(label)
+        return items
 
-    monkeypatch.setattr(scorer.Scorer, "_pass", counted)
+    monkeypatch.setattr(ship, "progress_with_trim", press_ctrl_c_at_the_third_scoring)
     with pytest.raises(KeyboardInterrupt):
         sparsecal.ship(source, data(), tmp_path / "a", 0.01, weights="int8")
     assert not (tmp_path / "a").exists()
     monkeypatch.setattr(ship, "calibrate_run", None)
     tight = sparsecal.ship(source, data(), tmp_path / "a", 0.01, weights="int8")
     loose = sparsecal.ship(source, data(), tmp_path / "b", 0.05, weights="int8")
-    assert len(done) == len(set(done)) and tight["target"].max() < loose["target"].max()
+    assert len(scorings) == len(set(scorings)) and tight["target"].max() < loose["target"].max()
     assert sparsecal.load(loose.attrs["run"]).coverage == 1
     with pytest.raises(InputError, match="another model or data"):
         sparsecal.ship(source, data(2), tmp_path / "c", run=loose.attrs["run"])
@@ -186,120 +268,129 @@ def test_a_change_to_one_weight_takes_a_new_run_and_no_generation_setting_breaks
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2", "mixtral"])
-def test_a_cpu_without_bf16_takes_our_product_both_ways(family, monkeypatch):
-    shapes, product = set(), upcast.fast_matmul
+def test_a_cpu_without_bf16_uses_our_matmul_forward_and_backward(family, monkeypatch):
+    shapes, matmul = set(), upcast.fast_matmul
 
-    def noted(x, rows, *bias):
+    def record_shape(x, rows, *bias):
         shapes.add(tuple(rows.shape))
-        return product(x, rows, *bias)
+        return matmul(x, rows, *bias)
 
-    monkeypatch.setattr(upcast, "fast_matmul", noted)
+    monkeypatch.setattr(upcast, "fast_matmul", record_shape)
     monkeypatch.setattr(upcast, "is_emulated", lambda _: True)
     model, ids = tiny(family, initializer_range=0.05).bfloat16(), tokens(1)[0]
 
-    def logits_and_gradient(own):
-        x = own.get_input_embeddings()(ids).detach().requires_grad_()
-        logits = own(inputs_embeds=x).logits.float()
+    def logits_and_gradient(network):
+        x = network.get_input_embeddings()(ids).detach().requires_grad_()
+        logits = network(inputs_embeds=x).logits.float()
         return logits, torch.autograd.grad(logits.logsumexp(-1).sum(), x)[0].float()
 
     expected = logits_and_gradient(copy.deepcopy(model).float())
     with upcast.upcasting(model):
         for got, wanted in zip(logits_and_gradient(model), expected, strict=True):
             assert ((got - wanted).norm(dim=-1) / wanted.norm(dim=-1)).median() < 0.02
-    weights = {each.shape[-2:] for each in model.parameters() if each.dim() > 1}
-    assert shapes >= {own[::step] for own in weights if max(own) < 100 for step in (1, -1)}
+    matrices = {weight.shape[-2:] for weight in model.parameters() if weight.dim() > 1}
+    assert shapes >= {shape[::step] for shape in matrices if max(shape) < 100 for step in (1, -1)}
 
 
 @pytest.mark.parametrize("count", range(1, 7))
-def test_a_few_tokens_give_the_dense_product_too(count):
+def test_a_few_tokens_give_the_result_of_a_dense_matmul_too(count):
     x, weight, bias = (torch.randn(*shape).bfloat16() for shape in ((count, 77), (45, 77), (45,)))
     expected = x.double() @ weight.double().T + bias
     assert (upcast.fast_matmul(x, weight.T, bias) - expected).norm() < 4e-3 * expected.norm()
 
 
-def rivals(*bits):
-    scores = (sparsecal.Evaluation(sparsity=0, kl=at, bits_read=n) for at, n in enumerate(bits))
-    return [candidates.Candidate("int8", 0, each, True) for each in scores]
+def candidates_that_read(*bits):
+    """Return candidates within the budget that read these bits per weight, by rising KL."""
+    scores = (sparsecal.Evaluation(sparsity=0, kl=kl, bits_read=n) for kl, n in enumerate(bits))
+    return [Candidate("int8", 0, evaluation, True) for evaluation in scores]
+
+
+def choose(candidates, speeds, clock):
+    """Time stub models that have these speeds in turn, and return the index of the winner."""
+    original, *models = (PacedModel(StubModel(), clock, cycle) for cycle in [[1], *speeds])
+    return benchmark.time_candidates(original, models, candidates, tokens(), silent, clock=clock)[1]
 
 
 def test_quality_is_given_up_only_for_fewer_bytes_and_a_clear_gain():
-    steady, noisy = [100, 101, 99, 100], [60, 190, 80, 170]
-    faster = [1.2 * each for each in steady]
-    assert benchmark._winner(found := rivals(8, 6), [steady, faster]) == (1, None)
-    assert benchmark._winner(found, [steady, [101, 102, 100, 101]]) == (0, None)
-    assert benchmark._winner(found, [steady, noisy]) == (0, found[1])
-    assert benchmark._winner(rivals(6, 8), [steady, faster]) == (0, None)
+    steady, noisy, clock = [100, 101, 99, 100], [60, 190, 80, 170], FakeClock()
+    faster = [1.2 * speed for speed in steady]
+    assert choose(candidates_that_read(8, 6), [steady, faster], clock) == 1
+    assert choose(candidates_that_read(8, 6), [steady, [101, 102, 100, 101]], clock) == 0
+    assert choose(candidates_that_read(6, 8), [steady, faster], clock) == 0
+    with pytest.warns(sparsecal.SparsecalWarning, match="too noisy to tell if int8 at 0.00"):
+        assert choose(candidates_that_read(8, 6), [steady, noisy], clock) == 0
 
 
 @pytest.mark.parametrize(("gain", "wins"), [(1.0, range(2)), (1.5, [20])])
-def test_a_busy_machine_is_timed_until_the_choice_is_clear(gain, wins, monkeypatch):
-    chance, load, now = random.Random(0), [1.0], [0.0]
+def test_a_busy_machine_is_timed_until_the_choice_is_clear(gain, wins):
+    def random_load(generator):
+        """Yield a slowdown for each token, which jumps about once in 30 tokens."""
+        load = 1.0
+        while True:
+            if generator.random() < 1 / 30:
+                load = generator.uniform(1, 3)
+            yield load
 
-    def generate(speed, _, tokens, streamer, **__):
-        for _ in range(tokens + 1):
-            load[0] = chance.uniform(1, 3) if chance.random() < 1 / 30 else load[0]
-            now[0] += load[0] / speed
-            streamer._times.append(now[0])
-
-    monkeypatch.setattr(benchmark, "greedy_tokens", generate)
-    monkeypatch.setattr(benchmark, "tokens_that_fit", lambda *given: given[-1])
-    monkeypatch.setattr(benchmark, "_MOST_ROUNDS", 30)
-    winners = [
-        benchmark.time_candidates(1, [9, 9 * gain], rivals(8, 6), tokens(), silent)[1]
-        for _ in range(20)
-    ]
+    clock = FakeClock(random_load(random.Random(0)))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "the timings are too noisy")
+        winners = [choose(candidates_that_read(8, 6), [[9], [9 * gain]], clock) for _ in range(20)]
     assert sum(winners) in wins
 
 
 def test_a_calibration_that_was_interrupted_goes_on(source, tmp_path, monkeypatch):
-    def press(*_, **__):
+    def press_ctrl_c(*_, **__):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("sparsecal._tuning.allocate.measure_sensitivities", press)
+        patch.setattr("sparsecal._tuning.allocate.measure_sensitivities", press_ctrl_c)
         sparsecal.ship(source, data(), tmp_path / "out", weights="int8")
     frame = sparsecal.ship(source, data(), tmp_path / "out", weights="int8")
     assert sparsecal.load(frame.attrs["run"]).to_frame()["sensitivity"].notna().any()
 
 
 @given(st.floats(0.05, 5), st.floats(0, 0.02), st.floats(2, 5), st.sampled_from([1, 2]))
-def test_a_few_scores_find_the_target_and_the_other_part_has_the_last_word(
+def test_a_few_scores_find_the_target_and_the_confirmation_split_has_the_last_word(
     scale, floor, power, harder
 ):
     asked = []
 
-    def kl_of(target, part):
-        return floor + scale * target**power * (harder if part == "confirmation" else 1)
+    def kl_of(target, split):
+        return floor + scale * target**power * (harder if split == "confirmation" else 1)
 
-    def scores(part, target):
+    def score(split, target):
         asked.append(target)
-        return sparsecal.Evaluation(sparsity=target, kl=kl_of(target, part))
+        return sparsecal.Evaluation(sparsity=target, kl=kl_of(target, split))
 
-    target = candidates.candidates("int8", scores, Budget(0.03))[-1].target
-    best = max(at for at in range(96) if kl_of(at / 100, "confirmation") <= 0.03) / 100
+    target = find_candidates("int8", score, Budget(0.03))[-1].target
+    best = (
+        max(percent for percent in range(96) if kl_of(percent / 100, "confirmation") <= 0.03) / 100
+    )
     assert 0.85 * best - 0.01 <= target <= best and len(asked) <= 12
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gpt2", "mamba"])
 @pytest.mark.parametrize("has_labels", [False, True])
-def test_sharing_the_prompts_pass_gives_the_scores_of_evaluate(family, has_labels, tmp_path):
+def test_prefilling_a_shared_prefix_once_gives_the_scores_of_evaluate(family, has_labels, tmp_path):
     model = tiny(family, **{"sliding_window": 9} if family == "mistral" else {})
     result = sparsecal.calibrate(model, tokens())
     is_reply = torch.arange(24) % 12 >= 7
     batches = [{"input_ids": ids} for ids in tokens(5, 1, seed=3)]
-    for own in batches if has_labels else ():
-        own["input_ids"][:, :5] = batches[0]["input_ids"][:, :5]  # as a system prompt
-        own["labels"] = own["input_ids"].where(is_reply, -100)
-    ours = scorer.Scorer(model, run_of(result), tmp_path, splits.Splits([], batches, []), silent)
+    if has_labels:
+        for batch in batches:
+            # The first five tokens stand for a system prompt.
+            batch["input_ids"][:, :5] = batches[0]["input_ids"][:, :5]
+            batch["labels"] = batch["input_ids"].where(is_reply, -100)
+    scorer = Scorer(model, run_of(result), tmp_path, splits.Splits([], batches, []), silent)
     for target in (0.1, 0.4):
-        got = ours.scores(quantized_copy(model, "int4+4"), "", "search", target)
-        expected = sparsecal.evaluate(model, ours.plan(target), batches, weights="int4+4")
+        got = scorer.scores(quantized_copy(model, "int4+4"), "", "search", target)
+        expected = sparsecal.evaluate(model, scorer.plan(target), batches, weights="int4+4")
         for name in ("kl", "kl_p99", "tokens", "sparsity", "bits_read", "perplexity"):
             assert getattr(got, name) == pytest.approx(getattr(expected, name), rel=5e-3), name
 
 
 def test_activations_in_a_file_give_the_same_sensitivities(tmp_path, monkeypatch):
-    monkeypatch.setattr(spill, "_LEAST_BYTES", 1)
+    monkeypatch.setattr(spill, "_MIN_SPILLED_BYTES", 1)
     model, on_disk = tiny("llama"), Mock(wraps=spill.on_disk)
     monkeypatch.setattr(spill, "on_disk", on_disk)
     expected = sparsecal.calibrate(model, tokens(8), allocate="sensitivity")
@@ -319,14 +410,36 @@ def test_it_says_what_it_needs_and_a_dry_run_stops_there(source, chats, tmp_path
     assert status == 2 and "1 MB is free" in err and list(tmp_path.iterdir()) == [chats]
 
 
+def test_the_forecast_follows_the_amount_of_work_and_the_machines_speed(tmp_path, monkeypatch):
+    model, batches = tiny("llama"), tokens(25, size=4, length=40)
+
+    def seconds(forward_seconds=1, tokens=1000, weights="int8"):
+        # The forecast reads the clock before and after a forward call on one sequence.
+        monkeypatch.setattr(forecast, "perf_counter", itertools.count(0, forward_seconds).__next__)
+        options = {"tokens": tokens, "weights": weights, "dry_run": True}
+        return sparsecal.ship(model, batches, tmp_path / "out", **options).attrs["seconds"]
+
+    usual = seconds()
+    assert seconds(forward_seconds=2) == pytest.approx(2 * usual)
+    assert seconds(weights=["int8", "int4"]) > usual
+    # Each further token takes the time of a few forward calls on it, and a call has 40 tokens.
+    for more_tokens in (1000, 2000):
+        calls_per_token = 40 * (seconds(tokens=1000 + more_tokens) - usual) / more_tokens
+        assert 3 < calls_per_token < 8
+    # A later call reuses the calibration.
+    sparsecal.ship(model, batches, tmp_path / "earlier", tokens=1000, weights="int8")
+    assert seconds() < usual
+
+
 def test_the_replies_of_long_chats_are_scored(tmp_path, cli):
     source = chat_checkpoint(tmp_path / "model", max_position_embeddings=1024)
-    rows = [[turn("user", f"{at} " + "~ " * 300), turn("assistant", "Yes.")] for at in range(6)]
+    rows = [[turn("user", f"{n} " + "~ " * 300), turn("assistant", "Yes.")] for n in range(6)]
     chats = write_jsonl(tmp_path / "long.jsonl", [{"messages": row} for row in rows])
     command = "ship", "-m", source, "-d", chats, "--weights", "int8", "--max-kl", 1, "-o"
     assert cli(*command, tmp_path / "out")[0] == 0
-    kept = json.loads(next(tmp_path.glob("*/*/scores_of_ship.json")).read_text())
-    assert all(8 <= each["tokens"] <= 12 for each in kept.values())  # two replies in each part
+    stored = json.loads(next(tmp_path.glob("*/*/scores_of_ship.json")).read_text())
+    # Each split has two replies.
+    assert all(8 <= scores["tokens"] <= 12 for scores in stored.values())
     status, _, err = cli(*command, tmp_path / "cut", "--seq-len", 512)
     assert status == 2 and "no reply within their first 512 tokens" in err
 
@@ -337,16 +450,16 @@ def test_own_replies_are_the_originals_and_are_written_once(
 ):
     questions = [json.loads(line)["messages"][:1] for line in chats.read_text().splitlines()]
     if not has_replies:
-        write_jsonl(chats, [{"messages": each} for each in questions])
+        write_jsonl(chats, [{"messages": question} for question in questions])
     command = ["ship", "-m", source, "-d", chats, "--weights", "int8", "--max-kl", 1]
-    command += ["--own-replies"] * has_replies
+    if has_replies:
+        command.append("--own-replies")
     status, _, err = cli(*command, "-o", tmp_path / "a")
     assert status == 0 and "writes its own replies to 12 prompts" in err, err
-    model, tokenizer = (
-        each.from_pretrained(source) for each in (AutoModelForCausalLM, AutoTokenizer)
-    )
+    model = AutoModelForCausalLM.from_pretrained(source)
+    tokenizer = AutoTokenizer.from_pretrained(source)
     options = {"add_generation_prompt": True, "return_tensors": "pt", "return_dict": False}
-    prompts = [tokenizer.apply_chat_template(each, **options) for each in questions]
+    prompts = [tokenizer.apply_chat_template(question, **options) for question in questions]
     expected = [model.generate(p, max_new_tokens=6)[0, p.shape[1] :].tolist() for p in prompts]
     (replies,) = json.loads(next(tmp_path.glob("*/*/replies.json")).read_text()).values()
     assert sorted(replies) == sorted(expected)
@@ -354,15 +467,18 @@ def test_own_replies_are_the_originals_and_are_written_once(
     assert status == 0 and "own replies" not in err
 
 
-def test_the_passes_run_on_a_copy_where_there_is_a_gpu(source, tmp_path, device, monkeypatch):
-    set_clock(monkeypatch, fastest=1)
+def test_a_copy_on_the_offered_device_does_the_work_in_place_of_the_original(
+    source, tmp_path, device, monkeypatch
+):
+    """On a machine without a GPU, the CPU is the device that is offered."""
+    set_speeds(monkeypatch, masked_int4_4_is_fastest)
     model, calls = AutoModelForCausalLM.from_pretrained(source), []
     monkeypatch.setattr(ship, "gpu_with_room", lambda _: device)
-    model.register_forward_pre_hook(lambda own, _: calls.append(own))
+    model.register_forward_pre_hook(lambda module, _: calls.append(module))
     frame = sparsecal.ship(
         model, data(), tmp_path / "out", 0.05, weights="int4+4", unrounded="*head"
     )
-    assert model not in calls and model.device.type == "cpu" and frame["chosen"].iloc[2]
+    assert calls and model not in calls and model.device.type == "cpu" and frame["chosen"].iloc[2]
     assert sparsecal.load_model(tmp_path / "out").lm_head.weight.is_cpu
 
 
@@ -378,9 +494,9 @@ def test_max_memory_and_the_bundled_text(source, tmp_path, cli):
     flags = "--max-kl", 1, "--tokens", 1, "--seq-len", 32, "--json", "--max-memory", size
     status, out, err = cli("ship", "-m", source, "-o", tmp_path / "out", *flags)
     assert status == 0 and "bundled text" in err and "too large: int4+4 takes" in err
-    found = json.loads(out)
-    assert {row["weights"] for row in found["rows"]} == {"original", "int4+"}
-    assert Path(found["page"]).exists()
+    printed = json.loads(out)
+    assert {row["weights"] for row in printed["rows"]} == {"original", "int4+"}
+    assert Path(printed["page"]).exists()
 
 
 @pytest.mark.parametrize(
@@ -390,7 +506,7 @@ def test_max_memory_and_the_bundled_text(source, tmp_path, cli):
         ({"max_kl": math.nan}, "above 0"),
         ({"weights": "int3"}, "not 'int3'"),
         ({"max_memory": "lots"}, "such as 8GB"),
-        ({"max_memory": 10}, "no width fits"),
+        ({"max_memory": 10}, "no scheme fits"),
         ({"tokens": 10**9}, "up to 1,000,000"),
         ({"run": "out/run"}, "apart from the folder"),
         ({"run": "mine.txt"}, "no run"),
@@ -417,6 +533,7 @@ def test_the_search_finds_what_trying_every_percent_does(scale, floor, power, li
     def score(target):
         return sparsecal.Evaluation(sparsity=target, kl=floor + scale * target**power)
 
-    found = search(score, Budget(limit))
-    assert found.best == max(at / 100 for at in range(96) if not at or score(at / 100).kl <= limit)
-    assert len(found.tried) <= 12
+    result = search(score, Budget(limit))
+    targets = [percent / 100 for percent in range(1, 96)]
+    assert result.best == max((t for t in targets if score(t).kl <= limit), default=0)
+    assert len(result.tried) <= 12
