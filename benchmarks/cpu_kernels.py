@@ -28,7 +28,9 @@ ROUNDS, SPARSITY = 9, 0.28
 def packed_copies(weight, scheme):
     """Pack a weight and copy it many times. Return all copies as one tensor, and as matrices."""
     inputs = weight.shape[1]
-    residuals = torch.arange(0, inputs, 10, dtype=torch.int32) if scheme.chooses_inputs else None
+    residuals = (
+        torch.arange(0, inputs, 10, dtype=torch.int32) if scheme.lists_residual_inputs else None
+    )
     rows, scales = pack(weight, scheme, residuals)
     copies = allocate((round(POOL_BYTES / rows.nbytes), *rows.shape), torch.uint8).copy_(rows)
     return copies, [Matrix(inputs, copy, scales, second_inputs=residuals) for copy in copies]

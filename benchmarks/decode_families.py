@@ -24,7 +24,7 @@ import sparsecal
 from sparsecal._cli.generate_stats import decoded_sparsity
 from sparsecal._hf.acceleration import fused
 from sparsecal._hf.quantization.quantize_model import quantized_copy
-from sparsecal._shipping.load_model import sparse_from
+from sparsecal._shipping.load_model import quantize_and_mask
 
 PROMPT, TOKENS = torch.arange(3, 27)[None], 24
 
@@ -79,7 +79,7 @@ def gain(families, rounds):
 def layers(families, rounds):
     for family in families:
         dense, result = calibrated(family)
-        sparse = sparse_from(quantized_copy(dense, None), result.plan(), "int8", None)
+        sparse = quantize_and_mask(quantized_copy(dense, None), result.plan(), "int8", None)
         speeds = speeds_of({"dense": dense, "sparse": sparse}, rounds)
         against = f"{ratio(speeds['sparse'], speeds['dense'])} dense bf16's"
         path = sparsecal.decoding(sparse).path

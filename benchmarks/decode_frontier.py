@@ -40,7 +40,7 @@ import sparsecal
 from sparsecal._engine.engine import Engine
 from sparsecal._hf.acceleration.to_decoder import DecoderConverter
 from sparsecal._hf.quantization.upcast import upcasting
-from sparsecal._hf.serialization.sparse_model import own_masks
+from sparsecal._hf.serialization.sparse_model import child_masks
 
 HALF = WINDOW // 2
 # Prefill is timed at both prompt lengths. Decoding is timed after the shorter, for `TOKENS` tokens.
@@ -122,7 +122,7 @@ class Contenders:
         if "@" not in name:
             return self.peer(name).speed
         model = self.model(name)
-        decoder = DecoderConverter(model, own_masks(model), "prompt").decoder
+        decoder = DecoderConverter(model, child_masks(model), "prompt").decoder
         return partial(engine_speed, Engine(decoder))
 
     def gigabytes(self, name):

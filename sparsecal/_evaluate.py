@@ -21,7 +21,7 @@ from sparsecal._masking.resolve import (
 from sparsecal._masking.scoring import Metric, score, score_runs
 from sparsecal._model.batches import Batch, check_batches
 from sparsecal._model.hook_points import HookPoint, find_hook_points
-from sparsecal._run.budget import Budget, budget_of, search
+from sparsecal._run.budget import Budget, make_budget, search
 from sparsecal._run.evaluation import Evaluation
 from sparsecal._run.files import PathLike
 from sparsecal._run.layers import Patterns
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 # A sweep scores these target sparsities by default. They span the range that most models can use.
-TARGETS = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7)
+DEFAULT_TARGETS = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7)
 
 
 def evaluate(
@@ -100,7 +100,7 @@ def evaluate(
         # The fingerprint is of the unquantized weights, so it is checked here and then dropped.
         plan = resolve_plan(result, find_hook_points(model), **options)  # type: ignore[arg-type]
         result = plan = replace(plan, fingerprint=None)
-    model, reference = with_weights(model, reference, weights, unrounded, plan)
+    model, reference = quantize_for_scoring(model, reference, weights, unrounded, plan)
     hook_points = find_hook_points(model)
     if result is None:
         masking = Masking(_no_masks(hook_points), resolve_prefix(dense_prefix, hook_points))
@@ -109,7 +109,7 @@ def evaluate(
     return score(model, [masking], batches, metric, simulate or masking.simulate, reference)[0]
 
 
-def with_weights(
+def quantize_for_scoring(
     model: nn.Module,
     reference: nn.Module | None,
     weights: Weights | None,
@@ -166,7 +166,7 @@ def sweep_rows(scored: Iterable[tuple[Run, Evaluation]]) -> list[dict[str, Any]]
     return rows
 
 
-def swept(
+def score_targets(
     run: Run, targets: Iterable[float] | Budget, score: Callable[[list[Run]], list[Evaluation]]
 ) -> list[tuple[Run, Evaluation]]:
     """Score a run at several target sparsities.
@@ -197,7 +197,7 @@ def sweep(
     model: nn.Module,
     result: Result | Plan | PathLike,
     batches: Iterable[Batch],
-    sparsities: Iterable[float] = TARGETS,
+    sparsities: Iterable[float] = DEFAULT_TARGETS,
     *,
     metric: Metric | None = None,
     reference: nn.Module | None = None,
@@ -237,20 +237,20 @@ def sweep(
     import pandas as pd
 
     check_weights(weights, unrounded)
-    budget, run = budget_of(max_kl, max_ppl_increase), run_of(result)
+    budget, run = make_budget(max_kl, max_ppl_increase), run_of(result)
     options: dict[str, Any] = {} if dense_prefix is None else {"dense_prefix": dense_prefix}
     if isinstance(result, Plan):
         check_agreement(result, options)
         options = options_of(result)
     source = result if isinstance(result, Plan) else run
-    model, reference = with_weights(model, reference, weights, unrounded, source)
+    model, reference = quantize_for_scoring(model, reference, weights, unrounded, source)
     targets: Iterable[float] | Budget = sparsities
-    if budget is not None and sparsities is TARGETS:
+    if budget is not None and sparsities is DEFAULT_TARGETS:
         # A search reads the batches again for each target that it tries.
         check_batches(batches)
         targets, batches = budget, list(batches)
     options |= {"batches": batches, "metric": metric, "reference": reference}
-    scored = swept(run, targets, partial(score_runs, model, **options))
+    scored = score_targets(run, targets, partial(score_runs, model, **options))
     frame = pd.DataFrame(sweep_rows(scored))
     if budget:
         frame["within_budget"] = [budget.allows(scores) for _, scores in scored]

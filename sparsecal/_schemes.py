@@ -43,7 +43,7 @@ class Scheme(NamedTuple):
         return self.bits + 0.5
 
     @property
-    def chooses_inputs(self) -> bool:
+    def lists_residual_inputs(self) -> bool:
         """Say whether only some inputs have a residual row, so that a layer must list them."""
         return 0 < self.residual_fraction < 1
 

@@ -15,7 +15,7 @@ from sparsecal._model.hook_points import find_hook_points
 from sparsecal._model.hooks import forget_compiled_graphs
 from sparsecal._model.wrappers import unwrap
 from sparsecal._run.layers import Patterns
-from sparsecal._run.plan import NO_RULE, DensePrefix, Plan
+from sparsecal._run.plan import RULE_HAS_NO_THRESHOLDS, DensePrefix, Plan
 
 
 class Sparsified:
@@ -25,7 +25,7 @@ class Sparsified:
         masks: Any = masking.masks
         plan, prefix = masking.plan, masking.dense_prefix
         if plan is None and (kernels or hold or holds_masks(model)):
-            raise InputError(NO_RULE)
+            raise InputError(RULE_HAS_NO_THRESHOLDS)
         self._plan, self._in_block = plan, False
         self._hold = Hold(model, masks, plan) if hold and plan else None
         _remove_earlier_masks(model)
@@ -70,7 +70,7 @@ class Sparsified:
             True
         """
         if self._plan is None:
-            raise InputError(NO_RULE)
+            raise InputError(RULE_HAS_NO_THRESHOLDS)
         return self._hold.plan() if self._hold else self._plan
 
     @property

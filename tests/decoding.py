@@ -75,7 +75,7 @@ def build(family="llama", **changes):
     return model
 
 
-def own_thresholds(model):
+def varied_thresholds(model):
     """Return a threshold for each layer but the head, and for each expert but the first.
 
     Neighbouring layers get different quantiles of their inputs, so that q, k and v differ.
@@ -123,7 +123,7 @@ def all_masked_by_hand(model, thresholds, prefix=1):
         del module.forward
 
 
-def fused_obstacle(model):
+def fused_fallback_reason(model):
     """Return why the model's last token did not use the fused step, or None if it did."""
     decoding = sparsecal.decoding(model)
     return None if decoding.path == "fused step" else decoding.reason
@@ -148,7 +148,7 @@ def step_by_step(model, ids, prompt=3, cache=None, fused=None):
     logits = [model(ids[:, :prompt], **{CACHE_NAME: cache}).logits[:, -1]]
     for position in range(prompt, ids.shape[1]):
         logits.append(model(ids[:, position : position + 1], **{CACHE_NAME: cache}).logits[:, -1])
-        assert fused is None or (fused_obstacle(model) is None) == fused
+        assert fused is None or (fused_fallback_reason(model) is None) == fused
     return torch.cat(logits), cache
 
 

@@ -17,7 +17,7 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
-# The device has this many bytes of memory, unless a test sets less with `set_room`.
+# The device has this many bytes of memory, unless a test sets less with `set_total_memory`.
 ROOM = 1 << 36
 
 
@@ -52,7 +52,7 @@ import torch  # noqa: E402
 import transformers.modeling_utils  # noqa: E402, F401
 
 
-def set_room(size):
+def set_total_memory(size):
     """Set the device's total memory, in bytes. An allocation beyond it raises OutOfMemoryError."""
     global _total_memory
     _total_memory = int(size)

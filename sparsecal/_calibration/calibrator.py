@@ -37,7 +37,7 @@ from sparsecal._run.layers import (
 from sparsecal._run.record import AUTO_RECENT, Recent, Recipe, Record, Settings, check_recent
 from sparsecal._run.result import Result
 from sparsecal._run.run import Run
-from sparsecal._run.summary import drift_in_words, warn_of_concerns
+from sparsecal._run.summary import drift_message, warn_of_concerns
 from sparsecal._run.writer import RunWriter
 from sparsecal._utils import name_some
 
@@ -175,7 +175,7 @@ class Calibrator:
         run, drift = self._stream.run_and_drift(with_halves=False)
         if drift.is_far and not self._has_warned_of_drift:
             self._has_warned_of_drift = True
-            warn(drift_in_words(run))
+            warn(drift_message(run))
         return metrics_of(run, drift, per_layer)
 
     def gather(self) -> Result:

@@ -15,7 +15,12 @@ import torch
 from torch import nn
 
 from sparsecal._calibration.dropout import dropout_attributes, repeat_in_eval_mode
-from sparsecal._model.modes import in_func_transform, is_being_traced, own_caller, own_calls
+from sparsecal._model.modes import (
+    in_func_transform,
+    internal_caller,
+    internal_calls,
+    is_being_traced,
+)
 from sparsecal._model.tokens import in_backward
 from sparsecal._model.transformers_facts import is_transformers_model, parameter_names
 from sparsecal._model.wrappers import is_under_fsdp, unwrap
@@ -133,14 +138,14 @@ class CallFilter:
         """Return False in a pause, in sparsecal's own calls, in a recomputation and in a fork."""
         return (
             not self._options.pauses
-            and own_caller() in (None, self)
+            and internal_caller() in (None, self)
             and not in_backward()
             and os.getpid() == self._pid
         )
 
     def is_in_repeat(self) -> bool:
         """Return whether this thread is repeating a call without its dropout, for this filter."""
-        return own_caller() is self
+        return internal_caller() is self
 
     def begin(self, entry: EntryPoint, module: nn.Module) -> ForwardCall | None:
         """Note that an entry point is being called, and return the call if it is the outermost."""
@@ -196,7 +201,7 @@ class CallFilter:
         if is_sampled and call.has_dropout:
             self._thread.call = call._replace(has_dropout=False)
             try:
-                with own_calls(self):
+                with internal_calls(self):
                     repeat_in_eval_mode(module, args, kwargs)
             except Exception:
                 # The real call comes next, and raises any error that the user should see.

@@ -39,7 +39,7 @@ from sparsecal._model.layer_hook import (
     layer_hook_of,
 )
 from sparsecal._model.modes import is_being_traced
-from sparsecal._model.tokens import RowInfo, TokenTracker, row_groups
+from sparsecal._model.tokens import RowInfo, TokenTracker, layer_of_rows
 from sparsecal._model.wrappers import unwrap, wrapped_child
 from sparsecal._run.record import AUTO_RECENT
 
@@ -66,7 +66,7 @@ class _InputHook(LayerHook):
     def _send(self, call: ForwardCall, x: Tensor, rows: RowInfo | None) -> None:
         group, has_padding = None, False
         if rows is not None:
-            group, has_padding = row_groups(rows), rows.unmatched
+            group, has_padding = layer_of_rows(rows), rows.unmatched
             # If the model's own hooks did not run, it may have got a mask that no hook has seen.
             if call.depth != 0 and rows.real is None:
                 has_padding |= self._calls.has_unseen_mask()

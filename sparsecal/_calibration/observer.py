@@ -35,7 +35,7 @@ from sparsecal._calibration.totals import (
 )
 from sparsecal._model.hook_points import HookPoint
 from sparsecal._model.layer_hook import LayerHook
-from sparsecal._model.tokens import RowInfo, in_backward, row_groups
+from sparsecal._model.tokens import RowInfo, in_backward, layer_of_rows
 from sparsecal._run.histogram import Histogram
 from sparsecal._run.record import AUTO_RECENT, Recent, Record
 
@@ -72,7 +72,7 @@ class ObserverHook(LayerHook):
 
     def before(self, x: Tensor, rows: RowInfo) -> Tensor:
         if not in_backward():
-            self._observer.update(self._slot, x, row_groups(rows), rows.unmatched)
+            self._observer.update(self._slot, x, layer_of_rows(rows), rows.unmatched)
         return x
 
 

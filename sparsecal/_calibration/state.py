@@ -33,7 +33,7 @@ def encode_state(run: Run, blocks: RecentBlocks | None) -> bytes:
     """Return a safetensors file in which each tensor holds the bytes of a run's state file."""
     runs = {_RUN: run}
     if blocks is not None:
-        settings = run.noting(recent=blocks.steps).settings
+        settings = run.with_settings(recent=blocks.steps).settings
         runs |= {f"{_BLOCK}{n}": Run(tuple(block), settings) for n, block in blocks.records.items()}
     files = {key: np.frombuffer(state_file.encode(part), np.uint8) for key, part in runs.items()}
     return safetensors.numpy.save(files)

@@ -25,7 +25,7 @@ from sparsecal._run.history import History, HistoryRow
 from sparsecal._run.layers import skip_reasons, sparsity_of
 from sparsecal._run.record import Recent, Settings
 from sparsecal._run.run import Run
-from sparsecal._run.same_weights import has_moved, moved_on
+from sparsecal._run.same_weights import extend_fingerprint, weights_changed
 from sparsecal._run.writer import RunWriter
 
 # The docs promise an update every two seconds. This interval leaves time for the writing.
@@ -323,9 +323,9 @@ class LoopStream(Stream):
 
         If the weights have changed, `recent="auto"` switches to the last steps.
         """
-        if has_moved(self.settings.fingerprint, fingerprint):
+        if weights_changed(self.settings.fingerprint, fingerprint):
             self.observer.use_recent()
-        self.note(fingerprint=moved_on(self.settings.fingerprint, fingerprint))
+        self.note(fingerprint=extend_fingerprint(self.settings.fingerprint, fingerprint))
 
     def run_and_drift(self, with_halves: bool = True) -> tuple[Run, Drift]:
         """Return the run so far, and the sparsity that its thresholds give on the last steps."""
@@ -333,7 +333,7 @@ class LoopStream(Stream):
         run = self.as_run(snapshot)
         drift = measure_drift(run, *snapshot.drift_span)
         self._drifted_to = drift.sparsity if drift.is_far else None
-        return run.noting(drifted_to=self._drifted_to), drift
+        return run.with_settings(drifted_to=self._drifted_to), drift
 
     def has_counts(self) -> bool:
         return any(record.seen for record in self._snapshot(with_halves=False).records)
@@ -354,7 +354,7 @@ class LoopStream(Stream):
         return self.observer.steps > 0
 
     def _run_for_state(self, latest: Run) -> Run:
-        return latest.noting(drifted_to=self._drifted_to)
+        return latest.with_settings(drifted_to=self._drifted_to)
 
     def _history_step(self, run: Run) -> int:
         return run.settings.steps if self.optimizer_step is None else self.optimizer_step

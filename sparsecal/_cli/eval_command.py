@@ -23,8 +23,14 @@ from sparsecal._cli.inputs import (
 )
 from sparsecal._errors import InputError, warn
 from sparsecal._progress import note, progress
-from sparsecal._run.budget import budget_of
-from sparsecal._run.evaluation import FIGURES, Evaluation, formatted, read_scores, write_scores
+from sparsecal._run.budget import make_budget
+from sparsecal._run.evaluation import (
+    SCORE_FORMATS,
+    Evaluation,
+    format_scores,
+    read_scores,
+    write_scores,
+)
 from sparsecal._run.export_manifest import is_export
 from sparsecal._run.files import EVALUATION, SWEEP
 from sparsecal._run.result import Result
@@ -37,7 +43,9 @@ if TYPE_CHECKING:
 
 _NOT_STORED = "These scores are not stored: the flags or the weights are not the run's own."
 # This gives the format of each column of a sweep's table.
-_COLUMNS = {"target": "g", "allocate": ""} | {name: style for name, (_, style) in FIGURES.items()}
+_COLUMNS = {"target": "g", "allocate": ""} | {
+    name: style for name, (_, style) in SCORE_FORMATS.items()
+}
 
 
 def _load_for_scoring(
@@ -70,7 +78,7 @@ def _annotate(
     bits = scores.bits_read
     # With --dtype auto, scoring may upcast a 16-bit model to fp32, which `generate` never does.
     if bits and not scores.weights and dtype == "auto":
-        bits *= DTYPES.get(checkpoint.own_dtype, model.dtype).itemsize / model.dtype.itemsize
+        bits *= DTYPES.get(checkpoint.stored_dtype, model.dtype).itemsize / model.dtype.itemsize
     return replace(scores, data=text.source.describe(), bits_read=bits)
 
 
@@ -80,7 +88,7 @@ def _print_scores(scores: Evaluation, as_json: bool, layers: bool) -> None:
     else:
         sparsities = scores.layer_sparsity if layers else {}
         layer_rows = [(name, f"{sparsity:.4f}") for name, sparsity in sparsities.items()]
-        print_table([*layer_rows, *formatted(scores).items()], left=2)
+        print_table([*layer_rows, *format_scores(scores).items()], left=2)
 
 
 def _score_export(
@@ -222,7 +230,7 @@ def sweep(
     new run to -o.
     """
     targets = [check_sparsity(target) for target in sparsity or ()]
-    budget = budget_of(max_kl, _parse_ppl_increase(max_ppl_increase))
+    budget = make_budget(max_kl, _parse_ppl_increase(max_ppl_increase))
     if budget is None and output is not None:
         raise InputError("-o needs --max-ppl-increase or --max-kl: a plain sweep writes no run")
     if budget is not None and targets:
@@ -232,7 +240,7 @@ def sweep(
         check_output(folder, overwrite)
     run = open_run(run_folder)
 
-    from sparsecal._evaluate import TARGETS, sweep_rows, swept, with_weights
+    from sparsecal._evaluate import DEFAULT_TARGETS, quantize_for_scoring, score_targets, sweep_rows
     from sparsecal._masking.scoring import score_runs
 
     # The choice of layers is made part of the run, so that a run that is written needs no flags.
@@ -245,7 +253,7 @@ def sweep(
     weights, unrounded = quantization.weights, quantization.unrounded
     loading.prefer_cpu_for(weights)
     checkpoint, batches, model = _load_for_scoring(run, model_name, text, loading, dense_prefix)
-    masked, reference = with_weights(model, None, weights, unrounded, narrowed)
+    masked, reference = quantize_for_scoring(model, None, weights, unrounded, narrowed)
     narrowed = _with_checkpoint(narrowed, checkpoint)
 
     def score(runs: list[Run]) -> list[Evaluation]:
@@ -253,7 +261,7 @@ def sweep(
         results = score_runs(masked, runs, shown, reference=reference, dense_prefix=dense_prefix)
         return [_annotate(scores, text, checkpoint, model, loading.dtype) for scores in results]
 
-    scored = swept(narrowed, budget or targets or TARGETS, score)
+    scored = score_targets(narrowed, budget or targets or DEFAULT_TARGETS, score)
     # A run does not remember these flags, so the rows record them.
     flags: dict[str, Any] = {"weights": weights} if weights else {}
     if dense_prefix != 1:

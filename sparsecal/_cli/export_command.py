@@ -127,7 +127,7 @@ def export(
         shard_size = shard_bytes(max_shard_size or DEFAULT_SHARD_SIZE)
         run = open_run(run_folder, sparsity)
         checkpoint = checkpoint_of_run(run, model_name, loading)
-        model = _load_on_cpu(checkpoint, dtype or checkpoint.own_dtype)
+        model = _load_on_cpu(checkpoint, dtype or checkpoint.stored_dtype)
         plan = resolve_plan(run, find_hook_points(model), **vars(masking))
         saving = {"tokenizer": checkpoint.tokenizer, "max_shard_size": shard_size}
         export_hf(model, plan, output, weights, unrounded=unrounded, overwrite=overwrite, **saving)

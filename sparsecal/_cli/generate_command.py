@@ -60,13 +60,13 @@ def _open_for_engine(folder: Path, loading: options.LoadingFlags) -> "Model | No
     """
     if loading.dtype != "auto" or (loading.device and loading.device != "cpu"):
         return None
-    from sparsecal._engine.decoder import NotCoveredError
+    from sparsecal._engine.decoder import UnsupportedModelError
     from sparsecal._serve.model import open_model
     from sparsecal._serve.text import json_in
 
     stored = json_in(folder / "config.json").get("quantization_config") or {}
     if stored.get("weights") or loading.device:
-        with suppress(NotCoveredError):
+        with suppress(UnsupportedModelError):
             model = open_model(folder)
             return None if model.ignored else model
     return None
@@ -94,7 +94,7 @@ def _generate_with_engine(
     stream("" if chat else prompt)
     start_time, logits = time.perf_counter(), engine.prefill(ids, cache)
     first_token_time = time.perf_counter()
-    with engine.counting_zeros() as counts:
+    with engine.count_skipped_weights() as counts:
         while not (piece := answer.add(logits)).finish:
             text += piece.text
             stream(piece.text)
@@ -190,26 +190,26 @@ def generate(
     from sparsecal._hf.serialization.sparse_model import make_dense, plan_in
     from sparsecal._masking.resolve import resolve_plan
     from sparsecal._model.hook_points import find_hook_points
-    from sparsecal._model.transformers_facts import context_of, is_causal_language_model
+    from sparsecal._model.transformers_facts import context_length, is_causal_language_model
     from sparsecal._shipping.generation import Stopwatch
-    from sparsecal._shipping.load_model import load_export, sparse_from
+    from sparsecal._shipping.load_model import load_export, quantize_and_mask
 
     tokenizer = checkpoint.tokenizer
     prompt_ids = encode_prompt(tokenizer, prompt, chat=chat, options=chat_template_kwargs)
-    _check_length(prompt_ids, max_new_tokens, context_of(checkpoint.config))
+    _check_length(prompt_ids, max_new_tokens, context_length(checkpoint.config))
     loading.prefer_cpu_for(weights)
     if run is None:
         model = load_export(run_folder, weights, unrounded, loading.dtype, loading.device)
     else:
         # Decoding is bound by memory bandwidth, so 16-bit weights are not upcast, on any CPU.
         if loading.dtype == "auto":
-            loading.dtype = checkpoint.own_dtype
+            loading.dtype = checkpoint.stored_dtype
         model = load_weights(checkpoint, loading)
     if not is_causal_language_model(model):
         raise InputError(f"{checkpoint.name} is not a causal language model")
     if run is not None:
         plan = resolve_plan(run, find_hook_points(model), **vars(masking))
-        sparse_from(model, plan, weights, unrounded)
+        quantize_and_mask(model, plan, weights, unrounded)
     if dense:
         make_dense(model)
 

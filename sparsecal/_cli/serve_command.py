@@ -59,7 +59,7 @@ def serve(
             f"others could use the server at {host!r}: give --api-key, or SPARSECAL_API_KEY"
         )
 
-    from sparsecal._engine.decoder import NotCoveredError
+    from sparsecal._engine.decoder import UnsupportedModelError
     from sparsecal._jit.threads import use_threads
     from sparsecal._serve import app
     from sparsecal._serve.model import locate, open_model, other_server, why_not_served
@@ -67,7 +67,7 @@ def serve(
     use_threads(threads)
     try:
         model = open_model(locate(folder))
-    except NotCoveredError as error:
+    except UnsupportedModelError as error:
         raise why_not_served(folder, error) from error
     decoder = model.engine.decoder
     limit = decoder.context

@@ -78,7 +78,7 @@ def ship(
         note("No -d was given, so the budget holds for the bundled text, and may not for yours.")
     checkpoint = open_checkpoint(model_name, trust_remote_code=False, revision=revision)
 
-    from sparsecal._report.ship_table import rows_of
+    from sparsecal._report.ship_table import table_rows
     from sparsecal._shipping.ship import load_original, read_batches, run_pipeline
 
     batches = read_batches(text.source, checkpoint, tokens, text.seq_len)
@@ -87,5 +87,5 @@ def ship(
     if json:
         print_json({"rows": frame.to_dict("records"), "folder": str(output), **frame.attrs})
     elif not dry_run:
-        print_table(rows_of(frame), left=2)
+        print_table(table_rows(frame), left=2)
         print(f"\n{frame.attrs['endings']} Read them in {frame.attrs['page']}\nWrote {output}")

@@ -16,7 +16,7 @@ Array = Any
 SILU, GELU = (1.0, 0.0), (1.5957691216057308, 0.07135481627260025)
 
 
-class NotCoveredError(Exception):
+class UnsupportedModelError(Exception):
     """The engine does not support a model. The message gives the reason."""
 
 
@@ -221,10 +221,10 @@ def check_shapes(decoder: Decoder) -> None:
     """
     pair_counts = {len(rope.frequencies) for rope in decoder.ropes}
     if len(pair_counts) != 1 or 2 * min(pair_counts) > decoder.head_size:
-        raise NotCoveredError("its RoPE frequencies do not fit its head size")
+        raise UnsupportedModelError("its RoPE frequencies do not fit its head size")
     embedding_fits = decoder.embedding_shape[1] == decoder.head.inputs
     if not (embedding_fits and all(_block_fits(block, decoder) for block in decoder.blocks)):
-        raise NotCoveredError("its layers differ in shape from what its configuration says")
+        raise UnsupportedModelError("its layers differ in shape from what its configuration says")
 
 
 def _block_fits(block: Block, decoder: Decoder) -> bool:

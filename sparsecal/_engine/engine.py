@@ -45,7 +45,7 @@ class Engine:
         check_shapes(decoder)
         self.decoder = decoder
         self._like = simd.FORMATS[decoder.dtype]
-        self.has_prefill_kernel = gemm.takes(self._like)
+        self.has_prefill_kernel = gemm.supports(self._like)
         self.has_experts = any(block.mlp.router for block in decoder.blocks)
         matrices: list[Matrix] = []
         blocks = []
@@ -84,7 +84,7 @@ class Engine:
         self.step(0, self.new_cache())
 
     @contextmanager
-    def counting_zeros(self) -> Iterator[np.ndarray]:
+    def count_skipped_weights(self) -> Iterator[np.ndarray]:
         """Count the weights that the GEMV skips in masked layers, while the context is open.
 
         Only one thread may use the engine meanwhile.
@@ -176,7 +176,7 @@ class Engine:
         # To numba, None is a type of its own, so the GEMM is compiled only where it is supported.
         gemm_from = None
         if self.has_prefill_kernel:
-            gemm_from = 1 if is_prompt else gemm.FEWEST_TOKENS
+            gemm_from = 1 if is_prompt else gemm.MIN_TOKENS
         for first in range(0, len(tokens), _PREFILL_CHUNK):
             chunk = slice(first, first + _PREFILL_CHUNK)
             ids = np.array(tokens[chunk], np.int64)

@@ -19,14 +19,14 @@ from sparsecal._engine.decoder import (
     Matrix,
     Mlp,
     Norm,
-    NotCoveredError,
     Rope,
     Router,
+    UnsupportedModelError,
 )
 from sparsecal._engine.engine import Engine
 from sparsecal._errors import InputError
 
-DESCRIPTION = "engine.json"
+ENGINE_FILE = "engine.json"
 # This is the version of the file's format. A file of a later version is refused.
 _VERSION = 1
 # These are the only classes that the file may name.
@@ -70,7 +70,7 @@ def write_description(folder: Path, decoder: Decoder, locate: Callable[[Array], 
         return {"Stored": locate(value)} if hasattr(value, "shape") else value
 
     contents = {"version": _VERSION, "checksums": _checksums(folder), "decoder": to_json(decoder)}
-    (folder / DESCRIPTION).write_text(json.dumps(contents, allow_nan=False) + "\n", "utf-8")
+    (folder / ENGINE_FILE).write_text(json.dumps(contents, allow_nan=False) + "\n", "utf-8")
 
 
 def open_engine(folder: str | Path, in_memory: bool = False) -> Engine:
@@ -91,14 +91,16 @@ def open_engine(folder: str | Path, in_memory: bool = False) -> Engine:
         InputError: If the folder is damaged, or was written by a newer release.
     """
     folder = Path(folder)
-    if not (folder / DESCRIPTION).is_file():
-        raise NotCoveredError(f"{folder} has no {DESCRIPTION}")
+    if not (folder / ENGINE_FILE).is_file():
+        raise UnsupportedModelError(f"{folder} has no {ENGINE_FILE}")
     try:
-        contents = json.loads((folder / DESCRIPTION).read_bytes())
+        contents = json.loads((folder / ENGINE_FILE).read_bytes())
         if contents["version"] > _VERSION:
             raise InputError(f"{folder} was written by a newer sparsecal: upgrade sparsecal")
         if contents["checksums"] != _checksums(folder):
-            raise NotCoveredError(f"{folder} was saved again, so its {DESCRIPTION} is out of date")
+            raise UnsupportedModelError(
+                f"{folder} was saved again, so its {ENGINE_FILE} is out of date"
+            )
         tensors: dict[str, np.ndarray] = {}
         for name, checksum in contents["checksums"].items():
             path = folder / name
@@ -113,7 +115,7 @@ def open_engine(folder: str | Path, in_memory: bool = False) -> Engine:
         raise InputError(f"{folder} is damaged: {error!r}") from error
 
 
-def header_of(path: Path) -> tuple[dict[str, Any], int]:
+def read_safetensors_header(path: Path) -> tuple[dict[str, Any], int]:
     """Read the header of a safetensors file.
 
     Args:
@@ -134,7 +136,7 @@ def _tensor_bytes(memory: np.ndarray, path: Path) -> dict[str, np.ndarray]:
 
     The safetensors library would copy the tensors, and its numpy reader refuses bf16.
     """
-    header, start = header_of(path)
+    header, start = read_safetensors_header(path)
     return {name: memory[start:][slice(*entry["data_offsets"])] for name, entry in header.items()}
 
 

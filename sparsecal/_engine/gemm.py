@@ -33,7 +33,7 @@ from sparsecal._jit.pool import CHUNKS_PER_THREAD, THREADS, new_pool, parallel_r
 from sparsecal._jit.threads import thread_count
 
 # From this many unmasked tokens on, the GEMM is faster than the GEMV.
-FEWEST_TOKENS = 4
+MIN_TOKENS = 4
 # A span has this many tokens, and a slab this many tiles. A thread keeps the sums of one span and
 # one slab while it goes through all the inputs.
 _SPAN, _SLAB = 84 * TOKENS, 4
@@ -41,7 +41,7 @@ _SPAN, _SLAB = 84 * TOKENS, 4
 _STRIDE = _SLAB * TILE + 16
 
 
-def takes(like: np.ndarray) -> bool:
+def supports(like: np.ndarray) -> bool:
     """Say whether the GEMM supports a model's dtype on this CPU.
 
     Args:

@@ -25,7 +25,7 @@ from numba.np.unsafe.ndarray import to_fixed_tuple
 from sparsecal._engine import gemv_instructions
 from sparsecal._engine.decoder import Array, Matrix, address_of
 from sparsecal._engine.gemv_instructions import UNROLLED_ROWS
-from sparsecal._engine.tiles import BF16, BYTES, GROUPS, INDICES, TILE, bits_of, row_bytes
+from sparsecal._engine.tiles import BF16, BYTES, GROUPS, INDICES, TILE, infer_bits, row_bytes
 from sparsecal._jit import simd
 from sparsecal._jit.compiling import helper, kernel
 from sparsecal._jit.pool import CHUNKS_PER_THREAD, THREADS, new_pool, parallel_region, run_on_pool
@@ -49,7 +49,7 @@ _INPUTS_PER_PART = 2048
 # Fewer partial sums than this are added up faster by one thread than by several.
 _SUMS_PER_CHUNK = 16384
 
-# This is the dtype carrier for the counters of `Engine.counting_zeros`.
+# This is the dtype carrier for the counters of `Engine.count_skipped_weights`.
 _COUNTERS = np.empty(0, np.int64)
 
 
@@ -65,7 +65,7 @@ def record_dtype(integers: str, floats: str) -> np.dtype:
 #   bits             the size of one quantized value, or 0 for float weights
 #   is_output_major  1 if float weights lie as torch stores them, [outputs, inputs], which only the
 #                    GEMM can read
-#   counters         the address of two counters for `Engine.counting_zeros`, or 0
+#   counters         the address of two counters for `Engine.count_skipped_weights`, or 0
 MATRIX = record_dtype(
     "rows scales bias learned_bias second_inputs row_count outputs bits is_output_major counters",
     "threshold bound residual_threshold residual_mean_factor",
@@ -76,7 +76,7 @@ def matrix_fields(matrix: Matrix) -> tuple[int | float, ...]:
     """Return the fields of a matrix's `MATRIX` record, in order."""
     _, rows, scales, bias, learned_bias, *limits, residual_inputs = matrix
     outputs = matrix.outputs
-    bits = 0 if scales is None else bits_of(rows, outputs)
+    bits = 0 if scales is None else infer_bits(rows, outputs)
     addresses = map(address_of, (rows, scales, bias, learned_bias, residual_inputs))
     is_output_major = not (isinstance(rows, np.ndarray) or rows.is_contiguous())
     return *addresses, rows.shape[0], outputs, bits, int(is_output_major), 0, *limits

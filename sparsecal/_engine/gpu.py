@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparsecal._engine.decoder import SILU, Decoder, Norm, NotCoveredError, check_shapes
+from sparsecal._engine.decoder import SILU, Decoder, Norm, UnsupportedModelError, check_shapes
 from sparsecal._engine.gpu_kernels import TOKEN, Scratch, attend, project
 from sparsecal._engine.kv_cache import KVCache
 
@@ -38,7 +38,9 @@ class GpuEngine:
         shapes = {(b.out.inputs, b.mlp.down[0].inputs, b.mlp.activation) for b in decoder.blocks}
         (q_size, mlp_size, activation), *other_shapes = shapes
         if other_shapes or activation != SILU:
-            raise NotCoveredError("on a GPU, all its blocks must have the same shape and use SiLU")
+            raise UnsupportedModelError(
+                "on a GPU, all its blocks must have the same shape and use SiLU"
+            )
         hidden_size, kv_size = decoder.head.inputs, decoder.kv_heads * head_size
         # Tensors from inference mode could not be written to in a later call outside that mode.
         with torch.inference_mode(False):

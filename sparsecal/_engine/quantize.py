@@ -7,7 +7,7 @@ import numpy as np
 from numba import carray
 
 from sparsecal._engine.decoder import Array, address_of
-from sparsecal._engine.tiles import GROUPS, PLACES, TILE, TILE_BYTES, row_bytes, tile_count
+from sparsecal._engine.tiles import FIELD_POSITIONS, GROUPS, TILE, TILE_BYTES, row_bytes, tile_count
 from sparsecal._jit import simd
 from sparsecal._jit.compiling import helper, kernel
 from sparsecal._jit.threads import parallel_for, thread_count
@@ -243,7 +243,7 @@ def _pack_tile(
     """Write one tile at byte `offset` of each row, from `values` [TILE, CHUNK] and group scales."""
     words, zero_point = np.zeros((TILE * bits // 16, CHUNK), np.uint16), np.int32(1 << (bits - 1))
     for output in range(TILE):
-        word, shift = PLACES[bits // 8, output]
+        word, shift = FIELD_POSITIONS[bits // 8, output]
         for i in range(CHUNK):
             words[word, i] |= np.uint16(
                 (np.int32(values[output, i]) + zero_point) << np.int32(shift)

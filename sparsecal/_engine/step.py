@@ -17,7 +17,7 @@ import numpy as np
 from numba import carray
 
 from sparsecal._engine.attention import attend, exp, exponentiate, fast_sum, scale_and_cap
-from sparsecal._engine.gemm import FEWEST_TOKENS, prefill_gemm
+from sparsecal._engine.gemm import MIN_TOKENS, prefill_gemm
 from sparsecal._engine.gemv import (
     MAX_TOKENS,
     copy_cast,
@@ -191,7 +191,7 @@ def _break_even(gemm_from: int | None) -> Any:
     """
     if gemm_from is None:
         return None
-    return np.int64(FEWEST_TOKENS)
+    return np.int64(MIN_TOKENS)
 
 
 @helper(error_model="numpy", fastmath={"contract"})

@@ -11,7 +11,7 @@ which all rows have in common and which is stored separately. For output `o` of 
     weight = quantized_value[o] * group_scale[o % 4] * output_scale[o]
 
 A quantized value is stored with a zero point of 8 (int4) or 128 (int8) added, in a bit field of a
-16-bit word. `PLACES` says which field. The order is the one in which the vector instructions leave
+16-bit word. `FIELD_POSITIONS` says which field. The order is the one in which the vector instructions leave
 their sums, whether a register has 4, 8 or 16 lanes. A group is every fourth output, so that one
 vector of group scales applies to every vector of a tile.
 """
@@ -42,7 +42,7 @@ def _field_positions(bits: int) -> np.ndarray:
 
 
 # Entry `[bits // 8, output]` is the (word, shift) at which an output's value lies in its tile.
-PLACES = np.stack([_field_positions(4), _field_positions(8)])
+FIELD_POSITIONS = np.stack([_field_positions(4), _field_positions(8)])
 
 
 def first_output(bits: int, offset: int, half: int, field: int) -> int:
@@ -55,7 +55,7 @@ def first_output(bits: int, offset: int, half: int, field: int) -> int:
         field: Which bit field of each word was taken, counting from the lowest.
     """
     position = [offset // 2 + 4 * half, field * bits]
-    return PLACES[bits // 8].tolist().index(position)
+    return FIELD_POSITIONS[bits // 8].tolist().index(position)
 
 
 # These are the dtype carriers for packed rows, for output scales and for lists of input indices.
@@ -67,7 +67,7 @@ def tile_count(outputs: int) -> int:
     return -(-outputs // TILE)
 
 
-def bits_of(rows: Array, outputs: int) -> int:
+def infer_bits(rows: Array, outputs: int) -> int:
     """Infer the size of a packed matrix's quantized values from the length of its rows.
 
     Args:
@@ -80,7 +80,7 @@ def bits_of(rows: Array, outputs: int) -> int:
     return 4 if rows.shape[1] == tile_count(outputs) * TILE_BYTES[4] else 8
 
 
-def tile_bytes(outputs: int, scheme: Scheme) -> int:
+def packed_row_bytes(outputs: int, scheme: Scheme) -> int:
     """Return the size in bytes of one packed row with this many outputs, under a scheme."""
     return tile_count(outputs) * TILE_BYTES[scheme.bits]
 
@@ -101,8 +101,8 @@ def packed_shape(
         The number of base and residual rows, and the number of bytes in each.
     """
     if residual_inputs is None:
-        return inputs + int(inputs * scheme.residual_fraction), tile_bytes(outputs, scheme)
-    return inputs + residual_inputs.shape[-1], tile_bytes(outputs, scheme)
+        return inputs + int(inputs * scheme.residual_fraction), packed_row_bytes(outputs, scheme)
+    return inputs + residual_inputs.shape[-1], packed_row_bytes(outputs, scheme)
 
 
 @helper(inline="always")
@@ -116,7 +116,7 @@ def read_weight(rows: np.ndarray, row: int, output: int, bits: int) -> np.float3
     """Return one quantized value times its group scale. The output scale is not applied."""
     value_bytes, column = TILE * bits // 8, output % TILE
     byte = row_bytes(output - column, bits)
-    word, shift = PLACES[bits // 8, column]
+    word, shift = FIELD_POSITIONS[bits // 8, column]
     stored = (rows[row, byte + 2 * word + shift // 8] >> shift % 8) & ((1 << bits) - 1)
     value = stored - (1 << (bits - 1))
     # The two bytes of the bf16 group scale become the upper half of an fp32 value.

@@ -18,17 +18,17 @@ from sparsecal._run.files import PathLike, as_path
 from sparsecal._run.layers import Layer, Patterns, as_patterns
 from sparsecal._run.plan import (
     DEFAULT_DENSE_PREFIX,
-    NO_RULE,
     PROMPT,
+    RULE_HAS_NO_THRESHOLDS,
     DensePrefix,
     Plan,
     check_dense_prefix,
-    chosen_names,
     find_renaming,
-    fit_rules,
+    fit_to_layers,
     is_rule,
     make_plan,
     read_plan,
+    select_layer_names,
 )
 from sparsecal._run.result import Result, run_of
 from sparsecal._run.run import Run
@@ -73,7 +73,7 @@ def resolve_plan(
     source, layers = _load(source), [layer for point in hook_points for layer in point.layers]
     if isinstance(source, Plan):
         check_agreement(source, options)
-        plan = replace(source, rules=fit_rules(source.rules, layers))
+        plan = replace(source, rules=fit_to_layers(source.rules, layers))
     else:
         plan = make_plan(source, layers, **options)
     renaming = find_renaming(_calibrated_layers(source), layers)
@@ -157,7 +157,7 @@ def resolve_masking(
     include, exclude = (as_patterns(options.get(name)) for name in ("include", "exclude"))
     supported = (point for point in hook_points if not point.unsupported_reason)
     layers = [layer for point in supported for layer in point.layers]
-    if not (names := chosen_names(layers, include, exclude)):
+    if not (names := select_layer_names(layers, include, exclude)):
         raise InputError("include and exclude leave no layer for the rule to mask")
     masks = rule_masks(hook_points, source, names)  # type: ignore[arg-type]
     return Masking(masks, resolve_prefix(options.get("dense_prefix"), hook_points))
@@ -166,7 +166,7 @@ def resolve_masking(
 def _load(source: PlanSource | Run) -> Plan | Run | Mapping[str, float]:
     """Read a source that is a path, unwrap one that is a `Result`, and refuse any unknown type."""
     if is_rule(source):
-        raise InputError(NO_RULE)
+        raise InputError(RULE_HAS_NO_THRESHOLDS)
     if isinstance(source, str | os.PathLike) and is_export(source):
         # These are imported here because importing them is slow.
         from sparsecal._hf.serialization.hf_quantizer import open_export

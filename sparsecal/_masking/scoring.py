@@ -15,7 +15,7 @@ from sparsecal._masking.zeros import ZeroCounter
 from sparsecal._model.batches import Batch, check_batches, evaluating, forward, to_device
 from sparsecal._model.hook_points import find_hook_points, scheme_of
 from sparsecal._model.hooks import AttachedHooks
-from sparsecal._model.labels import replay_of
+from sparsecal._model.labels import split_prompt
 from sparsecal._model.outputs import (
     ScoredTokens,
     compared_output,
@@ -74,7 +74,7 @@ def score(
             expected = compared_output(reference, batch, dense)
             scored, decoded, dense_loss = scored_tokens(reference, batch, expected), None, None
             if prefix == PROMPT:
-                decoded, scorable = replay_of(reference, batch)
+                decoded, scorable = split_prompt(reference, batch)
                 scored = scored.among(scorable)
             else:
                 # A model's own loss covers the prompt too, so it is of no use for a dense prompt.
@@ -207,7 +207,7 @@ def firing_rates(
         simulating(model, hook_points, masking.simulate),
     ):
         for batch in unpacked(batches):
-            with as_if_decoded(replay_of(model, batch).decoded if prefix == PROMPT else None):
+            with as_if_decoded(split_prompt(model, batch).decoded if prefix == PROMPT else None):
                 forward(model, batch)
     rates = {}
     for point, counter in counters.items():

@@ -8,7 +8,7 @@ from torch import Tensor
 from sparsecal._calibration.count_device import countable
 from sparsecal._model.hook_points import HookPoint
 from sparsecal._model.layer_hook import HookPriority, LayerHook
-from sparsecal._model.tokens import RowInfo, row_groups
+from sparsecal._model.tokens import RowInfo, layer_of_rows
 
 
 class ZeroCounter(LayerHook):
@@ -53,7 +53,7 @@ class ZeroCounter(LayerHook):
                 zeros = 1 - nonzero.long()
             else:
                 zeros = nonzero.shape[1] - nonzero.sum(1, keepdim=True, dtype=torch.int32).long()
-            ones, group = zeros.new_ones(len(zeros)), row_groups(rows)
+            ones, group = zeros.new_ones(len(zeros)), layer_of_rows(rows)
             counts = torch.cat([ones[:, None], zeros], 1)
             row = ones if group is None else group + 1
             self._sums = self._sums.to(x.device).index_add(0, row, counts)

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from sparsecal._errors import InputError
 from sparsecal._model.hook_points import device_of
-from sparsecal._model.modes import own_calls
+from sparsecal._model.modes import internal_calls
 from sparsecal._model.tokens import TokenTracker
 from sparsecal._model.transformers_facts import cache_in, is_transformers_model
 from sparsecal._model.wrappers import unwrap
@@ -154,7 +154,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     model.eval()
     try:
         eager = torch.compiler.set_stance("force_eager") if may_be_compiled else nullcontext()
-        with eager, own_calls(), torch.no_grad():
+        with eager, internal_calls(), torch.no_grad():
             yield
     finally:
         # A module may do more in `train` than set its flag, as when transformers swaps its kernels.
@@ -196,7 +196,7 @@ def sequence_length(model: nn.Module, batch: Batch) -> int | None:
     return None if tokens is None else tokens.shape[1]
 
 
-def real_tokens(model: nn.Module, batch: Batch, output: Tensor) -> Tensor | None:
+def non_padding_tokens(model: nn.Module, batch: Batch, output: Tensor) -> Tensor | None:
     """Find the positions of a model's output that are not padding.
 
     Args:

@@ -13,7 +13,13 @@ from torch import Tensor, nn
 from sparsecal._model.hook_points import HookPoint
 from sparsecal._model.wrappers import adapter_modules, join, plain_modules
 from sparsecal._run.plan import Renaming
-from sparsecal._run.same_weights import MOST_PARAMETERS, VALUES, encode, key_of, same_weights
+from sparsecal._run.same_weights import (
+    MAX_PARAMETERS,
+    VALUES_PER_PARAMETER,
+    encode,
+    key_of,
+    same_weights,
+)
 from sparsecal._utils import is_a
 
 _LORA_LAYER = "peft.tuners.lora.LoraLayer"
@@ -37,7 +43,7 @@ def fingerprint(hook_points: Sequence[HookPoint], renaming: Renaming = _SAME_NAM
     with torch.no_grad():
         samples = {
             key: _sample(key, weight, lora).float().cpu().numpy()
-            for key, weight, lora in readable[:MOST_PARAMETERS]
+            for key, weight, lora in readable[:MAX_PARAMETERS]
         }
     return encode(_hash_of_signs(hook_points), samples)
 
@@ -105,7 +111,10 @@ def _sample(key: int, weight: Tensor, lora: Any) -> Tensor:
     """Return a few values from all over the weight, as they are once any LoRA adapter is merged."""
     # The indices are evenly spaced along each axis. A prime offset keeps them off the diagonal.
     indices = [
-        [(key + 7919 * axis + size * i // VALUES) % size for i in range(VALUES)]
+        [
+            (key + 7919 * axis + size * i // VALUES_PER_PARAMETER) % size
+            for i in range(VALUES_PER_PARAMETER)
+        ]
         for axis, size in enumerate(weight.shape)
     ]
     values = weight[tuple(indices)]

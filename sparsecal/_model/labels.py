@@ -92,7 +92,7 @@ class Replay(NamedTuple):
     scorable: Tensor
 
 
-def replay_of(model: nn.Module, batch: Batch) -> Replay:
+def split_prompt(model: nn.Module, batch: Batch) -> Replay:
     """Split each sequence of a batch into a prompt and the tokens that count as decoded.
 
     The decoded tokens are the labeled ones, such as a chat's replies. If the labels of a sequence

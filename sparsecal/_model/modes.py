@@ -28,19 +28,19 @@ def in_func_transform() -> bool:
 
 
 @contextmanager
-def own_calls(caller: object = "sparsecal") -> Iterator[None]:
+def internal_calls(caller: object = "sparsecal") -> Iterator[None]:
     """Mark this thread's forward calls inside the block as sparsecal's, and not the user's.
 
     Args:
-        caller: Identifies the part of sparsecal that makes the calls. `own_caller` returns it.
+        caller: Identifies the part of sparsecal that makes the calls. `internal_caller` returns it.
     """
-    outer, _thread.caller = own_caller(), caller
+    outer, _thread.caller = internal_caller(), caller
     try:
         yield
     finally:
         _thread.caller = outer
 
 
-def own_caller() -> object:
-    """Return the `caller` of the innermost `own_calls` block, or None outside all of them."""
+def internal_caller() -> object:
+    """Return the `caller` of the innermost `internal_calls` block, or None outside all of them."""
     return getattr(_thread, "caller", None)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from sparsecal._errors import InputError, warn
-from sparsecal._model.batches import Batch, input_ids_of, real_tokens
+from sparsecal._model.batches import Batch, input_ids_of, non_padding_tokens
 from sparsecal._model.hook_points import vocabulary_sizes
 from sparsecal._model.labels import find_labels
 from sparsecal._model.transformers_facts import is_causal, is_encoder_decoder, is_transformers_model
@@ -216,7 +216,7 @@ def scored_tokens(model: nn.Module, batch: Batch, output: Tensor) -> ScoredToken
     Returns:
         The scored positions, and for a language model their targets.
     """
-    non_padding = real_tokens(model, batch, output)
+    non_padding = non_padding_tokens(model, batch, output)
     labels = find_labels(model, batch, output.shape[:2]) if output.dim() >= 3 else None
     is_language_model = _holds_token_logits(model, output)
     if labels is None and not is_language_model:

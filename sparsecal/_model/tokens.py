@@ -84,7 +84,7 @@ _ALL_MASKABLE = RowInfo()
 _UNMATCHED = RowInfo(unmatched=True)
 
 
-def row_groups(rows: RowInfo) -> Tensor | None:
+def layer_of_rows(rows: RowInfo) -> Tensor | None:
     """Assign each row of an input to the layer whose statistics it counts for.
 
     Args:

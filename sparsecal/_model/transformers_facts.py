@@ -151,7 +151,7 @@ def is_causal_language_model(model: Any) -> bool:
     return not model.config.is_encoder_decoder and model.can_generate() and bool(is_causal(model))
 
 
-def context_of(config: Any) -> int:
+def context_length(config: Any) -> int:
     """Return the context length of a model.
 
     Args:
@@ -174,7 +174,7 @@ def context_of(config: Any) -> int:
     return max(stated, int(original * (rope.get("factor") or 1)))
 
 
-def forget_lost_ties(model: nn.Module) -> None:
+def drop_broken_ties(model: nn.Module) -> None:
     """Drop each pair from transformers' list of tied weights that is no longer one parameter.
 
     Otherwise transformers would look for a weight that has been quantized, or would not save one

@@ -137,5 +137,5 @@ def shipping_page(
     caption = "Numbers are sparsities; hollow points mask nothing. Bars are standard errors."
     plot = partial(ship_table.plot, frame, budget.kl or 0)
     variables = _page_variables("What was shipped", model, {caption: plot})
-    variables |= {"table": ship_table.rows_of(frame), "method": method}
+    variables |= {"table": ship_table.table_rows(frame), "method": method}
     return fill("shipping.html", answers=answers, endings=endings, **variables)

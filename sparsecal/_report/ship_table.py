@@ -20,13 +20,13 @@ _ORIGINAL_SCORES = dict.fromkeys(["sparsity", "kl", "kl_stderr", "kl_p99"], 0.0)
 _ORIGINAL_SCORES["top1_agreement"] = 1.0
 
 
-def frame_of(
+def candidates_frame(
     candidates: Sequence[Any], speeds: Sequence[Any], sizes: Mapping[str, int], best: int
 ) -> pd.DataFrame:
     """Build the frame that `ship` returns.
 
     Args:
-        candidates: Each has a quantization `scheme`, a `target` sparsity, `scores` and `is_within`.
+        candidates: Each has a quantization `scheme`, a `target` sparsity, `scores` and `is_within_budget`.
         speeds: The speed of the original model, and then that of each candidate.
         sizes: The size in bytes for each scheme, and for `ORIGINAL`.
         best: The index of the chosen candidate in `candidates`.
@@ -40,7 +40,7 @@ def frame_of(
         rows.append({"weights": candidate.scheme, "target": candidate.target, **scores})
     frame = pd.concat([pd.DataFrame(rows), pd.DataFrame(speeds)], axis=1)
     frame["bytes"] = frame["weights"].map(sizes)
-    frame["within_budget"] = [True, *(candidate.is_within for candidate in candidates)]
+    frame["within_budget"] = [True, *(candidate.is_within_budget for candidate in candidates)]
     frame["chosen"] = frame.index == 1 + best
     return frame
 
@@ -50,13 +50,13 @@ def megabytes(size: float) -> str:
     return f"{size / 1e6:,.0f} MB" if size >= 1e7 else f"{size / 1e6:.3g} MB"
 
 
-def with_error(kl: float | None, error: float | None) -> str:
+def format_kl(kl: float | None, error: float | None) -> str:
     """Format a KL divergence with its standard error, such as "0.0123 +- 0.0004"."""
     spec = ".1e" if kl and abs(kl) < 1e-4 else ".4f"
     return f"{cell(kl, spec)} +- {cell(error, spec)}"
 
 
-def rows_of(frame: pd.DataFrame) -> list[list[str]]:
+def table_rows(frame: pd.DataFrame) -> list[list[str]]:
     """Format the frame of candidates as a header and one row of texts for each model."""
     rows = [_HEADER]
     for row in frame.to_dict("records"):
@@ -66,7 +66,7 @@ def rows_of(frame: pd.DataFrame) -> list[list[str]]:
             "chosen" if row["chosen"] else budget_note,
             f"{row['sparsity']:.2f}",
         ]
-        kl = "0" if row["weights"] == ORIGINAL else with_error(row["kl"], row["kl_stderr"])
+        kl = "0" if row["weights"] == ORIGINAL else format_kl(row["kl"], row["kl_stderr"])
         quality = [kl, cell(row["kl_p99"], ".3f"), cell(row["top1_agreement"], ".1%")]
         speed = [f"{row['tokens_per_second']:.1f}", f"{row['seconds_to_first_token']:.2f} s"]
         rows.append([*cells, *quality, *speed, megabytes(row["bytes"])])
@@ -105,12 +105,12 @@ def markdown(frame: pd.DataFrame, method: str) -> str:
     Returns:
         Markdown with a heading, that paragraph and the table.
     """
-    header, *rows = (f"| {' | '.join(row)} |" for row in rows_of(frame))
+    header, *rows = (f"| {' | '.join(row)} |" for row in table_rows(frame))
     lines = ["", "## How it was chosen", "", method, "", header, "|---" * len(_HEADER) + "|", *rows]
     return "\n".join(lines) + "\n"
 
 
-def endings(answers: Sequence[Sequence[Any]], limit: int) -> str:
+def describe_endings(answers: Sequence[Sequence[Any]], limit: int) -> str:
     """Write the paragraph on how many sample answers ended by themselves, and how long they were.
 
     Args:

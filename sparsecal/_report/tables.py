@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from sparsecal._run.evaluation import FIGURES, Evaluation, stored_evaluations
+from sparsecal._run.evaluation import SCORE_FORMATS, Evaluation, stored_evaluations
 from sparsecal._run.layers import STRAY_ZEROS, format_target
 from sparsecal._run.record import Settings
 from sparsecal._run.run import Run, model_wide_sparsity
@@ -108,7 +108,7 @@ def _describe_quality(scores: Evaluation) -> str:
     labels = {"perplexity": "perplexity", "dense_perplexity": "dense", "kl": "KL"}
     labels |= {"top1_agreement": "top-1 agreement", "output_error": "error", "cosine": "cosine"}
     values = {name: value for name in labels if (value := getattr(scores, name)) is not None}
-    parts = (f"{labels[name]} {value:{FIGURES[name][1]}}" for name, value in values.items())
+    parts = (f"{labels[name]} {value:{SCORE_FORMATS[name][1]}}" for name, value in values.items())
     return ", ".join(parts) or "not finite"
 
 

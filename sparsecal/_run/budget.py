@@ -67,7 +67,7 @@ class Budget(NamedTuple):
         return " and ".join(limits)
 
 
-def budget_of(max_kl: float | None, max_ppl_increase: float | None = None) -> Budget | None:
+def make_budget(max_kl: float | None, max_ppl_increase: float | None = None) -> Budget | None:
     """Make a budget from a user's arguments.
 
     Args:

@@ -68,7 +68,7 @@ class Evaluation:
 
 
 # Every table of scores takes its labels and format specs from here, so that they all agree.
-FIGURES = {
+SCORE_FORMATS = {
     "sparsity": ("sparsity of the masked layers", ".3f"),
     "overall_sparsity": ("sparsity of all layers", ".3f"),
     "bits_read": ("bits read for each weight", ".2f"),
@@ -84,7 +84,7 @@ FIGURES = {
 }
 
 
-def formatted(scores: Evaluation, names: Iterable[str] = FIGURES) -> dict[str, str]:
+def format_scores(scores: Evaluation, names: Iterable[str] = SCORE_FORMATS) -> dict[str, str]:
     """Format scores for display.
 
     Args:
@@ -94,7 +94,7 @@ def formatted(scores: Evaluation, names: Iterable[str] = FIGURES) -> dict[str, s
     Returns:
         {label: text} for each of those fields that is not None.
     """
-    rows = ((*FIGURES[name], getattr(scores, name)) for name in names)
+    rows = ((*SCORE_FORMATS[name], getattr(scores, name)) for name in names)
     return {label: format(value, spec) for label, spec, value in rows if value is not None}
 
 

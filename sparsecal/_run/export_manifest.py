@@ -101,7 +101,7 @@ def files_in(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())
 
 
-def mark_folder(folder: Path, files: list[str], unfinished: bool = False) -> None:
+def write_manifest(folder: Path, files: list[str], unfinished: bool = False) -> None:
     """Write the manifest of an export.
 
     Args:

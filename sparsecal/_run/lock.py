@@ -24,7 +24,7 @@ def _delete_and_release(lock: FileLock) -> None:
 
 
 @contextmanager
-def taking_turns(folder: Path, name: str = ".turn.lock") -> Iterator[None]:
+def folder_lock(folder: Path, name: str = ".turn.lock") -> Iterator[None]:
     """Hold an exclusive lock on a folder for a short block, after waiting for other processes.
 
     Args:
@@ -74,7 +74,7 @@ class WriterLock:
         self._unlock()
         folders = (self._folder, *self._folder.parents)
         self._made_folders += [folder for folder in folders if not folder.exists()]
-        with taking_turns(self._folder):
+        with folder_lock(self._folder):
             live = _live_locks(self._folder)
             if self._path in live or not all(path.match(self._peer_glob) for path in live):
                 raise BlockingIOError("another run is writing there")
@@ -88,7 +88,7 @@ class WriterLock:
         with suppress(OSError):
             # A remaining lock file may belong to a rank that has died, and is then deleted too.
             if any(self._folder.glob(".writer-*.lock")):
-                with taking_turns(self._folder):
+                with folder_lock(self._folder):
                     _live_locks(self._folder)
             while self._made_folders:
                 self._made_folders.pop(0).rmdir()

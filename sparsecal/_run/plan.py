@@ -35,7 +35,7 @@ _VERSION = 2
 _BIAS_DTYPE = "<f4"
 # A larger file is not read as a plan. One of 30,000 layers with learned biases takes half of this.
 _MAX_FILE_BYTES = 1 << 30
-NO_RULE = (
+RULE_HAS_NO_THRESHOLDS = (
     "a rule has no thresholds, which plans, kernels, hold, sweeps and exports need: "
     "calibrate, and pass the result"
 )
@@ -252,7 +252,7 @@ def _bare_layer_plan(name: str, threshold: Any, max_value: float | None = None) 
     return LayerPlan(Layer(str(name), "linear", 0, 0), threshold, max_value)
 
 
-def fit_rules(entries: Sequence[LayerPlan], layers: Sequence[Layer]) -> tuple[LayerPlan, ...]:
+def fit_to_layers(entries: Sequence[LayerPlan], layers: Sequence[Layer]) -> tuple[LayerPlan, ...]:
     """Match the entries of a plan to the layers of a model.
 
     Args:
@@ -268,7 +268,7 @@ def fit_rules(entries: Sequence[LayerPlan], layers: Sequence[Layer]) -> tuple[La
     in_model = {layer.name: layer for layer in layers}
     renaming, by_name = find_renaming([entry.layer for entry in entries], layers), {}
     for entry in entries:
-        name = renaming.to_own(entry.layer.name)
+        name = renaming.to_model(entry.layer.name)
         # If the model lacks an adapter, that adapter has been merged into the model's weights.
         if name is not None and (name in in_model or entry.layer.role != "adapter"):
             by_name[name] = entry
@@ -291,7 +291,7 @@ def fit_rules(entries: Sequence[LayerPlan], layers: Sequence[Layer]) -> tuple[La
     return tuple(replace(by_name[n], layer=layer) for n, layer in in_model.items() if n in by_name)
 
 
-def chosen_names(
+def select_layer_names(
     layers: Sequence[Layer], include: Patterns, exclude: Patterns, also_masked: Sequence[str] = ()
 ) -> set[str]:
     """Select the layers to mask.
@@ -347,10 +347,10 @@ def make_plan(
     else:
         if also_masked:
             renaming = find_renaming([entry.layer for entry in entries], layers)
-            also_masked = tuple(filter(None, map(renaming.to_own, also_masked)))
-        entries = fit_rules(entries, layers)
+            also_masked = tuple(filter(None, map(renaming.to_model, also_masked)))
+        entries = fit_to_layers(entries, layers)
     include, exclude = as_patterns(include), as_patterns(exclude)
-    names = chosen_names(layers, include, exclude, also_masked)
+    names = select_layer_names(layers, include, exclude, also_masked)
     chosen = tuple(entry for entry in entries if entry.layer.name in names)
     return Plan(chosen, dense_prefix, bool(clip), include, exclude, *origin)
 
@@ -383,7 +383,7 @@ class Renaming(NamedTuple):
     stored_prefix: str = ""
     model_prefix: str = ""
 
-    def to_own(self, name: str) -> str | None:
+    def to_model(self, name: str) -> str | None:
         """Convert a run's name to the model's. None for a wrapper's layer outside the model."""
         if not name.startswith(self.stored_prefix):
             return None
@@ -391,7 +391,7 @@ class Renaming(NamedTuple):
 
     def to_stored(self, name: str) -> str | None:
         """Convert a model's name to the run's. None for a layer outside the calibrated module."""
-        return Renaming(self.model_prefix, self.stored_prefix).to_own(name)
+        return Renaming(self.model_prefix, self.stored_prefix).to_model(name)
 
 
 def _prefixes(name: str) -> list[str]:
@@ -419,7 +419,7 @@ def find_renaming(stored: Sequence[Layer], layers: Sequence[Layer]) -> Renaming:
         return Renaming()
 
     def fits(layer: Layer, renaming: Renaming) -> bool:
-        match = in_model.get(renaming.to_own(layer.name) or "")
+        match = in_model.get(renaming.to_model(layer.name) or "")
         return match is not None and layer.in_features in (0, match.in_features)
 
     # Each stored prefix is tried with the first layer under it, which suggests the model's prefix.

@@ -8,7 +8,14 @@ from sparsecal._errors import InputError
 from sparsecal._run.evaluation import Evaluation, read_scores, stored_evaluation
 from sparsecal._run.files import SWEEP, PathLike, as_path
 from sparsecal._run.layers import Sparsity, format_target, public_target
-from sparsecal._run.plan import DEFAULT_DENSE_PREFIX, NO_RULE, DensePrefix, Plan, is_rule, make_plan
+from sparsecal._run.plan import (
+    DEFAULT_DENSE_PREFIX,
+    RULE_HAS_NO_THRESHOLDS,
+    DensePrefix,
+    Plan,
+    is_rule,
+    make_plan,
+)
 from sparsecal._run.run import Run
 from sparsecal._run.store import load_run, merge
 from sparsecal._run.summary import concerns, to_frame
@@ -273,7 +280,7 @@ def run_of(source: Result | Plan | PathLike) -> Run:
     if isinstance(source, str | os.PathLike):
         return load_run(source)
     if is_rule(source):
-        raise InputError(NO_RULE)
+        raise InputError(RULE_HAS_NO_THRESHOLDS)
     actual = "a stored plan, which has none" if isinstance(source, Plan) else type(source).__name__
     raise InputError(f"this needs counts: pass a result or a run's folder, not {actual}")
 

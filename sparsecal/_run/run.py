@@ -139,7 +139,7 @@ class Run:
         """Return a run with these records, the same settings and history, and no folder."""
         return Run(tuple(records), self.settings, self.history)
 
-    def noting(self, **settings: Any) -> "Run":
+    def with_settings(self, **settings: Any) -> "Run":
         """Return a copy with some settings changed, which keeps the thresholds of this run.
 
         Args:

@@ -17,9 +17,9 @@ import numpy as np
 
 # A sample holds this many values of each parameter, from at most this many parameters. Together
 # they keep a sample at about 27 kB or less, since every run and plan stores one.
-VALUES = 4
-MOST_PARAMETERS = 1024
-_SAMPLE_ROW = np.dtype([("key", "<u4"), ("values", "<f4", VALUES)])
+VALUES_PER_PARAMETER = 4
+MAX_PARAMETERS = 1024
+_SAMPLE_ROW = np.dtype([("key", "<u4"), ("values", "<f4", VALUES_PER_PARAMETER)])
 
 
 def key_of(name: str) -> int:
@@ -43,7 +43,7 @@ def encode(signs: str | None, sample: Mapping[int, np.ndarray]) -> str | None:
     return f"{signs or ''}:{base64.b64encode(rows.tobytes()).decode()}"
 
 
-def moved_on(first: str | None, latest: str | None) -> str | None:
+def extend_fingerprint(first: str | None, latest: str | None) -> str | None:
     """Update the fingerprint of a run whose model is being trained.
 
     Args:
@@ -59,7 +59,7 @@ def moved_on(first: str | None, latest: str | None) -> str | None:
     return ":".join([*first.split(":")[:2], *latest.split(":")[1:]])
 
 
-def has_moved(first: str | None, latest: str | None) -> bool:
+def weights_changed(first: str | None, latest: str | None) -> bool:
     """Say whether a model's weights are known to differ from those that a run began on.
 
     Args:

@@ -44,7 +44,7 @@ class Concern(NamedTuple):
     urgent: bool = False
 
 
-def drift_in_words(run: Run) -> str:
+def drift_message(run: Run) -> str:
     """Return the warning for a run whose `Settings.drifted_to` is set, which names the cure."""
     settings = run.settings
     cure = "give recent=N, which keeps only the last N forward calls"
@@ -105,7 +105,7 @@ def concerns(run: Run) -> Iterator[Concern]:
     if settings.under_masks:
         yield Concern("the model had masks on, so these are not the dense model's inputs")
     if settings.drifted_to is not None:
-        yield Concern(drift_in_words(run), urgent=True)
+        yield Concern(drift_message(run), urgent=True)
     yield from _layer_concerns(run)
     if settings.sparsity is not None and not run.has_older_counts:
         yield from _target_concerns(run, settings.sparsity)

@@ -19,7 +19,7 @@ from sparsecal._errors import InputError, warn
 from sparsecal._run import files, state_file
 from sparsecal._run.evaluation import read_scores, remove_stale_scores, write_scores
 from sparsecal._run.history import History
-from sparsecal._run.lock import WriterLock, taking_turns
+from sparsecal._run.lock import WriterLock, folder_lock
 from sparsecal._run.run import Run
 from sparsecal._run.store import load_run, read_state
 
@@ -157,7 +157,7 @@ class RunWriter:
     def pool_if_last(self) -> None:
         """Write the sum of all shards into `root`, if every rank has finished its shard."""
         try:
-            with taking_turns(self.root):
+            with folder_lock(self.root):
                 shards = files.rank_folders(self.root).values()
                 has_all = len(shards) == self.ranks
                 if has_all and all(read_state(shard).settings.finished for shard in shards):
@@ -182,7 +182,7 @@ class RunWriter:
         if self.owns_files:
             files.write_bytes(path, state, durable=True)
         else:
-            with taking_turns(self.root):
+            with folder_lock(self.root):
                 replaces = self.would_replace_a_run()
                 if replaces and not self.overwrite:
                     raise FileExistsError("another run has appeared there")

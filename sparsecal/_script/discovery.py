@@ -71,10 +71,10 @@ class ModelFinder:
         """Find the model that a called module belongs to, and calibrate that model if it is new."""
         import torch
 
-        from sparsecal._model.modes import is_being_traced, own_caller
+        from sparsecal._model.modes import internal_caller, is_being_traced
 
         # Such a call would not be counted, so the module is inspected again at its next call.
-        if is_being_traced() or own_caller() is not None or _has_lazy_weights(module):
+        if is_being_traced() or internal_caller() is not None or _has_lazy_weights(module):
             return
         callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
         # TorchScript reads all attributes of a module, without calling that module.

@@ -5,7 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sparsecal._engine.decoder import NotCoveredError
+from sparsecal._engine.decoder import UnsupportedModelError
 from sparsecal._engine.engine import Engine
 from sparsecal._engine.folder import open_engine
 from sparsecal._errors import InputError
@@ -83,7 +83,7 @@ def open_model(folder: Path) -> Model:
     return Model(engine, text, ends, generation)
 
 
-def why_not_served(name: str, error: NotCoveredError) -> InputError:
+def why_not_served(name: str, error: UnsupportedModelError) -> InputError:
     return InputError(
         f"sparsecal's server cannot run this model, since {error}. Either its family has no fused "
         "step, or it must be exported again: sparsecal.export_hf(sparsecal.load_model(OLD), OLD, "

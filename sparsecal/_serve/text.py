@@ -13,7 +13,7 @@ import jinja2.ext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
-from sparsecal._engine.decoder import NotCoveredError
+from sparsecal._engine.decoder import UnsupportedModelError
 from sparsecal._errors import InputError
 
 _RESERVED = {"messages", "tools", "add_generation_prompt"}
@@ -63,7 +63,7 @@ class Text:
     def __init__(self, folder: Path) -> None:
         self.path, config = folder / "tokenizer.json", json_in(folder / "tokenizer_config.json")
         if not self.path.exists():
-            raise NotCoveredError(f"{folder} has no {self.path.name}")
+            raise UnsupportedModelError(f"{folder} has no {self.path.name}")
         try:
             self._tokenizer = Tokenizer.from_file(str(self.path))
         except Exception as error:  # it raises nothing narrower

@@ -16,7 +16,7 @@ from sparsecal._shipping.generation import Stopwatch, greedy_tokens, tokens_that
 
 # A round times each model once. A few rounds are needed before the spread of the timings means
 # anything, and the upper limit ends the benchmark on a machine that stays noisy.
-_FEWEST_ROUNDS, _MOST_ROUNDS = 6, 30
+_MIN_ROUNDS, _MAX_ROUNDS = 6, 30
 # The original is slow and cannot win, so it takes part only in this many rounds.
 _ORIGINAL_ROUNDS = 2
 # One timing decodes this many tokens, after a prompt of at most this many. Both are small, since
@@ -74,13 +74,13 @@ def time_candidates(
         time_once(model, prompts[0], 2)
     timings = [list[Speed]() for _ in range(1 + len(models))]
     entrants = list(zip([original, *models], timings, strict=True))
-    for index in progress(range(_MOST_ROUNDS), "timing"):
+    for index in progress(range(_MAX_ROUNDS), "timing"):
         order = entrants if index < _ORIGINAL_ROUNDS else entrants[1:]
         for model, history in reversed(order) if index % 2 else order:
             history.append(time_once(model, prompts[index % len(prompts)], _TIMED_TOKENS))
         speeds = [[speed.tokens_per_second for speed in history] for history in timings[1:]]
         best, undecided = _choose(candidates, speeds)
-        if undecided is None and index + 1 >= _FEWEST_ROUNDS:
+        if undecided is None and index + 1 >= _MIN_ROUNDS:
             break
     if undecided is not None:
         warn(
@@ -106,7 +106,7 @@ def _choose(
         The index of the winner; and a candidate that more rounds might yet show to be faster, or
         None if the choice is clear.
     """
-    eligible = (index for index, candidate in enumerate(candidates) if candidate.is_within)
+    eligible = (index for index, candidate in enumerate(candidates) if candidate.is_within_budget)
     best, *others = sorted(eligible, key=lambda index: candidates[index].scores.kl or 0)
     undecided = None
     for index in others:

@@ -36,7 +36,7 @@ class Candidate(NamedTuple):
     scheme: str
     target: float
     scores: Evaluation
-    is_within: bool
+    is_within_budget: bool
 
 
 def find_candidates(
@@ -77,8 +77,8 @@ def cannot_win(scheme: str, candidates: Sequence[Candidate]) -> bool:
     It is not if, even at the highest sparsity that it might reach, it would read over 10% more
     bytes per token than a masked candidate within the budget does.
     """
-    for _, target, scores, is_within in candidates:
-        if is_within and target and scores.bits_read:
+    for _, target, scores, is_within_budget in candidates:
+        if is_within_budget and target and scores.bits_read:
             bits_per_weight = SCHEMES[scheme].row_bits  # type: ignore[index]
             if bits_per_weight * (1 - target - _MAX_EXTRA_SPARSITY) > 1.1 * scores.bits_read:
                 return True

@@ -16,11 +16,11 @@ from torch import nn
 from sparsecal._errors import InputError
 from sparsecal._hf.acceleration.switch import expected_decoding
 from sparsecal._hf.checkpoints.origin import Origin
-from sparsecal._hf.quantization.quantize_model import packed_weights
+from sparsecal._hf.quantization.quantize_model import quantization_scheme_of
 from sparsecal._hf.serialization.saved_config import SCORES_HEADING, TITLE, TUNED_ROW
 from sparsecal._model.fingerprint import has_other_weights
 from sparsecal._model.hook_points import find_hook_points
-from sparsecal._run.evaluation import Evaluation, formatted, stored_evaluation
+from sparsecal._run.evaluation import Evaluation, format_scores, stored_evaluation
 from sparsecal._run.plan import Plan, make_plan, mean_sparsity
 from sparsecal._utils import name_some
 
@@ -89,7 +89,7 @@ def card(original: Any, origin: Origin, saved: nn.Module, plan: Plan, has_engine
         "dense tokens at the start of a sequence": str(plan.dense_prefix),
         "inputs clipped": "yes" if plan.clip else "no",
         **_quantization_facts(saved),
-        "one sequence decodes": expected_decoding(saved, plan, packed_weights(saved)),
+        "one sequence decodes": expected_decoding(saved, plan, quantization_scheme_of(saved)),
     }
     usage = _USAGE.format(serve=_OUR_SERVER if has_engine else _OTHER_SERVER)
     tags = ["sparsecal", "activation-sparsity"]
@@ -99,15 +99,15 @@ def card(original: Any, origin: Origin, saved: nn.Module, plan: Plan, has_engine
         data = f" on {_public_name(scores.data)}" if scores.data else ""
         weights = scores.weights or "the original"
         caption = f"Measured against the dense model{data}, with {weights} weights."
-        if scores.weights != packed_weights(saved):
+        if scores.weights != quantization_scheme_of(saved):
             caption += " Those are not the weights in this folder."
-        lines += ["", SCORES_HEADING, "", caption, "", *_table(formatted(scores))]
+        lines += ["", SCORES_HEADING, "", caption, "", *_table(format_scores(scores))]
     return "\n".join(lines) + "\n"
 
 
 def _quantization_facts(model: nn.Module) -> dict[str, str]:
     """Return the card's rows about which weights are quantized, and how."""
-    if not (weights := packed_weights(model)):
+    if not (weights := quantization_scheme_of(model)):
         return {"weights": "not quantized"}
     layers = [(layer, point.scheme) for point in find_hook_points(model) for layer in point.layers]
     quantized = sum(layer.weights for layer, scheme in layers if scheme)

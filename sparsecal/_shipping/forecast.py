@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from sparsecal._errors import InputError
-from sparsecal._hf.quantization.quantize_model import size_of
+from sparsecal._hf.quantization.quantize_model import weight_bytes
 from sparsecal._machine import free_memory
 from sparsecal._model.batches import evaluating, forward
 from sparsecal._progress import note
@@ -180,7 +180,7 @@ def forecast(
     tokens = cost * sum(token_count(sample) - prefix + reply for sample in scored)
     if not is_calibrated:
         tokens += _CALIBRATION_COST * sum(token_count(batch) + reply for batch in batches)
-    size = size_of(model)
+    size = weight_bytes(model)
     min_seconds_per_token = size / model.dtype.itemsize / _MAX_MULTIPLIES_PER_SECOND
     fixed_seconds = _FIXED_COST_TOKENS * max(seconds_per_token, min_seconds_per_token)
     return Forecast(tokens * seconds_per_token + fixed_seconds, memory, size)

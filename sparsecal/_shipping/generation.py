@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from sparsecal._hf.families import family_of
 from sparsecal._masking.mask_hooks import masks_in
 from sparsecal._model.batches import Progress, evaluating
-from sparsecal._model.transformers_facts import context_of
+from sparsecal._model.transformers_facts import context_length
 
 # A sample answer in the report is cut off after this many tokens, since the original is slow.
 ANSWER_TOKENS = 128
@@ -73,7 +73,7 @@ def greedy_tokens(model: Any, prompts: Sequence[Tensor], tokens: int, **options:
 
 def tokens_that_fit(model: Any, prompt: Tensor, tokens: int) -> int:
     """Limit a number of new tokens to the context that the prompt leaves, but allow at least 2."""
-    return max(2, min(tokens, context_of(model.config) - prompt.shape[1]))
+    return max(2, min(tokens, context_length(model.config) - prompt.shape[1]))
 
 
 def text_of(ids: list[int], tokenizer: Any) -> str:
@@ -100,7 +100,7 @@ def _reply_to_batch(
     return replies
 
 
-def replies_of(
+def generate_replies(
     model: Any, prompts: Sequence[Tensor], tokenizer: Any, max_tokens: int, progress: Progress
 ) -> list[tuple[list[int], bool]]:
     """Generate a greedy reply to each prompt.
@@ -133,11 +133,11 @@ def replies_of(
     return [by_index[index] for index in range(len(prompts))]
 
 
-def answers_of(
+def generate_answers(
     model: Any, prompts: Sequence[Tensor], tokenizer: Any, progress: Progress
 ) -> list[SampleAnswer]:
     """Generate and decode a sample answer to each prompt [1, prompt length], for the report."""
-    replies = replies_of(model, prompts, tokenizer, ANSWER_TOKENS, progress)
+    replies = generate_replies(model, prompts, tokenizer, ANSWER_TOKENS, progress)
     return [SampleAnswer(text_of(ids, tokenizer), len(ids), ended) for ids, ended in replies]
 
 

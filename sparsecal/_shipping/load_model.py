@@ -14,8 +14,8 @@ from sparsecal._hf.checkpoints.placement import DTYPES, Placement
 from sparsecal._hf.quantization.quantize_model import (
     needs_quantizing,
     pack_model,
-    packed_weights,
-    size_of,
+    quantization_scheme_of,
+    weight_bytes,
 )
 from sparsecal._hf.quantization.selection import QuantizationSpec
 from sparsecal._hf.quantization.weight_memory import release
@@ -88,14 +88,14 @@ def load_model(
         model, revision = run.settings.model, run.settings.recipe.revision
     checkpoint = Checkpoint(os.fspath(model), trust_remote_code, revision)
     # Decoding is bound by memory bandwidth, so 16-bit weights are not upcast, on any CPU.
-    precision = checkpoint.own_dtype if dtype == "auto" else dtype
+    precision = checkpoint.stored_dtype if dtype == "auto" else dtype
     loaded = checkpoint.load(Placement(precision, device or _default_device(weights)))
     checkpoint.require_all_weights()
     plan = resolve_plan(plan_or_run, find_hook_points(loaded))
-    return sparse_from(loaded, plan, weights, unrounded)
+    return quantize_and_mask(loaded, plan, weights, unrounded)
 
 
-def sparse_from(model: Any, plan: Plan, weights: Weights | None, unrounded: Patterns) -> Any:
+def quantize_and_mask(model: Any, plan: Plan, weights: Weights | None, unrounded: Patterns) -> Any:
     """Quantize a model in place, and give it the masks of a plan in place of any that it has.
 
     Args:
@@ -144,8 +144,10 @@ def load_export(
 
     model = open_export(source, dtype)
     if needs_quantizing(model, weights, unrounded):
-        sparse_from(model, plan_in(model), weights, unrounded)
-    return model.to(Placement(device=device or _default_device(packed_weights(model))).first_device)
+        quantize_and_mask(model, plan_in(model), weights, unrounded)
+    return model.to(
+        Placement(device=device or _default_device(quantization_scheme_of(model))).first_device
+    )
 
 
 def as_run(model: Any) -> Run:
@@ -160,7 +162,7 @@ def as_run(model: Any) -> Run:
     from sparsecal._hf.serialization.hf_quantizer import SparsecalConfig
 
     stored = SparsecalConfig.from_pretrained(model.name_or_path).quantization_config
-    plan, weights = plan_in(model), packed_weights(model)
+    plan, weights = plan_in(model), quantization_scheme_of(model)
     layers = [layer for point in find_hook_points(model) for layer in point.layers]
     records = {layer: Record(layer, skipped="it is not masked") for layer in layers}
     for rule in plan.rules:
@@ -179,7 +181,7 @@ def as_run(model: Any) -> Run:
     )
     export = {
         "weights": weights,
-        "bytes": size_of(model),
+        "bytes": weight_bytes(model),
         "decodes": expected_decoding(model, plan, weights),
         "dense_prefix": plan.dense_prefix,
         "clip": plan.clip,

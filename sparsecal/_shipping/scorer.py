@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from sparsecal import __version__
-from sparsecal._hf.acceleration.float_layers import weights_in
+from sparsecal._hf.acceleration.float_layers import float_weights_in
 from sparsecal._hf.acceleration.generate_calls import causal_output
 from sparsecal._hf.families import family_of
 from sparsecal._hf.quantization.upcast import upcasting
@@ -27,7 +27,7 @@ from sparsecal._masking.score_sums import ScoreSums
 from sparsecal._model.batches import Progress, evaluating
 from sparsecal._model.hook_points import find_hook_points
 from sparsecal._model.hooks import AttachedHooks
-from sparsecal._model.labels import replay_of
+from sparsecal._model.labels import split_prompt
 from sparsecal._model.outputs import scored_tokens
 from sparsecal._model.scopes import as_if_decoded
 from sparsecal._model.tokens import TokenTracker
@@ -52,7 +52,7 @@ def _forward(model: Any, ids: Tensor, cache: Any, **options: Any) -> Any:
         cache_copy.layers = [copy.copy(layer) for layer in cache.layers]
     # Upcasting speeds up 16-bit matmuls but slows every other operator a little, so a model whose
     # layers are all quantized runs without it.
-    has_float_layers = any(map(weights_in, model.modules()))
+    has_float_layers = any(map(float_weights_in, model.modules()))
     with upcasting(model) if has_float_layers else nullcontext():
         return model(ids.to(model.device), **options)
 
@@ -136,7 +136,7 @@ class Scorer:
         prefix_cache = lru_cache(partial(_prefill, ids=samples[0]["input_ids"][:, :prefix]))
         with evaluating(model), evaluating(self._original):
             for sample in self._progress(samples, label):
-                ids, replay = sample["input_ids"], replay_of(model, sample)
+                ids, replay = sample["input_ids"], split_prompt(model, sample)
                 # Only the shape of the logits matters for finding the scored positions.
                 no_logits = torch.empty(*ids.shape, 0)
                 scored: Any = scored_tokens(model, sample, no_logits).among(replay.counted)

@@ -24,15 +24,15 @@ from torch import nn
 from sparsecal._calibration.calibrate import calibrate_run
 from sparsecal._data import CALIBRATION_TEXT, SCORING_TEXT, Source, draw_windows
 from sparsecal._errors import InputError, warn
-from sparsecal._hf.acceleration.float_layers import weights_in
-from sparsecal._hf.checkpoints.placement import Placement, copy_on, gpu_with_room
+from sparsecal._hf.acceleration.float_layers import float_weights_in
+from sparsecal._hf.checkpoints.placement import Placement, copy_to_device, gpu_with_room
 from sparsecal._hf.dummy_inputs import undo_rescaling
-from sparsecal._hf.quantization.quantize_model import quantized_copy, size_of
+from sparsecal._hf.quantization.quantize_model import quantized_copy, weight_bytes
 from sparsecal._hf.quantization.selection import QuantizationSpec
 from sparsecal._hf.quantization.upcast import upcasting
 from sparsecal._masking.mask_hooks import require_dense
 from sparsecal._model.batches import Batch
-from sparsecal._model.transformers_facts import context_of, is_causal_language_model
+from sparsecal._model.transformers_facts import context_length, is_causal_language_model
 from sparsecal._progress import note, progress
 from sparsecal._report import ship_table
 from sparsecal._report.ship_table import megabytes
@@ -61,9 +61,9 @@ from sparsecal._shipping.splits import (
     Splits,
     calibration_batch,
     digest,
-    divide,
     lacks_reply,
     prompt_of,
+    split_data,
     warn_if_too_few_tokens,
     with_own_replies,
 )
@@ -192,7 +192,7 @@ def load_original(checkpoint: "Checkpoint", ship_config: ShipConfig) -> Any:
         The transformers model.
     """
     device = None if ship_config.schemes == (UNQUANTIZED,) else "cpu"
-    model = checkpoint.load(Placement(checkpoint.own_dtype, device))
+    model = checkpoint.load(Placement(checkpoint.stored_dtype, device))
     checkpoint.require_all_weights()
     return model
 
@@ -220,7 +220,7 @@ def read_batches(
         count=max(tokens // 32, 6),
         length=window if seq_len else min(window, _PROSE_WINDOW),
         vocabulary=checkpoint.vocabulary,
-        longest=seq_len or min(context_of(checkpoint.config), _MAX_CHAT_TOKENS),
+        longest=seq_len or min(context_length(checkpoint.config), _MAX_CHAT_TOKENS),
     )
     return checkpoint.batches(windows, 1)
 
@@ -245,7 +245,7 @@ def run_pipeline(
     undo_rescaling(model)
     # The report needs matplotlib. A broken installation should fail before the slow work.
     require("matplotlib.figure", "plots")
-    splits = divide(model, batches, ship_config.tokens, ship_config.own_replies)
+    splits = split_data(model, batches, ship_config.tokens, ship_config.own_replies)
     try:
         return _run_stages(ship_config, model, tokenizer, splits, may_use_gpu=True)
     except torch.OutOfMemoryError:
@@ -273,9 +273,9 @@ def _run_stages(
     note("sequences: {} for calibration, {} for search, {} to confirm".format(*map(len, splits)))
     # `worker` is a copy of the model on a GPU that has room, or else the model itself. It does the
     # calibrating and scoring. Quantizing and timing stay on the model's own device.
-    gpu_bytes = size_of(model) + needs.memory(max(sizes.values()))
+    gpu_bytes = weight_bytes(model) + needs.memory(max(sizes.values()))
     gpu = gpu_with_room(gpu_bytes) if may_use_gpu else None
-    worker = copy_on(model, gpu)
+    worker = copy_to_device(model, gpu)
     with upcasting(worker):
         estimate = forecast(worker, splits, needs, sizes, is_calibrated=run is not None)
     note(str(estimate))
@@ -305,11 +305,11 @@ def _run_stages(
         spec = _quantization_spec(ship_config, scheme, scorer.plan(0))
         quantized[scheme] = _quantize_to_disk(model, spec, run_folder)
         label = " but ".join([scheme, *ship_config.unrounded])
-        score = partial(scorer.scores, copy_on(quantized[scheme], gpu), label)
+        score = partial(scorer.scores, copy_to_device(quantized[scheme], gpu), label)
         candidates += find_candidates(scheme, score, budget)
         # This frees the copy on the GPU before the next one is made.
         del score
-    if not any(candidate.is_within for candidate in candidates):
+    if not any(candidate.is_within_budget for candidate in candidates):
         raise _over_budget_error(candidates, ship_config)
 
     # Stage 4: Time the candidates. The winner and the original then answer the same prompts.
@@ -323,9 +323,9 @@ def _run_stages(
             plan = replace(scorer.plan(candidate.target), fingerprint=None)
             stack.enter_context(sparsify(sparse, plan, kernels=True))
         speeds, best = benchmark.time_candidates(model, models, candidates, prompts, progress)
-        sparse_answers = generation.answers_of(models[best], prompts, tokenizer, progress)
+        sparse_answers = generation.generate_answers(models[best], prompts, tokenizer, progress)
     with upcasting(worker):
-        original_answers = generation.answers_of(worker, prompts, tokenizer, progress)
+        original_answers = generation.generate_answers(worker, prompts, tokenizer, progress)
     winner = candidates[best]
     copy_winner = partial(quantized_copy, quantized[winner.scheme], None)
     plan = scorer.plan(winner.target)
@@ -335,11 +335,11 @@ def _run_stages(
     gc.collect()
 
     # Stage 5: Write the report into the run's folder, and export the winner.
-    sizes[ship_table.ORIGINAL] = size_of(model)
-    frame = ship_table.frame_of(candidates, speeds, sizes, best)
+    sizes[ship_table.ORIGINAL] = weight_bytes(model)
+    frame = ship_table.candidates_frame(candidates, speeds, sizes, best)
     method = ship_table.method(budget, winner.scores.tokens, _hardware(model), TIMED_PROMPT_TOKENS)
     answers = list(zip(original_answers, sparse_answers, strict=True))
-    endings = ship_table.endings(answers, generation.ANSWER_TOKENS)
+    endings = ship_table.describe_endings(answers, generation.ANSWER_TOKENS)
     page_path = run_folder / f"ship-{folder.name}.html"
     frame.attrs |= {"run": str(run_folder), "page": str(page_path), "endings": endings}
     # This import is late because it needs the plots extra.
@@ -368,7 +368,7 @@ def _quantize_to_disk(model: Any, spec: QuantizationSpec | None, folder: Path) -
     map_quantized_weights(quantized, folder)
     # The kernels transpose an unquantized layer's weight in place. If the copy shared that weight,
     # the original would be timed in a layout that makes it several times slower.
-    shared = {weight for module in quantized.modules() for weight in weights_in(module)}
+    shared = {weight for module in quantized.modules() for weight in float_weights_in(module)}
     copies = {weight: copy.deepcopy(weight) for weight in shared}
     for module in quantized.modules():
         for name, weight in module._parameters.items():
@@ -384,7 +384,7 @@ def _sizes_within_limit(ship_config: ShipConfig, model: Any) -> dict[str, int]:
         raise InputError("quantized weights have kernels only on the CPU: move the model there")
     sizes, too_large, limit = {}, [], ship_config.max_bytes
     for scheme in schemes:
-        size = size_of(model, _quantization_spec(ship_config, scheme))
+        size = weight_bytes(model, _quantization_spec(ship_config, scheme))
         if size <= limit:
             sizes[scheme] = size
         else:
@@ -447,7 +447,7 @@ def _over_budget_error(candidates: Sequence[Candidate], ship_config: ShipConfig)
     """Return the error for when every candidate is over the budget, which names the closest."""
     budget = ship_config.budget
     closest = min(candidates, key=lambda candidate: budget.fraction_used(candidate.scores))
-    kl = ship_table.with_error(closest.scores.kl, closest.scores.kl_stderr)
+    kl = ship_table.format_kl(closest.scores.kl, closest.scores.kl_stderr)
     return InputError(
         f"nothing stays within {budget}, so {ship_config.folder} is not written. The closest is "
         f"{closest.scheme} with nothing masked, at {kl}: raise the budget, or try more bits"

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from sparsecal._errors import InputError
-from sparsecal._run.budget import budget_of
+from sparsecal._run.budget import make_budget
 from sparsecal._run.export_manifest import check_destination
 from sparsecal._run.files import check_writable, holds_run
 from sparsecal._schemes import SCHEMES
@@ -64,7 +64,7 @@ class ShipConfig:
     revision: str | None = None
 
     def __post_init__(self) -> None:
-        if (budget := budget_of(self.max_kl)) is None:
+        if (budget := make_budget(self.max_kl)) is None:
             raise InputError("ship needs a budget, such as max_kl=0.05")
         self.budget, self.schemes = budget, tuple(dict.fromkeys(self.schemes))
         if unknown := [name for name in self.schemes if name not in (*SCHEMES, UNQUANTIZED)]:

@@ -23,12 +23,12 @@ from sparsecal._data.template import common_length
 from sparsecal._errors import InputError, warn
 from sparsecal._hf.families import family_of
 from sparsecal._model.batches import Batch, check_batches, token_ids
-from sparsecal._model.labels import replay_of
+from sparsecal._model.labels import split_prompt
 from sparsecal._model.sequences import is_plain_text, sequences_of
-from sparsecal._model.transformers_facts import context_of
+from sparsecal._model.transformers_facts import context_length
 from sparsecal._progress import note, progress
 from sparsecal._run.files import write_json
-from sparsecal._shipping.generation import replies_of
+from sparsecal._shipping.generation import generate_replies
 from sparsecal._shipping.ship_config import DEFAULT_TOKENS
 from sparsecal._utils import IGNORED_LABEL
 
@@ -124,10 +124,12 @@ def scored_token_count(model: nn.Module, sample: Sample) -> int:
     """Count the tokens of a sample that will be scored. For a pending reply, this is a guess."""
     if lacks_reply(sample):
         return OWN_REPLY_TOKENS * 3 // 4
-    return int(replay_of(model, sample).decoded.sum())
+    return int(split_prompt(model, sample).decoded.sum())
 
 
-def divide(model: nn.Module, batches: Iterable[Batch], tokens: int, own_replies: bool) -> Splits:
+def split_data(
+    model: nn.Module, batches: Iterable[Batch], tokens: int, own_replies: bool
+) -> Splits:
     """Draw distinct samples from the batches at random, and divide them into the three splits.
 
     Args:
@@ -147,7 +149,7 @@ def divide(model: nn.Module, batches: Iterable[Batch], tokens: int, own_replies:
     samples = [row for batch in batches for row in _samples_in(batch) if token_count(row) > 1]
     if own_replies or all(map(lacks_reply, samples)):
         # A prompt must leave room in the context for a reply of at least two tokens.
-        limit = context_of(model.config) - 2
+        limit = context_length(model.config) - 2
         samples = [row for row in map(_without_last_reply, samples) if token_count(row) <= limit]
     else:
         samples = [_truncate(sample) for sample in samples if not lacks_reply(sample)]
@@ -200,7 +202,7 @@ def with_own_replies(model: Any, splits: Splits, tokenizer: Any, path: Path) -> 
     if replies is None:
         note(f"the original writes its own replies to {len(prompts)} prompts")
         ids = [prompt["input_ids"] for prompt in prompts]
-        generated = replies_of(model, ids, tokenizer, OWN_REPLY_TOKENS, progress)
+        generated = generate_replies(model, ids, tokenizer, OWN_REPLY_TOKENS, progress)
         replies = [reply for reply, _ in generated]
         write_json(path, {cache_key: replies})
     samples = (
@@ -253,5 +255,5 @@ def shared_prefix_length(model: nn.Module, samples: list[Sample]) -> int:
 
 def prompt_of(model: nn.Module, sample: Sample) -> Tensor:
     """Return the ids [1, tokens] before a chat's first reply, or the first half of prose."""
-    reply_start = int(replay_of(model, sample).decoded[0].int().argmax())
+    reply_start = int(split_prompt(model, sample).decoded[0].int().argmax())
     return sample["input_ids"][:, : max(reply_start, 1)]

@@ -21,9 +21,9 @@ from sparsecal._run.export_manifest import (
     check_destination,
     files_in,
     files_of_export,
-    mark_folder,
+    write_manifest,
 )
-from sparsecal._run.lock import taking_turns
+from sparsecal._run.lock import folder_lock
 
 # Only a folder with exactly such a name is deleted as the remains of a killed export.
 _STAGING_NAME = re.compile(re.escape(STAGING) + "[0-9a-f]{32}")
@@ -60,12 +60,12 @@ def staged(folder: Path, overwrite: bool = False) -> Iterator[Path]:
         staging.mkdir()
         yield staging
         if not folder.exists():
-            mark_folder(staging, files_in(staging))
+            write_manifest(staging, files_in(staging))
             # The rename fails if the destination has just appeared with files in it.
             with suppress(OSError):
                 staging.rename(folder)
                 return
-        with taking_turns(folder, f"{STAGING}move.lock"):
+        with folder_lock(folder, f"{STAGING}move.lock"):
             check_destination(folder, overwrite)
             _move_into(folder, staging)
 
@@ -96,7 +96,7 @@ def _move_into(folder: Path, staging: Path) -> None:
     new = sorted({*files_in(staging), MANIFEST})
     # The manifest moves first, marked as unfinished, so that the next export can clean up if this
     # one is killed.
-    mark_folder(staging, sorted({*replaceable, *new}), unfinished=True)
+    write_manifest(staging, sorted({*replaceable, *new}), unfinished=True)
     (staging / MANIFEST).replace(folder / MANIFEST)
     # config.json is deleted first and moved in last. Nothing loads a folder without that file, so
     # nothing can load a mix of old and new files.
@@ -105,4 +105,4 @@ def _move_into(folder: Path, staging: Path) -> None:
     for name in sorted(set(new) - {MANIFEST}, key=lambda name: name == "config.json"):
         (folder / name).parent.mkdir(exist_ok=True)
         (staging / name).replace(folder / name)
-    mark_folder(folder, new)
+    write_manifest(folder, new)

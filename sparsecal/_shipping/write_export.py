@@ -16,16 +16,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from sparsecal._engine.decoder import NotCoveredError, check_shapes
-from sparsecal._engine.folder import DESCRIPTION, Stored, header_of, write_description
+from sparsecal._engine.decoder import UnsupportedModelError, check_shapes
+from sparsecal._engine.folder import ENGINE_FILE, Stored, read_safetensors_header, write_description
 from sparsecal._errors import InputError, warn
 from sparsecal._hf.acceleration.to_decoder import DecoderConverter
-from sparsecal._hf.checkpoints.auto import is_of_mistral, opens_as_causal
+from sparsecal._hf.checkpoints.auto import is_mistral_common_tokenizer, opens_as_causal
 from sparsecal._hf.checkpoints.origin import Origin
 from sparsecal._hf.dummy_inputs import example_for, keeping_weights, undo_rescaling
 from sparsecal._hf.quantization.quantize_model import quantized_copy, state_size
 from sparsecal._hf.serialization.saved_config import options_in, update_config_file
-from sparsecal._hf.serialization.sparse_model import dense_copy, make_sparse, own_masks, plan_in
+from sparsecal._hf.serialization.sparse_model import child_masks, dense_copy, make_sparse, plan_in
 from sparsecal._masking.resolve import PlanSource, resolve_plan
 from sparsecal._model.batches import evaluating, forward
 from sparsecal._model.fingerprint import fingerprint
@@ -132,7 +132,7 @@ def write_export(
     saved.config.name_or_path = ""
     with staged(folder, overwrite) as staging:
         # For one of Mistral's own tokenizers, the checkpoint's files are copied instead.
-        if tokenizer is not None and not is_of_mistral(tokenizer):
+        if tokenizer is not None and not is_mistral_common_tokenizer(tokenizer):
             tokenizer.save_pretrained(staging)
         origin.add_tokenizer_and_licence(staging)
         if not any([*staging.glob("tokenizer*"), *staging.glob("*processor_config.json")]):
@@ -141,9 +141,9 @@ def write_export(
         saved.save_pretrained(staging, max_shard_size=max_shard_size, save_original_format=False)
         _add_checksums(staging, saved, original)
         # A model that the engine cannot run gets no engine.json, and its card says why.
-        with suppress(NotCoveredError):
+        with suppress(UnsupportedModelError):
             _describe_for_engine(staging, saved)
-        text = card(original, origin, saved, plan, (staging / DESCRIPTION).exists())
+        text = card(original, origin, saved, plan, (staging / ENGINE_FILE).exists())
         (staging / "README.md").write_text(text + appendix, "utf-8")
         expected = _record_expected(saved)
         # The reloaded model needs the memory of this copy. Only the garbage collector can free it,
@@ -186,7 +186,9 @@ def _add_checksums(folder: Path, model: Any, original: Any) -> None:
 
 def _describe_for_engine(folder: Path, model: Any) -> None:
     """Write engine.json, which lets the engine run the folder without torch or transformers."""
-    stored = {name for path in folder.glob("*.safetensors") for name in header_of(path)[0]}
+    stored = {
+        name for path in folder.glob("*.safetensors") for name in read_safetensors_header(path)[0]
+    }
     tensors = [(t.data_ptr(), name) for name, t in model.state_dict().items() if name in stored]
     tensors.sort(key=itemgetter(0))
 
@@ -196,7 +198,7 @@ def _describe_for_engine(folder: Path, model: Any) -> None:
         strides = [stride * array.itemsize for stride in array.stride()]
         return Stored(name, array.data_ptr() - start, array.itemsize, list(array.shape), strides)
 
-    decoder = DecoderConverter(model, own_masks(model), plan_in(model).dense_prefix).decoder
+    decoder = DecoderConverter(model, child_masks(model), plan_in(model).dense_prefix).decoder
     check_shapes(decoder)
     write_description(folder, decoder, locate)
 

@@ -77,7 +77,7 @@ def allocate_if_better(job: CalibrationJob, dense: Run, loss: Loss | None, num_b
     best, error = (last, last_error) if is_last_good else (first, first_error)
     ratio = error / uniform_error if uniform_error else math.inf
     chosen = best if error <= uniform_error else uniform
-    return chosen.noting(error_over_uniform=ratio if math.isfinite(ratio) else None)
+    return chosen.with_settings(error_over_uniform=ratio if math.isfinite(ratio) else None)
 
 
 def _split_batches(job: CalibrationJob, num_batches: int) -> tuple[list[int], list[int]]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from sparsecal._calibration.job import CalibrationJob
 from sparsecal._errors import InputError
 from sparsecal._masking.mask import Mask, add_bias
-from sparsecal._model.batches import Batch, forward, frozen, real_tokens
+from sparsecal._model.batches import Batch, forward, frozen, non_padding_tokens
 from sparsecal._model.hook_points import HookPoint
 from sparsecal._model.layer_hook import HookPriority, LayerHook
 from sparsecal._model.outputs import divergences, holds_logits, main_output
@@ -80,7 +80,10 @@ def distances(job: CalibrationJob, batch: Batch, dense: Tensor, sparse: Tensor) 
 
     For logits this is the KL divergence. For any other output it is the relative squared error.
     """
-    are_logits, is_real = holds_logits(job.model, dense), real_tokens(job.model, batch, dense)
+    are_logits, is_real = (
+        holds_logits(job.model, dense),
+        non_padding_tokens(job.model, batch, dense),
+    )
     if is_real is not None:
         dense, sparse = dense[is_real], sparse[is_real]
     dense, sparse = dense.float(), sparse.float()

@@ -15,7 +15,7 @@ from sparsecal._calibration.job import CalibrationJob
 from sparsecal._errors import InputError
 from sparsecal._model.batches import forward
 from sparsecal._model.layer_hook import LayerHook
-from sparsecal._model.tokens import RowInfo, row_groups
+from sparsecal._model.tokens import RowInfo, layer_of_rows
 from sparsecal._run.histogram import EMPTY, FP32_SHIFT, Histogram
 from sparsecal._run.run import Run
 from sparsecal._tuning.recount import default_masks, with_masks
@@ -35,7 +35,7 @@ class _BinCollector(LayerHook):
         self.values = [EMPTY] * len(bins)
 
     def before(self, x: Tensor, rows: RowInfo) -> Tensor:
-        bits, group = countable(x).float().view(torch.int32) & 0x7FFFFFFF, row_groups(rows)
+        bits, group = countable(x).float().view(torch.int32) & 0x7FFFFFFF, layer_of_rows(rows)
         if group is None:
             group = bits.new_zeros(len(bits))
         wanted_bins = self.bins.to(bits)[group].masked_fill(group < 0, -1)

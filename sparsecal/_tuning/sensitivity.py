@@ -22,7 +22,7 @@ from torch.nn.functional import cross_entropy
 from sparsecal._calibration.job import CalibrationJob
 from sparsecal._errors import InputError, warn
 from sparsecal._masking.mask import Mask
-from sparsecal._model.batches import Batch, forward, frozen, real_tokens, to_device
+from sparsecal._model.batches import Batch, forward, frozen, non_padding_tokens, to_device
 from sparsecal._model.layer_hook import HookPriority, LayerHook
 from sparsecal._model.outputs import Loss, holds_logits, main_output
 from sparsecal._model.tokens import RowInfo
@@ -182,7 +182,7 @@ def _sampled_label_loss(job: CalibrationJob, output: Any, batch: Batch, seed: in
         raise InputError(
             "allocate='sensitivity' needs loss= unless the model is a language model or classifier"
         )
-    is_real = real_tokens(job.model, batch, logits)
+    is_real = non_padding_tokens(job.model, batch, logits)
     logits = (logits.flatten(0, -2) if is_real is None else logits[is_real]).float()
     # A generator of its own leaves the user's random state alone, and gives a batch the same labels
     # on any device and rank.

@@ -178,11 +178,11 @@ def test_commands_count_no_padding_and_score_the_replies(cli, tmp_path):
             logits, ids[start:end], reduction="none"
         ).tolist()
     _, out, err = cli("eval", run, *data, "--assistant-only", "--json")
-    swept = json.loads(cli("sweep", run, *data, "--assistant-only", "-s", 0.5, "--json")[1])
+    score_targets = json.loads(cli("sweep", run, *data, "--assistant-only", "-s", 0.5, "--json")[1])
     assert "calibrated on" in err
     for scores in (
         json.loads(out),
-        swept["rows"][0],
+        score_targets["rows"][0],
         json.loads((run / "eval.json").read_text())["scores"],
     ):
         assert scores["data"] == "chats.jsonl, replies only"

@@ -12,13 +12,13 @@ from decoding import (
     all_masked_by_hand,
     assert_nearly_all_close,
     build,
-    own_thresholds,
     step_by_step,
+    varied_thresholds,
 )
 from support import tokens
 
 import sparsecal
-from sparsecal._engine.decoder import NotCoveredError
+from sparsecal._engine.decoder import UnsupportedModelError
 from sparsecal._engine.folder import open_engine
 
 pytestmark = [
@@ -46,7 +46,7 @@ def exported(folder, weights, dtype=torch.bfloat16, **options):
 def test_prefill_and_decoding_give_the_logits_of_masks_made_by_hand(name, tmp_path):
     family, changes = FAMILIES[name]
     model = build(family, **changes)
-    thresholds = own_thresholds(model)
+    thresholds = varied_thresholds(model)
     engine = open_engine(sparsecal.export_hf(model, thresholds, tmp_path))
     with all_masked_by_hand(model, thresholds):
         expected = model(IDS).logits[0]
@@ -98,7 +98,7 @@ def test_bad_tokens_and_a_folder_that_was_saved_again_are_refused(tmp_path):
     assert cache.tokens == 0
     with pytest.warns(sparsecal.SparsecalWarning, match="card"):
         sparsecal.load_model(folder).save_pretrained(folder)
-    with pytest.raises(NotCoveredError, match="saved again"):
+    with pytest.raises(UnsupportedModelError, match="saved again"):
         open_engine(folder)
 
 

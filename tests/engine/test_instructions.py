@@ -16,7 +16,7 @@ from sparsecal._engine.gemm_instructions import (
     emit_panel,
 )
 from sparsecal._engine.gemv_instructions import emit_finish, emit_row_block
-from sparsecal._hf.quantization.packing import pack, weights_of
+from sparsecal._hf.quantization.packing import dequantize_outputs, pack
 from sparsecal._jit import pool, simd, vectors
 from sparsecal._jit.vectors import F32, I16, I32, I64
 from sparsecal._schemes import SCHEMES
@@ -78,10 +78,10 @@ def lanes(request, monkeypatch):
 
 def random_packed(inputs, outputs, scheme):
     """Return random packed rows, and their weights [rows, outputs] without the output scales."""
-    residual_inputs = RESIDUAL_INPUTS if scheme.chooses_inputs else None
+    residual_inputs = RESIDUAL_INPUTS if scheme.lists_residual_inputs else None
     rows, _ = pack(torch.randn(outputs, inputs), scheme, residual_inputs)
     ones = torch.ones(outputs).bfloat16().view(torch.int16)
-    return rows, weights_of(rows, ones, torch.arange(outputs))
+    return rows, dequantize_outputs(rows, ones, torch.arange(outputs))
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -104,7 +104,7 @@ def test_every_register_size_gives_the_same_gemm(scheme, lanes):
     x[:, :11] = torch.randint(-9000, 9000, (TOKENS, 11))
     panel = torch.zeros(128 // columns, DEPTH // 2, columns, dtype=torch.int32)
     scales, x_scales, sums = torch.empty(128), torch.rand(TOKENS), torch.zeros(len(x), 128)
-    chosen = RESIDUAL_INPUTS if scheme.chooses_inputs else torch.arange(len(rows) - 11)
+    chosen = RESIDUAL_INPUTS if scheme.lists_residual_inputs else torch.arange(len(rows) - 11)
     to_residual = torch.zeros(11, dtype=torch.long)
     to_residual[chosen] = (11 + torch.arange(len(chosen)) - chosen) * rows.shape[1]
     options = {"bits": scheme.bits, "lanes": lanes}

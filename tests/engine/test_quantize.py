@@ -12,12 +12,12 @@ from sparsecal._engine import gemm
 from sparsecal._engine.decoder import Matrix
 from sparsecal._engine.quantize import quantize_weight
 from sparsecal._hf.quantization.matmul import prefill_matmul, sparse_matmul
-from sparsecal._hf.quantization.packing import FORMATS, pack, unpack, weights_of
+from sparsecal._hf.quantization.packing import FORMATS, dequantize_outputs, pack, unpack
 from sparsecal._schemes import SCHEMES
 
-DTYPES = [dtype for dtype, like in FORMATS.items() if gemm.takes(like)]
+DTYPES = [dtype for dtype, like in FORMATS.items() if gemm.supports(like)]
 # These schemes give a residual row to all inputs or to none. test_int4_plus.py covers the other.
-UNIFORM_SCHEMES = [scheme for scheme in SCHEMES.values() if not scheme.chooses_inputs]
+UNIFORM_SCHEMES = [scheme for scheme in SCHEMES.values() if not scheme.lists_residual_inputs]
 every_scheme = pytest.mark.parametrize("scheme", UNIFORM_SCHEMES, ids=lambda scheme: scheme.name)
 on_x86 = pytest.mark.skipif(not DTYPES, reason="the GEMM needs AVX2")
 
@@ -58,7 +58,7 @@ def test_every_reader_finds_the_quantized_weights_that_were_packed(scheme, outpu
     expected = (expected.flatten(3).flatten(1, 2)[:, :inputs, :outputs] * scales).flatten(0, 1)
     packed = pack(weight, scheme)
     assert torch.equal(unpack_as_documented(*packed, scheme.bits).float(), expected)
-    assert torch.equal(weights_of(*packed, torch.arange(outputs)), expected)
+    assert torch.equal(dequantize_outputs(*packed, torch.arange(outputs)), expected)
     assert torch.equal(unpack(*packed, 0, outputs), expected)
 
 
@@ -80,7 +80,7 @@ def test_the_gemv_masks_clips_and_reads_residual_rows_for_large_inputs(
     is_large = base.abs() >= cutoff[0] + cutoff[1] * base.abs().mean(1, keepdim=True)
     residual = base * (dense | is_large)
     row_inputs = torch.cat([base, residual], 1) if scheme.residual_fraction else base
-    weights = weights_of(*packed, torch.arange(outputs)).double()
+    weights = dequantize_outputs(*packed, torch.arange(outputs)).double()
     # A lone output may cancel to nearly nothing, so the error is measured against its terms.
     size = (row_inputs.double().square() @ weights.square()).sum().sqrt()
     assert (got - row_inputs.double() @ weights).norm() <= 1e-4 * size
@@ -181,7 +181,7 @@ def test_an_id_outside_the_vocabulary_is_refused():
     packed = pack(torch.randn(5, 4), SCHEMES["int8"])
     for wrong in (-1, 5):
         with pytest.raises((IndexError, RuntimeError), match=r"out of (range|DATA bounds)"):
-            weights_of(*packed, torch.tensor([wrong]))
+            dequantize_outputs(*packed, torch.tensor([wrong]))
 
 
 @on_x86

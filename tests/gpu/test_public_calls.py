@@ -252,7 +252,7 @@ def test_export_onnx(tmp_path):
 def short_benchmark(monkeypatch):
     """Let `ship` time each candidate only once, and generate sample replies of two tokens."""
     monkeypatch.setattr(generation, "ANSWER_TOKENS", 2)
-    monkeypatch.setattr(benchmark, "_MOST_ROUNDS", 1)
+    monkeypatch.setattr(benchmark, "_MAX_ROUNDS", 1)
 
 
 @pytest.mark.filterwarnings("ignore:the timings are too noisy")
@@ -278,11 +278,11 @@ def test_ship_goes_on_with_the_cpu_if_the_gpu_runs_out(
 ):
     stand_in = sys.modules["stand_in_gpu"]
     monkeypatch.setattr("sparsecal._shipping.ship.gpu_with_room", lambda _: torch.device("cuda"))
-    stand_in.set_room(stand_in.ROOM - torch.cuda.mem_get_info()[0] + 2e6)
+    stand_in.set_total_memory(stand_in.ROOM - torch.cuda.mem_get_info()[0] + 2e6)
     try:
         sparsecal.ship(tiny("llama"), tokens(), tmp_path / "out", 0.3, weights="int8")
     finally:
-        stand_in.set_room(stand_in.ROOM)
+        stand_in.set_total_memory(stand_in.ROOM)
     assert (
         "the CPU takes over" in capsys.readouterr().err and (tmp_path / "out/config.json").exists()
     )

@@ -8,7 +8,7 @@ from types import MethodType
 import pytest
 import torch
 import transformers
-from decoding import CACHE_NAME, FAMILIES, build, own_thresholds, step_by_step
+from decoding import CACHE_NAME, FAMILIES, build, step_by_step, varied_thresholds
 from support import save_checkpoint, tiny, tokens
 from torch.testing import assert_close
 from transformers.models.llama import modeling_llama
@@ -44,14 +44,14 @@ def exported(model, folder, weights=None):
     """Save a model as a checkpoint, and export it from there."""
     source = save_checkpoint(model, folder / "source")
     model = type(model).from_pretrained(source)
-    return sparsecal.export_hf(model, own_thresholds(model), folder / "out", weights)
+    return sparsecal.export_hf(model, varied_thresholds(model), folder / "out", weights)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_generate_takes_the_step_in_every_family_without_a_warning(name, dtype, warned):
     model = build(FAMILIES[name][0], **FAMILIES[name][1])
-    thresholds = own_thresholds(model)
+    thresholds = varied_thresholds(model)
     with sparsecal.sparsify(model.to(dtype), thresholds, kernels=True):
         assert path_of(model) == "fused step"
     assert not warned()
@@ -60,9 +60,9 @@ def test_generate_takes_the_step_in_every_family_without_a_warning(name, dtype, 
 def test_what_decoding_says_at_each_stage():
     model = build()
     assert sparsecal.decoding(model).path == "dense"
-    with sparsecal.sparsify(model, own_thresholds(model)):
+    with sparsecal.sparsify(model, varied_thresholds(model)):
         assert path_of(model) == "dense" and "kernels=True" in sparsecal.decoding(model).reason
-    with sparsecal.sparsify(model, own_thresholds(model), kernels=True):
+    with sparsecal.sparsify(model, varied_thresholds(model), kernels=True):
         assert "no token" in sparsecal.decoding(model).reason
         assert path_of(model) == "fused step"
         # This call decodes nothing, so it must not change the answer.
@@ -92,7 +92,7 @@ def test_a_checkpoint_with_the_cache_off_or_stop_strings(tmp_path, cli, warned):
     folder = exported(model, tmp_path)
     status, out, _ = cli("generate", folder, "-p", "Tide", "--max-new-tokens", 4, "--json")
     assert status == 0 and json.loads(out)["path"] == "fused step"
-    with sparsecal.sparsify(model, own_thresholds(model), kernels=True):
+    with sparsecal.sparsify(model, varied_thresholds(model), kernels=True):
         assert path_of(model, stop_strings=None) == "fused step"
     assert model.generation_config.use_cache is False and not warned()
 
@@ -155,7 +155,7 @@ def test_a_kernel_from_the_hub_keeps_the_step_if_it_means_the_same(factor):
         if isinstance(module, modeling_llama.LlamaRMSNorm):
             # The kernels package leaves a module like this.
             vars(module).update(forward=MethodType(norm, module), _kernel_repo="a repository")
-    with sparsecal.sparsify(model, own_thresholds(model), kernels=True):
+    with sparsecal.sparsify(model, varied_thresholds(model), kernels=True):
         assert (path_of(model) == "fused step") == (factor == 1)
 
 
@@ -182,7 +182,7 @@ def test_a_patched_function_turns_the_fused_step_off(
     owner, name, patch, where, is_late, dtype, monkeypatch, warned
 ):
     model = build()
-    thresholds = dict.fromkeys(own_thresholds(model), 0.0)
+    thresholds = dict.fromkeys(varied_thresholds(model), 0.0)
     with sparsecal.sparsify(model.to(dtype), thresholds, kernels=True):
         if is_late:
             assert path_of(model) == "fused step"
@@ -213,7 +213,9 @@ def test_phi3_fills_its_cache_anew_past_the_original_context():
     model = build("phi3", rope_parameters=rope, original_max_position_embeddings=16)
     ids, logits = tokens(1, size=1, length=15)[0], []
     for kernels in (False, True):
-        with sparsecal.sparsify(model, dict.fromkeys(own_thresholds(model), 0.0), kernels=kernels):
+        with sparsecal.sparsify(
+            model, dict.fromkeys(varied_thresholds(model), 0.0), kernels=kernels
+        ):
             logits.append(logits_of(model, ids))
             assert (sparsecal.decoding(model).path == "fused step") == kernels
     assert_close(*logits, rtol=1e-3, atol=1e-3)

@@ -10,14 +10,14 @@ from decoding import (
     assert_nearly_all_close,
     build,
     expert_groups,
-    own_thresholds,
     step_by_step,
+    varied_thresholds,
 )
 from support import save_checkpoint, tokens
 from torch.testing import assert_close
 
 import sparsecal
-from sparsecal._hf.quantization.packing import weights_of
+from sparsecal._hf.quantization.packing import dequantize_outputs
 from sparsecal._hf.quantization.quantize_model import quantized_copy
 
 IDS = tokens(1, size=1, length=40)[0]
@@ -30,7 +30,7 @@ pytestmark = pytest.mark.usefixtures("no_gradients")
 def rows_of(experts, projection, expert):
     """Dequantize one expert's projection to fp32 [rows for each input, inputs, outputs]."""
     rows, scales = (getattr(experts, name)[expert] for name in experts.names(projection)[:2])
-    weights = weights_of(rows, scales, torch.arange(len(scales)))
+    weights = dequantize_outputs(rows, scales, torch.arange(len(scales)))
     return weights.unflatten(0, (-1, experts.features[projection][0]))
 
 
@@ -76,7 +76,7 @@ def test_each_expert_reads_its_residual_rows_from_its_own_threshold():
 def test_threads_take_whole_experts_or_chunks_of_each(threads):
     model = build("mixtral", hidden_size=192, initializer_range=0.08)
     before = torch.get_num_threads()
-    with all_masked_by_hand(model, thresholds := own_thresholds(model)):
+    with all_masked_by_hand(model, thresholds := varied_thresholds(model)):
         expected = model(IDS).logits[0, 2:]
     torch.set_num_threads(threads)
     try:
@@ -90,7 +90,7 @@ def test_threads_take_whole_experts_or_chunks_of_each(threads):
 def test_another_familys_experts_get_kernels_and_their_layout_back():
     model = build("olmoe")
     state, experts = copy.deepcopy(model.state_dict()), model.model.layers[0].mlp.experts
-    with all_masked_by_hand(model, thresholds := own_thresholds(model)):
+    with all_masked_by_hand(model, thresholds := varied_thresholds(model)):
         expected = model(IDS).logits[0, 2:]
     with sparsecal.sparsify(model, thresholds, kernels=True):
         assert_nearly_all_close(step_by_step(model, IDS, 30, fused=False)[0], expected[27:])
@@ -103,7 +103,7 @@ def test_another_familys_experts_get_kernels_and_their_layout_back():
 def test_a_calibrator_on_the_experts_alone_still_sees_decoded_tokens():
     model = build("mixtral")
     with (
-        sparsecal.sparsify(model, own_thresholds(model), kernels=True),
+        sparsecal.sparsify(model, varied_thresholds(model), kernels=True),
         sparsecal.Calibrator(model, include="*layers.1.*.gate_up_proj") as calibrator,
     ):
         step_by_step(model, IDS, fused=False)
@@ -121,7 +121,7 @@ def test_an_export_its_copies_and_its_own_save_decode_alike(family, weights, tmp
     model = type(model := build(family)).from_pretrained(
         save_checkpoint(model, tmp_path / "source")
     )
-    thresholds, quantized = own_thresholds(model), quantized_copy(model, weights)
+    thresholds, quantized = varied_thresholds(model), quantized_copy(model, weights)
     with sparsecal.sparsify(quantized, thresholds):
         expected = quantized(IDS).logits[0, 2:]
     folder = sparsecal.export_hf(model, thresholds, tmp_path / "out", weights)

@@ -18,7 +18,7 @@ from torch.testing import assert_close
 
 import sparsecal
 from sparsecal import InputError
-from sparsecal._hf.quantization.quantize_model import packed_weights, quantized_copy
+from sparsecal._hf.quantization.quantize_model import quantization_scheme_of, quantized_copy
 from sparsecal._hf.serialization import hf_quantizer
 from sparsecal._shipping import write_export
 
@@ -54,7 +54,7 @@ def test_the_loaded_model_is_the_masked_one_and_takes_the_fused_step(
     with sparsecal.sparsify(quantized := quantized_copy(model, weights), plan):
         expected = step_by_step(quantized, IDS)[0]
     assert_close(step_by_step(loaded, IDS, fused=True)[0], expected, **CLOSE)
-    assert packed_weights(loaded) == weights
+    assert quantization_scheme_of(loaded) == weights
 
 
 @each_scheme
@@ -351,7 +351,9 @@ def test_a_layer_whose_weight_the_model_reads_stays_unquantized(family, kept, tm
     with pytest.warns(sparsecal.SparsecalWarning, match=f"not quantized: .*{kept}"):
         folder = sparsecal.export_hf(model, result, tmp_path / "out", "int8")
     loaded = sparsecal.load_model(folder)
-    assert packed_weights(loaded) == "int8" and kept in (folder / "README.md").read_text("utf-8")
+    assert quantization_scheme_of(loaded) == "int8" and kept in (folder / "README.md").read_text(
+        "utf-8"
+    )
     with pytest.warns(sparsecal.SparsecalWarning, match="of no family"):
         assert loaded.generate(IDS, min_new_tokens=3, max_new_tokens=3).shape[1] >= 4
 

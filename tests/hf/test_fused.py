@@ -18,9 +18,9 @@ from decoding import (
     all_masked_by_hand,
     assert_nearly_all_close,
     build,
-    fused_obstacle,
-    own_thresholds,
+    fused_fallback_reason,
     step_by_step,
+    varied_thresholds,
 )
 from support import hook_count, padded, tiny, tokens, with_biases
 from torch import nn
@@ -39,7 +39,7 @@ pytestmark = pytest.mark.usefixtures("no_gradients")
 def test_hundreds_of_tokens_equal_the_masked_model(name):
     family, changes = FAMILIES[name]
     model, ids = build(family, **changes), tokens(1, size=1, length=400)[0]
-    thresholds = own_thresholds(model)
+    thresholds = varied_thresholds(model)
     with all_masked_by_hand(model, thresholds, prefix=5):
         expected = model(ids).logits[0, 2:]
     with sparsecal.sparsify(model, thresholds, dense_prefix=5, kernels=True):
@@ -63,7 +63,7 @@ def test_hundreds_of_tokens_equal_the_masked_model(name):
 def test_frequencies_that_move_with_the_length(rope):
     limit = 16 if rope["rope_type"] == "dynamic" else 64
     model, ids = build(rope_parameters=rope, max_position_embeddings=limit), tokens(1, 1, 40)[0]
-    zeros = dict.fromkeys(own_thresholds(copy.deepcopy(model)), 0.0)
+    zeros = dict.fromkeys(varied_thresholds(copy.deepcopy(model)), 0.0)
     expected = step_by_step(copy.deepcopy(model), ids)[0]
     with sparsecal.sparsify(model, zeros, kernels=True):
         assert_close(step_by_step(model, ids, fused=True)[0], expected, **CLOSE)
@@ -91,7 +91,7 @@ def test_sixteen_bits_are_as_close_to_fp32_as_transformers_is(dtype):
     model, ids = build("qwen").to(dtype), tokens(1, size=1, length=50)[0]
     exact = copy.deepcopy(model).float()(ids).logits[0, 2:]
     theirs = (step_by_step(model, ids)[0] - exact).norm()
-    with sparsecal.sparsify(model, dict.fromkeys(own_thresholds(model), 0.0), kernels=True):
+    with sparsecal.sparsify(model, dict.fromkeys(varied_thresholds(model), 0.0), kernels=True):
         ours = step_by_step(model, ids, fused=True)[0]
     assert ours.dtype == dtype and (ours - exact).norm() < theirs
 
@@ -99,7 +99,7 @@ def test_sixteen_bits_are_as_close_to_fp32_as_transformers_is(dtype):
 def test_any_number_of_threads():
     family, changes = FAMILIES["six queries a key"]
     model, ids = build(family, **changes), tokens(1, size=1, length=530)[0]
-    with sparsecal.sparsify(model, dict.fromkeys(own_thresholds(model), 0.0), kernels=True):
+    with sparsecal.sparsify(model, dict.fromkeys(varied_thresholds(model), 0.0), kernels=True):
         expected, before = model(ids).logits[0, 524:], torch.get_num_threads()
         torch.set_num_threads(3)
         try:
@@ -112,7 +112,7 @@ def test_any_number_of_threads():
 def pair():
     """Yield the same sparse model twice: with kernels, and with hooks alone."""
     fast = build("qwen", **MIXED | {"sliding_window": 6})
-    slow, thresholds = copy.deepcopy(fast), own_thresholds(fast)
+    slow, thresholds = copy.deepcopy(fast), varied_thresholds(fast)
     with sparsecal.sparsify(fast, thresholds, kernels=True), sparsecal.sparsify(slow, thresholds):
         yield fast, slow
 
@@ -144,7 +144,7 @@ def test_sampling_processors_stopping_and_streamers_work_as_before(pair):
     for model, streamer in zip(pair, streamers, strict=True):
         options = {"do_sample": True, "top_k": 9, "repetition_penalty": 1.3, "streamer": streamer}
         outputs.append(generate(model, stopping_criteria=[stop], **options))
-    assert fused_obstacle(pair[0]) is None and outputs[0].sequences.shape == (1, 14)
+    assert fused_fallback_reason(pair[0]) is None and outputs[0].sequences.shape == (1, 14)
     assert_close(outputs[0].logits, outputs[1].logits, **CLOSE)
     assert streamers[0] == streamers[1]
 
@@ -162,7 +162,7 @@ def test_the_returned_cache_is_an_ordinary_one(pair):
 
 def test_a_returned_cache_holds_no_weight_and_is_only_read_by_a_copy():
     model, ids = build(), tokens(1, size=1, length=8)[0]
-    with sparsecal.sparsify(model, own_thresholds(model), kernels=True):
+    with sparsecal.sparsify(model, varied_thresholds(model), kernels=True):
         cache = step_by_step(model, ids, fused=True)[1]
         rows = weakref.ref(square_layer(model).weight.untyped_storage())
     gc.collect()
@@ -180,7 +180,7 @@ def test_a_hook_on_all_modules_gets_its_calls(pair):
 
     with nn.modules.module.register_module_forward_hook(double):
         assert_close(*(generate(model).logits for model in pair), **CLOSE)
-    assert "all modules" in fused_obstacle(pair[0])
+    assert "all modules" in fused_fallback_reason(pair[0])
 
 
 def test_a_position_that_restarts_opens_a_new_dense_prefix(pair):
@@ -189,7 +189,7 @@ def test_a_position_that_restarts_opens_a_new_dense_prefix(pair):
         cache = step_by_step(model, ids[:, :4])[1]
         restart = {"position_ids": torch.tensor([[0]]), CACHE_NAME: cache}
         logits.append(model(ids[:, 4:], **restart).logits)
-    assert fused_obstacle(pair[0]) is None
+    assert fused_fallback_reason(pair[0]) is None
     assert_close(*logits, **CLOSE)
 
 
@@ -210,7 +210,7 @@ def test_a_cache_of_another_form_never_reaches_the_kernel(pair, change):
         layer.keys, layer.values = change(layer.keys), change(layer.values)
     with suppress(RuntimeError):
         pair[0](torch.tensor([[3]]), **{CACHE_NAME: cache})
-    assert "another shape, dtype or device" in fused_obstacle(pair[0])
+    assert "another shape, dtype or device" in fused_fallback_reason(pair[0])
 
 
 @pytest.mark.parametrize(
@@ -231,12 +231,12 @@ def test_a_model_of_other_sizes_than_it_seems_never_reaches_the_kernel(change, r
         # torch refuses most of these models too.
         with suppress(RuntimeError):
             model(ids[:, :1], **{CACHE_NAME: cache})
-        assert reason in fused_obstacle(model)
+        assert reason in fused_fallback_reason(model)
 
 
 def test_a_cropped_cache_goes_on_from_where_it_was_cut():
     model, ids = build(), tokens(1, size=1, length=20)[0]
-    with sparsecal.sparsify(model, own_thresholds(model), kernels=True):
+    with sparsecal.sparsify(model, varied_thresholds(model), kernels=True):
         expected, cache = step_by_step(model, ids)
         cache.crop(-8)
         assert_close(
@@ -279,9 +279,9 @@ def test_two_threads_decode_at_once(pair):
 )
 def test_other_calls_go_layer_by_layer_with_the_same_result(pair, options, reason):
     assert_close(*(generate(model, **options).logits for model in pair), **CLOSE)
-    assert reason in fused_obstacle(pair[0])
+    assert reason in fused_fallback_reason(pair[0])
     generate(pair[0])
-    assert fused_obstacle(pair[0]) is None
+    assert fused_fallback_reason(pair[0]) is None
 
 
 def square_layer(model):
@@ -332,7 +332,7 @@ def test_any_change_to_the_model_is_followed(pair, name):
     after = generate(pair[0]).logits
     assert_close(after, generate(pair[1]).logits, **CLOSE)
     assert not torch.equal(after[-1], before[-1])
-    assert (fused_obstacle(pair[0]) is None) == (name in FOLLOWED)
+    assert (fused_fallback_reason(pair[0]) is None) == (name in FOLLOWED)
 
 
 def test_a_calibrator_sees_decoded_tokens_and_the_step_returns_after_it(pair):
@@ -340,7 +340,7 @@ def test_a_calibrator_sees_decoded_tokens_and_the_step_returns_after_it(pair):
         generate(pair[0])
     assert calibrator.result().to_frame()["count"].iloc[0] == (5 + 11) * 32
     generate(pair[0])
-    assert fused_obstacle(pair[0]) is None
+    assert fused_fallback_reason(pair[0]) is None
 
 
 @pytest.mark.parametrize(
@@ -349,8 +349,8 @@ def test_a_calibrator_sees_decoded_tokens_and_the_step_returns_after_it(pair):
 )
 def test_another_model_says_why_it_is_not_fused(family, changes, reason):
     model = tiny(family, **changes)
-    with sparsecal.sparsify(model, own_thresholds(model), kernels=True):
-        assert reason in fused_obstacle(model)
+    with sparsecal.sparsify(model, varied_thresholds(model), kernels=True):
+        assert reason in fused_fallback_reason(model)
 
 
 def pickled(model):
@@ -361,7 +361,7 @@ def pickled(model):
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
 def test_a_copy_is_dense_and_can_be_fused_again(duplicate):
     model = build()
-    dense, thresholds = generate(model).logits, own_thresholds(model)
+    dense, thresholds = generate(model).logits, varied_thresholds(model)
     with sparsecal.sparsify(model, thresholds, kernels=True):
         sparse, other = generate(model).logits, duplicate(model)
     assert hook_count(model) == 0 and "forward" not in vars(model)
@@ -369,4 +369,4 @@ def test_a_copy_is_dense_and_can_be_fused_again(duplicate):
     assert_close(generate(other).logits, dense, **CLOSE)
     with sparsecal.sparsify(other, thresholds, kernels=True):
         assert_close(generate(other).logits, sparse, **CLOSE)
-        assert fused_obstacle(other) is None
+        assert fused_fallback_reason(other) is None

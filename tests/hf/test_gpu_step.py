@@ -13,8 +13,8 @@ from decoding import (
     ROPE,
     assert_nearly_all_close,
     build,
-    own_thresholds,
     step_by_step,
+    varied_thresholds,
 )
 from support import masked_by_hand, tokens, with_biases
 
@@ -57,7 +57,7 @@ def test_it_equals_the_masked_model(name):
     # The sequence is long enough for each split of the attention kernel to loop a second time.
     length, steps = 600, 300 if DEVICE == "cuda" else 2
     model, ids = build(family, **changes), tokens(1, size=1, length=length)[0].to(DEVICE)
-    thresholds = own_thresholds(model)
+    thresholds = varied_thresholds(model)
     with masked_by_hand(model.to(DEVICE), thresholds):
         expected = model(ids).logits[0, -steps - 1 :]
     with sparsecal.sparsify(model, thresholds, kernels=True):
@@ -81,7 +81,7 @@ def test_it_follows_the_plan_in_a_model_of_several_tiles_and_spans():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_sixteen_bits(dtype):
     model, ids = build("qwen", num_hidden_layers=1).to(dtype), tokens(1, 1, 5)[0].to(DEVICE)
-    zeros = dict.fromkeys(own_thresholds(model), 0.0)
+    zeros = dict.fromkeys(varied_thresholds(model), 0.0)
     expected = model.to(DEVICE)(ids).logits[0, 2:].float()
     with sparsecal.sparsify(model, zeros, kernels=True):
         got = step_by_step(model, ids, fused=True)[0]
@@ -93,7 +93,7 @@ def test_frequencies_that_change_in_place_past_the_original_context():
     rope = ROPE | {"rope_type": "longrope", "original_max_position_embeddings": 128}
     rope |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
     model = build(num_hidden_layers=1, rope_parameters=rope)
-    zeros, ids = dict.fromkeys(own_thresholds(model), 0.0), tokens(1, 1, 130)[0].to(DEVICE)
+    zeros, ids = dict.fromkeys(varied_thresholds(model), 0.0), tokens(1, 1, 130)[0].to(DEVICE)
     expected = step_by_step(model.to(DEVICE), ids, 127)[0]
     with sparsecal.sparsify(model, zeros, kernels=True):
         assert_nearly_all_close(step_by_step(model, ids, 127, fused=True)[0], expected)
@@ -118,7 +118,7 @@ FAULTS = {
 @pytest.mark.parametrize("reason", FAULTS)
 def test_a_step_that_fails_its_parity_check_warns_once_and_changes_no_result(reason, monkeypatch):
     model, ids = build(num_hidden_layers=1), tokens(1, 1, 6)[0].to(DEVICE)
-    thresholds = own_thresholds(model)
+    thresholds = varied_thresholds(model)
     with masked_by_hand(model.to(DEVICE), thresholds):
         expected = model(ids).logits[0, 2:]
     FAULTS[reason](monkeypatch)

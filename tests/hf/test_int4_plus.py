@@ -19,8 +19,8 @@ from sparsecal._engine import gemm
 from sparsecal._engine.engine import Engine
 from sparsecal._engine.folder import open_engine
 from sparsecal._hf.quantization.packed_layers import PackedEmbedding, PackedLinear
-from sparsecal._hf.quantization.packing import FORMATS, pack, weights_of
-from sparsecal._hf.quantization.quantize_model import quantized_copy, size_of
+from sparsecal._hf.quantization.packing import FORMATS, dequantize_outputs, pack
+from sparsecal._hf.quantization.quantize_model import quantized_copy, weight_bytes
 from sparsecal._hf.quantization.selection import QuantizationSpec
 from sparsecal._run import state_file
 from sparsecal._run.result import run_of
@@ -77,7 +77,7 @@ def test_every_path_gives_what_int4_4_does_with_its_other_residual_rows_emptied(
     if not is_tied:
         embedding = oracle.get_input_embeddings()
         packed = pack(embedding.weight, SCHEMES["int4"])
-        embedding.weight = torch.nn.Parameter(weights_of(*packed, torch.arange(97)).T)
+        embedding.weight = torch.nn.Parameter(dequantize_outputs(*packed, torch.arange(97)).T)
     assert isinstance(ours.get_input_embeddings(), PackedEmbedding)
     with sparsecal.sparsify(oracle, plan):
         expected = oracle(IDS).logits[0, 2:]
@@ -131,7 +131,9 @@ def test_a_tenth_of_the_rows_go_to_large_inputs_of_sensitive_layers():
         )
         assert {5, 77} <= set(quantized.model.layers[0].self_attn.k_proj.second_inputs.tolist())
         assert (len(quantized.get_submodule(favoured).second_inputs) > 64) == (source is sensitive)
-    assert size_of(model, QuantizationSpec("int4+")) == pytest.approx(size_of(quantized), rel=0.05)
+    assert weight_bytes(model, QuantizationSpec("int4+")) == pytest.approx(
+        weight_bytes(quantized), rel=0.05
+    )
 
 
 def test_scoring_counts_only_the_residual_rows_that_exist():
@@ -185,7 +187,7 @@ def test_a_tower_is_quantized_only_if_data_reached_it(source):
     assert bool(linears(quantized.model.vision_tower.encoder)) == (source != "images")
 
 
-@pytest.mark.skipif(not gemm.takes(FORMATS[torch.bfloat16]), reason="it needs AVX2")
+@pytest.mark.skipif(not gemm.supports(FORMATS[torch.bfloat16]), reason="it needs AVX2")
 @pytest.mark.parametrize("family", ["llama", "mistral", "mixtral"])
 @pytest.mark.parametrize("prefix", ["prompt", 7])
 def test_a_prompt_under_transformers_goes_through_the_engine(family, prefix, monkeypatch):
@@ -212,7 +214,7 @@ def test_a_prompt_under_transformers_goes_through_the_engine(family, prefix, mon
     assert ((got - expected).norm(dim=1) < 0.1 * expected.norm(dim=1)).all()
 
 
-@pytest.mark.skipif(not gemm.takes(FORMATS[torch.bfloat16]), reason="it needs AVX2")
+@pytest.mark.skipif(not gemm.supports(FORMATS[torch.bfloat16]), reason="it needs AVX2")
 def test_a_prompt_gives_the_same_bits_however_it_is_cut_up(tmp_path):
     plan = refined(model := build().bfloat16()).plan(dense_prefix="prompt")
     engine, ids = open_engine(sparsecal.export_hf(model, plan, tmp_path, "int4+")), IDS[0].tolist()

@@ -145,8 +145,8 @@ def test_ship_times_the_original_on_its_own_layout(model, tmp_path, monkeypatch)
 def test_ship_draws_enough_long_chats_to_confirm_its_budget():
     model, labelled = tiny("llama", max_position_embeddings=1024), torch.arange(800) >= 200
     chats = [{"input_ids": ids, "labels": ids.where(labelled, -100)} for ids in tokens(60, 1, 800)]
-    assert len(splits.divide(model, chats, 7500, own_replies=False).confirmation) == 8
-    assert len(splits.divide(model, chats, 3000, own_replies=False).confirmation) < 8
+    assert len(splits.split_data(model, chats, 7500, own_replies=False).confirmation) == 8
+    assert len(splits.split_data(model, chats, 3000, own_replies=False).confirmation) < 8
 
 
 def test_one_score_that_is_not_finite_leaves_the_others_stored(
@@ -168,4 +168,4 @@ def test_the_originals_answers_ignore_its_repetition_penalty(model):
     prompt = tokens()[0][:1]
     expected = model.generate(prompt, max_new_tokens=30, do_sample=False)[0, 24:].tolist()
     model.generation_config.repetition_penalty = 5.0
-    assert generation.replies_of(model, [prompt], None, 30, silent)[0][0] == expected
+    assert generation.generate_replies(model, [prompt], None, 30, silent)[0][0] == expected

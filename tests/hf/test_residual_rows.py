@@ -15,7 +15,7 @@ import sparsecal
 from sparsecal._engine import gemm
 from sparsecal._hf.quantization import matmul
 from sparsecal._hf.quantization.packed_layers import PackedLinear
-from sparsecal._hf.quantization.packing import weights_of
+from sparsecal._hf.quantization.packing import dequantize_outputs
 from sparsecal._hf.quantization.quantize_model import quantized_copy
 
 IDS = tokens(1, size=1, length=40, seed=5)[0]
@@ -26,7 +26,7 @@ each_scheme = pytest.mark.parametrize("weights", ["int8", "int4", "int4+4"])
 
 def rows_of(layer):
     """Dequantize a layer to fp32 [rows for each input, inputs, outputs]."""
-    weights = weights_of(layer.rows, layer.scales, torch.arange(layer.out_features))
+    weights = dequantize_outputs(layer.rows, layer.scales, torch.arange(layer.out_features))
     return weights.view(-1, layer.in_features, layer.out_features)
 
 
@@ -111,7 +111,7 @@ def test_a_16_bit_prompt_takes_the_fastest_matmul(weights, has_amx, count, monke
     expected = x.float() @ rows_of(layer).sum(0) + layer.bias
     assert (layer(x) - expected).norm() < 4e-3 * expected.norm()
     assert prefill.called == (
-        gemm.takes(matmul.FORMATS[x.dtype]) and count > 1 and not (has_amx and count == 70)
+        gemm.supports(matmul.FORMATS[x.dtype]) and count > 1 and not (has_amx and count == 70)
     )
 
 

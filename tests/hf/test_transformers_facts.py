@@ -75,7 +75,7 @@ def test_tied_weights_are_listed_on_the_model():
     model = tiny("llama", tie_word_embeddings=True)
     assert model.all_tied_weights_keys == {"lm_head.weight": "model.embed_tokens.weight"}
     model.lm_head = nn.Identity()
-    transformers_facts.forget_lost_ties(model)
+    transformers_facts.drop_broken_ties(model)
     model.tie_weights()
     assert not list(model.lm_head.parameters())
 

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from decoding import assert_nearly_all_close, build, own_thresholds, step_by_step
+from decoding import assert_nearly_all_close, build, step_by_step, varied_thresholds
 from support import hooked, masked_by_hand, mlp, padded, tiny, tokens, with_biases
 from torch.testing import assert_close
 
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("no_gradients")
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 @pytest.mark.parametrize("length", [1, 2, 12])
 def test_the_prompt_is_dense_and_every_later_token_is_masked(family, length, kernels):
-    thresholds = own_thresholds(model := build(family))
+    thresholds = varied_thresholds(model := build(family))
     with masked_by_hand(model, thresholds, prefix=length):
         expected = model(IDS).logits[0, length - 1 :]
     with sparsecal.sparsify(model, thresholds, dense_prefix="prompt", kernels=kernels):
@@ -74,7 +74,7 @@ def scores_by_hand(model, thresholds, ids, masked, scored):
 
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_plain_text_is_masked_and_scored_in_its_second_half(side):
-    thresholds, texts = own_thresholds(model := build()), [IDS[0], IDS[0, 5:16]]
+    thresholds, texts = varied_thresholds(model := build()), [IDS[0], IDS[0, 5:16]]
     scores = sparsecal.evaluate(model, thresholds, [padded(texts, side)], dense_prefix="prompt")
     halves = [torch.arange(len(ids)) >= len(ids) // 2 for ids in texts]
     pairs = zip(texts, halves, strict=True)
@@ -83,7 +83,7 @@ def test_plain_text_is_masked_and_scored_in_its_second_half(side):
 
 
 def test_replies_are_masked_and_scored():
-    thresholds, is_reply = own_thresholds(model := build()), torch.zeros(30, dtype=torch.bool)
+    thresholds, is_reply = varied_thresholds(model := build()), torch.zeros(30, dtype=torch.bool)
     is_reply[4:11] = is_reply[22:] = True
     batch = {"input_ids": IDS, "labels": IDS.where(is_reply, -100)}
     scores = sparsecal.evaluate(model, thresholds, [batch], dense_prefix="prompt")
@@ -93,7 +93,7 @@ def test_replies_are_masked_and_scored():
 
 
 def test_labels_that_leave_out_only_the_first_token_mark_no_reply():
-    thresholds, labels = own_thresholds(model := build()), IDS.clone()
+    thresholds, labels = varied_thresholds(model := build()), IDS.clone()
     labels[:, 0] = -100
     batch = {"input_ids": IDS, "labels": labels}
     assert sparsecal.evaluate(model, thresholds, [batch], dense_prefix="prompt").tokens == 14

@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 import sparsecal
 from sparsecal import InputError
 from sparsecal._hf.quantization import upcast
-from sparsecal._hf.quantization.quantize_model import quantized_copy, size_of
+from sparsecal._hf.quantization.quantize_model import quantized_copy, weight_bytes
 from sparsecal._hf.quantization.selection import QuantizationSpec
 from sparsecal._model.batches import silent
 from sparsecal._run.budget import Budget, search
@@ -148,7 +148,7 @@ def test_the_folder_keeps_to_the_budget_on_unseen_data(source, tmp_path, monkeyp
     unseen = sparsecal.evaluate(loaded, None, tokens(20, 4, 40, seed=9), reference=model)
     assert 0.004 < unseen.kl <= 0.01 and unseen.weights == "int4+4"
     assert unseen.sparsity == pytest.approx(chosen["sparsity"], abs=0.02)
-    assert chosen["bytes"] == pytest.approx(size_of(loaded), rel=0.01)
+    assert chosen["bytes"] == pytest.approx(weight_bytes(loaded), rel=0.01)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0, check_stride=True)
 
 
@@ -212,7 +212,7 @@ def test_answers_in_a_batch_are_those_given_alone_and_stop_at_their_end():
     alone = [model.generate(prompt, max_new_tokens=6)[0, -6:].tolist() for prompt in prompts]
     model.generation_config.eos_token_id = [alone[0][1], alone[2][5]]
     expected = [(alone[0][:2], True), (alone[1], False), (alone[2], True)]
-    assert generation.answers_of(model, prompts, None, silent) == [
+    assert generation.generate_answers(model, prompts, None, silent) == [
         (" ".join(map(str, ids)), len(ids), has_ended) for ids, has_ended in expected
     ]
 
@@ -221,7 +221,7 @@ def test_only_replies_are_scored_and_no_sequence_is_in_two_splits():
     rows = [torch.arange(3 + n, 13 + 2 * n) for n in range(9)]
     batch = padded(rows + rows[:4], "left")
     batch["labels"] = batch["input_ids"].where(torch.arange(18) >= 15, -100)
-    divided = splits.divide(model := tiny("llama"), [batch], 10_000, own_replies=False)
+    divided = splits.split_data(model := tiny("llama"), [batch], 10_000, own_replies=False)
     with pytest.warns(sparsecal.SparsecalWarning, match=r"has 12 to score in 4 sequences"):
         splits.warn_if_too_few_tokens(model, divided)
     samples = [sample for split in divided for sample in split]
@@ -490,7 +490,7 @@ def test_when_nothing_fits_it_names_the_closest_and_writes_no_folder(source, cha
 
 def test_max_memory_and_the_bundled_text(source, tmp_path, cli):
     model = AutoModelForCausalLM.from_pretrained(source)
-    size = size_of(model, QuantizationSpec("int4+"))
+    size = weight_bytes(model, QuantizationSpec("int4+"))
     flags = "--max-kl", 1, "--tokens", 1, "--seq-len", 32, "--json", "--max-memory", size
     status, out, err = cli("ship", "-m", source, "-o", tmp_path / "out", *flags)
     assert status == 0 and "bundled text" in err and "too large: int4+4 takes" in err

@@ -115,7 +115,7 @@ def is_plain_experts(module: nn.Module) -> bool:
     )
 
 
-def weights_in(module: Any) -> list[Tensor]:
+def float_weights_in(module: Any) -> list[Tensor]:
     """List the float weights of a module that the kernels can read.
 
     Args:
@@ -147,7 +147,7 @@ def _switch_layout(weight: Tensor) -> None:
 
 def lay_out_for_kernels(module: nn.Module) -> None:
     """Store a module's weights with one contiguous row for each input."""
-    for weight in weights_in(module):
+    for weight in float_weights_in(module):
         if not (weight if is_conv1d(module) else weight.mT).is_contiguous():
             _switch_layout(weight)
 
@@ -155,7 +155,7 @@ def lay_out_for_kernels(module: nn.Module) -> None:
 def restore_layouts(model: nn.Module) -> None:
     """Store every plain layer's weight as torch does. A model under FSDP is left as it is."""
     for module in () if is_under_fsdp(model) else model.modules():
-        for weight in weights_in(module):
+        for weight in float_weights_in(module):
             if not weight.is_contiguous() and weight.mT.is_contiguous():
                 _switch_layout(weight)
                 weight.grad = None if weight.grad is None else weight.grad.contiguous()
@@ -167,7 +167,7 @@ def contiguous_state(model: nn.Module, state: dict[str, Any], *_: Any) -> None:
     Code that saves the state needs contiguous tensors, and code that edits the state needs tensors
     that share the weights' memory. So the weights themselves move, and no copies are returned.
     """
-    by_address = {w.data_ptr(): w for module in model.modules() for w in weights_in(module)}
+    by_address = {w.data_ptr(): w for module in model.modules() for w in float_weights_in(module)}
     for tensor in state.values():
         weight = by_address.get(tensor.data_ptr()) if type(tensor) is Tensor else None
         if weight is not None:

@@ -18,7 +18,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from sparsecal._engine.decoder import NotCoveredError, check_shapes
+from sparsecal._engine.decoder import UnsupportedModelError, check_shapes
 from sparsecal._hf.acceleration.changes import ChangeDetector, hook_fallback_reason
 from sparsecal._hf.acceleration.generate_calls import (
     arguments_read,
@@ -71,13 +71,13 @@ class CachedEngine:
             self.converter = DecoderConverter(model, masks.by_hook_point, masks.dense_prefix)
             check_shapes(self.converter.decoder)
             if not (self.converter.is_laid_out and (on_gpu or self.converter.reference.is_cpu)):
-                raise NotCoveredError("its weights are not where the kernels read them")
+                raise UnsupportedModelError("its weights are not where the kernels read them")
             if any(m.training and any(map(vars(m).get, _DROPOUT_ATTRIBUTES)) for m in modules):
-                raise NotCoveredError(_IS_TRAINING)
+                raise UnsupportedModelError(_IS_TRAINING)
             if reason := hook_fallback_reason(modules):
-                raise NotCoveredError(reason)
+                raise UnsupportedModelError(reason)
             self.engine = checked_engine(model, self.converter, masks.tokens, on_gpu)
-        except NotCoveredError as error:
+        except UnsupportedModelError as error:
             self.fallback_reason = str(error)
         self.detector = ChangeDetector(model, modules, masks.by_hook_point.values())
 

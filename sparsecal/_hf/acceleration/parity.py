@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from sparsecal._engine.decoder import Decoder, Matrix, NotCoveredError
+from sparsecal._engine.decoder import Decoder, Matrix, UnsupportedModelError
 from sparsecal._engine.engine import Engine
 from sparsecal._hf.acceleration.generate_calls import bare_forward, causal_output
 from sparsecal._hf.acceleration.shared_cache import SharedCache, substituting
@@ -59,7 +59,9 @@ def checked_engine(
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
             return _checked_gpu_engine(model, converter, tokens)
     except Exception as error:  # Triton, CUDA and a patched model raise unrelated types.
-        raise NotCoveredError(f"the step failed its parity check: {one_line(error)}") from error
+        raise UnsupportedModelError(
+            f"the step failed its parity check: {one_line(error)}"
+        ) from error
 
 
 def _checked_gpu_engine(model: Any, converter: DecoderConverter, tokens: TokenTracker) -> Any:

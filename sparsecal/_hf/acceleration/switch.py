@@ -236,14 +236,14 @@ def _kernel_layers(model: nn.Module) -> list[nn.Module]:
         # Two parameters on the same memory would no longer share it.
         return agree and addresses[weight.data_ptr()] == 1
 
-    return [layer for layer in layers if all(map(can_move, float_layers.weights_in(layer)))]
+    return [layer for layer in layers if all(map(can_move, float_layers.float_weights_in(layer)))]
 
 
 def _kernels_can_read(module: nn.Module, on_gpu: bool) -> bool:
     """Say whether the kernels support the dtype, strides and device of a module's weights."""
     if names := row_names(module):
         return all(getattr(module, name).is_cpu for name in names)
-    weights = float_layers.weights_in(module)
+    weights = float_layers.float_weights_in(module)
     return bool(weights) and all(
         weight.dtype in FORMATS
         and weight.numel() > 0

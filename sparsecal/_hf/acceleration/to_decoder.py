@@ -6,16 +6,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsecal._engine.decoder import Block, Decoder, Matrix, Mlp, Norm, NotCoveredError, Router
+from sparsecal._engine.decoder import (
+    Block,
+    Decoder,
+    Matrix,
+    Mlp,
+    Norm,
+    Router,
+    UnsupportedModelError,
+)
 from sparsecal._hf import families
-from sparsecal._hf.acceleration.float_layers import custom_forward, weight_rows, weights_in
+from sparsecal._hf.acceleration.float_layers import custom_forward, float_weights_in, weight_rows
 from sparsecal._hf.families import Family, attribute_at, family_of
 from sparsecal._hf.quantization.matmul import is_plain_bias
 from sparsecal._hf.quantization.packed_layers import PackedEmbedding, PackedExperts, PackedLinear
 from sparsecal._hf.quantization.packing import FORMATS
 from sparsecal._masking.mask import Mask, no_mask
 from sparsecal._model.hook_points import HookPoint
-from sparsecal._model.transformers_facts import PROJECTIONS, context_of
+from sparsecal._model.transformers_facts import PROJECTIONS, context_length
 from sparsecal._run.plan import DensePrefix
 
 # A model of any family may hold these modules, besides those that its family defines.
@@ -45,18 +53,20 @@ def check_family(model: Any) -> Family:
         NotCoveredError: If the family has no fused step, or a module or `forward` was replaced.
     """
     if (family := family_of(model)) is None:
-        raise NotCoveredError(f"{type(model).__name__} is of no family that the step knows")
+        raise UnsupportedModelError(f"{type(model).__name__} is of no family that the step knows")
     for module, name in step_modules(model).items():
         is_common = type(module) in (*_COMMON_MODULES, *_QUANTIZED_MODULES)
         if not (is_common or families.is_family_module(model, module)):
-            raise NotCoveredError(f"{name or 'the model'} is a {type(module).__name__}")
+            raise UnsupportedModelError(f"{name or 'the model'} is a {type(module).__name__}")
         forward = custom_forward(module)
         is_ours = type(forward).__module__.startswith("sparsecal.") or module is model
         is_instance_stock = forward is None or is_ours or families.has_hub_kernel(module)
         if not (is_instance_stock and families.is_stock(type(module).forward)):
-            raise NotCoveredError(f"{name or 'the model'} has a forward of its own")
+            raise UnsupportedModelError(f"{name or 'the model'} has a forward of its own")
     if attention := families.custom_attention_name(model.config.get_text_config()):
-        raise NotCoveredError(f"its attention function, {attention!r}, is not transformers' own")
+        raise UnsupportedModelError(
+            f"its attention function, {attention!r}, is not transformers' own"
+        )
     return family
 
 
@@ -64,7 +74,7 @@ def family_fallback_reason(model: Any) -> str | None:
     """Return the reason for which `check_family` refuses a model, or None."""
     try:
         check_family(model)
-    except NotCoveredError as error:
+    except UnsupportedModelError as error:
         return str(error)
     return None
 
@@ -104,7 +114,7 @@ class DecoderConverter:
             self._config, self.reference = self._text.config, self._text.norm.weight
             self.decoder = self._decoder(dense_prefix)
         except (AttributeError, LookupError, RuntimeError) as error:
-            raise NotCoveredError(f"it is not built as its family is: {error}") from error
+            raise UnsupportedModelError(f"it is not built as its family is: {error}") from error
 
     def cos_sin(self, position: int, count: int = 1) -> Tensor:
         """Compute RoPE's cosines and sines with the model's own module, whatever its type of RoPE.
@@ -123,7 +133,7 @@ class DecoderConverter:
         tables = [torch.cat(rotary.forward(x, positions, *key)) for key in self._ropes]
         table, pairs = torch.stack(tables).permute(2, 0, 1, 3), tables[0].shape[-1] // 2
         if table.shape[:3] != (count, len(tables), 2) or 2 * pairs > self.decoder.head_size:
-            raise NotCoveredError("its RoPE does not fit its heads")
+            raise UnsupportedModelError("its RoPE does not fit its heads")
         return table[..., :pairs].float().contiguous()
 
     @property
@@ -135,13 +145,13 @@ class DecoderConverter:
         family, text, config, dtype = self._family, self._text, self._config, self.reference.dtype
         layers, embedding = text.layers[: config.num_hidden_layers], text.embed_tokens
         if not layers or [m.self_attn.layer_idx for m in layers] != list(range(len(layers))):
-            raise NotCoveredError("its blocks have been removed or reordered")
+            raise UnsupportedModelError("its blocks have been removed or reordered")
         if dtype not in FORMATS:
-            raise NotCoveredError(f"the kernels do not read {dtype}")
+            raise UnsupportedModelError(f"the kernels do not read {dtype}")
         blocks = [self._block(layer) for layer in layers]
         # Gemma casts its embedding's scale to the model's dtype before it multiplies.
         embed_scale = torch.as_tensor(getattr(embedding, "embed_scale", 1)).to(dtype).item()
-        context = context_of(config)
+        context = context_length(config)
         if self.rope_depends_on_length:
             # The decoder's fixed frequencies are right only up to the original context.
             stated = config.max_position_embeddings
@@ -165,7 +175,7 @@ class DecoderConverter:
     def _block(self, layer: Any) -> Block:
         family, config, attention = self._family, self._config, layer.self_attn
         if not (attention.is_causal and getattr(config, "is_causal", True)):
-            raise NotCoveredError("its attention is not causal")
+            raise UnsupportedModelError("its attention is not causal")
         first, *others = (attribute_at(layer, path) for path in family.norms)
         norms = first, attention._modules.get("q_norm"), attention._modules.get("k_norm"), *others
         key = (config.layer_types[attention.layer_idx],) if family.has_rope_by_layer_type else ()
@@ -190,7 +200,7 @@ class DecoderConverter:
             activation = self._activation(attribute_at(layer, family.activation))
             return Mlp(gate_up, self._matrices(mlp.down_proj), activation)
         if (gate := attribute_at(mlp, family.router), None) in self._masks:
-            raise NotCoveredError("its routers are masked")
+            raise UnsupportedModelError("its routers are masked")
         matrices = self._matrices(mlp.experts)
         count, renormalises = len(matrices) // 2, attribute_at(layer, family.renormalises, True)
         router = Router(self._weight(gate), gate.top_k, bool(renormalises))
@@ -198,7 +208,7 @@ class DecoderConverter:
 
     def _activation(self, module: nn.Module) -> tuple[float, float]:
         if (coefficients := families.activation_of(module)) is None:
-            raise NotCoveredError(f"{self._names[module]} is a {type(module).__name__}")
+            raise UnsupportedModelError(f"{self._names[module]} is a {type(module).__name__}")
         return coefficients
 
     def _matrices(self, *modules: Any) -> list[Matrix]:
@@ -224,7 +234,7 @@ class DecoderConverter:
         elif isinstance(module, PackedExperts) and projection:
             inputs = module.features[projection][0]
             matrices = [module.matrix(projection, i, inputs) for i in range(module.num_experts)]
-        elif not (weights := weights_in(module)) or weights[0].dtype != self.reference.dtype:
+        elif not (weights := float_weights_in(module)) or weights[0].dtype != self.reference.dtype:
             raise self._not_plain(module)
         elif projection:
             matrices = [Matrix(len(rows), rows) for rows in getattr(module, projection).detach().mT]
@@ -263,6 +273,8 @@ class DecoderConverter:
             raise self._not_plain(module)
         return weight.detach()
 
-    def _not_plain(self, module: nn.Module) -> NotCoveredError:
+    def _not_plain(self, module: nn.Module) -> UnsupportedModelError:
         dtype, device = self.reference.dtype, self.reference.device
-        return NotCoveredError(f"{self._names[module]} has no plain {dtype} weight on {device}")
+        return UnsupportedModelError(
+            f"{self._names[module]} has no plain {dtype} weight on {device}"
+        )

@@ -21,10 +21,14 @@ def load_tokenizer(fetch: Callable[[Any, str], Any], name: str) -> Any:
     import transformers
 
     tokenizer = fetch(transformers.AutoTokenizer, name)
-    return fetch(transformers.TokenizersBackend, name) if is_of_mistral(tokenizer) else tokenizer
+    return (
+        fetch(transformers.TokenizersBackend, name)
+        if is_mistral_common_tokenizer(tokenizer)
+        else tokenizer
+    )
 
 
-def is_of_mistral(tokenizer: Any) -> bool:
+def is_mistral_common_tokenizer(tokenizer: Any) -> bool:
     """Say whether a tokenizer comes from the mistral-common library."""
     return type(tokenizer).__name__ == "MistralCommonBackend"
 

@@ -22,7 +22,7 @@ from sparsecal._errors import InputError, warn
 from sparsecal._hf.checkpoints.auto import load_tokenizer, text_class
 from sparsecal._hf.checkpoints.placement import DTYPES, Placement, is_emulated
 from sparsecal._hub import optional_file
-from sparsecal._model.transformers_facts import context_of, forget_lost_ties
+from sparsecal._model.transformers_facts import context_length, drop_broken_ties
 from sparsecal._run.files import as_path
 from sparsecal._utils import IGNORED_LABEL, name_some, one_line, require
 
@@ -133,7 +133,7 @@ class Checkpoint:
         return max(size, len(self.tokenizer)) if self.is_adapter else size
 
     @property
-    def own_dtype(self) -> Any:
+    def stored_dtype(self) -> Any:
         """Return the name in `DTYPES` of the dtype that the weights are stored in, or "auto".
 
         Loading with this name keeps that dtype even on a slow CPU, where "auto" would upcast it.
@@ -153,7 +153,7 @@ class Checkpoint:
         Raises:
             InputError: If the wanted length is longer than the model's context.
         """
-        limit = context_of(self.config)
+        limit = context_length(self.config)
         # RoBERTa's positions start at 2, so it takes two tokens fewer than it has positions.
         if limit - 2 == self.tokenizer.model_max_length:
             limit -= 2
@@ -366,7 +366,7 @@ def _merge_untied(tuned: Any, head: Any) -> Any:
     if stays_tied:
         head.weight = embedding.weight
     else:
-        forget_lost_ties(model)
+        drop_broken_ties(model)
     return model
 
 

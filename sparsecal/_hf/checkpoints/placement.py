@@ -80,7 +80,7 @@ def gpu_with_room(size: float) -> torch.device | None:
     return torch.device("cuda") if has_room else None
 
 
-def copy_on(model: Any, device: torch.device | None) -> Any:
+def copy_to_device(model: Any, device: torch.device | None) -> Any:
     """Copy a model from the CPU to a device, without a second copy of any weight on the CPU.
 
     Args:

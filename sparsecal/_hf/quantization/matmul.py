@@ -17,7 +17,7 @@ from sparsecal._engine.decoder import Matrix
 from sparsecal._engine.gemv import MAX_TOKENS
 from sparsecal._engine.tiles import TILE, packed_shape
 from sparsecal._hf.checkpoints.placement import is_emulated
-from sparsecal._hf.quantization.packing import FORMATS, unpack, weights_of
+from sparsecal._hf.quantization.packing import FORMATS, dequantize_outputs, unpack
 from sparsecal._masking.mask import DeferredMask
 from sparsecal._schemes import Scheme
 
@@ -45,7 +45,7 @@ def is_packed(matrix: Matrix, outputs: int, scheme: Scheme) -> bool:
     rows, scales, listed = matrix.rows, matrix.scales, matrix.second_inputs
     return (
         scales is not None
-        and (listed is not None) == scheme.chooses_inputs
+        and (listed is not None) == scheme.lists_residual_inputs
         and (listed is None or (listed.stride(), listed.device) == ((1,), rows.device))
         and rows.dtype == torch.uint8
         and rows.shape == packed_shape(matrix.inputs, outputs, scheme, listed)
@@ -117,8 +117,8 @@ def merge_residual_rows(weights: Tensor, matrix: Matrix) -> Tensor:
 
 def _suits_prefill(x: Tensor, matrix: Matrix, tokens: int) -> bool:
     """Say whether `prefill_matmul` supports this input, and is the fastest way for it."""
-    is_worthwhile = tokens >= gemm.FEWEST_TOKENS and matrix.scales is not None
-    return is_worthwhile and gemm.takes(FORMATS[x.dtype]) and not suits_amx(x)
+    is_worthwhile = tokens >= gemm.MIN_TOKENS and matrix.scales is not None
+    return is_worthwhile and gemm.supports(FORMATS[x.dtype]) and not suits_amx(x)
 
 
 def _suits_kernels(x: Tensor, matrix: Matrix) -> bool:
@@ -230,7 +230,7 @@ def dequantized_matmul(x: Tensor, matrix: Matrix) -> Tensor:
         if rows.is_cpu and rows.is_contiguous():
             weights = unpack(rows, scales, start, end)
         else:
-            weights = weights_of(rows, scales, torch.arange(start, end, device=rows.device))
+            weights = dequantize_outputs(rows, scales, torch.arange(start, end, device=rows.device))
         # If `x` has no values of its own for the residual rows, each input reads both of its rows.
         if len(rows) > x.shape[-1]:
             weights = merge_residual_rows(weights, matrix)

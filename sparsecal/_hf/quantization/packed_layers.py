@@ -28,7 +28,7 @@ from sparsecal._hf.quantization.matmul import (
     merge_residual_rows,
     multiply,
 )
-from sparsecal._hf.quantization.packing import weights_of
+from sparsecal._hf.quantization.packing import dequantize_outputs
 from sparsecal._masking.cast_proof import CastProof
 from sparsecal._masking.mask import take_deferred_mask
 from sparsecal._model.experts import run_experts
@@ -167,7 +167,9 @@ class PackedEmbedding(_PackedMatrix):
 
     def forward(self, input: Tensor) -> Tensor:
         matrix: Any = self.matrix()
-        columns = weights_of(matrix.rows, matrix.scales, input.flatten().to(matrix.rows.device))
+        columns = dequantize_outputs(
+            matrix.rows, matrix.scales, input.flatten().to(matrix.rows.device)
+        )
         y = merge_residual_rows(columns, matrix).T.contiguous()
         y = y.view(*input.shape, self.embedding_dim).to(self.like)
         return y if self.embed_scale == 1 else y * y.new_tensor(self.embed_scale)

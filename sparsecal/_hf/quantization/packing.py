@@ -5,11 +5,11 @@ from torch import Tensor
 
 from sparsecal._engine import quantize
 from sparsecal._engine.tiles import (
+    FIELD_POSITIONS,
     GROUPS,
-    PLACES,
     TILE,
     TILE_BYTES,
-    bits_of,
+    infer_bits,
     packed_shape,
     tile_count,
     unpack_tiles,
@@ -23,10 +23,10 @@ share_threads_with(torch)
 
 # Each dtype that the kernels read has an empty numpy array here, which selects the compiled code.
 FORMATS = {getattr(torch, name): carrier for name, carrier in simd.FORMATS.items()}
-_PLACES = torch.from_numpy(PLACES)
+_PLACES = torch.from_numpy(FIELD_POSITIONS)
 
 
-def weights_of(rows: Tensor, scales: Tensor, outputs: Tensor) -> Tensor:
+def dequantize_outputs(rows: Tensor, scales: Tensor, outputs: Tensor) -> Tensor:
     """Dequantize the weights of some outputs with torch's operators, on any device.
 
     Args:
@@ -39,7 +39,7 @@ def weights_of(rows: Tensor, scales: Tensor, outputs: Tensor) -> Tensor:
     """
     # `index_select` raises for any index that is out of range, a negative one included.
     output_scales = scales.index_select(0, outputs).view(torch.bfloat16)
-    bits = bits_of(rows, len(scales))
+    bits = infer_bits(rows, len(scales))
     word, shift = _PLACES[bits // 8].to(rows.device)[outputs % TILE].unbind(1)
     tile_start = outputs // TILE * TILE_BYTES[bits]
     values = (rows[:, tile_start + 2 * word + shift // 8] >> (shift % 8).byte()) & (2**bits - 1)
@@ -53,7 +53,7 @@ def weights_of(rows: Tensor, scales: Tensor, outputs: Tensor) -> Tensor:
 # This is a custom op so that torch.compile can trace through a quantized model.
 @torch.library.custom_op("sparsecal::unpack", mutates_args=())
 def unpack(rows: Tensor, scales: Tensor, first: int, last: int) -> Tensor:
-    """Dequantize a range of outputs on the CPU, much faster than `weights_of` does.
+    """Dequantize a range of outputs on the CPU, much faster than `dequantize_outputs` does.
 
     Args:
         rows: The packed matrix, uint8 [rows, bytes].
@@ -67,7 +67,7 @@ def unpack(rows: Tensor, scales: Tensor, first: int, last: int) -> Tensor:
     out = torch.empty(len(rows), tile_count(last - first) * TILE, dtype=torch.float32, device="cpu")
     padded_scales = scales.new_zeros(out.shape[1], dtype=torch.float32)
     padded_scales[: last - first] = scales[first:last].view(torch.bfloat16)
-    bits = bits_of(rows, len(scales))
+    bits = infer_bits(rows, len(scales))
     unpack_tiles(out.numpy(), rows.numpy(), padded_scales.numpy(), first // TILE, bits)
     return out[:, : last - first]
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sparsecal._engine.tiles import tile_bytes
+from sparsecal._engine.tiles import packed_row_bytes
 from sparsecal._errors import InputError
 from sparsecal._hf.acceleration.float_layers import weight_rows
 from sparsecal._hf.dummy_inputs import example_for, keeping_weights
@@ -36,7 +36,7 @@ from sparsecal._model.transformers_facts import (
     CACHE_NAMES,
     PROJECTIONS,
     cache_in,
-    forget_lost_ties,
+    drop_broken_ties,
     has_usual_form,
     is_transformers_model,
     parameter_names,
@@ -49,7 +49,7 @@ from sparsecal._schemes import HEAD_RESIDUAL_FRACTION, SCHEMES, Weights
 Release = Callable[[Tensor], None]
 
 
-def packed_weights(model: nn.Module) -> Weights | None:
+def quantization_scheme_of(model: nn.Module) -> Weights | None:
     """Find the scheme that a model was quantized with.
 
     Args:
@@ -76,7 +76,7 @@ def state_size(model: nn.Module) -> int:
     return packed + sum(w.numel() for _, w in model.named_parameters(remove_duplicate=False))
 
 
-def size_of(model: nn.Module, quantization: QuantizationSpec | None = None) -> int:
+def weight_bytes(model: nn.Module, quantization: QuantizationSpec | None = None) -> int:
     """Compute the size of a model's weights, without quantizing any.
 
     Args:
@@ -91,11 +91,11 @@ def size_of(model: nn.Module, quantization: QuantizationSpec | None = None) -> i
     replaced, size = set(), 0.0
     for name, scheme_name in schemes.items():
         module, scheme = model.get_submodule(name), SCHEMES[scheme_name]
-        has_head_fraction = module in heads and scheme.chooses_inputs
+        has_head_fraction = module in heads and scheme.lists_residual_inputs
         fraction = HEAD_RESIDUAL_FRACTION if has_head_fraction else scheme.residual_fraction
         for weight in _weights_to_quantize(module).values():
             *experts, outputs, inputs = weight.shape
-            size += math.prod(experts) * inputs * (1 + fraction) * tile_bytes(outputs, scheme)
+            size += math.prod(experts) * inputs * (1 + fraction) * packed_row_bytes(outputs, scheme)
         replaced |= {weight for weight in module.parameters() if weight.dim() > 1}
     kept = {*model.parameters(), *packed_rows_in(model)} - replaced
     return round(size) + sum(tensor.nbytes for tensor in kept)
@@ -175,7 +175,7 @@ def pack_model(
                 _replace_module(model, embedding, PackedEmbedding(new, embedding))
         for weight in set(old.parameters()).difference(model.parameters()):
             release(weight)
-    forget_lost_ties(model)
+    drop_broken_ties(model)
 
 
 def _quantize(name: str, weight: Tensor, scheme: Weights, listed: Tensor | None) -> PackedTensors:
@@ -202,7 +202,7 @@ def needs_quantizing(model: Any, weights: Weights | None, unrounded: Patterns) -
     Raises:
         InputError: If the model is already quantized in another way.
     """
-    if (scheme := packed_weights(model)) and (unrounded or weights not in (None, scheme)):
+    if (scheme := quantization_scheme_of(model)) and (unrounded or weights not in (None, scheme)):
         wanted = "unquantized" if unrounded else weights
         raise InputError(
             f"the model's weights are {scheme} already, and cannot become {wanted}: "

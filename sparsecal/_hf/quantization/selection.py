@@ -110,7 +110,7 @@ def _records_by_layer(points: Sequence[HookPoint], plan: Plan | None) -> dict[La
         return {}
     layers = {layer.name: layer for point in points for layer in point.layers}
     renaming = find_renaming([r.layer for r in plan.run.records if r.observed], [*layers.values()])
-    renamed = ((renaming.to_own(record.layer.name), record) for record in plan.run.records)
+    renamed = ((renaming.to_model(record.layer.name), record) for record in plan.run.records)
     return {layers[name]: record for name, record in renamed if name in layers}
 
 
@@ -156,7 +156,7 @@ def choose_residual_inputs(
     Raises:
         InputError: If the plan's run has no statistics of the input channels.
     """
-    modules = {model.get_submodule(n) for n in schemes if SCHEMES[schemes[n]].chooses_inputs}
+    modules = {model.get_submodule(n) for n in schemes if SCHEMES[schemes[n]].lists_residual_inputs}
     all_points = find_hook_points(model)
     points = [point for point in all_points if point.module in modules]
     records = _records_by_layer(all_points, quantization.plan)

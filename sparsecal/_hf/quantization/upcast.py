@@ -38,7 +38,7 @@ def fast_matmul(x: Tensor, rows: Tensor, bias: Tensor | None = None) -> Tensor:
     inputs, outputs = rows.shape
     is_plain = (rows.is_contiguous() or rows.T.is_contiguous()) and is_plain_bias(bias, x, outputs)
     is_empty = x.numel() == 0 or outputs == 0
-    if is_plain and not is_empty and x.dtype in FORMATS and gemm.takes(FORMATS[x.dtype]):
+    if is_plain and not is_empty and x.dtype in FORMATS and gemm.supports(FORMATS[x.dtype]):
         return prefill_matmul(x, Matrix(inputs, rows, None, bias))
     return upcast_matmul(x, rows, bias)
 

@@ -22,7 +22,7 @@ from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from sparsecal._engine.folder import header_of
+from sparsecal._engine.folder import read_safetensors_header
 from sparsecal._errors import InputError
 from sparsecal._hf.checkpoints.placement import DTYPES
 from sparsecal._hf.quantization.packed_layers import PackedEmbedding, PackedLinear, row_names
@@ -33,7 +33,7 @@ from sparsecal._hf.serialization.sparse_model import make_sparse, mask_name, pla
 from sparsecal._masking.cast_proof import CastProof
 from sparsecal._masking.mask import Mask
 from sparsecal._model.hook_points import find_hook_points
-from sparsecal._model.transformers_facts import WEIGHTS_FILE_KEY, forget_lost_ties
+from sparsecal._model.transformers_facts import WEIGHTS_FILE_KEY, drop_broken_ties
 from sparsecal._run.export_manifest import METHOD, check_folder_version, check_version, checksum
 from sparsecal._run.files import PathLike, as_path
 from sparsecal._run.plan import Plan
@@ -150,7 +150,11 @@ class Quantizer(HfQuantizer):
         checksums = options.get("checksums")
         if checksums is not None and checksums != {file.name: checksum(file) for file in files}:
             raise InputError(f"{name} is damaged: its weights are not those exported")
-        shapes = {key: tuple(t["shape"]) for file in files for key, t in header_of(file)[0].items()}
+        shapes = {
+            key: tuple(t["shape"])
+            for file in files
+            for key, t in read_safetensors_header(file)[0].items()
+        }
         # Another class, such as the base model, loads only a part of what was saved.
         is_saved_class = model.config.architectures == [type(model).__name__]
         listed_masks = options["masks"]
@@ -177,7 +181,7 @@ class Quantizer(HfQuantizer):
             # The class's own `save_pretrained` stores the real shape.
             if stored_shape in shapes.values():
                 guard.data = guard.new_empty(stored_shape)
-        forget_lost_ties(model)
+        drop_broken_ties(model)
 
     def _add_modules(self, model: Any) -> None:
         """Give the model the empty quantized layers and masks that the options list."""

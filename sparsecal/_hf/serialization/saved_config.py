@@ -19,7 +19,7 @@ from sparsecal._run.export_manifest import (
     VERSION,
     files_in,
     files_of_export,
-    mark_folder,
+    write_manifest,
 )
 
 # The options go under this key if the model's remote code or another library's quantization uses
@@ -85,7 +85,7 @@ def _complete_folder(folder: Path, config: Any) -> None:
     if commit or Path(name).is_dir():
         Origin(name, commit).add_tokenizer_and_licence(folder)
     added = set(files_in(folder)).difference(existing)
-    mark_folder(folder, sorted({*exported, *added}))
+    write_manifest(folder, sorted({*exported, *added}))
 
 
 def upload_without_scores(model: Any, folder: Any, *args: Any, **kwargs: Any) -> Any:

@@ -19,7 +19,7 @@ from sparsecal._errors import InputError, warn
 from sparsecal._hf.acceleration.generate_calls import turn_cache_on
 from sparsecal._hf.acceleration.switch import KernelSwitch
 from sparsecal._hf.quantization.packed_layers import PackedEmbedding, row_names
-from sparsecal._hf.quantization.quantize_model import packed_weights, quantized_copy
+from sparsecal._hf.quantization.quantize_model import quantization_scheme_of, quantized_copy
 from sparsecal._hf.serialization.saved_config import (
     options_in,
     remove_options,
@@ -48,7 +48,7 @@ def mask_name(point: HookPoint) -> str:
     return "inner_mask" if point.projection == "down_proj" else "input_mask"
 
 
-def own_masks(model: nn.Module) -> dict[HookPoint, Mask]:
+def child_masks(model: nn.Module) -> dict[HookPoint, Mask]:
     """Find the masks that a model holds as child modules.
 
     Args:
@@ -73,7 +73,7 @@ class OwnMasks(AttachedMasks):
     follower: Any
 
     def __init__(self, model: nn.Module, plan: Plan, kernels: bool) -> None:
-        super().__init__(model, own_masks(model), plan.dense_prefix)
+        super().__init__(model, child_masks(model), plan.dense_prefix)
         # Fused experts take no hooks, so in a copy the block around them must find their masks.
         experts = {point.module for point in self.by_hook_point if point.projection}
         for module in model.modules():
@@ -96,7 +96,7 @@ class OwnMasks(AttachedMasks):
         is_known = self.model is not None and entry in self.modules
         if not is_known or list(self.model.modules()) != self.modules:
             model = self.model if is_known else entry
-            self._link(TokenTracker(model, self.dense_prefix), own_masks(model))
+            self._link(TokenTracker(model, self.dense_prefix), child_masks(model))
         if not is_known:
             KernelSwitch(self)
 
@@ -246,7 +246,7 @@ def _loader_options(model: Any, masks: Mapping[HookPoint, Mask]) -> dict[str, An
     return {
         "quant_method": METHOD,
         "version": VERSION,
-        "weights": packed_weights(model),
+        "weights": quantization_scheme_of(model),
         "masks": list(paths.values()),
         "biased": [path for mask, path in paths.items() if mask.changes_output],
         "packed": {name: module.weights for module, name in names.items() if row_names(module)},
@@ -266,7 +266,7 @@ def make_dense(model: Any) -> None:
     if attached.follower:
         attached.follower.remove()
     attached.remove()
-    for point, mask in own_masks(model).items():
+    for point, mask in child_masks(model).items():
         # PEFT's copy of a layer has hooks that no handle knows of.
         for hooks in (point.module._forward_pre_hooks, point.module._forward_hooks):
             for key in [key for key, hook in hooks.items() if layer_hook_of(hook) is mask]:
@@ -307,7 +307,7 @@ def replacing_masks(
             if not any(any(mask.chosen) for mask in new_masks.values()):
                 raise InputError("the plan masks no layer of the loaded model")
             handled.update(new_masks)
-            old_masks, old_plan = own_masks(loaded), plan_in(loaded)
+            old_masks, old_plan = child_masks(loaded), plan_in(loaded)
             _set_masks(loaded, new_masks, plan, kernels)
             if hold:
                 # The new masks stay, and get their kernels when the block ends.
@@ -361,5 +361,5 @@ def plan_in(model: Any, options: Mapping[str, Any] | None = None) -> Plan:
     """
     options = options or options_in(model.config)
     dense_prefix, clip, include, exclude, simulate = (options[name] for name in _PLAN_OPTIONS)
-    rules = layer_plans_of(own_masks(model))
+    rules = layer_plans_of(child_masks(model))
     return Plan(rules, dense_prefix, clip, tuple(include), tuple(exclude), simulate)
