@@ -9,8 +9,6 @@ from pathlib import Path
 from common import MODEL, load_model, windows
 
 import sparsecal
-from sparsecal._masking.scoring import score_runs
-from sparsecal._run.result import run_of
 
 METHODS = {
     "uniform": {},
@@ -38,17 +36,14 @@ calibration, scoring = (
     windows(options.windows, path, options.model, options.length)
     for path in (options.calibration_text, options.scoring_text)
 )
-# The first scoring fills this list, and the later ones reuse the dense model's outputs.
-dense_outputs = []
 for sparsity in options.sparsity:
     for method in options.methods:
         output = options.keep / f"{method}-{sparsity}" if options.keep else None
         result = sparsecal.calibrate(model, calibration, sparsity, output=output, **METHODS[method])
         for prefix in options.prefixes:
-            scoring_options = {"dense_outputs": dense_outputs, "dense_prefix": prefix}
-            (scores,) = score_runs(model, [run_of(result)], scoring, **scoring_options)
+            scores = sparsecal.evaluate(model, result, scoring, dense_prefix=prefix)
             print(
-                f"{run_of(result).settings.method:32} target {sparsity}  prefix {prefix:<6}  "
+                f"{method:12} target {sparsity}  prefix {prefix:<6}  "
                 f"achieved {scores.sparsity:.4f}  perplexity {scores.perplexity:.2f} (dense "
                 f"{scores.dense_perplexity:.2f})  KL {scores.kl:.4f} +- {scores.kl_stderr:.4f}",
                 flush=True,

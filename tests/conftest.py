@@ -53,11 +53,11 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture
 def cli(capsys):
     """Return a function that runs a command in this process, and gives (status, stdout, stderr)."""
-    from sparsecal._cli import run_command
+    from sparsecal._cli import run_cli
 
     def call(*arguments):
         capsys.readouterr()
-        status = run_command([str(argument) for argument in arguments])
+        status = run_cli([str(argument) for argument in arguments])
         return status, *capsys.readouterr()
 
     return call

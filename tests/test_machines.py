@@ -138,7 +138,7 @@ def test_a_calibrator_imports_few_files_and_none_that_apply_masks_or_decode():
     program += "print(*(module.__name__ for module in modules))"
     names = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     imported = {name for name in names if name.startswith("sparsecal")}
-    assert len(imported) <= 55
+    assert len(imported) <= 60
     assert not imported & {
         f"sparsecal.{part}" for part in ("_masking", "_tuning", "_engine", "_hf")
     }

@@ -66,9 +66,9 @@ class _InputHook(LayerHook):
     def _send(self, call: ForwardCall, x: Tensor, rows: RowInfo | None) -> None:
         group, has_padding = None, False
         if rows is not None:
-            group, has_padding = layer_of_rows(rows), rows.unmatched
+            group, has_padding = layer_of_rows(rows), rows.has_unmatched_padding
             # If the model's own hooks did not run, it may have got a mask that no hook has seen.
-            if call.depth != 0 and rows.real is None:
+            if call.depth != 0 and rows.non_padding is None:
                 has_padding |= self._calls.has_unseen_mask()
         flags = call.is_whole, call.has_gradients, call.has_dropout, call.is_replaced
         self._on_input(x, group, has_padding, *flags)

@@ -72,7 +72,7 @@ class ObserverHook(LayerHook):
 
     def before(self, x: Tensor, rows: RowInfo) -> Tensor:
         if not in_backward():
-            self._observer.update(self._slot, x, layer_of_rows(rows), rows.unmatched)
+            self._observer.update(self._slot, x, layer_of_rows(rows), rows.has_unmatched_padding)
         return x
 
 

@@ -169,7 +169,7 @@ class _NoteHandler(logging.Handler):
         note(record.getMessage())
 
 
-def run_command(arguments: list[str]) -> int:
+def run_cli(arguments: list[str]) -> int:
     """Run one command in this process, and print its warnings and any error as single lines.
 
     Args:
@@ -204,4 +204,4 @@ def main() -> None:
         os.environ.setdefault("OMP_NUM_THREADS", str(threads))
     signal.signal(signal.SIGTERM, _exit_on_signal)
     logging.getLogger("sparsecal").addHandler(_NoteHandler())
-    sys.exit(run_command(sys.argv[1:]))
+    sys.exit(run_cli(sys.argv[1:]))

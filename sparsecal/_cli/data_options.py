@@ -15,7 +15,7 @@ from sparsecal._run.plan import PROMPT, DensePrefix
 if TYPE_CHECKING:
     from sparsecal._hf.checkpoints.checkpoint import Checkpoint
 
-Sampling = Annotated[
+SamplingFlag = Annotated[
     Literal["random", "even", "first"],
     Option(help="Take the windows at random, evenly spaced, or from the start of the text."),
 ]
@@ -80,7 +80,7 @@ class WindowFlags(DataFlags):
         ),
     ] = None
     batch_size: Annotated[int, Option(min=1, help="Windows per forward call.")] = 1
-    sampling: Sampling = "random"
+    sampling: SamplingFlag = "random"
     seed: Annotated[int, Option(min=0, help="The seed for the random choice of windows.")] = 0
 
     _bundled = (CALIBRATION_TEXT,)
@@ -114,7 +114,7 @@ class WindowFlags(DataFlags):
 class ScoredWindowFlags(WindowFlags):
     """The same flags with the defaults for scoring: another bundled text, sampled evenly."""
 
-    sampling: Sampling = "even"
+    sampling: SamplingFlag = "even"
     assistant_only: Annotated[
         bool, Option("--assistant-only", help="Score only the assistant's replies in chats.")
     ] = False

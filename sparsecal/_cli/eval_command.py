@@ -213,7 +213,7 @@ def sweep(
     include: options.Include = None,
     exclude: options.Exclude = None,
     quantization: options.QuantizationFlags,
-    dense_prefix: options.DensePrefix = 1,
+    dense_prefix: options.DensePrefixFlag = 1,
     text: ScoredWindowFlags,
     model_name: options.Model = None,
     loading: options.LoadingFlags,

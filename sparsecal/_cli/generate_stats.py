@@ -30,7 +30,9 @@ def decoded_sparsity(model: nn.Module, plan: Plan, ids: Tensor, prompt_length: i
     masks = build_masks(find_hook_points(model), plan)
     # A kernel applies its mask after all hooks have run, so each counter masks the input itself.
     counters = {
-        point: ZeroCounter(point, mask.before) for point, mask in masks.items() if any(mask.chosen)
+        point: ZeroCounter(point, mask.before)
+        for point, mask in masks.items()
+        if any(mask.is_masked)
     }
     decoded = torch.arange(ids.shape[1] - 1, device=ids.device)[None] >= prompt_length
     tracker = TokenTracker(model, max(prompt_length, first_dense(plan.dense_prefix)))

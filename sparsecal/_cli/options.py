@@ -68,7 +68,7 @@ def _parse_dense_prefix(text: str) -> int | str:
     raise BadParameter(f"give {PROMPT} or a number from 0 to {MAX_DENSE_PREFIX:,}, not {text!r}")
 
 
-DensePrefix = Annotated[
+DensePrefixFlag = Annotated[
     Any,
     Option(
         parser=_parse_dense_prefix,
@@ -107,7 +107,7 @@ class MaskFlags:
     clip: Annotated[
         bool, Option("--clip", help="Also clamp inputs to the largest value seen in calibration.")
     ] = False
-    dense_prefix: DensePrefix = 1
+    dense_prefix: DensePrefixFlag = 1
     include: Include = None
     exclude: Exclude = None
 

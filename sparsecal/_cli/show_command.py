@@ -150,7 +150,7 @@ def compare(
         sides = {"a": summary(runs[0]), "b": summary(runs[1]), "notes": comparison.notes}
         layers = comparison.layers.head(top).to_dict("index")
         file = str(output) if output else None
-        print_json(sides | comparison.crossed | {"layers": layers, "file": file})
+        print_json(sides | comparison.transferred_sparsity | {"layers": layers, "file": file})
         return
     rows = []
     for label, (a, b) in ({"run": tuple(map(printable, names))} | comparison.facts).items():

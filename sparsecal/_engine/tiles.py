@@ -11,9 +11,9 @@ which all rows have in common and which is stored separately. For output `o` of 
     weight = quantized_value[o] * group_scale[o % 4] * output_scale[o]
 
 A quantized value is stored with a zero point of 8 (int4) or 128 (int8) added, in a bit field of a
-16-bit word. `FIELD_POSITIONS` says which field. The order is the one in which the vector instructions leave
-their sums, whether a register has 4, 8 or 16 lanes. A group is every fourth output, so that one
-vector of group scales applies to every vector of a tile.
+16-bit word. `FIELD_POSITIONS` says which field. The order is the one in which the vector
+instructions leave their sums, whether a register has 4, 8 or 16 lanes. A group is every fourth
+output, so that one vector of group scales applies to every vector of a tile.
 """
 
 import numpy as np

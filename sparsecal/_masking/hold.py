@@ -115,8 +115,8 @@ class Hold:
         on_load = HookCallable(self._on_weights_loaded)
         self._undo.enter_context(self._model.register_load_state_dict_pre_hook(on_load))
         for mask in self._masks.values():
-            mask.is_training = True
-            self._undo.callback(setattr, mask, "is_training", False)
+            mask.straight_through = True
+            self._undo.callback(setattr, mask, "straight_through", False)
         self._is_active = True
         return self
 

@@ -27,7 +27,7 @@ KeepRule = Callable[[nn.Module, Tensor], Tensor]
 _DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _FINFO = {dtype: torch.finfo(dtype) for dtype in _DTYPES}
 # These attributes of a `Mask` are caches or belong to its attachment, so a copy leaves them out.
-_NOT_COPIED = {"is_training", "rows_of", "owner", "_limits", "_read_at", "_views"}
+_NOT_COPIED = {"straight_through", "rows_of", "owner", "_limits", "_read_at", "_views"}
 # Its attribute `last` is the `DeferredMask` that this thread's next layer will take.
 _deferred = threading.local()
 
@@ -52,7 +52,7 @@ class Limits:
 
     Attributes:
         thresholds: The exact threshold of each layer, or NaN for a layer that has none.
-        chosen: For each layer, whether it has a threshold.
+        is_masked: For each layer, whether it has a threshold.
         zeroes_inputs: Whether any threshold is above 0.
         mean_factor: Unless it is 0, an input reads its residual row if it reaches this multiple of
             its token's mean magnitude.
@@ -70,7 +70,7 @@ class Limits:
     ) -> None:
         """Round the numbers. A residual threshold is `residual_factor` times its layer's one."""
         self.thresholds, self.mean_factor = thresholds, mean_factor
-        self.chosen = [not math.isnan(value) for value in thresholds]
+        self.is_masked = [not math.isnan(value) for value in thresholds]
         thresholds = [0.0 if math.isnan(value) else value for value in thresholds]
         clip_values = [math.inf if math.isnan(value) else value for value in clip_values]
         exact = thresholds, clip_values, [residual_factor * value for value in thresholds]
@@ -167,7 +167,7 @@ class Mask(CastProof, LayerHook):
         learned_bias: What is added to the output of masked tokens, fp32 [layers, out_features].
         clips: Whether inputs are clamped to `bounds`.
         second_rows: What decides which inputs read their residual row. See `ResidualRows`.
-        is_training: Whether gradients go straight through the mask, and the thresholds may move.
+        straight_through: Whether gradients pass through the mask, and the thresholds may move.
             It is independent of `nn.Module.training`.
         owner: The `AttachedMasks` that has attached the mask.
     """
@@ -183,7 +183,7 @@ class Mask(CastProof, LayerHook):
     STAYS_ON_CPU = "thresholds", "bounds", "sparsities"
     EXACT: ClassVar = dict.fromkeys(STAYS_ON_CPU, torch.float64) | {"learned_bias": torch.float32}
 
-    is_training = False
+    straight_through = False
     owner: Any = None
 
     def __init__(
@@ -234,9 +234,9 @@ class Mask(CastProof, LayerHook):
         return self._limits
 
     @property
-    def chosen(self) -> list[bool]:
+    def is_masked(self) -> list[bool]:
         """Say for each layer of the hook point whether it has a threshold."""
-        return self.limits.chosen
+        return self.limits.is_masked
 
     def _stamp(self) -> tuple[Any, ...]:
         """Return a value that changes when the thresholds or bounds are replaced or written to."""
@@ -263,12 +263,12 @@ class Mask(CastProof, LayerHook):
         clip: Any
         # Fused experts need a number for each row. Moving thresholds come from a tensor too, since
         # Python numbers would be compiled in as constants, and cause a recompile at every step.
-        if rows.expert is not None or (self.is_training and torch.compiler.is_compiling()):
+        if rows.expert is not None or (self.straight_through and torch.compiler.is_compiling()):
             table = limits.table[x.dtype][:2].to(x.device, non_blocking=True)
             threshold, clip = table[:, :1] if rows.expert is None else table[:, rows.expert, None]
         else:
             threshold, clip, *_ = limits.numbers[x.dtype][0]
-        if self.is_training:
+        if self.straight_through:
             x = _StraightThrough.apply(x, threshold, rows.dense)
         elif limits.zeroes_inputs and not rows.is_prompt:
             x = _zero_below(x, threshold, rows.dense)
@@ -423,23 +423,23 @@ class RuleMask(LayerHook):
     The rule sees no padding and no dense token, so even a mean over its tokens leaves those out.
 
     Attributes:
-        chosen: For each layer of the hook point, whether the rule applies to it.
+        is_masked: For each layer of the hook point, whether the rule applies to it.
         owner: The `AttachedMasks` that has attached the mask.
     """
 
     order = HookPriority.MASK
     owner: Any = None
 
-    def __init__(self, point: HookPoint, rule: KeepRule, chosen: list[bool]) -> None:
-        self._point, self._rule, self.chosen = point, rule, chosen
+    def __init__(self, point: HookPoint, rule: KeepRule, is_masked: list[bool]) -> None:
+        self._point, self._rule, self.is_masked = point, rule, is_masked
 
     def before(self, x: Tensor, rows: RowInfo) -> Tensor:
         if x.is_nested:
             return _map_nested(self.before, x, rows)
         maskable = rows.maskable
-        if rows.expert is not None and not all(self.chosen):
-            is_chosen = torch.tensor(self.chosen, device=x.device)[rows.expert]
-            maskable = is_chosen if maskable is None else maskable & is_chosen
+        if rows.expert is not None and not all(self.is_masked):
+            row_is_masked = torch.tensor(self.is_masked, device=x.device)[rows.expert]
+            maskable = row_is_masked if maskable is None else maskable & row_is_masked
         tokens = x.detach().reshape(-1, x.shape[-1]) if maskable is None else x.detach()[maskable]
         if not len(tokens):
             return x
@@ -471,5 +471,5 @@ def rule_masks(
     hook_points: Sequence[HookPoint], rule: KeepRule, names: Collection[str]
 ) -> dict[HookPoint, RuleMask]:
     """Create a `RuleMask` for each hook point that has a layer among `names`."""
-    chosen = {point: [layer.name in names for layer in point.layers] for point in hook_points}
-    return {point: RuleMask(point, rule, flags) for point, flags in chosen.items() if any(flags)}
+    is_masked = {point: [layer.name in names for layer in point.layers] for point in hook_points}
+    return {point: RuleMask(point, rule, flags) for point, flags in is_masked.items() if any(flags)}

@@ -237,9 +237,9 @@ class ScoreSums:
         for point, counter in self.counters.items():
             mask, (zeros, elements) = self._masks[point], counter.totals.tolist()
             for i, (layer, bits) in enumerate(zip(point.layers, counter.bits_read(), strict=True)):
-                if mask.chosen[i]:
+                if mask.is_masked[i]:
                     masked_layers.add(layer)
-                if mask.chosen[i] and elements[i]:
+                if mask.is_masked[i] and elements[i]:
                     # A rule has no threshold. Infinity says that it masks something all the same.
                     threshold = mask.limits.thresholds[i] if isinstance(mask, Mask) else math.inf
                     measured[layer] = threshold, zeros[i] / elements[i]

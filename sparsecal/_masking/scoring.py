@@ -81,7 +81,7 @@ def score(
                 dense_loss = returned_loss(reference, batch, dense)
             if scored.by_labels and scored.kept is not None and not scored.kept.any():
                 continue
-            has_scores, tracker.only = True, scored.kept if scored.by_labels else None
+            has_scores, tracker.scored_tokens = True, scored.kept if scored.by_labels else None
             for masking, sums in zip(maskings, all_sums, strict=True):
                 with (
                     masking.applied(model),
@@ -212,7 +212,7 @@ def firing_rates(
     rates = {}
     for point, counter in counters.items():
         for i, fractions in enumerate(counter.kept_fractions.cpu()):
-            if masks[point].chosen[i] and not fractions.isnan().any():
+            if masks[point].is_masked[i] and not fractions.isnan().any():
                 rates[point.layers[i].name] = fractions
     if not rates:
         raise InputError("the batches hold no token outside padding and the dense prefix")

@@ -161,8 +161,10 @@ def run_experts(
 
     def rows_of(hook: LayerHook) -> RowInfo:
         rows = hook.rows(hidden_states)
-        non_padding, dense = (None if m is None else m[token] for m in (rows.real, rows.dense))
-        return RowInfo(non_padding, dense, expert, rows.unmatched, rows.is_prompt)
+        non_padding, dense = (
+            None if m is None else m[token] for m in (rows.non_padding, rows.dense)
+        )
+        return RowInfo(non_padding, dense, expert, rows.has_unmatched_padding, rows.is_prompt)
 
     def project(projection: str, x: Tensor) -> Tensor:
         def matmul(x: Tensor, **arguments: Tensor) -> Tensor:
@@ -217,8 +219,8 @@ def _stacked_rows(tokens: Tensor, routed: Tensor, hook: LayerHook) -> RowInfo:
         hook: The hook that knows which tokens are padding, and which stay dense.
     """
     rows = hook.rows(tokens)
-    non_padding = routed if rows.real is None else routed & rows.real
+    non_padding = routed if rows.non_padding is None else routed & rows.non_padding
     # A row that was routed elsewhere counts as dense, so that it gets no learned bias.
     dense = ~routed if rows.dense is None else ~routed | rows.dense
     expert = torch.arange(len(routed), device=routed.device).repeat_interleave(len(tokens))
-    return RowInfo(non_padding.flatten(), dense.flatten(), expert, rows.unmatched)
+    return RowInfo(non_padding.flatten(), dense.flatten(), expert, rows.has_unmatched_padding)

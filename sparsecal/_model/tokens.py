@@ -58,30 +58,31 @@ class RowInfo(NamedTuple):
     """Facts about the rows of a layer's input x. Each tensor has the shape `x.shape[:-1]`.
 
     Attributes:
-        real: True at the non-padding rows. None if there is no padding.
+        non_padding: True at the non-padding rows. None if there is no padding.
         dense: True at the rows of a sequence's dense prefix. None if there are none.
         expert: For fused experts, the index of the expert that each row goes to.
-        unmatched: Whether there is padding whose attention mask does not fit this input.
+        has_unmatched_padding: Whether there is padding whose attention mask does not fit this
+            input.
         is_prompt: Whether every row is dense, so that a mask has nothing to do.
     """
 
-    real: Tensor | None = None
+    non_padding: Tensor | None = None
     dense: Tensor | None = None
     expert: Tensor | None = None
-    unmatched: bool = False
+    has_unmatched_padding: bool = False
     is_prompt: bool = False
 
     @property
     def maskable(self) -> Tensor | None:
         """Return True at the rows that are neither padding nor dense, or None if all rows are."""
         if self.dense is None:
-            return self.real
-        return ~self.dense if self.real is None else self.real & ~self.dense
+            return self.non_padding
+        return ~self.dense if self.non_padding is None else self.non_padding & ~self.dense
 
 
 # These two are built once, since every call of a layer may return one of them.
 _ALL_MASKABLE = RowInfo()
-_UNMATCHED = RowInfo(unmatched=True)
+_UNMATCHED = RowInfo(has_unmatched_padding=True)
 
 
 def layer_of_rows(rows: RowInfo) -> Tensor | None:
@@ -127,8 +128,8 @@ class TokenTracker:
         owners: Each module whose calls open a scope, with the reader of its arguments. The first is
             the model itself.
         first_dense: How many tokens at the start of each sequence stay dense.
-        only: If set, a bool tensor [batch, tokens] over the model's output. The tokens at which it
-            is False count as padding.
+        scored_tokens: If set, a bool tensor [batch, tokens] over the model's output. The tokens at
+            which it is False count as padding.
         masks_removed: Whether the masks that used this tracker have been removed from the model.
     """
 
@@ -140,7 +141,7 @@ class TokenTracker:
             dense_prefix: How many tokens at the start of each sequence stay dense, or "prompt".
         """
         self.first_dense, self._has_dense_prompt = first_dense(dense_prefix), dense_prefix == PROMPT
-        self.only: Tensor | None = None
+        self.scored_tokens: Tensor | None = None
         self.masks_removed = False
         self.owners: dict[nn.Module, ScopeReader] = {}
         # Gradient checkpointing recomputes a module outside the calls around it, so the stack is
@@ -218,8 +219,10 @@ class TokenTracker:
             reader.backward_scope = reader.read(arguments, outer, self.given_mask)
             return
         scope = reader.read(arguments, stack[-1][1] if len(stack) > 0 else None, self.given_mask)
-        if self.only is not None and not reader.reads_values:
-            scope = _restrict(scope, self.only, in_seq2seq=any(outer.seq2seq for _, outer in stack))
+        if self.scored_tokens is not None and not reader.reads_values:
+            scope = _restrict(
+                scope, self.scored_tokens, in_seq2seq=any(outer.seq2seq for _, outer in stack)
+            )
         if self.first_dense and torch.is_grad_enabled():
             reader.backward_scope = scope
         self._thread.stack = (*stack, (reader, scope))
@@ -276,7 +279,7 @@ class TokenTracker:
             elif torch.compiler.is_compiling() or not scope.encoder_non_padding.all():
                 # The rows are taken for the call's own tokens, but may be padded encoder states.
                 non_padding, dense = _per_row(non_padding, x, False), _per_row(dense, x, False)
-                return RowInfo(non_padding, dense, unmatched=True)
+                return RowInfo(non_padding, dense, has_unmatched_padding=True)
         elif x.dim() == 4 and _is_whole_cache(x, scope.cache_non_padding):
             non_padding = scope.cache_non_padding
             dense = non_padding & (non_padding.cumsum(1) <= self.first_dense)  # type: ignore[union-attr, operator]

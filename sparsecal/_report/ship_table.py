@@ -26,7 +26,8 @@ def candidates_frame(
     """Build the frame that `ship` returns.
 
     Args:
-        candidates: Each has a quantization `scheme`, a `target` sparsity, `scores` and `is_within_budget`.
+        candidates: Each has a quantization `scheme`, a `target` sparsity, `scores` and
+            `is_within_budget`.
         speeds: The speed of the original model, and then that of each candidate.
         sizes: The size in bytes for each scheme, and for `ORIGINAL`.
         best: The index of the chosen candidate in `candidates`.

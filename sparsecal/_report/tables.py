@@ -267,7 +267,7 @@ class Comparison(NamedTuple):
     facts: dict[str, tuple[str, str]]
     layers: pd.DataFrame
     notes: list[str]
-    crossed: dict[str, float | None]
+    transferred_sparsity: dict[str, float | None]
 
     def layer_table(self, most: int) -> list[list[str]]:
         """Return a header and the rows of up to `most` layers that differ, or [] if none does."""
@@ -294,18 +294,18 @@ def compare(first: Run, second: Run) -> Comparison:
     layers = layers.dropna(subset=["threshold_a", "threshold_b"])
     a, b = layers["threshold_a"], layers["threshold_b"]
     layers["ratio"] = (b / a).mask(a == b, 1)
-    crossed = {}
+    transferred_sparsity = {}
     for column, runs in ("sparsity_a_on_b", (first, second)), ("sparsity_b_on_a", (second, first)):
-        by_layer, crossed[column] = _transferred_sparsity(*runs)
+        by_layer, transferred_sparsity[column] = _transferred_sparsity(*runs)
         layers[column] = pd.Series(by_layer, dtype=float)
-    if any(sparsity is not None for sparsity in crossed.values()):
-        on_b, on_a = (cell(sparsity, ".3f") for sparsity in crossed.values())
+    if any(sparsity is not None for sparsity in transferred_sparsity.values()):
+        on_b, on_a = (cell(sparsity, ".3f") for sparsity in transferred_sparsity.values())
         pairs["on the other's data"] = f"sparsity {on_b} on B's", f"sparsity {on_a} on A's"
     # A threshold of 0 counts as infinitely far from any other, so log(0) is no error here.
     with np.errstate(divide="ignore"):
         order = np.argsort(-np.abs(np.log(layers["ratio"].to_numpy())), kind="stable")
     layers = layers.iloc[order][list(_COMPARISON_COLUMNS)]
-    return Comparison(pairs, layers, _comparison_notes(first, second), crossed)
+    return Comparison(pairs, layers, _comparison_notes(first, second), transferred_sparsity)
 
 
 def _transferred_sparsity(source: Run, target: Run) -> tuple[dict[str, float], float | None]:

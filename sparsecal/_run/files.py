@@ -17,6 +17,7 @@ STATE = "calibration.safetensors"
 THRESHOLDS = "thresholds.json"
 MAX_VALUES = "max_values.json"
 HISTORY = "history.jsonl"
+SPILL = "spill"  # `ship` names its temporary files in a run's folder after this.
 EVALUATION = "eval.json"
 SWEEP = "sweep.json"
 # A run can be loaded without any of these.
@@ -170,7 +171,7 @@ def remove_files(folder: Path, *names: str) -> None:
 
 def remove_temporaries(folder: Path) -> None:
     """Delete the half-written temporary files that a killed writer left behind."""
-    for name in (STATE, THRESHOLDS, MAX_VALUES, HISTORY):
+    for name in (STATE, THRESHOLDS, MAX_VALUES, HISTORY, SPILL):
         for path in folder.glob(f".{name}.*.tmp"):
             with suppress(OSError):
                 path.unlink()

@@ -30,7 +30,7 @@ class Candidate(NamedTuple):
         scheme: The name of the quantization scheme.
         target: The target sparsity. At 0, nothing is masked.
         scores: The scores on data that played no part in choosing the target.
-        is_within: Whether those scores are within the budget.
+        is_within_budget: Whether those scores are within the budget.
     """
 
     scheme: str

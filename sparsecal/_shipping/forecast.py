@@ -61,9 +61,9 @@ class Needs(NamedTuple):
     scoring: float
     logits: float
 
-    def memory(self, weight_bytes: float) -> float:
+    def memory(self, scheme_bytes: float) -> float:
         """Return the peak memory over all stages, for a scheme whose weights have this size."""
-        return _OVERHEAD_BYTES + max(self.calibration, self.scoring + weight_bytes)
+        return _OVERHEAD_BYTES + max(self.calibration, self.scoring + scheme_bytes)
 
 
 def estimate_needs(model: Any, splits: Splits) -> Needs:

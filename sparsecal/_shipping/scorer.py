@@ -119,14 +119,18 @@ class Scorer:
         key = f"{__version__} {digest(samples)} {quantization} {target}"
         if key not in self._scores:
             stage = "searching" if split == "search" else "confirming"
-            scores = self._pass(model, target, samples, f"{stage}: {quantization} at {target:.2f}")
+            scores = self._compute_scores(
+                model, target, samples, f"{stage}: {quantization} at {target:.2f}"
+            )
             self._scores[key] = replace(scores, layer_sparsity={})
             # JSON cannot hold a score that is not finite, so a later call computes that one again.
             stored = {name: asdict(row) for name, row in self._scores.items() if _is_finite(row)}
             write_json(self._path, stored)
         return self._scores[key]
 
-    def _pass(self, model: Any, target: float, samples: list[Sample], label: str) -> Evaluation:
+    def _compute_scores(
+        self, model: Any, target: float, samples: list[Sample], label: str
+    ) -> Evaluation:
         """Compute the scores at one target, in one sweep over the samples."""
         hook_points, tracker = find_hook_points(model), TokenTracker(model, PROMPT)
         masking = Masking.of(self.plan(target), hook_points)
@@ -139,7 +143,7 @@ class Scorer:
                 ids, replay = sample["input_ids"], split_prompt(model, sample)
                 # Only the shape of the logits matters for finding the scored positions.
                 no_logits = torch.empty(*ids.shape, 0)
-                scored: Any = scored_tokens(model, sample, no_logits).among(replay.counted)
+                scored: Any = scored_tokens(model, sample, no_logits).among(replay.scorable)
                 if id(sample) not in self._dense_logits:
                     after_prefix = ids[:, prefix:], scored.kept[:, prefix:]
                     logits = _logits(self._original, *after_prefix, prefix_cache(self._original))
@@ -150,7 +154,7 @@ class Scorer:
                 start = int(scored.kept[0].int().argmax()) if family_of(model) else 0
                 cache = _prefill(model, ids[:, prefix:start], prefix_cache(model))
                 # The sparsity is counted only at the scored positions.
-                tracker.only = is_scored = scored.kept[:, start:].to(model.device)
+                tracker.scored_tokens = is_scored = scored.kept[:, start:].to(model.device)
                 with (
                     masking.applied(model),
                     AttachedHooks(tracker, sums.counters),

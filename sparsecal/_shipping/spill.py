@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from sparsecal._hf.quantization.packed_layers import row_names
 from sparsecal._progress import progress
+from sparsecal._run.files import SPILL
 
 # An activation of fewer bytes is not worth writing to a file.
 _MIN_SPILLED_BYTES = 1 << 18
@@ -26,12 +27,12 @@ def on_disk(tensor: Tensor, folder: Path) -> Tensor:
     """
     has_gaps = torch.empty_like(tensor, device="meta").stride() != tensor.stride()
     tensor = tensor.detach().contiguous() if has_gaps else tensor.detach()
-    path = folder / f".spill-{uuid4().hex}.tmp"
+    path = folder / f".{SPILL}.{uuid4().hex}.tmp"
     try:
         tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().tofile(path)
         mapped = torch.from_file(str(path), size=tensor.numel(), dtype=tensor.dtype)
     finally:
-        # Windows cannot delete a mapped file, so there the file stays in the folder.
+        # Windows cannot delete a mapped file, so there the run's next writer deletes it.
         with suppress(OSError):
             path.unlink()
     return mapped.as_strided(tensor.shape, tensor.stride())

@@ -45,7 +45,7 @@ class _BiasedMask(LayerHook):
     changes_output = True
 
     def __init__(self, mask: Mask, bias: Tensor) -> None:
-        self.mask, self.bias, mask.is_training = mask, bias, True
+        self.mask, self.bias, mask.straight_through = mask, bias, True
 
     def before(self, x: Tensor, rows: RowInfo) -> Tensor:
         return self.mask.before(x, rows)

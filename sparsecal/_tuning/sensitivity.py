@@ -102,7 +102,7 @@ class _Probe(LayerHook):
     def __init__(self, mask: Mask, anchor: Tensor, applies_mask: bool) -> None:
         self.mask, self.anchor, self.applies_mask = mask, anchor, applies_mask
         # This lets gradients pass straight through the mask.
-        mask.is_training = True
+        mask.straight_through = True
         self.batch_number = 0
         self.sums: list[_Sums] = []
 

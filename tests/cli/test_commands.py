@@ -31,7 +31,7 @@ def first_windows(checkpoint, path):
 @pytest.mark.parametrize(
     ("code", "absent"),
     [
-        ("from sparsecal._cli import run_command as r; r(['--help']); r(['run', '-h'])", "torch"),
+        ("from sparsecal._cli import run_cli as r; r(['--help']); r(['run', '-h'])", "torch"),
         ("from sparsecal import *", "transformers matplotlib onnx"),
     ],
 )

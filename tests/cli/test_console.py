@@ -12,7 +12,7 @@ def command(_):
     for _ in progress([1], "bar"):
         logging.getLogger("sparsecal").warning("please wait")
 
-_cli.run_command = command
+_cli.run_cli = command
 _cli.main()
 """
 

@@ -14,7 +14,7 @@ import torch
 from named_runs import AWKWARD, LAYOUTS, Named, random_inputs, random_run, run_on, without_counts
 
 import sparsecal
-from sparsecal._cli import run_command
+from sparsecal._cli import run_cli
 from sparsecal._run.record import Recipe
 from sparsecal._run.result import run_of
 
@@ -26,7 +26,7 @@ def show(capsys):
     """Return a function that runs `sparsecal show`, checks its status, and gives its stdout."""
 
     def call(*arguments):
-        assert run_command(["show", *map(str, arguments)]) == 0
+        assert run_cli(["show", *map(str, arguments)]) == 0
         return capsys.readouterr().out
 
     return call
@@ -121,7 +121,7 @@ def test_watch_redraws_on_each_save_and_ends_with_the_run(show, tmp_path, monkey
     [[EXAMPLE, "--json", "--csv"], [EXAMPLE, "-s", 50], [EXAMPLE / "none", "--watch"]],
 )
 def test_bad_usage_is_one_line(arguments, capsys):
-    assert run_command(["show", *map(str, arguments)]) == 2
+    assert run_cli(["show", *map(str, arguments)]) == 2
     assert len(capsys.readouterr().err.splitlines()) == 1
 
 
@@ -134,9 +134,9 @@ def test_output_piped_under_cp1252_spells_out_what_it_cannot_hold(tmp_path):
 
 def test_reading_a_run_needs_neither_torch_nor_numba():
     code = (
-        "import sys, sparsecal; from sparsecal._cli import run_command;"
+        "import sys, sparsecal; from sparsecal._cli import run_cli;"
         "result = sparsecal.load(sys.argv[1]); result.to_frame(); result.plan().to_dict();"
-        "assert run_command(['show', sys.argv[1]]) == 0;"
+        "assert run_cli(['show', sys.argv[1]]) == 0;"
         "assert not sys.modules.keys() & {'torch', 'numba'}"
     )
     assert b"coverage" in subprocess.check_output([sys.executable, "-c", code, EXAMPLE])

@@ -184,9 +184,9 @@ def test_a_run_is_of_the_revision_that_was_named_and_remembers_it(revisions, tmp
         revisions[name] = chat_checkpoint(tmp_path / name, initializer_range=scale)
     code = """
 import sys, sparsecal
-from sparsecal._cli import run_command
+from sparsecal._cli import run_cli
 def command(line):
-    return run_command([word.replace("DIR", sys.argv[1]) for word in line.split()])
+    return run_cli([word.replace("DIR", sys.argv[1]) for word in line.split()])
 small = "-n 2 --seq-len 32"
 assert command(f"run -m me/open --revision step1000 -o DIR/hub {small}") == 0
 assert command(f"run -m DIR/step1000 -o DIR/local {small}") == 0

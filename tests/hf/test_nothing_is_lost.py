@@ -155,7 +155,7 @@ def test_one_score_that_is_not_finite_leaves_the_others_stored(
     def scored(_scorer, _model, target, *_):
         return sparsecal.Evaluation(sparsity=target, kl=math.nan if target == 0.2 else target)
 
-    monkeypatch.setattr(Scorer, "_pass", scored)
+    monkeypatch.setattr(Scorer, "_compute_scores", scored)
     scorer = Scorer(model, run_of(result), tmp_path, splits.Splits([], [], []), silent)
     for target in (0.1, 0.2, 0.3):
         scorer.scores(model, "int8", "search", target)

@@ -15,7 +15,7 @@ import torch
 from named_runs import AWKWARD, random_inputs, run_on, without_counts
 
 import sparsecal
-from sparsecal._cli import run_command
+from sparsecal._cli import run_cli
 from sparsecal._report.pages import page
 from sparsecal._run.result import run_of
 
@@ -49,7 +49,7 @@ class Parsed(HTMLParser):
 
 def test_the_report_leads_with_the_facts_and_needs_no_network(tmp_path, capsys):
     path = tmp_path / "new" / "report.html"
-    assert run_command(["report", str(EXAMPLE), "-o", str(path), "--json"]) == 0
+    assert run_cli(["report", str(EXAMPLE), "-o", str(path), "--json"]) == 0
     assert json.loads(capsys.readouterr().out) == {"file": str(path)}
     source, result = path.read_text(encoding="utf-8"), sparsecal.load(EXAMPLE)
 
@@ -107,7 +107,7 @@ def test_a_run_that_lacks_something_gets_the_plots_it_can_have(make, pictures, r
 
 def test_the_report_replaces_only_a_page(tmp_path):
     (tmp_path / "thresholds.json").write_text("{}")
-    assert run_command(["report", str(EXAMPLE), "-o", str(tmp_path / "thresholds.json")]) == 2
+    assert run_cli(["report", str(EXAMPLE), "-o", str(tmp_path / "thresholds.json")]) == 2
     assert (tmp_path / "thresholds.json").read_text() == "{}"
 
 

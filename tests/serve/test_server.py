@@ -28,8 +28,8 @@ TOOLS = [
 # The program ends with an error if it has loaded either library.
 PROGRAM = """
 import sys
-from sparsecal._cli import run_command
-sys.exit(run_command(sys.argv[1:]) or len({"torch", "transformers"} & set(sys.modules)))
+from sparsecal._cli import run_cli
+sys.exit(run_cli(sys.argv[1:]) or len({"torch", "transformers"} & set(sys.modules)))
 """
 
 

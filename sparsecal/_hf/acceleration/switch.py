@@ -166,7 +166,7 @@ class KernelSwitch:
                 hook = weight.register_post_accumulate_grad_hook(lambda _: self._masks.on_train())
                 self._gradient_hooks[weight] = hook
         masks = self._masks.by_hook_point
-        masked = (point.module for point, mask in masks.items() if any(mask.chosen))
+        masked = (point.module for point, mask in masks.items() if any(mask.is_masked))
         self._dense_reason = _why_no_kernel(model) if accelerated.isdisjoint(masked) else None
         if self._dense_reason:
             self._report(Decoding("dense", self._dense_reason))

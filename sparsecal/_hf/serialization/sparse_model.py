@@ -304,7 +304,7 @@ def replacing_masks(
         for loaded in loaded_models:
             modules = set(loaded.modules())
             new_masks = {point: mask for point, mask in masks.items() if point.module in modules}
-            if not any(any(mask.chosen) for mask in new_masks.values()):
+            if not any(any(mask.is_masked) for mask in new_masks.values()):
                 raise InputError("the plan masks no layer of the loaded model")
             handled.update(new_masks)
             old_masks, old_plan = child_masks(loaded), plan_in(loaded)
