@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from sparsecal._calibration.callback import Callback
 from sparsecal._calibration.state import as_state
@@ -65,7 +65,7 @@ class CalibrationCallback(Callback, TrainerCallback):
         self._trainer = trainer
 
     def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, *_: Any, **kwargs: Any
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         self._choose_prefix(self._trainer.callback_handler.callbacks)
         path, saved = self._state_file(args, state), None
@@ -85,14 +85,18 @@ class CalibrationCallback(Callback, TrainerCallback):
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self._started.end_step(self._trainer.state.global_step)
 
-    def on_log(self, *_: Any, **kwargs: Any) -> None:
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         # Only the logs of a training step have a "loss". An evaluation's have none, and neither do
         # the metrics that are logged here, which come back to this method.
         is_training_log = "loss" in kwargs["logs"] and self._calibrator is not None
         if is_training_log and (metrics := self._metrics()):
             self._trainer.log(metrics)
 
-    def on_save(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
+    def on_save(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         path = self._state_file(args, state)
         (data,) = self._started.state_dict().values()
         try:

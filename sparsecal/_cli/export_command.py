@@ -93,6 +93,7 @@ def export(
     and which `serve` and `generate` run. Only this format can have quantized weights.
 
     mnn writes no model, but only each layer's threshold and largest input, under MNN's op names.
+    Those names cover only Llama-like decoders.
 
     onnx writes the model as a graph that includes the masks, which zero each layer's inputs below
     its threshold.

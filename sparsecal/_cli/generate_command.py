@@ -111,7 +111,7 @@ def _generate_with_engine(
         "seconds_to_first_token": first_token_time - start_time,
         "sparsity": skipped_weights / (all_weights or 1) if steps else None,
         "path": "fused step",
-        "reason": "the engine runs this folder by itself",
+        "reason": "decoded without transformers",
     }
 
 

@@ -91,7 +91,8 @@ class QuantizationFlags:
         _schemes.Weights | None,
         Option(
             help="Quantize the weights with this scheme, for the CPU. int4+4 adds 4 more bits that "
-            "only large activations read, and int4+ does so for a tenth of the weights."
+            "only large activations read, and int4+ does so for a tenth of the weights. "
+            "int4+ needs a run made with --channels, --refine or --allocate."
         ),
     ] = None
     unrounded: Unrounded = None

@@ -217,7 +217,7 @@ def check_shapes(decoder: Decoder) -> None:
         decoder: The model to check.
 
     Raises:
-        NotCoveredError: If any shape does not fit.
+        UnsupportedModelError: If any shape does not fit.
     """
     pair_counts = {len(rope.frequencies) for rope in decoder.ropes}
     if len(pair_counts) != 1 or 2 * min(pair_counts) > decoder.head_size:

@@ -40,7 +40,7 @@ class Engine:
             decoder: The model. Its weights are not copied.
 
         Raises:
-            NotCoveredError: If the shapes of its layers do not agree.
+            UnsupportedModelError: If the shapes of its layers do not agree.
         """
         check_shapes(decoder)
         self.decoder = decoder

@@ -87,7 +87,7 @@ def open_engine(folder: str | Path, in_memory: bool = False) -> Engine:
         The engine.
 
     Raises:
-        NotCoveredError: If the folder has no engine.json, or one that is out of date.
+        UnsupportedModelError: If the folder has no engine.json, or one that is out of date.
         InputError: If the folder is damaged, or was written by a newer release.
     """
     folder = Path(folder)

@@ -31,7 +31,8 @@ class GpuEngine:
             decoder: The model. Its weights are not copied.
 
         Raises:
-            NotCoveredError: If its blocks differ in shape, or use an activation other than SiLU.
+            UnsupportedModelError: If its blocks differ in shape, or use an activation other than
+                SiLU.
         """
         check_shapes(decoder)
         self.decoder, head_size = decoder, decoder.head_size

@@ -82,8 +82,8 @@ class _KernelCache(FunctionCache):
 def _announce_compilation() -> None:
     """Tell the user why the program pauses, once per process."""
     logging.getLogger("sparsecal").warning(
-        "sparsecal is compiling its kernels for this CPU. This takes a few seconds for calibration "
-        "and about 20 seconds for decoding. They are cached for later runs."
+        "sparsecal is compiling kernels that it has not used on this CPU before. This takes a few "
+        "seconds for calibration and about 20 seconds for decoding. Each is compiled only once."
     )
 
 

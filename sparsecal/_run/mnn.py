@@ -70,7 +70,7 @@ def _significant_digits(value: float) -> int:
 def _read_entries(path: Path) -> list[tuple[str, float]]:
     """Read every complete entry in the file's order. A file that is cut off causes a warning."""
     if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is larger than {MAX_BYTES:,} bytes: it is no list of thresholds")
+        raise InputError(f"{path} is too large for a list of thresholds: over {MAX_BYTES:,} bytes")
     try:
         text = path.read_text("utf-8-sig")
     except UnicodeDecodeError as error:

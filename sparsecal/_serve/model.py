@@ -67,7 +67,7 @@ def locate(name: str) -> Path:
 
 
 def open_model(folder: Path) -> Model:
-    """It raises a NotCoveredError if the engine cannot run the folder."""
+    """It raises an UnsupportedModelError if the engine cannot run the folder."""
     config, generation = json_in(folder / "config.json"), json_in(folder / "generation_config.json")
     size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
     is_quantized = (config.get("quantization_config") or {}).get(

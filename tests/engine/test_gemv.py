@@ -113,7 +113,7 @@ def test_sums_are_rounded_as_torch_rounds(dtype):
 def test_the_op_traces_into_one_graph():
     x, rows = torch.randn(2, 30), torch.randn(30, 40)
     compiled = torch.compile(
-        lambda x: torch.ops.sparsecal.sparse_matmul(x, rows, None) + 1,
+        lambda x: torch.ops.sparsecal.sparse_product(x, rows, None) + 1,
         fullgraph=True,
         backend="aot_eager",
     )

@@ -100,7 +100,7 @@ def test_a_checkpoint_with_the_cache_off_or_stop_strings(tmp_path, cli, warned):
 @pytest.mark.parametrize(
     ("family", "change", "options", "path", "reason"),
     [
-        ("gpt2", lambda _: None, {}, "layer by layer", "GPT2LMHeadModel is of no family"),
+        ("gpt2", lambda _: None, {}, "layer by layer", "GPT2LMHeadModel is not a family"),
         ("llama", lambda _: None, {"num_beams": 2}, "layer by layer", "beams"),
         ("llama", lambda _: None, {"use_cache": False}, "layer by layer", "use_cache=False"),
         ("llama", lambda model: model.train(), {}, "layer by layer", "dropout"),
@@ -131,7 +131,7 @@ def test_a_loaded_model_that_misses_the_step_says_why_once(
     [
         ("llama", None, "by the fused step, on a CPU or a CUDA GPU"),
         ("mixtral", "int8", "by the fused step, on a CPU"),
-        ("gpt2", None, "layer by layer, with no fused step: GPT2LMHeadModel is of no family"),
+        ("gpt2", None, "layer by layer, with no fused step: GPT2LMHeadModel is not a family"),
     ],
 )
 def test_export_and_the_card_predict_the_path(family, weights, words, tmp_path, cli):

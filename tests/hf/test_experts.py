@@ -86,7 +86,7 @@ def test_threads_take_whole_experts_or_chunks_of_each(threads):
         torch.set_num_threads(before)
 
 
-@pytest.mark.filterwarnings(STRICT, "ignore:decoding layer by layer.*Olmoe.* is of no family")
+@pytest.mark.filterwarnings(STRICT, "ignore:decoding layer by layer.*Olmoe.* is not a family")
 def test_another_familys_experts_get_kernels_and_their_layout_back():
     model = build("olmoe")
     state, experts = copy.deepcopy(model.state_dict()), model.model.layers[0].mlp.experts

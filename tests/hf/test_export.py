@@ -354,7 +354,7 @@ def test_a_layer_whose_weight_the_model_reads_stays_unquantized(family, kept, tm
     assert quantization_scheme_of(loaded) == "int8" and kept in (folder / "README.md").read_text(
         "utf-8"
     )
-    with pytest.warns(sparsecal.SparsecalWarning, match="of no family"):
+    with pytest.warns(sparsecal.SparsecalWarning, match="not a family"):
         assert loaded.generate(IDS, min_new_tokens=3, max_new_tokens=3).shape[1] >= 4
 
 

@@ -293,7 +293,7 @@ def test_a_compiled_model_calls_the_op():
         expected = model(ids).logits
     with sparsecal.sparsify(compiled, thresholds, kernels=True):
         assert_close(compiled(ids, use_cache=False).logits, expected, **CLOSE)
-    assert "".join(graphs).count("sparsecal.sparse_matmul") == 8
+    assert "".join(graphs).count("sparsecal.sparse_product") == 8
     assert_close(compiled(ids, use_cache=False).logits, model(ids).logits, **CLOSE)
 
 

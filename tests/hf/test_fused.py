@@ -345,7 +345,7 @@ def test_a_calibrator_sees_decoded_tokens_and_the_step_returns_after_it(pair):
 
 @pytest.mark.parametrize(
     ("family", "changes", "reason"),
-    [("gpt2", {}, "no family"), ("llama", {"hidden_act": "gelu"}, "act_fn is a GELU")],
+    [("gpt2", {}, "not a family"), ("llama", {"hidden_act": "gelu"}, "act_fn is a GELU")],
 )
 def test_another_model_says_why_it_is_not_fused(family, changes, reason):
     model = tiny(family, **changes)

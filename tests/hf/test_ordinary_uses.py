@@ -6,7 +6,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-import peft
+import peftfrom unittest import mock
+
 import pytest
 import torch
 import transformers
@@ -274,6 +275,16 @@ def test_a_model_works_after_ctrl_c_anywhere_in_its_first_call(weights, export):
             close(model(IDS).logits, score, msg=f"at {nth}")
             close(generated(model), expected, msg=f"at {nth}")
         assert sparsecal.decoding(model).path == "fused step", nth
+
+
+@pytest.mark.parametrize("interrupted", ["packed_rows_in", "KernelSwitch._patch"])
+def test_a_copy_gets_its_kernels_after_ctrl_c_while_they_are_installed(interrupted, export):
+    model = copy.deepcopy(load(export(None, dense_prefix="prompt")))
+    target = f"sparsecal._hf.acceleration.switch.{interrupted}"
+    with mock.patch(target, side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        generated(model)
+    generated(model)
+    assert sparsecal.decoding(model).path == "fused step"
 
 
 @pytest.mark.parametrize("gradients", [False, True])

@@ -74,7 +74,7 @@ def test_a_new_index_beside_old_machine_code_is_not_trusted(folder):
 def test_only_a_start_that_compiles_says_why_it_waits(folder):
     command = [sys.executable, "-B", folder / "caller.py"]
     errors = [subprocess.run(command, capture_output=True, text=True).stderr for _ in range(2)]
-    assert [text.count("is compiling its kernels") for text in errors] == [1, 0]
+    assert [text.count("is compiling kernels") for text in errors] == [1, 0]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the user's cache is not under HOME")

@@ -48,7 +48,7 @@ def checked_engine(
         An `Engine`, or a `GpuEngine`.
 
     Raises:
-        NotCoveredError: If the engine fails, gives other results, or is slower on a GPU.
+        UnsupportedModelError: If the engine fails, gives other results, or is slower on a GPU.
     """
     device = converter.reference.device
     try:

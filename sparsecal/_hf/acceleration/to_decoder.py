@@ -50,10 +50,13 @@ def check_family(model: Any) -> Family:
     """Return a model's family, after checking that each module is as transformers builds it.
 
     Raises:
-        NotCoveredError: If the family has no fused step, or a module or `forward` was replaced.
+        UnsupportedModelError: If the family has no fused step, or a module or `forward` was
+            replaced.
     """
     if (family := family_of(model)) is None:
-        raise UnsupportedModelError(f"{type(model).__name__} is of no family that the step knows")
+        raise UnsupportedModelError(
+            f"{type(model).__name__} is not a family that the fused step supports"
+        )
     for module, name in step_modules(model).items():
         is_common = type(module) in (*_COMMON_MODULES, *_QUANTIZED_MODULES)
         if not (is_common or families.is_family_module(model, module)):
@@ -100,7 +103,7 @@ class DecoderConverter:
             dense_prefix: How many tokens at the start of a sequence are not masked, or "prompt".
 
         Raises:
-            NotCoveredError: If the engine cannot run this model.
+            UnsupportedModelError: If the engine cannot run this model.
         """
         self._model, self._family = model, check_family(model)
         self._masks = {(point.module, point.projection): mask for point, mask in masks.items()}

@@ -78,7 +78,7 @@ class Checkpoint:
         self._full_config, self._class = config, text_class(config)
         if self._class is None:
             raise InputError(
-                f"{self.name} is no text model: call sparsecal.calibrate with its inputs"
+                f"{self.name} is not a text model: call sparsecal.calibrate with its inputs"
             )
         self.config: Any = config.get_text_config() if self._needs_images else config
         self.tokenizer: Any = self._find_tokenizer()

@@ -181,7 +181,7 @@ def prefill_matmul(x: Tensor, matrix: Matrix) -> Tensor:
 # This op is for torch.compile. Eager code calls `sparse_matmul` directly, since dispatching an op
 # costs more than a small matmul.
 @torch.library.custom_op(
-    "sparsecal::sparse_matmul",
+    "sparsecal::sparse_product",
     mutates_args=(),
     device_types="cpu",
     tags=(torch.Tag.needs_exact_strides,),

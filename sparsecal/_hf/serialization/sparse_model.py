@@ -71,6 +71,7 @@ class OwnMasks(AttachedMasks):
     # Pickles refer to this class by a module path that never changes.
     __module__ = "sparsecal.hf"
     follower: Any
+    _needs_switch = False
 
     def __init__(self, model: nn.Module, plan: Plan, kernels: bool) -> None:
         super().__init__(model, child_masks(model), plan.dense_prefix)
@@ -94,11 +95,14 @@ class OwnMasks(AttachedMasks):
             entry: The module that is being called. In a copy, it becomes the model.
         """
         is_known = self.model is not None and entry in self.modules
+        # This outlasts a Ctrl-C, after which the model may be linked but have no kernels yet.
+        self._needs_switch |= not is_known
         if not is_known or list(self.model.modules()) != self.modules:
             model = self.model if is_known else entry
             self._link(TokenTracker(model, self.dense_prefix), child_masks(model))
-        if not is_known:
+        if self._needs_switch:
             KernelSwitch(self)
+            self._needs_switch = False
 
     def leave(self, module: nn.Module, args: Any, output: Any) -> None:
         """End a call as the base class does, unless this is a copy that has not been linked yet."""
