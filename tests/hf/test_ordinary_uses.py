@@ -5,9 +5,9 @@ import functools
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from unittest import mock
 
-import peftfrom unittest import mock
-
+import peft
 import pytest
 import torch
 import transformers

@@ -121,7 +121,7 @@ def test_the_last_value_is_kept_only_if_it_must_be_whole(tmp_path, last, kept):
         ('{"a": 1e999}', "'a' must be a finite number"),
         ('{\n"a": 1,\n"b": inf,\n"c": 2', "line 3: .*inf"),
         ('{"a": 0,5, "b": 1}', "not valid JSON"),
-        (" " * (mnn.MAX_BYTES + 1), "larger than"),
+        (" " * (mnn.MAX_BYTES + 1), "too large"),
     ],
     ids=lambda value: value[:20],
 )
