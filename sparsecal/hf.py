@@ -8,6 +8,7 @@ registered under those names too.
 
 import json
 import math
+import re
 import sys
 import zlib
 from collections.abc import Mapping, Sequence
@@ -170,6 +171,15 @@ def stored_guard_shape(shape: Sequence[int], version: int) -> tuple[int, ...]:
 def has_int16_scales(version: int) -> bool:
     """Say whether an export of this version stores its scales as int16, and not as their bytes."""
     return version < 3
+
+
+def engine_file_1_fits(config: Mapping[str, Any]) -> bool:
+    """Say whether an engine.json of version 1 may be trusted with this config.json.
+
+    That version has no digest of the config. The edit that model cards ask for adds a RoPE scaling
+    such as YaRN, so a config that has one is left to transformers.
+    """
+    return not re.search(r'"(rope_)?type": "(yarn|linear|dynamic)"', json.dumps(config))
 
 
 # Pickled models.

@@ -1,16 +1,15 @@
 """The command `sparsecal generate`, which decodes with the kernels and reports the speed.
 
-An export runs on the engine alone where it can, which avoids importing torch and transformers.
-Everything else goes through transformers' `generate`.
+It generates as the server does. An export runs on the engine where it can, which avoids importing
+torch. Everything else runs under transformers.
 """
 
-import io
 import math
 import time
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from typer import Option
 
@@ -18,17 +17,12 @@ from sparsecal._cli import options
 from sparsecal._cli.console import print_json, print_table
 from sparsecal._cli.inputs import checkpoint_of_export, checkpoint_of_run, load_weights, open_run
 from sparsecal._data import encode_prompt
-from sparsecal._data.template import check_prompt
 from sparsecal._errors import InputError
 from sparsecal._run.export_manifest import is_export
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from sparsecal._serve.model import ServedModel
 
-    from sparsecal._serve.model import Model
-
-# The warm-up prefills this many tokens, which is enough to use the kernels of a long prompt.
-_WARM_UP_TOKENS = 9
 # These are the statistics that are printed after the text, each with its format.
 _FORMATS = {
     "tokens": "d",
@@ -51,79 +45,89 @@ def _check_length(ids: list[int], new_tokens: int, context: int) -> None:
         )
 
 
-def _open_for_engine(folder: Path, loading: options.LoadingFlags) -> "Model | None":
-    """Open an export for the engine alone, or return None if transformers must run it.
+class _Task(NamedTuple):
+    """The flags that say what to generate, and whether to stream its text."""
+
+    prompt: str
+    chat: bool
+    template_variables: Any
+    max_new_tokens: int
+    temperature: float
+    seed: int
+    streams: bool
+
+    def encode(self, tokenizer: Any) -> list[int]:
+        return encode_prompt(
+            tokenizer, self.prompt, chat=self.chat, options=self.template_variables
+        )
+
+
+def _run_on_engine(
+    folder: Path, loading: options.LoadingFlags, task: _Task
+) -> dict[str, Any] | None:
+    """Generate on the engine and return the statistics. Return None if it cannot run the export.
 
     The engine runs on the CPU in the stored dtype, and knows only some families and some settings
     of a generation config. Unquantized weights may be better off on a GPU, so the engine takes
     them only with `--device cpu`.
     """
-    if loading.dtype != "auto" or (loading.device and loading.device != "cpu"):
-        return None
     from sparsecal._engine.decoder import UnsupportedModelError
-    from sparsecal._serve.model import open_model
-    from sparsecal._serve.text import json_in
+    from sparsecal._serve.model import (
+        open_on_engine,
+        open_tokenizer,
+        read_json,
+        unfollowed_settings,
+    )
 
-    stored = json_in(folder / "config.json").get("quantization_config") or {}
-    if stored.get("weights") or loading.device:
-        with suppress(UnsupportedModelError):
-            model = open_model(folder)
-            return None if model.ignored else model
+    stored = read_json(folder / "config.json").get("quantization_config") or {}
+    is_for_cpu = loading.device == "cpu" if loading.device else stored.get("weights")
+    needs_transformers = unfollowed_settings(read_json(folder / "generation_config.json"))
+    if loading.dtype != "auto" or not is_for_cpu or needs_transformers:
+        return None
+    with suppress(UnsupportedModelError):
+        tokenizer = open_tokenizer(folder)
+        prompt = task.encode(tokenizer.tokenizer)
+        model: Any = open_on_engine(folder, tokenizer, len(prompt) + task.max_new_tokens)
+        _check_length(prompt, task.max_new_tokens, model.context)
+        model.backend.warm_up()
+        statistics: dict[str, Any] = {}
+        tokens = _stream(model, prompt, task, statistics)
+        next(tokens)
+        # Only the decoding steps are counted, which follow the first token.
+        with model.backend.count_skipped_weights() as counts:
+            has_decoded = bool(list(tokens))
+        skipped_weights, all_weights = counts.sum(0).tolist()
+        statistics["sparsity"] = skipped_weights / (all_weights or 1) if has_decoded else None
+        return statistics | {"path": "fused step", "reason": "decoded on the engine, without torch"}
     return None
 
 
-def _encode_for_engine(model: "Model", prompt: str, chat: bool, template_kwargs: Any) -> list[int]:
-    """Tokenize a prompt as the server would, as a user's turn if `chat` is set."""
-    check_prompt(prompt)
-    if not chat:
-        return model.text.encode_opening(prompt)
-    messages = [{"role": "user", "content": prompt}]
-    return model.text.encode(model.text.render(messages, None, template_kwargs))
+def _stream(
+    model: "ServedModel", prompt: list[int], task: _Task, statistics: dict[str, Any]
+) -> Iterator[int]:
+    """Print the text as it is generated, yield its tokens, and then fill in the statistics."""
+    from sparsecal._serve.sequence import GenerationRequest, generate_tokens
 
-
-def _generate_with_engine(
-    model: "Model", ids: list[int], sampling: Any, limit: int, prompt: str, chat: bool, quiet: bool
-) -> dict[str, Any]:
-    """Decode up to `limit` tokens, stream the text unless `quiet`, and return the statistics."""
-    from sparsecal._serve.answer import Answer, Question
-
-    engine, cache, text = model.engine, model.engine.new_cache(), ""
-    answer = Answer(model, Question(ids, sampling, limit, model.stops, continues_text=not chat))
-    engine.warm_up()
-    stream = partial(print, end="", flush=True, file=io.StringIO() if quiet else None)
-    stream("" if chat else prompt)
-    start_time, logits = time.perf_counter(), engine.prefill(ids, cache)
-    first_token_time = time.perf_counter()
-    with engine.count_skipped_weights() as counts:
-        while not (piece := answer.add(logits)).finish:
-            text += piece.text
-            stream(piece.text)
-            logits = engine.step(answer.tokens[-1], cache)
-    stream(piece.text + "\n")
-    skipped_weights, all_weights = counts.sum(0).tolist()
+    sampling = model.sampling(temperature=task.temperature, seed=task.seed)
+    request = GenerationRequest(prompt, sampling, task.max_new_tokens, model.stops, task.chat)
+    if task.streams and not task.chat:
+        print(task.prompt, end="", flush=True)
+    text, times = "", [time.perf_counter()]
+    for delta in filter(None, generate_tokens(model, request, model.backend.new_cache())):
+        times.append(time.perf_counter())
+        text += delta.content
+        if task.streams:
+            print(delta.content, end="\n" if delta.finish_reason else "", flush=True)
+        yield delta.token
     # The first token comes from the prefill, and each later one from a decoding step.
-    steps = len(answer.tokens) - 1
-    return {
-        "prompt": prompt,
-        "text": text + piece.text,
+    steps = len(times) - 2
+    statistics |= {
+        "prompt": task.prompt,
+        "text": text,
         "tokens": steps + 1,
-        "tokens_per_second": steps / (time.perf_counter() - first_token_time) if steps else None,
-        "seconds_to_first_token": first_token_time - start_time,
-        "sparsity": skipped_weights / (all_weights or 1) if steps else None,
-        "path": "fused step",
-        "reason": "decoded without transformers",
+        "tokens_per_second": steps / (times[-1] - times[1]) if steps else None,
+        "seconds_to_first_token": times[1] - times[0],
     }
-
-
-def _sample(model: Any, ids: "Tensor", temperature: float, seed: int, **kwargs: Any) -> "Tensor":
-    """Return the prompt `ids` [1, tokens], continued by transformers' `generate`."""
-    import torch
-
-    torch.manual_seed(seed)
-    if temperature > 0:
-        kwargs["temperature"] = temperature
-    kwargs |= {"do_sample": temperature > 0, "num_beams": 1}
-    return model.generate(ids, attention_mask=torch.ones_like(ids), **kwargs)
 
 
 def _print_statistics(statistics: dict[str, Any], as_json: bool) -> None:
@@ -165,17 +169,13 @@ def generate(
     if chat_template_kwargs and not chat:
         raise InputError("--chat-template-kwargs needs --chat")
     weights, unrounded = quantization.weights, quantization.unrounded
+    task = _Task(prompt, chat, chat_template_kwargs, max_new_tokens, temperature, seed, not json)
     if is_export(run_folder):
         changes_model = model_name or loading.revision or loading.max_memory
         if changes_model or sparsity is not None or masking != options.MaskFlags():
             raise InputError(f"{run_folder} is an export: its model and masks cannot be changed")
-        engine_model = None if dense or weights else _open_for_engine(run_folder, loading)
-        if engine_model is not None:
-            prompt_ids = _encode_for_engine(engine_model, prompt, chat, chat_template_kwargs)
-            _check_length(prompt_ids, max_new_tokens, engine_model.engine.decoder.context)
-            sampling = engine_model.sampling(temperature=temperature, seed=seed)
-            request = prompt_ids, sampling, max_new_tokens, prompt, chat
-            _print_statistics(_generate_with_engine(engine_model, *request, quiet=json), json)
+        if not (dense or weights) and (statistics := _run_on_engine(run_folder, loading, task)):
+            _print_statistics(statistics, json)
             return
         run, checkpoint = None, checkpoint_of_export(run_folder)
     else:
@@ -183,7 +183,6 @@ def generate(
         checkpoint = checkpoint_of_run(run, model_name, loading)
 
     import torch
-    from transformers import TextStreamer
 
     from sparsecal._cli.generate_stats import decoded_sparsity
     from sparsecal._hf.acceleration.switch import decoding
@@ -191,11 +190,11 @@ def generate(
     from sparsecal._masking.resolve import resolve_plan
     from sparsecal._model.hook_points import find_hook_points
     from sparsecal._model.transformers_facts import context_length, is_causal_language_model
-    from sparsecal._shipping.generation import Stopwatch
+    from sparsecal._serve.model import unfollowed_settings, wrap_transformers
+    from sparsecal._serve.tokenizer import ServedTokenizer
     from sparsecal._shipping.load_model import load_export, quantize_and_mask
 
-    tokenizer = checkpoint.tokenizer
-    prompt_ids = encode_prompt(tokenizer, prompt, chat=chat, options=chat_template_kwargs)
+    prompt_ids = task.encode(checkpoint.tokenizer)
     _check_length(prompt_ids, max_new_tokens, context_length(checkpoint.config))
     loading.prefer_cpu_for(weights)
     if run is None:
@@ -213,28 +212,20 @@ def generate(
     if dense:
         make_dense(model)
 
-    # An offloaded model says that it is on the meta device.
-    ids = torch.tensor([prompt_ids], device="cpu" if model.device.type == "meta" else model.device)
-    # transformers needs the tokenizer to follow a checkpoint's stop strings.
-    sample = partial(_sample, model, temperature=temperature, seed=seed, tokenizer=tokenizer)
-    # A prefill and one decoding step compile every kernel before the timing starts.
-    sample(ids[:, :_WARM_UP_TOKENS], min_new_tokens=2, max_new_tokens=2, stop_strings=None)
-    streamer = TextStreamer(tokenizer, skip_prompt=chat, skip_special_tokens=True)
-    stopwatch = Stopwatch(None if json else streamer)
-    output = sample(ids, max_new_tokens=max_new_tokens, streamer=stopwatch)
-
-    statistics = {
-        "prompt": prompt,
-        "text": tokenizer.decode(output[0, ids.numel() :], skip_special_tokens=True),
-        "tokens": stopwatch.tokens,
-        "tokens_per_second": stopwatch.tokens_per_second,
-        "seconds_to_first_token": stopwatch.seconds_to_first_token,
-        "sparsity": None,
-        "path": "dense",
-        "reason": "--dense was given",
-    }
+    # transformers' own logits processors follow the settings that the sampler lacks.
+    processors = {"do_sample": temperature > 0, "max_new_tokens": max_new_tokens}
+    if not unfollowed_settings(model.generation_config.to_diff_dict()):
+        processors = {}
+    served = wrap_transformers(model, ServedTokenizer(checkpoint.tokenizer), **processors)
+    served.backend.warm_up()
+    statistics = {}
+    new_tokens = list(_stream(served, prompt_ids, task, statistics))
+    statistics |= {"sparsity": None, "path": "dense", "reason": "--dense was given"}
     if not dense:
         only_prefill = {"path": "layer by layer", "reason": "no token followed the first"}
-        statistics |= vars(decoding(model)) if stopwatch.tokens > 1 else only_prefill
-        statistics["sparsity"] = decoded_sparsity(model, plan_in(model), output, ids.numel())
+        statistics |= vars(decoding(model)) if len(new_tokens) > 1 else only_prefill
+        # An offloaded model says that it is on the meta device.
+        device = "cpu" if model.device.type == "meta" else model.device
+        ids = torch.tensor([prompt_ids + new_tokens], device=device)
+        statistics["sparsity"] = decoded_sparsity(model, plan_in(model), ids, len(prompt_ids))
     _print_statistics(statistics, json)

@@ -25,10 +25,11 @@ from sparsecal._engine.decoder import (
 )
 from sparsecal._engine.engine import Engine
 from sparsecal._errors import InputError
+from sparsecal.hf import engine_file_1_fits
 
 ENGINE_FILE = "engine.json"
 # This is the version of the file's format. A file of a later version is refused.
-_VERSION = 1
+_VERSION = 2
 # These are the only classes that the file may name.
 _CLASSES = {cls.__name__: cls for cls in (Decoder, Block, Mlp, Router, Norm, Matrix, Rope)}
 
@@ -69,7 +70,13 @@ def write_description(folder: Path, decoder: Decoder, locate: Callable[[Array], 
             return {"Infinity": []}  # Strict JSON has no such number.
         return {"Stored": locate(value)} if hasattr(value, "shape") else value
 
-    contents = {"version": _VERSION, "checksums": _checksums(folder), "decoder": to_json(decoder)}
+    config = _read_config(folder)
+    contents = {
+        "version": _VERSION,
+        "checksums": config["quantization_config"]["checksums"],
+        "config": _digest(config),
+        "decoder": to_json(decoder),
+    }
     (folder / ENGINE_FILE).write_text(json.dumps(contents, allow_nan=False) + "\n", "utf-8")
 
 
@@ -92,15 +99,25 @@ def open_engine(folder: str | Path, in_memory: bool = False) -> Engine:
     """
     folder = Path(folder)
     if not (folder / ENGINE_FILE).is_file():
-        raise UnsupportedModelError(f"{folder} has no {ENGINE_FILE}")
+        raise UnsupportedModelError(
+            f"the folder has no {ENGINE_FILE}, which an export of a supported family has"
+        )
     try:
         contents = json.loads((folder / ENGINE_FILE).read_bytes())
         if contents["version"] > _VERSION:
             raise InputError(f"{folder} was written by a newer sparsecal: upgrade sparsecal")
-        if contents["checksums"] != _checksums(folder):
+        config = _read_config(folder)
+        # The checksums identify one export, and saving the model again drops them.
+        if contents["checksums"] != config["quantization_config"].get("checksums"):
             raise UnsupportedModelError(
                 f"{folder} was saved again, so its {ENGINE_FILE} is out of date"
             )
+        if contents["version"] == 1:
+            matches_config = engine_file_1_fits(config)
+        else:
+            matches_config = contents["config"] == _digest(config)
+        if not matches_config:
+            raise UnsupportedModelError(f"{ENGINE_FILE} does not describe the model in config.json")
         tensors: dict[str, np.ndarray] = {}
         for name, checksum in contents["checksums"].items():
             path = folder / name
@@ -140,9 +157,13 @@ def _tensor_bytes(memory: np.ndarray, path: Path) -> dict[str, np.ndarray]:
     return {name: memory[start:][slice(*entry["data_offsets"])] for name, entry in header.items()}
 
 
-def _checksums(folder: Path) -> dict[str, str] | None:
-    """Return the checksums in config.json, which identify one export. Saving again drops them."""
-    return json.loads((folder / "config.json").read_bytes())["quantization_config"].get("checksums")
+def _read_config(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "config.json").read_bytes())
+
+
+def _digest(config: dict[str, Any]) -> str:
+    """Return a checksum of a config's values, which shows whether it has been edited."""
+    return f"{crc32(json.dumps(config, sort_keys=True).encode()):08x}"
 
 
 def _from_json(value: Any, tensors: dict[str, np.ndarray]) -> Any:

@@ -1,4 +1,4 @@
-"""OpenAI's requests, and the `Question` that each one asks."""
+"""Checks the fields of OpenAI's requests, and turns each into `GenerationRequest`s."""
 
 import json
 from contextlib import suppress
@@ -7,39 +7,67 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from sparsecal._errors import InputError
-from sparsecal._serve.answer import Question
-from sparsecal._serve.grammar import Grammars, Tool, grammar_of
-from sparsecal._serve.model import Model
+from sparsecal._serve.constraints import constrain, parse_replies
+from sparsecal._serve.grammar import GrammarCompiler
+from sparsecal._serve.model import ServedModel
+from sparsecal._serve.sequence import GenerationRequest
+from sparsecal._serve.tokenizer import Json, ServedTokenizer
+
+MAX_PROMPTS = 128
+# A response that is not streamed is held in memory whole, so its logprobs are limited.
+MAX_LOGPROBS = 1_000_000
 
 Penalty = Annotated[float | None, Field(ge=-2, le=2)]
-Count = Annotated[int | None, Field(ge=1)]
+TokenLimit = Annotated[int | None, Field(ge=1)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
-Likeliest = Annotated[int | None, Field(ge=0, le=20)]
+TopLogprobs = Annotated[int | None, Field(ge=0, le=20)]
 
-# Fields that change no answer. Any other that is not understood is refused.
-_HARMLESS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
-_HARMLESS |= {"prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls", "model"}
-# And these values ask for nothing.
-_IDLE = {"echo": False, "best_of": 1, "suffix": "", "modalities": ["text"]}
-_SAMPLING = {"temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"}
-_SAMPLING |= {"repetition_penalty", "presence_penalty", "frequency_penalty"}
+# These fields change no answer. Any other field that is not understood is refused.
+_IGNORED = {
+    *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention", "verbosity"),
+    *("cache_prompt", "id_slot", "n_keep", "timings_per_token", "return_progress"),
+    *("reasoning_format", "keep_alive", "num_ctx", "num_gpu", "num_thread"),
+}
+# With these values, a field asks for nothing.
+_DEFAULTS = {
+    **dict.fromkeys(["echo", "mirostat", "dry_multiplier", "xtc_probability", "ignore_eos"], 0),
+    **dict.fromkeys(["best_of", "typical_p", "tfs_z"], 1),
+    **dict.fromkeys(["max_tokens", "seed"], -1),
+    "suffix": "",
+    "modalities": ["text"],
+}
+# These are the names that llama.cpp and Ollama give to some fields.
+_ALIASES = {
+    "repeat_penalty": "repetition_penalty",
+    "n_predict": "max_tokens",
+    "num_predict": "max_tokens",
+}
+_SAMPLING_FIELDS = {
+    *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+}
 
 
-class BadOption(InputError):
-    def __init__(self, option: str, problem: str, code: str | None = None) -> None:
-        super().__init__(f"{option}: {problem}")
-        self.option, self.code = option, code
+class FieldError(InputError):
+    """A request's field cannot be followed. `param` and `code` go into OpenAI's error object."""
+
+    def __init__(self, param: str, problem: str, code: str | None = None) -> None:
+        super().__init__(f"{param}: {problem}")
+        self.param, self.code = param, code
 
 
 class StreamOptions(BaseModel):
     include_usage: bool = False
 
 
-class Request(BaseModel):
+class BaseRequest(BaseModel):
+    """The fields that both kinds of request have."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    max_tokens: Count = None
-    max_completion_tokens: Count = None
+    max_tokens: TokenLimit = None
+    max_completion_tokens: TokenLimit = None
     temperature: Annotated[float | None, Field(ge=0, le=2)] = None
     top_p: Annotated[float | None, Field(ge=0, le=1)] = None
     top_k: Annotated[int | None, Field(ge=-1, le=2**31)] = None
@@ -51,157 +79,236 @@ class Request(BaseModel):
     seed: int | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=16)] | None = None
     n: Annotated[int, Field(ge=1, le=32)] = 1
-    response_format: dict[str, Any] | None = None
+    response_format: Json | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
     @model_validator(mode="before")
     @classmethod
-    def _without_idle_fields(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        asking = {k: v for k, v in given.items() if v is not None and v != _IDLE.get(k)}
-        return {name: value for name, value in asking.items() if name not in _HARMLESS}
+    def _to_standard_fields(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        if isinstance(
+            body.get("options"), dict
+        ):  # Ollama's clients put the sampling settings here.
+            body = body.pop("options") | body
+        renamed = {_ALIASES.get(name, name): value for name, value in body.items()}
+        return {
+            name: value
+            for name, value in renamed.items()
+            if name not in _IGNORED and value not in (None, _DEFAULTS.get(name))
+        }
 
-    def question(self, model: Model, grammars: Grammars, context: int) -> Question:
+    def to_generation(
+        self, model: ServedModel, grammars: GrammarCompiler
+    ) -> list[GenerationRequest]:
+        """Tokenize the prompts and compile any grammar. This is slow, so it needs its own thread.
+
+        Args:
+            model: The model.
+            grammars: The compiler for its tokenizer.
+
+        Returns:
+            One request for each prompt.
+
+        Raises:
+            InputError: If the request cannot be followed.
+        """
+        requests = self._requests(model, grammars)
+        if (top := requests[0].logprobs) is not None:
+            _ = grammars.vocabulary  # It spells the tokens, and is slow to build at its first use.
+            tokens = self.n * sum(request.max_tokens for request in requests)
+            if not self.stream and tokens * (top + 1) > MAX_LOGPROBS:
+                problem = f"over {MAX_LOGPROBS:,} of them need a stream, or a lower max_tokens"
+                raise FieldError("logprobs", problem)
+        return requests
+
+    def _requests(self, model: ServedModel, grammars: GrammarCompiler) -> list[GenerationRequest]:
         raise NotImplementedError
 
-    def _plain(self, model: Model, option: str, prompt: str | list[int], context: int) -> Question:
-        """`option` is the field that the prompt came from."""
-        too_long = f"the prompt leaves no room in the context of {context:,} tokens (--context)"
-        if isinstance(prompt, str):
-            # Tokenizing megabytes would take seconds.
-            if len(prompt) > 8 * context and len(prompt) > context * model.text.longest_token:
-                raise BadOption(option, too_long, "context_length_exceeded")
-            prompt = model.text.encode(prompt, with_special=option == "prompt")
-        if len(prompt) >= context:
-            raise BadOption(
-                option, f"at {len(prompt):,} tokens, {too_long}", "context_length_exceeded"
-            )
+    def _request_for(self, model: ServedModel, param: str, prompt: list[int]) -> GenerationRequest:
+        """Make the request for one prompt, which came from the field `param`."""
+        if len(prompt) >= model.context:
+            raise _too_long(model, param, f"{len(prompt):,} tokens")
         if not prompt:
-            raise BadOption(option, "it has no tokens")
-        size = model.engine.decoder.vocabulary
-        for name, tokens in ((option, prompt), ("logit_bias", self.logit_bias or ())):
-            if not all(0 <= token < size for token in tokens):
-                raise BadOption(name, f"a token is outside the model's vocabulary of {size:,}")
-        most = (
-            self.max_completion_tokens or self.max_tokens or model.generation.get("max_new_tokens")
-        )
+            raise FieldError(param, "it has no tokens")
+        limits = (param, prompt, model.vocabulary), ("logit_bias", self.logit_bias, model.outputs)
+        for name, tokens, size in limits:
+            if not all(0 <= token < size for token in tokens or ()):
+                raise FieldError(name, f"a token is outside the model's vocabulary of {size:,}")
+        config, room = model.generation_config, model.context - len(prompt)
+        default = config.get("max_new_tokens") or config.get("max_length", 0) - len(prompt)
+        limit = self.max_completion_tokens or self.max_tokens or (default if default > 0 else room)
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        return Question(
-            prompt,
-            model.sampling(**self.model_dump(include=_SAMPLING)),
-            min(most or context, context - len(prompt)),
-            model.stops if stops is None else stops,
-            answers=self.n,
-        )
+        if stops is None:
+            # The folder's stop strings must not cut the JSON short.
+            stops = model.stops if self._schema() is None else []
+        sampling = model.sampling(**self.model_dump(include=_SAMPLING_FIELDS))
+        return GenerationRequest(prompt, sampling, min(limit, room), stops, n=self.n)
 
-    def _schema(self) -> dict[str, Any] | None:
+    def _schema(self) -> Json | None:
+        """Return the schema of `response_format`, or None for free text."""
         match self.response_format:
             case None | {"type": "text"}:
                 return None
             case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
                 return schema
-            case {"type": "json_object"} as given if len(given) == 1:
+            case {"type": "json_object", "schema": dict(schema)}:  # This is llama.cpp's form.
+                return schema
+            case {"type": "json_object"} as plain if len(plain) == 1:
                 return {"type": "object"}
-        raise BadOption("response_format", "give text, json_object, or json_schema with its schema")
-
-    def _held_to_schema(self, question: Question, grammars: Grammars) -> Question:
-        if (schema := self._schema()) is None:
-            return question
-        return question._replace(
-            matcher=grammars.matcher(grammar_of(schema, ()), "response_format")
-        )
+        raise FieldError("response_format", "give text, json_object, or json_schema with a schema")
 
 
-class CompletionRequest(Request):
+class CompletionRequest(BaseRequest):
+    """A request to /v1/completions."""
+
     prompt: str | list[int] | list[str] | list[list[int]]
-    logprobs: Likeliest = None
+    logprobs: TopLogprobs = None
 
-    def question(self, model: Model, grammars: Grammars, context: int) -> Question:
-        prompt: Any = self.prompt
-        if prompt and isinstance(prompt, list) and not isinstance(prompt[0], int):
-            if len(prompt) > 1:
-                raise BadOption("prompt", "give one prompt in each request")
-            prompt = prompt[0]
-        question = self._held_to_schema(self._plain(model, "prompt", prompt, context), grammars)
-        return question._replace(continues_text=True, logprobs=self.logprobs)
+    def _requests(self, model: ServedModel, grammars: GrammarCompiler) -> list[GenerationRequest]:
+        prompts: Any = self.prompt
+        if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
+            prompts = [prompts]
+        if len(prompts) > MAX_PROMPTS:
+            raise FieldError("prompt", f"a request may have up to {MAX_PROMPTS} prompts")
+        schema = self._schema()
+        constraint = {} if schema is None else constrain(grammars, schema)
+        requests = []
+        for prompt in prompts:
+            if isinstance(prompt, str):
+                _check_characters(model, "prompt", prompt)
+                prompt = model.tokenizer.encode(prompt, add_special_tokens=True)
+            request = self._request_for(model, "prompt", prompt)
+            requests.append(request._replace(logprobs=self.logprobs, **constraint))
+        return requests
 
 
-class ChatRequest(Request):
-    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+class ChatRequest(BaseRequest):
+    """A request to /v1/chat/completions."""
+
+    messages: Annotated[list[Json], Field(min_length=1)]
     logprobs: bool = False
-    top_logprobs: Likeliest = None
-    tools: Annotated[list[dict[str, Any]], Field(max_length=128)] = []
-    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
-    chat_template_kwargs: dict[str, Any] = {}
+    top_logprobs: TopLogprobs = None
+    tools: Annotated[list[Json], Field(max_length=128)] = []
+    tool_choice: Literal["none", "auto", "required"] | Json = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Annotated[str | None, Field(pattern="^[a-z]{1,16}$")] = None
+    think: bool | None = None
+    chat_template_kwargs: Json = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
 
-    def question(self, model: Model, grammars: Grammars, context: int) -> Question:
+    def _requests(self, model: ServedModel, grammars: GrammarCompiler) -> list[GenerationRequest]:
         if self.top_logprobs and not self.logprobs:
-            raise BadOption("top_logprobs", "it needs logprobs to be true")
-        messages, tools = list(map(_message, self.messages)), self._callable_tools()
-        text = model.text.render(messages, self.tools or None, self.chat_template_kwargs)
-        question = self._held_to_schema(self._plain(model, "messages", text, context), grammars)
-        question = question._replace(logprobs=(self.top_logprobs or 0) if self.logprobs else None)
-        if not tools:
-            return question
-        question = question._replace(tools=tools)
-        if self.tool_choice != "auto":
-            return question._replace(matcher=grammars.matcher(grammar_of(None, tools), "tools"))
-        if text == model.text.render(messages, None, self.chat_template_kwargs):
-            raise BadOption(
-                "tools",
-                "this model's chat template does not show it any tools, so it cannot choose one: "
-                "set tool_choice to 'required', or name a tool",
-            )
-        if question.matcher:
-            either = grammar_of(self._schema(), tools)
-            return question._replace(matcher=grammars.matcher(either, "tools"))
-        calls = grammar_of(None, tools, after_opener=True)
-        return question._replace(call_matcher=grammars.matcher(calls, "tools"))
+            raise FieldError("top_logprobs", "it needs logprobs to be true")
+        tokenizer, functions = model.tokenizer, self._callable_functions()
+        options = self._template_options(tokenizer)
+        try:
+            messages = [_read_message(message, parse_arguments=True) for message in self.messages]
+            text = tokenizer.render_chat(messages, **options)
+        except InputError:
+            # Most templates take the arguments of an earlier call as an object, but some as JSON.
+            messages = [_read_message(message, parse_arguments=False) for message in self.messages]
+            text = tokenizer.render_chat(messages, **options)
+        _check_characters(model, "messages", text)
+        request = self._request_for(model, "messages", tokenizer.encode_chat(messages, **options))
 
-    def _callable_tools(self) -> list[Tool]:
-        tools = list(map(_tool, self.tools))
+        is_forced = self.tool_choice != "auto"
+        if functions and not is_forced:
+            self._check_free_choice(tokenizer, text, functions)
+        is_named = isinstance(self.tool_choice, dict)
+        request = request._replace(
+            is_chat=True,
+            logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+            one_call=is_named or not self.parallel_tool_calls,
+        )
+        schema = self._schema()
+        return [parse_replies(request, tokenizer, grammars, text, schema, functions, is_forced)]
+
+    def _template_options(self, tokenizer: ServedTokenizer) -> Json:
+        """Return the arguments of `apply_chat_template`, other than the messages."""
+        tokenizer.check_template_variables(self.chat_template_kwargs)
+        options: Json = {"tools": self.tools or None}
+        options["continue_final_message"] = self.continue_final_message
+        options["add_generation_prompt"] = self.add_generation_prompt
+        if self.add_generation_prompt is None:
+            options["add_generation_prompt"] = not self.continue_final_message
+        thinks = self.think if self.reasoning_effort is None else self.reasoning_effort != "none"
+        if thinks is not None:
+            options |= {"enable_thinking": thinks, "thinking": thinks}
+        # A template that has a switch for its reasoning may know no effort called "none".
+        if self.reasoning_effort and (thinks or not tokenizer.template_mentions("enable_thinking")):
+            options["reasoning_effort"] = self.reasoning_effort
+        return options | self.chat_template_kwargs
+
+    def _callable_functions(self) -> list[Json]:
+        """Return the definitions of the functions that the model may call."""
+        functions = list(map(_read_tool, self.tools))
         match self.tool_choice:
             case "none":
                 return []
             case "auto":
-                return tools
+                return functions
             case {"type": "function", "function": {"name": name}}:
-                tools = [tool for tool in tools if tool.name == name]
+                functions = [function for function in functions if function["name"] == name]
             case dict():
-                raise BadOption("tool_choice", "give none, auto, required or one function")
-        if not tools:
-            raise BadOption("tool_choice", "it asks for a tool that is not among the tools")
-        return tools
+                raise FieldError("tool_choice", "give none, auto, required or one function")
+        if not functions:
+            raise FieldError("tool_choice", "it asks for a tool that is not among the tools")
+        return functions
+
+    @staticmethod
+    def _check_free_choice(tokenizer: ServedTokenizer, prompt: str, functions: list[Json]) -> None:
+        """Refuse tools that the model cannot see, or whose calls the server could not read."""
+        own_fields = (tokenizer.tokenizer.response_template or {}).get("fields", ())
+        if not any(function["name"] in prompt for function in functions):
+            problem = "this model's chat template does not show it any tools"
+        elif tokenizer.call_format is None and "tool_calls" not in own_fields:
+            problem = "this server cannot parse the tool calls of this model's chat template"
+        else:
+            return
+        raise FieldError("tools", f"{problem}: set tool_choice to 'required', or name a tool")
 
 
-def _tool(given: dict[str, Any]) -> Tool:
-    match given:
-        case {"type": "function", "function": {"name": str(name), "parameters": dict(parameters)}}:
-            return Tool(name, parameters)
-        case {"type": "function", "function": {"name": str(name)} as own} if not own.get(
-            "parameters"
-        ):
-            return Tool(name, {"additionalProperties": False})
-    raise BadOption("tools", "each must be a function, with a name and a schema of its parameters")
+def _too_long(model: ServedModel, param: str, size: str) -> FieldError:
+    problem = f"{size} leave no room in the context of {model.context:,} tokens (--context)"
+    return FieldError(param, problem, "context_length_exceeded")
 
 
-def _message(given: dict[str, Any]) -> dict[str, Any]:
-    """As chat templates take it: its content one string, and its calls' arguments objects."""
-    message = {name: value for name, value in given.items() if value is not None}
+def _check_characters(model: ServedModel, param: str, text: str) -> None:
+    """Refuse a text that is certain to be too long, since tokenizing megabytes takes seconds."""
+    if len(text) > 8 * model.context and len(text) > model.context * model.tokenizer.longest_token:
+        raise _too_long(model, param, f"{len(text):,} characters")
+
+
+def _read_tool(tool: Json) -> Json:
+    """Return a tool's function, with a schema of its parameters."""
+    match tool:
+        case {"type": "function", "function": {"name": str()} as function}:
+            if isinstance(parameters := function.get("parameters") or {}, dict):
+                return function | {"parameters": parameters}
+    raise FieldError("tools", "each must be a function, with a name and a schema of its parameters")
+
+
+def _read_message(message: Json, parse_arguments: bool) -> Json:
+    """Return a message as chat templates take it, with its content as one string."""
+    message = {name: value for name, value in message.items() if value is not None}
     role, content = message.get("role"), message.get("content", "")
     if role not in ("system", "developer", "user", "assistant", "tool"):
-        raise BadOption("messages", "a role is system, developer, user, assistant or tool")
+        raise FieldError("messages", "a role is system, developer, user, assistant or tool")
     if isinstance(content, list):
         with suppress(TypeError, KeyError):
             content = "".join(part["text"] for part in content)
     if not isinstance(content, str) or not ("content" in message or role == "assistant"):
-        raise BadOption("messages", "each needs a content, and it can only be text")
-    try:
-        for call in message.get("tool_calls", ()):
-            if isinstance(arguments := call["function"]["arguments"], str):
-                call["function"]["arguments"] = json.loads(arguments or "{}")
-    except (TypeError, KeyError, ValueError, RecursionError):
-        raise BadOption("messages", "a tool call needs a function with arguments in JSON") from None
+        raise FieldError("messages", "each needs a content, and this server reads only text")
+    if parse_arguments and "tool_calls" in message:
+        # If the arguments are not JSON, the template gets them as they are.
+        with suppress(TypeError, KeyError, ValueError, RecursionError):
+            message["tool_calls"] = list(map(_with_parsed_arguments, message["tool_calls"]))
     return message | {"role": "system" if role == "developer" else role, "content": content}
+
+
+def _with_parsed_arguments(call: Json) -> Json:
+    arguments = json.loads(call["function"]["arguments"] or "{}")
+    return call | {"function": call["function"] | {"arguments": arguments}}

@@ -1,105 +1,127 @@
-"""The pieces of answers in OpenAI's forms: streamed as chunks, or joined."""
+"""Writes the deltas of answers in OpenAI's forms: as the chunks of a stream, or as one response."""
 
+import json
 import time
 import uuid
+from collections import Counter
 from collections.abc import Sequence
-from itertools import accumulate
-from typing import Any
+from itertools import accumulate, groupby
+from operator import attrgetter
 
-from sparsecal._serve.answer import Piece, Question
-from sparsecal._serve.grammar import Grammars
-
-Json = dict[str, Any]
+from sparsecal._serve.grammar import GrammarCompiler
+from sparsecal._serve.output import Delta, ToolCall
+from sparsecal._serve.scheduler import Job
+from sparsecal._serve.tokenizer import Json
 
 
 def error_body(
-    status: int, message: str, option: str | None = None, code: str | None = None
+    status: int, message: str, param: str | None = None, code: str | None = None
 ) -> Json:
-    kind = "server_error" if status >= 500 else "invalid_request_error"
-    return {"error": {"message": message, "type": kind, "param": option, "code": code}}
+    """Return OpenAI's form of an error."""
+    error_type = "server_error" if status >= 500 else "invalid_request_error"
+    return {"error": {"message": message, "type": error_type, "param": param, "code": code}}
 
 
-class Writer:
-    """For one request to /v1/completions."""
+def usage_of(job: Job) -> Json:
+    """Return OpenAI's counts of the tokens that a job has read and generated so far."""
+    prompt_tokens = sum(len(request.prompt) for request in job.requests)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": job.reported,
+        "total_tokens": prompt_tokens + job.reported,
+        "prompt_tokens_details": {"cached_tokens": job.cached_tokens},
+    }
 
-    _PREFIX, _WHOLE, _CHUNK = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: str, question: Question, grammars: Grammars) -> None:
-        self._question, self._grammars = question, grammars
-        self._head = {"id": f"{self._PREFIX}-{uuid.uuid4().hex}", "created": int(time.time())}
-        self._head["model"] = model
-        self._offsets: dict[int, int] = {}  # of each answer that has begun: its tokens' characters
+class CompletionWriter:
+    """Writes the response to one request to /v1/completions."""
 
-    def chunk(self, piece: Piece) -> Json:
-        return self._head | {"object": self._CHUNK, "choices": [self._choice([piece], "delta")]}
+    _ID_PREFIX, _RESPONSE_TYPE, _CHUNK_TYPE = "cmpl", "text_completion", "text_completion"
 
-    def usage_chunk(self, tokens: int, cached: int) -> Json:
-        return self._head | {"object": self._CHUNK, "choices": []} | self._usage(tokens, cached)
+    def __init__(self, model_name: str, job: Job, grammars: GrammarCompiler) -> None:
+        self._job, self._grammars = job, grammars
+        response_id = f"{self._ID_PREFIX}-{uuid.uuid4().hex}"
+        self._header = {"id": response_id, "created": int(time.time()), "model": model_name}
+        # For each answer that has begun, this has the characters of its tokens so far.
+        self._offsets: dict[int, int] = {}
+        self._call_counts = Counter[int]()
 
-    def whole(self, pieces: Sequence[Piece], cached: int) -> Json:
-        answers = (
-            [each for each in pieces if each.number == n] for n in range(self._question.answers)
-        )
-        choices = [self._choice(own, "message") for own in answers]
-        return (
-            self._head
-            | {"object": self._WHOLE, "choices": choices}
-            | self._usage(len(pieces), cached)
-        )
+    def chunk(self, delta: Delta) -> Json:
+        """Return the chunk of a stream that carries one delta."""
+        choices = [self._choice([delta], "delta")]
+        return self._header | {"object": self._CHUNK_TYPE, "choices": choices}
 
-    def _usage(self, tokens: int, cached: int) -> Json:
-        prompt = len(self._question.prompt)
-        counts = {
-            "prompt_tokens": prompt,
-            "completion_tokens": tokens,
-            "total_tokens": prompt + tokens,
-        }
-        return {"usage": counts | {"prompt_tokens_details": {"cached_tokens": cached}}}
+    def usage_chunk(self) -> Json:
+        """Return the chunk that ends a stream with its usage."""
+        usage = usage_of(self._job)
+        return self._header | {"object": self._CHUNK_TYPE, "choices": [], "usage": usage}
 
-    def _choice(self, pieces: Sequence[Piece], form: str) -> Json:
-        last, text = pieces[-1], "".join(each.text for each in pieces)
-        choice = {"index": last.number, "finish_reason": last.finish} | self._body(text, last, form)
-        self._offsets.setdefault(last.number, 0)
-        chances = [[self._entry(*pair) for pair in each.chances] for each in pieces if each.chances]
-        is_wanted = self._question.logprobs is not None
-        return choice | {"logprobs": self._logprobs(chances, last.number) if is_wanted else None}
+    def response(self, deltas: Sequence[Delta]) -> str:
+        """Return the whole response as JSON.
 
-    def _entry(self, token: int, chance: float) -> Json:
+        Each choice is encoded by itself, since the encoder holds up all other threads.
+        """
+        answers = groupby(deltas, attrgetter("index"))
+        choices = (json.dumps(self._choice(list(answer), "message")) for _, answer in answers)
+        rest = self._header | {"object": self._RESPONSE_TYPE, "usage": usage_of(self._job)}
+        return f'{json.dumps(rest)[:-1]}, "choices": [{", ".join(choices)}]}}'
+
+    def _choice(self, deltas: Sequence[Delta], key: str) -> Json:
+        index, logprobs = deltas[0].index, None
+        choice = {"index": index, "finish_reason": deltas[-1].finish_reason}
+        choice |= self._body(deltas, key)
+        self._offsets.setdefault(index, 0)
+        if self._job.requests[0].logprobs is not None:
+            entries = [[self._entry(*pair) for pair in delta.logprobs] for delta in deltas]
+            logprobs = self._logprobs(list(filter(None, entries)), index)
+        return choice | {"logprobs": logprobs}
+
+    def _entry(self, token: int, logprob: float) -> Json:
         # llguidance marks a special token with a byte that no text has.
-        spelt = self._grammars.tokenizer.decode_bytes([token]).removeprefix(b"\xff")
-        return {
-            "token": spelt.decode(errors="backslashreplace"),
-            "logprob": chance,
-            "bytes": list(spelt),
-        }
+        spelling = self._grammars.vocabulary.decode_bytes([token]).removeprefix(b"\xff")
+        text = spelling.decode(errors="backslashreplace")
+        # JSON has no infinity, so OpenAI gives this number for a token that is ruled out.
+        return {"token": text, "logprob": max(logprob, -9999.0), "bytes": list(spelling)}
 
-    def _body(self, text: str, last: Piece, form: str) -> Json:
-        return {"text": text}
+    def _body(self, deltas: Sequence[Delta], key: str) -> Json:
+        return {"text": "".join(delta.content for delta in deltas)}
 
-    def _logprobs(self, chances: list[list[Json]], number: int) -> Json:
-        tokens = [own[0]["token"] for own in chances]
-        *offsets, self._offsets[number] = accumulate(
-            map(len, tokens), initial=self._offsets[number]
-        )
+    def _logprobs(self, entries: list[list[Json]], index: int) -> Json:
+        """Return a choice's logprobs. For each token, `entries` has it and then the top ones."""
+        tokens = [chosen["token"] for chosen, *_ in entries]
+        *offsets, self._offsets[index] = accumulate(map(len, tokens), initial=self._offsets[index])
         return {
             "tokens": tokens,
-            "token_logprobs": [own[0]["logprob"] for own in chances],
-            "top_logprobs": [{each["token"]: each["logprob"] for each in own} for own in chances],
+            "token_logprobs": [chosen["logprob"] for chosen, *_ in entries],
+            "top_logprobs": [
+                {entry["token"]: entry["logprob"] for entry in top} for top in entries
+            ],
             "text_offset": offsets,
         }
 
 
-class ChatWriter(Writer):
-    _PREFIX, _WHOLE, _CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+class ChatWriter(CompletionWriter):
+    """Writes the response to one request to /v1/chat/completions."""
 
-    def _body(self, text: str, last: Piece, form: str) -> Json:
-        message: Json = {} if last.number in self._offsets else {"role": "assistant"}
-        message["content"] = text or None if last.call else text
-        if last.call:
-            call = {"id": uuid.uuid4().hex[:9], "type": "function"}  # Mistral's templates want nine
-            call |= {"index": 0} if form == "delta" else {}  # type: ignore[dict-item]
-            message["tool_calls"] = [call | {"function": last.call._asdict()}]
-        return {form: message}
+    _ID_PREFIX, _RESPONSE_TYPE, _CHUNK_TYPE = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def _logprobs(self, chances: list[list[Json]], number: int) -> Json:
-        return {"content": [own[0] | {"top_logprobs": own[1:]} for own in chances]}
+    def _body(self, deltas: Sequence[Delta], key: str) -> Json:
+        index = deltas[0].index
+        message: Json = {} if index in self._offsets else {"role": "assistant"}
+        message["content"] = "".join(delta.content for delta in deltas)
+        if reasoning := "".join(delta.reasoning for delta in deltas):
+            message["reasoning_content"] = reasoning
+        if calls := [self._call(call, index, key) for delta in deltas for call in delta.tool_calls]:
+            message |= {"content": message["content"] or None, "tool_calls": calls}
+        return {key: message}
+
+    def _call(self, call: ToolCall, index: int, key: str) -> Json:
+        # Mistral's templates insist on ids of nine characters.
+        written: Json = {"id": uuid.uuid4().hex[:9], "type": "function", "function": call._asdict()}
+        if key == "delta":
+            written["index"] = self._call_counts[index]
+            self._call_counts[index] += 1
+        return written
+
+    def _logprobs(self, entries: list[list[Json]], index: int) -> Json:
+        return {"content": [chosen | {"top_logprobs": top} for chosen, *top in entries]}

@@ -7,87 +7,112 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-_BLOCK = 256  # tokens. A draw finds its block first, since a running sum over all of them is slow
-# Logarithms of a token's weight. The filters look at those above the first that leaves enough.
+# A draw first picks a block of this many tokens, since a running sum over all tokens is slow.
+_BLOCK = 256
+# Sorting the whole vocabulary is slow too. So the filters look only at the tokens whose log weight
+# is above one of these floors, which is the first that leaves enough tokens.
 _FLOORS = (-7.0, -12.0, -18.0, -math.inf)
 
 
 @dataclass(frozen=True)
-class Sampling:
-    temperature: float = 1.0  # 0 takes the likeliest token
-    top_k: int = 0  # 0 for all
+class SamplingParams:
+    """How to choose tokens.
+
+    Attributes:
+        temperature: 0 takes the most likely token.
+        top_k: 0 keeps all tokens.
+        top_p, min_p: The other two filters, as in transformers.
+        repetition_penalty: transformers' penalty, on the tokens of the prompt and of the answer.
+        presence_penalty, frequency_penalty: OpenAI's penalties, on the answer's tokens alone.
+        logit_bias: What to add to the logits of some tokens.
+        seed: None draws another answer each time.
+    """
+
+    temperature: float = 1.0
+    top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
-    repetition_penalty: float = 1.0  # on the prompt's tokens and the answer's
-    presence_penalty: float = 0.0  # these two are OpenAI's, and on the answer's alone
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
 
 
 class Sampler:
-    """For one answer. Several answers to one seed differ by their `number`."""
+    """Chooses the tokens of one answer. Several answers with one seed differ by their `index`."""
 
-    def __init__(self, how: Sampling, prompt: Sequence[int], number: int = 0) -> None:
-        self._how, self._said = how, Counter[int]()
-        self._seen = set(prompt) if how.repetition_penalty != 1 else None
-        self._random = np.random.default_rng(
-            None if how.seed is None else [how.seed % 2**64, number]
-        )
+    def __init__(self, params: SamplingParams, prompt: Sequence[int], index: int = 0) -> None:
+        self._params, self._answer_counts = params, Counter[int]()
+        self._prompt_tokens = set(prompt) if params.repetition_penalty != 1 else None
+        seed = None if params.seed is None else [params.seed % 2**64, index]
+        self._random = np.random.default_rng(seed)
 
     def choose(self, logits: np.ndarray, allowed: np.ndarray | None = None) -> int:
-        scores = self._penalised(logits)
+        """Choose a token from logits, fp32 [outputs], among those that are `allowed`."""
+        scores = self.apply_penalties(logits)
         if allowed is not None:
             scores = np.where(allowed, scores, np.float32(-np.inf))
-        if not np.isfinite(scores[token := int(scores.argmax())]):  # a NaN counts as the largest
+        # `argmax` takes a NaN for the largest value, so this notices any NaN.
+        if not np.isfinite(scores[token := int(scores.argmax())]):
             raise ArithmeticError("the model's output is not finite")
-        if self._how.temperature:
-            tokens, weights = self.chances(scores, float(scores[token]))
+        if self._params.temperature:
+            tokens, weights = self.apply_filters(scores, float(scores[token]))
             token = self._draw(weights) if tokens is None else int(tokens[self._pick(weights)])
-        self._said[token] += 1
+        self._answer_counts[token] += 1
         return token
 
-    def _penalised(self, logits: np.ndarray) -> np.ndarray:
-        how = self._how
-        if not (how.logit_bias or self._seen or how.presence_penalty or how.frequency_penalty):
+    def apply_penalties(self, logits: np.ndarray) -> np.ndarray:
+        """Return the logits with the bias and the penalties applied."""
+        params, counts = self._params, self._answer_counts
+        has_penalty = self._prompt_tokens or params.presence_penalty or params.frequency_penalty
+        if not (params.logit_bias or has_penalty):
             return logits
         scores = logits.copy()
-        scores[list(how.logit_bias)] += list(how.logit_bias.values())
-        if self._seen:
-            own, penalty = (
-                scores[seen := list(self._seen.union(self._said))],
-                how.repetition_penalty,
-            )
-            scores[seen] = np.where(own < 0, own * penalty, own / penalty)
-        counts = np.fromiter(self._said.values(), np.float32)
-        scores[list(self._said)] -= how.presence_penalty + how.frequency_penalty * counts
+        scores[list(params.logit_bias)] += list(params.logit_bias.values())
+        if self._prompt_tokens:
+            seen, penalty = list(self._prompt_tokens.union(counts)), params.repetition_penalty
+            repeated = scores[seen]
+            scores[seen] = np.where(repeated < 0, repeated * penalty, repeated / penalty)
+        frequencies = np.fromiter(counts.values(), np.float32)
+        scores[list(counts)] -= params.presence_penalty + params.frequency_penalty * frequencies
         return scores
 
-    def chances(self, scores: np.ndarray, peak: float) -> tuple[np.ndarray | None, np.ndarray]:
-        """The tokens that pass the filters, or None for all, and their weights. The peak's is 1."""
-        how, temperature = self._how, max(self._how.temperature, 1e-6)
-        top_k = max(how.top_k, 0)
+    def apply_filters(
+        self, scores: np.ndarray, max_score: float
+    ) -> tuple[np.ndarray | None, np.ndarray]:
+        """Apply the temperature and the filters.
 
-        def weighed(some: np.ndarray) -> np.ndarray:
-            weights = some - np.float32(peak)
+        Args:
+            scores: The penalized logits, fp32 [outputs].
+            max_score: The largest of them.
+
+        Returns:
+            The tokens that are left, or None for all. And their weights, which are proportional to
+            their probabilities, with 1 for the most likely token.
+        """
+        params, temperature = self._params, max(self._params.temperature, 1e-6)
+        top_k = max(params.top_k, 0)
+
+        def to_weights(some_scores: np.ndarray) -> np.ndarray:
+            weights = some_scores - np.float32(max_score)
             weights *= np.float32(1 / temperature)
             return np.exp(weights, out=weights)
 
-        if not (top_k or how.min_p or how.top_p < 1):
-            return None, weighed(scores)
-        total = weighed(scores).sum() if how.top_p < 1 and not top_k else math.inf
+        if not (top_k or params.min_p or params.top_p < 1):
+            return None, to_weights(scores)
+        needs_total = params.top_p < 1 and not top_k
+        total = to_weights(scores).sum(dtype=np.float64) if needs_total else math.inf
         for floor in _FLOORS:
-            tokens = np.flatnonzero(scores >= peak + temperature * floor)
-            weights = weighed(scores[tokens])
-            is_enough = len(tokens) >= top_k if top_k else weights.sum() >= how.top_p * total
-            if is_enough or (not top_k and math.exp(floor) <= how.min_p):
+            tokens = np.flatnonzero(scores >= max_score + temperature * floor)
+            weights = to_weights(scores[tokens])
+            is_enough = len(tokens) >= top_k if top_k else weights.sum() >= params.top_p * total
+            if is_enough or (not top_k and math.exp(floor) <= params.min_p):
                 break
         ranked = np.sort(weights)[::-1][: top_k or None]
         sums = ranked.cumsum(dtype=np.float64)
-        last = min(
-            int(sums.searchsorted(how.top_p * (sums[-1] if top_k else total))), len(sums) - 1
-        )
-        is_kept = weights >= max(ranked[last], how.min_p)
+        last = int(sums.searchsorted(params.top_p * (sums[-1] if top_k else total)))
+        is_kept = weights >= max(ranked[min(last, len(sums) - 1)], params.min_p)
         return tokens[is_kept], weights[is_kept]
 
     def _draw(self, weights: np.ndarray) -> int:
@@ -99,10 +124,11 @@ class Sampler:
         return int(sums.searchsorted((1 - self._random.random()) * sums[-1]))
 
 
-def log_chances(logits: np.ndarray, token: int, count: int) -> list[tuple[int, float]]:
-    """Of the token, and then of the likeliest few. They are the model's own, before any setting."""
-    shifted = logits - logits.max()
-    shifted -= np.log(np.exp(shifted).sum())
-    count = min(count, len(shifted))
-    best = np.argpartition(shifted, -count)[-count:].tolist() if count else []
-    return [(at, float(shifted[at])) for at in (token, *sorted(best, key=lambda at: -shifted[at]))]
+def top_logprobs(logits: np.ndarray, token: int, count: int) -> list[tuple[int, float]]:
+    """Return the chosen token and then the `count` most likely ones, each with its logprob."""
+    logprobs = logits - logits.max()
+    logprobs -= np.log(np.exp(logprobs).sum())
+    count = min(count, len(logprobs))
+    best = np.argpartition(logprobs, -count)[-count:].tolist() if count else []
+    best.sort(key=lambda candidate: -logprobs[candidate])
+    return [(candidate, float(logprobs[candidate])) for candidate in (token, *best)]

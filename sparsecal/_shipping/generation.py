@@ -145,30 +145,20 @@ class Stopwatch:
     """A streamer for transformers' `generate` that records when each token arrives.
 
     Args:
-        streamer: Another streamer to which the tokens are passed on, such as a `TextStreamer`.
         clock: Returns the current time in seconds.
     """
 
-    def __init__(self, streamer: Any = None, clock: Callable[[], float] = perf_counter) -> None:
-        self._streamer, self._clock = streamer, clock
+    def __init__(self, clock: Callable[[], float] = perf_counter) -> None:
+        self._clock = clock
         # The first time is that of the prompt. One follows for each generated token.
         self._times: list[float] = []
 
     def put(self, ids: Tensor) -> None:
         """Record the time. `generate` calls this with the prompt, and then with each new token."""
         self._times.append(self._clock())
-        if self._streamer is not None:
-            self._streamer.put(ids)
 
     def end(self) -> None:
-        """Tell the other streamer that generation has finished."""
-        if self._streamer is not None:
-            self._streamer.end()
-
-    @property
-    def tokens(self) -> int:
-        """The number of generated tokens."""
-        return len(self._times) - 1
+        """Do nothing. `generate` calls this when it has finished."""
 
     @property
     def seconds_to_first_token(self) -> float:
@@ -181,6 +171,6 @@ class Stopwatch:
         return 1 / float(np.median(np.diff(self._times[1:])))
 
     @property
-    def tokens_per_second(self) -> float | None:
-        """The mean speed of decoding, or None if no token followed the one from the prefill."""
-        return (self.tokens - 1) / (self._times[-1] - self._times[1]) if self.tokens > 1 else None
+    def tokens_per_second(self) -> float:
+        """The mean speed of decoding, which leaves out the token from the prefill."""
+        return (len(self._times) - 2) / (self._times[-1] - self._times[1])

@@ -104,8 +104,6 @@ def quantized(weight, form):
 )
 def test_compressed_tensors_are_unpacked(cli, tmp_path, form, format):
     pytest.importorskip("compressed_tensors")
-    if form == "int8" and transformers.__version__.startswith("5.17."):
-        pytest.xfail("this release of transformers loads the weights in a wrong shape")
     model, folder = tiny("llama", vocab_size=300), tmp_path / "model"
     save_checkpoint(model, folder)
     tensors = {}

@@ -152,9 +152,10 @@ def test_an_export_by_its_id_is_served_and_saved_with_its_tokenizer_and_licence(
     revisions["main"] = sparsecal.export_hf(model, result, tmp_path / "out")
     code = """
 import sys, sparsecal
-from sparsecal._serve.model import locate, open_model
+from sparsecal._serve.model import locate, open_on_engine, open_tokenizer
 sparsecal.load_model("me/open").save_pretrained(sys.argv[1])
-print(open_model(locate("me/open")).ends)
+folder = locate("me/open")
+print(open_on_engine(folder, open_tokenizer(folder), None).end_tokens)
 """
     assert python("-c", code, tmp_path / "copy").splitlines()[-1] == "[2]"
     assert {"LICENSE", "tokenizer.json"} <= {entry.name for entry in (tmp_path / "copy").iterdir()}

@@ -3,7 +3,9 @@
 import http.client
 import json
 import os
+import re
 import signal
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +15,7 @@ import openai
 import pytest
 import torch
 from chats import chat_checkpoint, turn
-from support import tiny, tokens
+from support import tokens
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sparsecal
@@ -25,11 +27,11 @@ PORTS |= {"required": ["port"], "additionalProperties": False}
 TOOLS = [
     {"type": "function", "function": {"name": n, "parameters": PORTS}} for n in ("tide", "wind")
 ]
-# The program ends with an error if it has loaded either library.
+# The program ends with an error if it has loaded torch.
 PROGRAM = """
 import sys
 from sparsecal._cli import run_cli
-sys.exit(run_cli(sys.argv[1:]) or len({"torch", "transformers"} & set(sys.modules)))
+sys.exit(run_cli(sys.argv[1:]) or "torch" in sys.modules)
 """
 
 
@@ -42,8 +44,17 @@ def folder(tmp_path_factory):
 
 
 @contextmanager
-def running(folder, *flags, **variables):
-    command = [sys.executable, "-c", PROGRAM, "serve", folder, "--port=0", "--threads=1", *flags]
+def running(folder, *flags, setup="", **variables):
+    command = [
+        sys.executable,
+        "-c",
+        setup + PROGRAM,
+        "serve",
+        folder,
+        "--port=0",
+        "--threads=1",
+        *flags,
+    ]
     environment = os.environ | variables
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as server:
         try:
@@ -59,7 +70,9 @@ def running(folder, *flags, **variables):
 
 @pytest.fixture(scope="module")
 def client(folder):
-    with running(folder, "--parallel=3") as (_, client):
+    with running(
+        folder, "--parallel=3", "--allow-origin=http://localhost:3000", "--allow-host=box.test"
+    ) as (_, client):
         yield client
 
 
@@ -175,7 +188,11 @@ def test_an_answer_is_the_same_whatever_was_cached_and_whoever_else_asks(client,
 @pytest.mark.parametrize(
     ("more", "option"),
     [
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"mirostat": 2}, "mirostat"),
+        ({"echo": True}, "echo: it is out of scope"),
+        ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs"),
+        ({"tools": TOOLS}, "cannot parse the tool calls"),
+        ({"logprobs": True, "top_logprobs": 20, "n": 32, "max_tokens": 4000}, "need a stream"),
         ({"temperature": -1}, "temperature"),
         ({"logit_bias": {"300": 1}}, "logit_bias"),
         ({"top_logprobs": 2}, "top_logprobs"),
@@ -212,6 +229,42 @@ def test_broken_large_and_foreign_requests_are_refused(client):
     assert raw(client, good, Host="localhost")[0] == 200
 
 
+def test_allowed_pages_and_hosts_get_in(client):
+    good = json.dumps({"messages": CHAT, "max_tokens": 1})
+    assert raw(client, good, Host="box.test:80", Origin="http://localhost:3000")[0] == 200
+    connection = http.client.HTTPConnection("127.0.0.1", client.base_url.port, timeout=60)
+    headers = {"Origin": "http://localhost:3000", "Access-Control-Request-Method": "POST"}
+    connection.request("OPTIONS", "/v1/chat/completions", headers=headers)
+    assert connection.getresponse().headers["Access-Control-Allow-Origin"] == headers["Origin"]
+
+
+def test_a_list_of_prompts_the_models_card_and_the_routes_that_are_out_of_scope(client):
+    options = {"model": "any", "max_tokens": 5, "logit_bias": {2: -100}}
+    both = client.completions.create(prompt=["At noon", "When"], n=2, **options)
+    alone = [client.completions.create(prompt=p, **options) for p in ("At noon", "When")]
+    expected = [answer.choices[0].text for answer in alone for _ in range(2)]
+    assert [(choice.index, choice.text) for choice in both.choices] == list(enumerate(expected))
+    assert both.usage.prompt_tokens == sum(answer.usage.prompt_tokens for answer in alone)
+    assert client.models.retrieve(client.models.list().data[0].id).context_length == 4096
+    for path in ("/v1/responses", "/v1/embeddings"):
+        assert "out of scope" in raw(client, path=path)[1]["error"]["message"]
+
+
+def test_a_client_that_does_not_read_is_dropped(folder):
+    setup = "from sparsecal._serve import scheduler; scheduler.STALL_SECONDS = 0.2"
+    fields = {"prompt": "a", "n": 32, "stream": True, "logprobs": 20, "logit_bias": {2: -100}}
+    body = json.dumps(fields)
+    with running(folder, "--parallel=1", setup=setup) as (server, client), socket.socket() as link:
+        link.connect(("127.0.0.1", client.base_url.port))
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
+        link.sendall(f"{head}\r\n\r\n{body}".encode())
+        link.recv(1)
+        assert text(client)  # This waits for the one place.
+        link.close()
+        line = next(line for line in server.stderr if "/v1/completions" in line)
+    assert int(re.search(r"(\d+) generated", line)[1]) < 32 * 4000 / 2
+
+
 def test_a_key_a_full_queue_a_hang_up_and_sigterm(folder):
     endless = {"stream": True, "n": 32, "max_tokens": 4000}
     with running(folder, "--parallel=1", SPARSECAL_API_KEY="k") as (server, client):
@@ -227,16 +280,15 @@ def test_a_key_a_full_queue_a_hang_up_and_sigterm(folder):
         next(last := ask(client.with_options(max_retries=5), stream=True, max_tokens=2000))
         server.send_signal(signal.SIGTERM)
         assert list(last)[-1].choices[0].finish_reason == "length"
-        assert server.wait(60) == 0 and server.stderr.read() == "Stopped.\n"
+        assert server.wait(60) == 0 and (log := server.stderr.read()).endswith("Stopped.\n")
+    assert "tide" not in log and "POST /v1/chat/completions 401" in log
+    assert re.search(r"200, \d+ prompt tokens .*, 2000 generated, first token after", log)
 
 
 def test_what_it_cannot_serve_gets_a_clear_message(cli, folder, tmp_path):
-    sparsecal.export_hf(
-        model := tiny("gpt2"), sparsecal.calibrate(model, tokens()), tmp_path / "gpt2"
-    )
     for flags, cause in (
-        ([tmp_path / "gpt2"], f"transformers serve {tmp_path}/gpt2 --trust-remote-code"),
-        ([tmp_path], "no exported folder"),
+        ([tmp_path], "not an exported folder"),
+        ([folder, "--allow-origin", "localhost:3000"], "needs a scheme"),
         ([folder, "--context", 5000], "longer than the model allows"),
         ([folder, "--host", "0.0.0.0"], "--api-key"),
     ):

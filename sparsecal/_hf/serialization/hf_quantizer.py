@@ -126,9 +126,6 @@ class Quantizer(HfQuantizer):
             vars(config).pop(key, None)
         return config
 
-    # transformers 5.17 calls this method instead.
-    update_tp_plan = update_attn_implementation
-
     def update_device_map(self, device_map: Any) -> Any:
         """Turn the device map "auto" into the CPU for a quantized model, whose kernels need it."""
         return {"": "cpu"} if self.options["weights"] and device_map == "auto" else device_map
