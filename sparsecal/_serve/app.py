@@ -196,7 +196,7 @@ async def _answer(
     job, deltas = _submit(service.scheduler, generation_requests, request)
     writer = writer_type(service.name, job, service.grammars)
     if fields.stream:
-        events = _events(request, deltas, writer, fields.stream_options.include_usage)
+        events = _events(request, deltas, writer, bool(fields.stream_options.include_usage))
         return StreamingResponse(events, media_type="text/event-stream")
     body = await asyncio.to_thread(writer.response, [delta async for delta in deltas])
     return Response(body, media_type="application/json")

@@ -1,6 +1,7 @@
 """Decides how a request's answers are parsed, and which grammar and which checks apply to them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from sparsecal._errors import InputError
@@ -11,6 +12,9 @@ from sparsecal._serve.schemas import Schema, check_answer
 from sparsecal._serve.sequence import GenerationRequest
 from sparsecal._serve.tokenizer import Json, ServedTokenizer
 
+# Reading a schema raises one of these if a keyword has a value of the wrong type.
+_MALFORMED = TypeError, AttributeError, LookupError, ValueError
+
 
 def parse_replies(
     request: GenerationRequest,
@@ -20,6 +24,7 @@ def parse_replies(
     schema: Json | None,
     functions: list[Json],
     is_forced: bool,
+    continued: str | None,
 ) -> GenerationRequest:
     """Give a chat's request its reply format, and a grammar if it needs one.
 
@@ -31,18 +36,24 @@ def parse_replies(
         schema: The schema of `response_format`, if there is one.
         functions: The functions that the model may call.
         is_forced: Whether it must call one of them.
+        continued: The text of the message that the answer continues, if it does.
 
     Returns:
         The completed request.
     """
     reasoning, prefix, is_open = tokenizer.reasoning_format, [], False
-    if reasoning and prompt.rstrip().endswith(reasoning.opener.strip()):
+    if reasoning and _is_reasoning_open(reasoning, prompt, continued or ""):
         prefix, is_open = tokenizer.encode(reasoning.opener), True
     form = (tokenizer.call_format or BARE_JSON) if functions else None
-    template = response_template(reasoning, form)
+    template, call_body = response_template(reasoning, form), form.body if form else None
+    needs_types = form is not None and form.arguments == "xml"
 
     is_strict = any(function.get("strict") for function in functions)
     if schema is not None or (functions and (is_forced or is_strict)):
+        if continued is not None:
+            raise InputError(
+                "continue_final_message does not combine with a schema or a forced call"
+            )
         if functions and not is_forced and form is BARE_JSON:
             raise InputError("tools: this model's calls cannot be held to a schema, unless forced")
         if reasoning and prompt.rstrip().endswith(reasoning.closer):
@@ -54,8 +65,25 @@ def parse_replies(
         if "tool_calls" in fields or not functions:
             kept = {name: fields[name] for name in fields if functions or name != "tool_calls"}
             template, prefix = own_template | {"fields": kept}, request.prompt
-    tools = [{"function": function} for function in functions]
-    return request._replace(reply_format=ReplyFormat(template, prefix, tools) if template else None)
+            call_body, needs_types = None, True
+    if template is None:
+        return request
+    tools = list(map(_with_stated_types, functions)) if needs_types else []
+    return request._replace(reply_format=ReplyFormat(template, prefix, tools, call_body))
+
+
+def _is_reasoning_open(reasoning: ReasoningFormat, prompt: str, continued: str) -> bool:
+    """Say whether the template, or the message that is continued, has left the reasoning open."""
+    opener = reasoning.opener.strip()
+    has_begun = continued.lstrip().startswith(opener) and reasoning.closer not in continued
+    return has_begun or prompt.rstrip().endswith(opener)
+
+
+def _with_stated_types(function: Json) -> Json:
+    """Return a tool as the response parser needs it. An invalid schema is left as it is."""
+    with suppress(InputError, *_MALFORMED):
+        return {"function": function | {"parameters": _to_tool(function).parameters.flattened()}}
+    return {"function": function}
 
 
 def constrain(
@@ -96,7 +124,9 @@ def constrain(
     if form:
         try:
             answers.append(writer.calls(form, tools, several, not must_call and schema is None))
-        except (TypeError, AttributeError) as error:
+        except InputError:
+            raise
+        except _MALFORMED as error:
             raise InputError(f"tools has a schema that is not valid: {error}") from error
 
     def check(content: str, calls: list[ToolCall]) -> None:

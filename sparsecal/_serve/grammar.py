@@ -20,6 +20,7 @@ from sparsecal._serve.schemas import Schema
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _IN_A_CALL = _ONE_LINE | {"item_separator": ", ?", "key_separator": ": ?"}
 _SPACE = r"/[ \n]{1,4}/?"
+_ANY_KEY = r"/[\w.-]+/"
 _ANY_TEXT = r"/(.|\n)*/"
 # Arguments may come in any order, which takes one bit of a 64-bit rule parameter for each.
 _MAX_UNORDERED_ARGUMENTS = 64
@@ -32,6 +33,7 @@ _ARGUMENT_SYNTAX = {
     "gemma": ("KEY:VALUE", ","),
     "python": ("KEY=VALUE", ",~"),
 }
+_MAX_GRAMMAR_BYTES = 2 << 20
 _XML_VALUE_END = "\n</parameter>"
 
 
@@ -63,6 +65,7 @@ class GrammarWriter:
         self._markers = {text: token for text, token in added_tokens.items() if len(text) > 2}
         self._end_tokens = end_tokens
         self._rules: list[str] = []
+        self._size = 0
 
     def grammar(self, answers: list[str], reasoning: ReasoningFormat | None, is_open: bool) -> str:
         """Finish the grammar.
@@ -109,10 +112,11 @@ class GrammarWriter:
             calls = f"{call} ({self._text(form.separator)} {call})*"
         before, after = map(self._text, form.around)
         calls = f"{before} {calls} {after} {_SPACE}"
+        if not form.opener:
+            calls = f"{self._text('<|python_tag|>')}? {calls}"
+            return rf"({calls} | /\s*[^{{\s](.|\n)*/)" if optional else calls
         if not optional:
             return f"{self._text(form.opener)} {calls}"
-        if not form.opener:
-            return rf"({calls} | /[^{{](.|\n)*/)"
         return f"({_ANY_TEXT} | {self._text_through(form.opener)} {calls})"
 
     def _arguments(self, form: CallFormat, tool: Tool) -> str:
@@ -121,15 +125,22 @@ class GrammarWriter:
         options = _IN_A_CALL | {"lenient": not tool.is_strict}
         if syntax == "json" and not _is_plain_object(tool.parameters):
             return self.json({"type": "object"} | schema, options)
-        properties, required = schema.get("properties") or {}, schema.get("required") or ()
-        keys = sorted(properties, key=lambda key: key not in required)[:_MAX_UNORDERED_ARGUMENTS]
         definitions = {name: schema[name] for name in _DEFINITIONS if name in schema}
         pattern, separator = _ARGUMENT_SYNTAX[syntax]
-        arguments = []
+        schema = schema if syntax == "json" else tool.parameters.flattened()
+        if _has_unlisted_keys(schema):
+            argument = self._text(pattern, KEY=_ANY_KEY, VALUE=self._value(syntax, {}, options))
+            return f"({argument} ({self._text(separator)} {argument})*)?"
+        properties, required = schema.get("properties") or {}, schema.get("required") or ()
+        keys, arguments = sorted(properties, key=lambda key: key not in required), []
         for key in keys:
             stated = properties[key] if isinstance(properties[key], dict) else {}
-            value = self._value(syntax, stated | definitions, options)
-            written_key = json.dumps(key, ensure_ascii=False) if syntax == "json" else key
+            if '"$ref"' in json.dumps(stated):
+                stated = stated | definitions
+            # Gemma's keys are bare, but its parser reads only a word that way.
+            is_quoted = syntax == "json" or (syntax == "gemma" and not re.fullmatch(r"\w+", key))
+            written_key = json.dumps(key, ensure_ascii=False) if is_quoted else key
+            value = self._value(syntax, stated, options)
             arguments.append(self._text(pattern, KEY=json.dumps(written_key), VALUE=value))
         listed = self._in_any_order(arguments, sum(key in required for key in keys), separator)
         return f'"{{" {listed} "}}"' if syntax == "json" else listed
@@ -163,20 +174,27 @@ class GrammarWriter:
             if schema.get("type") not in ("number", "integer", "boolean", "array", "object"):
                 return self._text_through(_XML_VALUE_END)
             return f"({self.json(schema, options)}{python_boolean}) {self._text(_XML_VALUE_END)}"
-        if syntax == "python":
-            quoted = f"""| "'" ({enum}) "'" """ if enum else r"| /'([^'\\\n]|\\.)*'/"
-            return f"({self.json(schema, options)}{quoted if is_string else python_boolean})"
-        quote = self._text('<|"|>')
-        string = f"{quote} " + self._text_through('<|"|>')
+        is_python = syntax == "python"
+        quote = self._text("'" if is_python else '<|"|>')
+        if is_python:
+            string = r"""(/'([^'\\\n]|\\.)*'/ | /"([^"\\\n]|\\.)*"/)"""
+        else:
+            string = f"{quote} " + self._text_through('<|"|>')
+        if is_string and enum:
+            in_double_quotes = f" | {self.json(schema, options)}" if is_python else ""
+            return f"({quote} ({enum}) {quote}{in_double_quotes})"
         if is_string:
-            return f"{quote} ({enum}) {quote}" if enum else string
+            return string
         if schema.get("type") in ("number", "integer", "boolean"):
-            return self.json(schema, options)
-        name = f"rule{len(self._rules)}"
-        pair = rf'/\w+/ ":" {name}'
+            return f"({self.json(schema, options)}{python_boolean if is_python else ''})"
+        # This rule matches any literal of the syntax, and refers to itself.
+        name, comma = f"rule{len(self._rules)}", self._text(",~")
+        scalar = "/-?[0-9][0-9.eE+-]*|true|false|null" + ("|True|False|None/" if is_python else "/")
+        key = string if is_python else r"/\w+/"
+        pair = f'{key} ":" {_SPACE} {name}'
         return self._rule(
-            f'{string} | /-?[0-9][0-9.eE+-]*|true|false|null/ | "[" ({name} ("," {name})*)? "]"'
-            f' | "{{" ({pair} ("," {pair})*)? "}}"'
+            f'{string} | {scalar} | "[" ({name} ({comma} {name})*)? "]"'
+            f' | "{{" ({pair} ({comma} {pair})*)? "}}"'
         )
 
     def _text(self, text: str, **expressions: str) -> str:
@@ -200,9 +218,26 @@ class GrammarWriter:
         return f"<[^{excluded}]>* <[{self._markers[marker]}]>"
 
     def _rule(self, body: str, attributes: str = "") -> str:
+        self._size += len(body)
+        if self._size > _MAX_GRAMMAR_BYTES:
+            raise InputError(
+                f"the tools' schemas make a grammar of over {_MAX_GRAMMAR_BYTES >> 20} MiB"
+            )
         name = f"rule{len(self._rules)}"
         self._rules.append(f"{name}{attributes}: {body}")
         return name
+
+
+def _has_unlisted_keys(schema: dict[str, Any]) -> bool:
+    """Say whether a tool needs other arguments than a short list of its properties."""
+    if "properties" not in schema:
+        return bool(schema) and schema.get("additionalProperties") is not False
+    listed = schema["properties"] or {}
+    return (
+        bool(schema.get("additionalProperties"))
+        or len(listed) > _MAX_UNORDERED_ARGUMENTS
+        or any(key not in listed for key in schema.get("required") or ())
+    )
 
 
 def _is_plain_object(schema: Schema) -> bool:
@@ -211,7 +246,7 @@ def _is_plain_object(schema: Schema) -> bool:
     prefixes = tuple(f"#/{name}/" for name in _DEFINITIONS)
     return (
         keys <= _PLAIN_KEYS
-        and len(schema.json.get("properties") or ()) <= _MAX_UNORDERED_ARGUMENTS
+        and not _has_unlisted_keys(schema.json)
         and all(reference.startswith(prefixes) for reference in schema.references)
     )
 

@@ -125,17 +125,19 @@ class Detokenizer:
 
 
 class ReplyFormat(NamedTuple):
-    """The arguments of transformers' response parser.
+    """How to read a reply with transformers' response parser.
 
     Attributes:
         template: The response template.
         prefix: The end of the prompt, which may have opened the reasoning.
         tools: The request's tools, whose schemas give types to arguments that are written as text.
+        call_body: A regular expression that the text of a whole call matches, if one is known.
     """
 
     template: Json
     prefix: list[int]
     tools: list[Json]
+    call_body: str | None
 
 
 class ReplyParser:
@@ -147,30 +149,32 @@ class ReplyParser:
     def __init__(self, tokenizer: ServedTokenizer, reply_format: ReplyFormat | None) -> None:
         """Start an answer. Without a format, all of its text is content."""
         self._parser: Any = None
+        self._special_tokens, self._markers = tokenizer.special_tokens, ""
         self._field = "content"
         self._call_text = ""
-        # This is the text that has gone into the parser since it last gave anything out.
-        self._unreported = ""
+        self._call_body: str | None = None
+        # These are the text that the parser has not yet given out, and the last fragment of it.
+        self._unreported = self._latest = ""
         if reply_format:
-            template, prefix, tools = reply_format
+            template, prefix, tools, self._call_body = reply_format
             self._parser = tokenizer.tokenizer.get_response_parser(
                 template, prefix=prefix, tools=tools, token_ids=True
             )
             self._handle(self._parser.initial_events, Delta(0, 0))
             self._markers = json.dumps(template, ensure_ascii=False).replace("\\", "")
-            self._special_tokens = tokenizer.special_tokens
 
     def add(self, fragment: Fragment, delta: Delta) -> None:
         """Add the next fragment's content, reasoning and calls to a delta."""
         if not fragment.tokens:
             self.finish(delta, is_complete=False)
-        if self._parser is None:
-            self._append(fragment.visible, delta)
-            return
         # A special token that marks nothing is left out, as it is from plain text.
         special = self._special_tokens
         tokens = [token for token in fragment.tokens if special.get(token, "") in self._markers]
-        self._unreported += fragment.text if tokens == fragment.tokens else fragment.visible
+        self._latest = fragment.text if tokens and tokens == fragment.tokens else fragment.visible
+        if self._parser is None:
+            self._append(self._latest, delta)
+            return
+        self._unreported += self._latest
         try:
             self._handle(self._parser.feed(tokens), delta)
         except Exception:  # A model may write anything, and the tokenizer raises nothing narrower.
@@ -181,7 +185,7 @@ class ReplyParser:
         if self._parser is None:
             return
         # A call that was cut off might parse although its last arguments are missing.
-        if self._field == "tool_calls" and not is_complete:
+        if self._field == "tool_calls" and not is_complete and self._call_body is None:
             self._give_up(delta)
             return
         last_field = self._field
@@ -196,13 +200,18 @@ class ReplyParser:
             self._field = event["field"]
             if event["type"] == "region_close":
                 if self._field == "tool_calls":
+                    if not re.fullmatch(self._call_body or ".*", self._call_text, re.DOTALL):
+                        raise ValueError("the call is malformed")
                     delta.tool_calls += list(_read_calls(event["value"], self._call_text))
-                self._field, self._call_text, self._unreported = "content", "", ""
+                if self._field != "content":
+                    # It is the fragment after a region that shows where the region has ended.
+                    self._unreported = self._latest
+                self._field, self._call_text = "content", ""
             elif event["type"] == "region_chunk" and self._field == "tool_calls":
                 self._call_text += event["text"]
             elif event["type"] == "region_chunk":
                 self._append(event["text"], delta)
-                self._unreported = ""
+                self._unreported = self._unreported.partition(event["text"])[2]
 
     def _give_up(self, delta: Delta) -> None:
         self._append(self._unreported, delta)

@@ -35,6 +35,8 @@ class CallFormat(NamedTuple):
         arguments: The syntax of the arguments.
         around: The text before and after all the calls, following the opener.
         separator: The text between two calls, or None if there can be only one.
+        body: A regular expression that the field's whole text must match, for a parser that would
+            accept a malformed call.
     """
 
     name: str
@@ -45,6 +47,7 @@ class CallFormat(NamedTuple):
     arguments: Literal["json", "xml", "gemma", "python"] = "json"
     around: tuple[str, str] = ("", "")
     separator: str | None = None
+    body: str = ".*"
 
     def is_in(self, chat: str) -> bool:
         """Say whether a rendered chat shows this format."""
@@ -82,7 +85,7 @@ CALL_FORMATS = (
         _NAMED
         | {
             "open_pattern": r"\s*<tool_call>\s*<function=(?P<name>[^>\n]+)>",
-            "close_pattern": r"</function>\s*</tool_call>\s*",
+            "close_pattern": r"\s*</tool_call>\s*",
             "content": "xml-inline",
             # Only one newline belongs to each tag, so that a value keeps its own white space.
             "content_args": {
@@ -93,6 +96,8 @@ CALL_FORMATS = (
         "~<function=NAME>~ARGUMENTS</function>~</tool_call>",
         "xml",
         separator="~<tool_call>",
+        body=r"(?:\s*<parameter=[^>\n]+>(?:(?!</parameter>|\n<parameter=).)*</parameter>)*"
+        r"\s*</function>\s*",
     ),
     CallFormat(
         "Gemma 4",
@@ -190,7 +195,9 @@ def response_template(
     """
     fields: dict[str, Any] = {}
     if reasoning:
-        opener, closer = (rf"\s*{re.escape(marker.strip())}\s*" for marker in reasoning)
+        # Only the start of a reply can be reasoning. The answer's first line keeps its indentation.
+        opener = rf"^\s*{re.escape(reasoning.opener.strip())}\s*"
+        closer = rf"\s*{re.escape(reasoning.closer)}(?:\s*\n| )?"
         fields["reasoning_content"] = {"open_pattern": opener, "close_pattern": closer}
     if calls:
         fields["tool_calls"] = calls.field | {"repeats": True}

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from itertools import product
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -34,12 +35,13 @@ _DEFAULTS = {
     **dict.fromkeys(["echo", "mirostat", "dry_multiplier", "xtc_probability", "ignore_eos"], 0),
     **dict.fromkeys(["best_of", "typical_p", "tfs_z"], 1),
     **dict.fromkeys(["max_tokens", "seed"], -1),
-    "suffix": "",
+    "repeat_last_n": 64,
     "modalities": ["text"],
 }
 # These are the names that llama.cpp and Ollama give to some fields.
 _ALIASES = {
     "repeat_penalty": "repetition_penalty",
+    "think": "reasoning_effort",
     "n_predict": "max_tokens",
     "num_predict": "max_tokens",
 }
@@ -58,7 +60,7 @@ class FieldError(InputError):
 
 
 class StreamOptions(BaseModel):
-    include_usage: bool = False
+    include_usage: bool | None = None
 
 
 class BaseRequest(BaseModel):
@@ -92,11 +94,20 @@ class BaseRequest(BaseModel):
             body.get("options"), dict
         ):  # Ollama's clients put the sampling settings here.
             body = body.pop("options") | body
-        renamed = {_ALIASES.get(name, name): value for name, value in body.items()}
+        fields = {
+            _ALIASES.get(name, name): value
+            for name, value in body.items()
+            if value not in (None, "")
+        }
+        if isinstance(thinks := fields.get("reasoning_effort"), bool):
+            fields["reasoning_effort"] = "high" if thinks else "none"
+        if answer_format := fields.pop("format", None):  # Ollama's is "json" or a schema.
+            schema = {} if answer_format == "json" else {"schema": answer_format}
+            fields["response_format"] = {"type": "json_object"} | schema
         return {
             name: value
-            for name, value in renamed.items()
-            if name not in _IGNORED and value not in (None, _DEFAULTS.get(name))
+            for name, value in fields.items()
+            if name not in _IGNORED and value != _DEFAULTS.get(name)
         }
 
     def to_generation(
@@ -194,7 +205,6 @@ class ChatRequest(BaseRequest):
     tool_choice: Literal["none", "auto", "required"] | Json = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Annotated[str | None, Field(pattern="^[a-z]{1,16}$")] = None
-    think: bool | None = None
     chat_template_kwargs: Json = {}
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
@@ -203,14 +213,7 @@ class ChatRequest(BaseRequest):
         if self.top_logprobs and not self.logprobs:
             raise FieldError("top_logprobs", "it needs logprobs to be true")
         tokenizer, functions = model.tokenizer, self._callable_functions()
-        options = self._template_options(tokenizer)
-        try:
-            messages = [_read_message(message, parse_arguments=True) for message in self.messages]
-            text = tokenizer.render_chat(messages, **options)
-        except InputError:
-            # Most templates take the arguments of an earlier call as an object, but some as JSON.
-            messages = [_read_message(message, parse_arguments=False) for message in self.messages]
-            text = tokenizer.render_chat(messages, **options)
+        messages, options, text = self._render(tokenizer)
         _check_characters(model, "messages", text)
         request = self._request_for(model, "messages", tokenizer.encode_chat(messages, **options))
 
@@ -220,27 +223,49 @@ class ChatRequest(BaseRequest):
         is_named = isinstance(self.tool_choice, dict)
         request = request._replace(
             is_chat=True,
+            continues_message=self.continue_final_message,
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
             one_call=is_named or not self.parallel_tool_calls,
         )
-        schema = self._schema()
-        return [parse_replies(request, tokenizer, grammars, text, schema, functions, is_forced)]
+        continued = messages[-1]["content"] if self.continue_final_message else None
+        constraints = self._schema(), functions, is_forced, continued
+        return [parse_replies(request, tokenizer, grammars, text, *constraints)]
 
-    def _template_options(self, tokenizer: ServedTokenizer) -> Json:
-        """Return the arguments of `apply_chat_template`, other than the messages."""
+    def _render(self, tokenizer: ServedTokenizer) -> tuple[list[Json], Json, str]:
+        """Return the messages and options in a form that the template accepts, and their text.
+
+        Most templates take the arguments of an earlier call as an object, but some as JSON.
+        Each knows its own levels of reasoning effort.
+        """
+        errors = []
+        for options, parse_arguments in product(self._template_options(tokenizer), (True, False)):
+            messages = [_read_message(message, parse_arguments) for message in self.messages]
+            try:
+                return messages, options, tokenizer.render_chat(messages, **options)
+            except InputError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _template_options(self, tokenizer: ServedTokenizer) -> list[Json]:
+        """List the arguments for `apply_chat_template` to try, the most faithful first."""
         tokenizer.check_template_variables(self.chat_template_kwargs)
         options: Json = {"tools": self.tools or None}
         options["continue_final_message"] = self.continue_final_message
         options["add_generation_prompt"] = self.add_generation_prompt
         if self.add_generation_prompt is None:
             options["add_generation_prompt"] = not self.continue_final_message
-        thinks = self.think if self.reasoning_effort is None else self.reasoning_effort != "none"
-        if thinks is not None:
-            options |= {"enable_thinking": thinks, "thinking": thinks}
-        # A template that has a switch for its reasoning may know no effort called "none".
-        if self.reasoning_effort and (thinks or not tokenizer.template_mentions("enable_thinking")):
-            options["reasoning_effort"] = self.reasoning_effort
-        return options | self.chat_template_kwargs
+        if (effort := self.reasoning_effort) is None:
+            return [options | self.chat_template_kwargs]
+        thinks = effort != "none"
+        options |= {"enable_thinking": thinks, "thinking": thinks}
+        efforts = [
+            {"reasoning_effort": effort},
+            {"reasoning_effort": "high" if thinks else "low"},
+            {},
+        ]
+        if not thinks and tokenizer.template_mentions("enable_thinking"):
+            efforts = [{}]
+        return [options | level | self.chat_template_kwargs for level in efforts]
 
     def _callable_functions(self) -> list[Json]:
         """Return the definitions of the functions that the model may call."""

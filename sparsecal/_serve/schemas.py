@@ -14,6 +14,7 @@ MAX_SCHEMA_BYTES = 1 << 18
 # llguidance follows references by recursion, and a stack overflow would kill the process. No chain
 # of references can be deeper than the depths of all its possible targets together.
 MAX_TOTAL_DEPTH = 1024
+_JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 
 
 class Schema:
@@ -35,9 +36,14 @@ class Schema:
             InputError: If it is too large or too deep, or refers to anything outside itself.
         """
         self.json, self._owner = schema, owner
-        if len(json.dumps(schema)) > MAX_SCHEMA_BYTES:
+        if len(text := json.dumps(schema)) > MAX_SCHEMA_BYTES:
             self._refuse(f"it is larger than {MAX_SCHEMA_BYTES >> 10} KiB")
-        self.references = set(_references(schema))
+        # These keywords change what a reference points to, so its depth could not be known.
+        rebasing = ["$id", "$dynamicRef", "$recursiveRef", *(["id"] if "draft-04" in text else [])]
+        for keyword in rebasing:
+            if any(any(_strings_under(keyword, child)) for child in schema.values()):
+                self._refuse(f"it has {keyword} below its root")
+        self.references = set(_strings_under("$ref", schema))
         targets = map(self._resolve, self.references)
         if _depth(schema) + sum(map(_depth, targets)) > MAX_TOTAL_DEPTH:
             self._refuse(f"it and its definitions have over {MAX_TOTAL_DEPTH:,} levels in all")
@@ -48,6 +54,27 @@ class Schema:
             return jsonschema_rs.validator_for(self.json, retriever=self._refuse_external)
         except (ValueError, jsonschema_rs.ReferencingError) as error:
             self._refuse(one_line(error)[:300])
+
+    def flattened(self) -> dict[str, Any]:
+        """Return the schema with the type of each property stated in place.
+
+        Formats that write every argument as text need those types, to write and to read a value.
+        """
+        root, properties = self._inlined(self.json), {}
+        for key, stated in dict(root.get("properties") or {}).items():
+            properties[key] = node = self._inlined(stated)
+            if "anyOf" in node:
+                node["anyOf"] = list(map(self._inlined, node["anyOf"]))
+        return root | {"properties": properties} if "properties" in root else root
+
+    def _inlined(self, node: Any) -> dict[str, Any]:
+        """Return a copy of a node with its own `$ref` followed, and the type of any enum added."""
+        node = dict(node) if isinstance(node, dict) else {}
+        if "$ref" in node and isinstance(target := self._resolve(node.pop("$ref")), dict):
+            node = target | node
+        values = node.get("enum", [node["const"]] if "const" in node else [])
+        types = {_JSON_TYPES.get(type(value)) for value in values}
+        return {"type": types.pop()} | node if len(types) == 1 and None not in types else node
 
     def _resolve(self, reference: str) -> Any:
         """Return the part of the schema that a `$ref` points to."""
@@ -90,8 +117,9 @@ def _depth(node: Any) -> int:
     return 1 + max(map(_depth, _children(node)), default=0) if isinstance(node, dict | list) else 0
 
 
-def _references(node: Any) -> Iterator[str]:
-    if isinstance(node, dict) and isinstance(node.get("$ref"), str):
-        yield node["$ref"]
+def _strings_under(keyword: str, node: Any) -> Iterator[str]:
+    """Yield each text that is the value of a keyword, at any depth."""
+    if isinstance(node, dict) and isinstance(node.get(keyword), str):
+        yield node[keyword]
     for child in _children(node):
-        yield from _references(child)
+        yield from _strings_under(keyword, child)

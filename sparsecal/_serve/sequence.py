@@ -22,6 +22,7 @@ class GenerationRequest(NamedTuple):
         max_tokens: The most tokens of one answer.
         stops: The strings before which an answer ends.
         is_chat: Whether the answer is a chat's reply. Otherwise it continues the prompt's text.
+        continues_message: Whether a chat's reply has been begun in the prompt.
         n: The number of answers.
         logprobs: How many of the most likely tokens to report, or None for no logprobs at all.
         matcher: The grammar that each answer follows.
@@ -35,6 +36,7 @@ class GenerationRequest(NamedTuple):
     max_tokens: int
     stops: list[str]
     is_chat: bool = False
+    continues_message: bool = False
     n: int = 1
     logprobs: int | None = None
     matcher: "Matcher | None" = None
@@ -52,7 +54,7 @@ class Sequence:
         self._end_tokens = model.chat_end_tokens if request.is_chat else model.end_tokens
         self._sampler = Sampler(request.sampling, request.prompt, index)
         self._matcher = request.matcher.copy() if request.matcher else None
-        context = [] if request.is_chat else request.prompt
+        context = [] if request.is_chat and not request.continues_message else request.prompt
         self._detokenizer = Detokenizer(model.tokenizer, request.stops, context)
         self._parser = ReplyParser(model.tokenizer, request.reply_format)
         self._length, self._content = 0, ""

@@ -169,6 +169,66 @@ def test_a_broken_cut_or_spelled_out_call_is_text():
     assert reply(model, cut, tools=TOOLS, max_tokens=limit) == (cut, "", [], "length")
 
 
+XML = "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n"
+XML += "</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "Sure.\n" + XML.partition("lo")[0],
+        XML.replace("</parameter>", ""),
+        XML.replace("</function>", "") + "\n" + XML,
+    ],
+)
+def test_malformed_xml_is_never_a_call_and_loses_no_text(written):
+    assert reply(served("qwen3_coder"), written, tools=TOOLS) == (written, "", [], "stop")
+
+
+@pytest.mark.parametrize(("name", "call"), [("qwen3", CALL), ("qwen3_coder", XML)])
+def test_a_whole_call_survives_a_stop_string_right_after_it(name, call):
+    answer = reply(served(name), f"{call}\nObservation", tools=TOOLS, stop="\nObs")
+    assert answer == ("", "", [("weather", '{"city": "Oslo"}')], "tool_calls")
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    ("parameters", "value"),
+    [
+        ({"properties": {"city": {"$ref": "#/$defs/A"}}, "$defs": {"A": OK}}, {"ok": True}),
+        ({"properties": {"city": {"enum": [1, 2]}}}, 1),
+        ({"$ref": "#/$defs/A", "$defs": {"A": PARAMETERS}}, "Oslo"),
+        ({"type": "object"}, "Oslo"),
+    ],
+)
+def test_arguments_get_their_types_through_references_and_open_schemas(parameters, value, strict):
+    function = {"name": "weather", "parameters": parameters, "strict": strict}
+    xml = XML.replace("Oslo", json.dumps(value).strip('"'))
+    for name, written in (
+        ("qwen3_coder", xml),
+        ("qwen3", CALL.replace('"Oslo"', json.dumps(value))),
+    ):
+        calls = reply(served(name), written, tools=[{"type": "function", "function": function}])[2]
+        assert calls == [("weather", json.dumps({"city": value}))]
+
+
+def test_only_the_start_of_a_reply_is_reasoning_unless_the_prompt_has_begun_it():
+    model, answer = served("qwen3"), "  Use the <think> tag."
+    assert reply(model, f"<think>\nx\n</think>\n\n{answer}")[:2] == (answer, "x")
+    begun = {
+        "messages": [*QUESTION, turn("assistant", "<think>\nLet")],
+        "continue_final_message": True,
+    }
+    assert reply(model, "'s see.\n</think>\n\nYes.", **begun)[:2] == ("Yes.", "'s see.")
+
+
+@pytest.mark.parametrize("name", ["mistral_large_4", "mistral_medium_3_5", "qwen3_8"])
+def test_every_reasoning_effort_is_taken(name):
+    model = served(name)
+    off, on = (request_for(model, reasoning_effort=effort).prompt for effort in ("none", "medium"))
+    assert off != on
+
+
 def test_a_forced_call_may_close_with_a_merged_token_but_not_invent_or_omit_an_argument():
     model = served("qwen3", words=['"}}\n'])
     forced = {"tools": TOOLS, "tool_choice": "required"}
@@ -222,6 +282,7 @@ def test_schemas_have_limits():
     for schema, cause in (
         (chain_of(400), "levels in all"),
         ({"description": "x" * 300_000}, "larger than"),
+        ({"properties": {"a": {"$id": "urn:a"} | chain_of(1)}}, "below its root"),
         ({"$ref": "other.json"}, "must be a path"),
         ({"$ref": "#/$defs/none"}, "is not in it"),
     ):
