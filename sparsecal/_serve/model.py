@@ -11,6 +11,7 @@ import numpy as np
 
 from sparsecal._engine.decoder import UnsupportedModelError
 from sparsecal._engine.folder import open_engine
+from sparsecal._engine.gemv import MAX_TOKENS
 from sparsecal._errors import InputError
 from sparsecal._hub import hub_file, may_be_id
 from sparsecal._machine import free_memory
@@ -74,6 +75,8 @@ class ServedModel:
         vocabulary: The number of tokens that the model can read.
         outputs: The number of its logits.
         reuses_prefixes: Whether its caches can be cut back to any prefix, and then be continued.
+        block_size: Its prefill handles tokens in blocks of this many, and a token's last bits
+            depend on the rest of its block. So only whole blocks are reused.
     """
 
     backend: Backend
@@ -83,6 +86,7 @@ class ServedModel:
     vocabulary: int
     outputs: int
     reuses_prefixes: bool = True
+    block_size: int = 1
 
     @cached_property
     def end_tokens(self) -> list[int]:
@@ -183,7 +187,8 @@ def open_on_engine(folder: Path, tokenizer: ServedTokenizer, context: int | None
     settings = read_json(folder / "generation_config.json")
     settings = {"eos_token_id": config.get("eos_token_id")} | _without_none(settings)
     sizes = decoder.context, decoder.vocabulary, decoder.head.outputs
-    return ServedModel(engine, tokenizer, _without_none(settings), *sizes)
+    block_size = 1 if engine.has_prefill_kernel else MAX_TOKENS
+    return ServedModel(engine, tokenizer, _without_none(settings), *sizes, block_size=block_size)
 
 
 def wrap_transformers(

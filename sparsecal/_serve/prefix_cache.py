@@ -55,8 +55,11 @@ class PrefixCache:
         self._running.remove(conversation)
         if reply is None or not self._model.reuses_prefixes:
             return
-        conversation.cache.trim(len(conversation.prompt))
-        conversation.reply = reply
+        conversation.cache.trim(self._in_whole_blocks(len(conversation.prompt)))
+        tokens = conversation.prompt + reply
+        del tokens[self._in_whole_blocks(len(tokens)) :]
+        length = len(conversation.prompt)
+        conversation.prompt, conversation.reply = tokens[:length], tokens[length:]
         if not reply:
             # Its client has left, so the rest of its prompt is not worth prefilling.
             conversation.prompt = conversation.prompt[: conversation.cache.tokens]
@@ -76,14 +79,19 @@ class PrefixCache:
         """Return the newest kept conversation whose reply has not been prefilled yet."""
         return next((kept for kept in reversed(self._kept) if kept.missing_tokens), None)
 
+    def _in_whole_blocks(self, tokens: int) -> int:
+        return tokens - tokens % self._model.block_size
+
     def _cache_for(self, prompt: list[int]) -> Cache:
         others = [*reversed(self._kept), *self._running] if self._model.reuses_prefixes else []
         # The tokens that a running conversation has decoded are not part of its `prompt`.
-        lengths = [other.cached_prefix(prompt[:-1]) for other in others]
+        lengths = [self._in_whole_blocks(other.cached_prefix(prompt[:-1])) for other in others]
         if not (length := max(lengths, default=0)):
             return self._model.backend.new_cache()
         best = others[lengths.index(length)]
-        if best in self._kept and length >= len(best.prompt) - _GENERATION_PROMPT_TOKENS:
+        if best in self._kept and length >= self._in_whole_blocks(
+            len(best.prompt) - _GENERATION_PROMPT_TOKENS
+        ):
             # The new prompt continues that conversation, so it takes the cache over.
             self._kept.remove(best)
             best.cache.trim(length)

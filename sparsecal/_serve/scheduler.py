@@ -18,8 +18,8 @@ MAX_WAITING = 64
 _MAX_UNREAD = 256
 STALL_SECONDS = 20.0
 # A turn is one decoded token, or one chunk of a prompt. Longer chunks are faster, but hold up other
-# requests.
-_CHUNK_ALONE, _CHUNK_AMONG_OTHERS, _CHUNK_WHILE_IDLE = 126, 48, 18
+# requests. Each is a multiple of the 6 or 8 tokens that the prefill kernels take at a time.
+_CHUNK_ALONE, _CHUNK_AMONG_OTHERS, _CHUNK_WHILE_IDLE = 120, 48, 24
 # Idle work starts only after this pause, so that a client's very next request does not wait for it.
 _QUIET_SECONDS = 0.02
 
