@@ -161,6 +161,24 @@ class Rope(NamedTuple):
     scale: float
 
 
+class RopeTable:
+    """Computes the cosines and sines of a model's rotary embeddings.
+
+    The server and the fused step both use this. torch's cosine differs in the last bit, and a mask
+    turns even that difference into another answer.
+    """
+
+    def __init__(self, ropes: list[Rope]) -> None:
+        self._frequencies = np.array([rope.frequencies for rope in ropes], np.float32)
+        self._scales = np.array([rope.scale for rope in ropes], np.float32)
+
+    def __call__(self, first_position: int, count: int) -> np.ndarray:
+        """Return the table at `count` positions, as fp32 [count, ropes, 2, pairs]."""
+        positions = np.arange(first_position, first_position + count, dtype=np.float32)
+        angles = positions[:, None, None] * self._frequencies
+        return np.stack([np.cos(angles), np.sin(angles)], 2) * self._scales[:, None, None]
+
+
 class Decoder(NamedTuple):
     """A whole decoder-only model.
 

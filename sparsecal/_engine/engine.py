@@ -9,7 +9,15 @@ from typing import Any
 import numpy as np
 
 from sparsecal._engine import gemm
-from sparsecal._engine.decoder import Block, Decoder, Matrix, Norm, address_of, check_shapes
+from sparsecal._engine.decoder import (
+    Block,
+    Decoder,
+    Matrix,
+    Norm,
+    RopeTable,
+    address_of,
+    check_shapes,
+)
 from sparsecal._engine.gemv import MATRIX, matrix_fields
 from sparsecal._engine.kv_cache import KVCache
 from sparsecal._engine.step import BLOCK, MODEL, NORM, run_tokens
@@ -67,8 +75,7 @@ class Engine:
             np.array(list(map(matrix_fields, matrices)), MATRIX),
             np.array(list(map(_norm_fields, [*norms, decoder.norm])), NORM),
         )
-        self._frequencies = np.array([rope.frequencies for rope in decoder.ropes], np.float32)
-        self._rope_scales = np.array([rope.scale for rope in decoder.ropes], np.float32)
+        self._rope_table = RopeTable(decoder.ropes)
 
     def new_cache(self) -> KVCache:
         """Create the KV cache for a new sequence.
@@ -190,9 +197,7 @@ class Engine:
         """Return RoPE's cosines and sines at `count` positions, as [count, ropes, 2, pairs]."""
         if first_position + count > self.decoder.context:
             raise InputError(f"the model's context is {self.decoder.context:,} tokens")
-        positions = np.arange(first_position, first_position + count, dtype=np.float32)
-        angles = positions[:, None, None] * self._frequencies
-        return np.stack([np.cos(angles), np.sin(angles)], 2) * self._rope_scales[:, None, None]
+        return self._rope_table(first_position, count)
 
 
 def _norm_fields(norm: Norm | None) -> tuple[Any, ...]:

@@ -196,7 +196,7 @@ def window_of(family: Family, config: Any, block: int) -> int | None:
 
 
 def ropes_of(rotary: Any, rope_keys: Iterable[tuple[str, ...]]) -> list[Rope]:
-    """Read the frequencies of a model's rotary embeddings.
+    """Read the present frequencies of a model's rotary embeddings.
 
     Args:
         rotary: The model's rotary embedding module.
@@ -205,10 +205,10 @@ def ropes_of(rotary: Any, rope_keys: Iterable[tuple[str, ...]]) -> list[Rope]:
     Returns:
         One `Rope` for each key.
     """
-    # Casting the model rounds its own frequencies, so they are read from a new module.
-    fresh = type(rotary)(rotary.config)
     return [
-        Rope(getattr(fresh, f"{name}inv_freq").tolist(), getattr(fresh, f"{name}attention_scaling"))
+        Rope(
+            getattr(rotary, f"{name}inv_freq").tolist(), getattr(rotary, f"{name}attention_scaling")
+        )
         for name in (f"{key[0]}_" if key else "" for key in rope_keys)
     ]
 

@@ -108,3 +108,13 @@ def test_a_damaged_file_is_refused(end, tmp_path):
     weights.write_bytes(weights.read_bytes()[:-2000] + end)
     with pytest.raises(sparsecal.InputError, match="damaged"):
         open_engine(tmp_path)
+
+
+def test_generate_gets_the_logits_of_the_engine_to_the_last_bit(tmp_path):
+    engine = open_engine(folder := exported(tmp_path, "int4+4"))
+    if not engine.has_prefill_kernel:
+        pytest.skip("without the GEMM, the loaded model prefills layer by layer")
+    options = {"output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
+    output = sparsecal.load_model(folder).generate(IDS[:, :20], max_new_tokens=90, **options)
+    expected = engine_logits(engine, 20, output.sequences[:, :-1])
+    assert torch.equal(torch.cat(output.logits), expected)

@@ -133,8 +133,9 @@ class FusedForward:
         # call reuses the engine and the shared cache without checking either again.
         expected = vars(self._expected).pop("step", None)
         is_next = expected is not None and ids is expected[0]
+        keeps_fp32 = vars(self._expected).pop("is_generating", False)
         if not (is_next or is_decoding(args, kwargs)):
-            output = None if expected else self._prefill(ids, cache, args, kwargs)
+            output = None if expected else self._prefill(ids, cache, args, kwargs, keeps_fp32)
             return output or self._layer_by_layer(args, kwargs, has_scope=expected is None)
         reason, shared = self._call_fallback_reason(ids, args, kwargs), None
         if not reason:
@@ -146,9 +147,11 @@ class FusedForward:
 
         assert ids is not None
         logits = self._decode(cached, int(ids), shared, is_next, kwargs)
-        return self._model_output(logits, cache, shared)
+        return self._model_output(logits, cache, shared, keeps_fp32)
 
-    def _prefill(self, ids: Any, cache: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+    def _prefill(
+        self, ids: Any, cache: Any, args: tuple[Any, ...], kwargs: Any, keeps_fp32: bool
+    ) -> Any:
         """Run a prompt on quantized weights in the engine, or return None if the model must run it.
 
         The model's own code between the matmuls would take a third of a short prompt's time.
@@ -182,15 +185,18 @@ class FusedForward:
         dense = count if isinstance(prefix, str) else prefix - past
         with cached.dropping_caches_on_error():
             logits = shared.prefill(cached.engine, ids[0].tolist(), cos_sin, dense)
-        return self._model_output(logits.to(cached.converter.reference.dtype), cache, shared)
+        return self._model_output(logits, cache, shared, keeps_fp32)
 
-    def _model_output(self, logits: Tensor, cache: Any, shared: SharedCache) -> Any:
+    def _model_output(
+        self, logits: Tensor, cache: Any, shared: SharedCache, keeps_fp32: bool
+    ) -> Any:
         """Update the transformers cache, and wrap it and the logits [vocabulary] as an output."""
+        shared.update_views(cache.layers)
         # The output's `__init__` is skipped: it would take a twentieth of a small model's step.
         output = self._output_class.__new__(self._output_class)
-        output["logits"] = logits[None, None]
+        dtype = torch.float32 if keeps_fp32 else cache.layers[0].keys.dtype
+        output["logits"] = logits.to(dtype)[None, None]
         output[self._cache_name] = cache
-        shared.update_views(cache.layers)
         return output
 
     def _decode(
@@ -208,8 +214,7 @@ class FusedForward:
         tokens_before = min(past, position) if kwargs.get("attention_mask") is None else past
         dense = self._masks.tokens.first_dense - tokens_before
         with cached.dropping_caches_on_error():
-            logits = shared.step(cached.engine, token, shared.cos_sin[position], dense)
-        return logits.to(cached.converter.reference.dtype)
+            return shared.step(cached.engine, token, shared.cos_sin[position], dense)
 
     def _layer_by_layer(self, args: Any, kwargs: dict[str, Any], has_scope: bool) -> Any:
         """Call the model's own `forward`.
@@ -288,6 +293,13 @@ class FusedForward:
         """Announce that this thread's next call, if it has these ids, continues a `generate`."""
         self._expected.step = ids, *sharing
 
+    def expect_generate(self) -> None:
+        """Announce that this thread's next call comes from `generate`, which wants fp32 logits.
+
+        Rounding them to bf16 first would tie tokens that the engine and the server tell apart.
+        """
+        self._expected.is_generating = True
+
     @property
     def is_next_token(self) -> bool:
         """Say whether `expect` has announced this thread's call. The masks' pre-hook reads this."""
@@ -333,6 +345,7 @@ class NextInputs:
                     forward.report("it checks several drafted tokens in each call")
         if sharing and cache_in(inputs) is cache:
             forward.expect(inputs.get("input_ids"), sharing)
+        forward.expect_generate()
         return inputs
 
     def __reduce__(self) -> tuple[Any, ...]:

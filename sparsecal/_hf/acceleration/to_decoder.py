@@ -12,6 +12,7 @@ from sparsecal._engine.decoder import (
     Matrix,
     Mlp,
     Norm,
+    RopeTable,
     Router,
     UnsupportedModelError,
 )
@@ -120,7 +121,7 @@ class DecoderConverter:
             raise UnsupportedModelError(f"it is not built as its family is: {error}") from error
 
     def cos_sin(self, position: int, count: int = 1) -> Tensor:
-        """Compute RoPE's cosines and sines with the model's own module, whatever its type of RoPE.
+        """Compute RoPE's cosines and sines from the frequencies that the model has at a position.
 
         Args:
             position: The first position.
@@ -129,15 +130,16 @@ class DecoderConverter:
         Returns:
             An fp32 tensor [positions, ropes, 2, rotated pairs].
         """
-        count = 1 if self.rope_depends_on_length else count
-        positions = torch.arange(position, position + count, device=self.reference.device)[None]
-        # The rotary embedding reads only the dtype and the device of its first argument.
-        x, rotary = positions.new_empty(0, dtype=torch.float32), self._text.rotary_emb
-        tables = [torch.cat(rotary.forward(x, positions, *key)) for key in self._ropes]
-        table, pairs = torch.stack(tables).permute(2, 0, 1, 3), tables[0].shape[-1] // 2
-        if table.shape[:3] != (count, len(tables), 2) or 2 * pairs > self.decoder.head_size:
+        rotary, device = self._text.rotary_emb, self.reference.device
+        if self.rope_depends_on_length:
+            # A call makes the module update its frequencies. It reads only the dtype of the weight.
+            count, positions = 1, torch.tensor([[position]], device=device)
+            for key in self._ropes:
+                rotary.forward(self.reference, positions, *key)
+        table = RopeTable(families.ropes_of(rotary, self._ropes))(position, count)
+        if table.ndim != 4 or 2 * table.shape[-1] > self.decoder.head_size:
             raise UnsupportedModelError("its RoPE does not fit its heads")
-        return table[..., :pairs].float().contiguous()
+        return torch.from_numpy(table).to(device)
 
     @property
     def rope_depends_on_length(self) -> bool:
@@ -170,7 +172,8 @@ class DecoderConverter:
             logit_cap=attribute_at(text, family.logit_cap, 0.0),
             kv_heads=config.num_key_value_heads,
             head_size=layers[0].self_attn.head_dim,
-            ropes=families.ropes_of(text.rotary_emb, self._ropes),
+            # Casting the model rounds its own frequencies, so these are read from a new module.
+            ropes=families.ropes_of(type(text.rotary_emb)(text.rotary_emb.config), self._ropes),
             context=context,
             dense_prefix=dense_prefix,
         )
