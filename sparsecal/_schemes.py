@@ -27,7 +27,7 @@ class Scheme(NamedTuple):
         embedding: The scheme of an embedding that is not tied to the head, or None to leave such an
             embedding unquantized.
         scale_factors: The candidates for a group scale, as multiples of the scale that just fits
-            the group's largest weight. The candidate with the least squared error is chosen.
+            the group's weights. The candidate with the least squared error is chosen.
     """
 
     name: Weights
@@ -36,6 +36,11 @@ class Scheme(NamedTuple):
     head: Weights
     embedding: Weights | None
     scale_factors: tuple[float, ...]
+
+    @property
+    def has_zero_points(self) -> bool:
+        """Say whether each group gets its own zero point. At 8 bits, one would gain too little."""
+        return self.bits == 4
 
     @property
     def row_bits(self) -> float:
@@ -49,7 +54,7 @@ class Scheme(NamedTuple):
 
 
 # At 4 bits, it pays to clip a group's largest weight in return for a finer group scale.
-_INT4_SCALE_FACTORS = (1.0, 1.04, 0.96, 0.92, 0.88, 0.84, 0.8, 0.75, 1.09, 1.14)
+_INT4_SCALE_FACTORS = (1.0, 1.03, 0.97, 0.94, 0.91, 1.06)
 SCHEMES = {
     scheme.name: scheme
     for scheme in (
@@ -60,10 +65,29 @@ SCHEMES = {
     )
 }
 
-# This fraction of an int4+ head's inputs has a residual row. Residual rows for a quarter, half,
-# three quarters and all of the head gave a KL of .091, .083, .083 and .079. More than three
-# quarters would make a small model larger than it is in llama.cpp's Q4_K_M.
-HEAD_RESIDUAL_FRACTION = 0.75
+# Under int4+, a head with at least this many outputs works in two stages, as _engine/head.py
+# describes. A smaller head takes too little time for that to be worth any loss.
+TWO_STAGE_OUTPUTS = 8192
+# Its draft uses this fraction of the inputs, and this fraction of the tokens is then refined.
+# Refining 5% in place of 3% lowers the head's KL about as much as drafting from 55% does, for a
+# third of the bytes. Exported models rely on both numbers.
+DRAFT_INPUT_FRACTION, REFINED_FRACTION = 0.45, 0.05
+
+
+def is_two_stage_head(scheme: Scheme, outputs: int) -> bool:
+    """Say whether a head with this many outputs is quantized as a two-stage head."""
+    return scheme.lists_residual_inputs and outputs >= TWO_STAGE_OUTPUTS
+
+
+def head_residual_fraction(scheme: Scheme, outputs: int) -> float:
+    """Return the fraction of a head's inputs that get a residual row."""
+    if is_two_stage_head(scheme, outputs):
+        # A draft needs them only for outlier channels, without which GPT-2's KL is 14 times higher.
+        return 0.02
+    # Residual rows for a quarter, half, three quarters and all of a head in one stage gave a KL of
+    # .091, .083, .083 and .079.
+    return 0.75 if scheme.lists_residual_inputs else scheme.residual_fraction
+
 
 # The two multiples below decide which inputs are large enough to read their residual row. Exported
 # models rely on both, so changing either requires a new version of the export format.

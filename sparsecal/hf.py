@@ -27,7 +27,8 @@ __getattr__ = forwarding(
         "SparsecalConfig": "_hf.serialization.hf_quantizer",
         "Mask": "_masking.mask",
         **dict.fromkeys(
-            ["PackedEmbedding", "PackedExperts", "PackedLinear"], "_hf.quantization.packed_layers"
+            ["PackedEmbedding", "PackedExperts", "PackedLinear", "TwoStageHead"],
+            "_hf.quantization.packed_layers",
         ),
         **dict.fromkeys(
             ["OwnMasks", "complete_state", "save_guarded"], "_hf.serialization.sparse_model"

@@ -7,6 +7,7 @@ Only the GPU back end imports torch. The modules, from the top down:
 - step.py is the compiled forward pass, and attention.py is its attention kernel.
 - gemv.py is the sparse matmul for decoding, and gemm.py is the dense matmul for prefill. Their
   inner loops are in gemv_instructions.py and gemm_instructions.py.
+- head.py is the output head that works in two stages.
 - quantize.py quantizes weights, and tiles.py defines how they are packed.
 - gpu.py and gpu_kernels.py decode on a GPU.
 

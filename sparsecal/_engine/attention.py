@@ -1,10 +1,11 @@
-"""One token's attention over the KV cache, on a CPU.
+"""Attention over the KV cache on a CPU, for one token or for a tile of a prompt's tokens.
 
 Keys are stored as [KV heads, head size, capacity], and values as [KV heads, capacity, padded head
 size]. Both matmuls are then sums of scaled rows, and need no sum across the lanes of a vector.
 
 As in flash decoding, the cached tokens are cut into spans. Each pair of a KV head and a span is one
-task with a softmax of its own, and the tasks' results are rescaled and added at the end.
+task with a softmax of its own, and the tasks' results are rescaled and added at the end. Spans
+begin at multiples of their length, so a token's result does not depend on the rest of its tile.
 """
 
 import numpy as np
@@ -16,6 +17,10 @@ from sparsecal._jit.simd import LANES
 
 # A span has this many tokens, so that its scores and values stay in the CPU's nearest caches.
 _SPAN = 256
+# The matmuls use each vector that they load for this many queries at once, and for fewer at the end
+# of a tile. The sums of the widest take three quarters of the CPU's registers.
+_WIDE, _NARROW = (12, 4) if simd.REGISTER_LANES == 16 else (3, 2)
+_multiply_wide, _multiply_narrow, _multiply_one = map(simd.row_matmul, (_WIDE, _NARROW, 1))
 
 
 @helper(inline="always")
@@ -60,27 +65,20 @@ def _matmul(
     The block is [depth, columns], and begins at the flat index `start` of `right`. Whole vectors
     are read and written, even past `columns`. Prefetching runs `ahead` elements ahead of each load.
     """
-    # Three rows of `left` use each load, since the sums of four would not fit AVX2's registers.
-    stride, row_size, tail = right.shape[2], left.shape[1], len(left) - len(left) % 3
     for column in range(0, columns, LANES):
-        for row in range(0, tail, 3):
-            sum_0 = sum_1 = sum_2 = simd.zeros()
-            for k in range(depth):
-                simd.prefetch(right, start + k * stride + column + ahead)
-                loaded = simd.load(right, start + k * stride + column)
-                sum_0 = simd.multiply_add(loaded, simd.read(left, row * row_size + k), sum_0)
-                sum_1 = simd.multiply_add(loaded, simd.read(left, (row + 1) * row_size + k), sum_1)
-                sum_2 = simd.multiply_add(loaded, simd.read(left, (row + 2) * row_size + k), sum_2)
-            simd.store(out, row * out.shape[1] + column, sum_0)
-            simd.store(out, (row + 1) * out.shape[1] + column, sum_1)
-            simd.store(out, (row + 2) * out.shape[1] + column, sum_2)
-        for row in range(tail, len(left)):
-            total = simd.zeros()
-            for k in range(depth):
-                simd.prefetch(right, start + k * stride + column + ahead)
-                loaded = simd.load(right, start + k * stride + column)
-                total = simd.multiply_add(loaded, simd.read(left, row * row_size + k), total)
-            simd.store(out, row * out.shape[1] + column, total)
+        row, block = 0, (right, start + column, right.shape[2])
+        while row < len(left):
+            sums = out, row * out.shape[1] + column, out.shape[1]
+            args = sums, (left, row * left.shape[1], left.shape[1]), block, depth, ahead
+            if row + _WIDE <= len(left):
+                _multiply_wide(*args)
+                row += _WIDE
+            elif row + _NARROW <= len(left):
+                _multiply_narrow(*args)
+                row += _NARROW
+            else:
+                _multiply_one(*args)
+                row += 1
 
 
 @helper(fastmath={"reassoc"})  # Reassociation lets LLVM vectorize the sum.
@@ -117,72 +115,80 @@ def _attend_spans(
     scaling: tuple[float, float],
     keys: np.ndarray,
     values: np.ndarray,
-    first_slot: int,
-    end_slot: int,
+    slots: np.ndarray,
 ) -> None:
     """Attend to single spans. Each task is one span of one KV head, for all of that head's queries.
 
-    `weighted` [tasks, group, padded head size] receives the values, summed with softmax weights
-    that are not yet normalized. `softmax` [tasks, group, 2] receives the largest score and the sum
-    of those weights. The other arguments are those of `attend`.
+    `weighted` [tasks, queries, padded head size] receives the values, summed with softmax weights
+    that are not yet normalized. `softmax` [tasks, queries, 2] receives the largest score and the
+    sum of those weights. The other arguments are those of `attend`.
     """
     kv_heads, head_size, capacity = keys.shape
-    group, padded = queries.shape[1], values.shape[2]
-    scores = np.empty((group, _SPAN), np.float32)
+    query_count, padded = queries.shape[1], values.shape[2]
+    # The rows are padded, since at a power of two they would compete for cache lines.
+    scores = np.empty((query_count, _SPAN + 16), np.float32)
     for task in range(begin, end):
         head, span = divmod(task, len(weighted) // kv_heads)
-        start = first_slot + span * _SPAN
-        count = min(_SPAN, end_slot - start)
+        span_start = (slots[0, 0] // _SPAN + span) * _SPAN
+        start = max(span_start, slots[0, 0])
+        count = min(span_start + _SPAN, slots[-1, 1]) - start
         first_key = head * head_size * capacity + start
         _matmul(scores, queries[head], keys, first_key, head_size, count, np.int64(LANES))
-        for query in range(group):
-            weights = scores[query, :count]
+        for query in range(query_count):
+            # Within this span, the query sees the tokens from `first` to `last`, which may be none.
+            first = min(max(slots[query, 0] - start, 0), count)
+            last = min(max(slots[query, 1] - start, first), count)
+            weights = scores[query, first:last]
             scale_and_cap(weights, *scaling)
-            softmax[task, query, 0] = exponentiate(weights)
+            softmax[task, query, 0] = exponentiate(weights) if len(weights) else -np.inf
             softmax[task, query, 1] = fast_sum(weights)
+            scores[query, :first].fill(0)
+            scores[query, last:count].fill(0)
         first_value = (head * capacity + start) * padded
         _matmul(weighted[task], scores, values, first_value, count, padded, 32 * padded)
 
 
 @helper(error_model="numpy")
 def attend(
-    out: np.ndarray,
     queries: np.ndarray,
     scaling: tuple[float, float],
     keys: np.ndarray,
     values: np.ndarray,
-    first_slot: int,
-    end_slot: int,
+    slots: np.ndarray,
     pool: np.ndarray,
-) -> None:
-    """Compute one token's attention over a range of the cached tokens.
+) -> np.ndarray:
+    """Compute attention for some queries, each over its own range of the cached tokens.
 
     Args:
-        out: Receives the result, in the shape of `queries`.
-        queries: fp32 [KV heads, group, head size]. A group is the query heads of one KV head.
+        queries: fp32 [KV heads, queries, head size].
         scaling: The scale of the scores, and their soft cap or 0.
-        keys: The block's cached keys, [KV heads, head size, capacity].
-        values: The block's cached values, [KV heads, capacity, padded head size].
-        first_slot: The first cache slot to attend to.
-        end_slot: The slot after the last one to attend to.
+        keys: The cached keys, [KV heads, head size, capacity].
+        values: The cached values, [KV heads, capacity, padded head size].
+        slots: [queries, 2]: the first cache slot that each query attends to, and the slot after its
+            last one. Neither may fall from one query to the next.
         pool: The thread pool.
+
+    Returns:
+        The result, in the shape of `queries`.
     """
-    kv_heads, group, head_size = queries.shape
-    spans = -(-(end_slot - first_slot) // _SPAN)
-    weighted = np.empty((kv_heads * spans, group, values.shape[2]), np.float32)
-    softmax = np.empty((kv_heads * spans, group, 2), np.float32)
-    args = weighted, softmax, queries, scaling, keys, values, first_slot, end_slot
+    kv_heads, query_count, head_size = queries.shape
+    spans = (slots[-1, 1] - 1) // _SPAN - slots[0, 0] // _SPAN + 1
+    weighted = np.empty((kv_heads * spans, query_count, values.shape[2]), np.float32)
+    softmax = np.empty((kv_heads * spans, query_count, 2), np.float32)
+    args = weighted, softmax, queries, scaling, keys, values, slots
     run_on_pool(pool, _attend_spans, len(weighted), args)
-    out.fill(0)
+    out = np.zeros_like(queries)
     for head in range(kv_heads):
         tasks = range(head * spans, (head + 1) * spans)
-        for query in range(group):
+        for query in range(query_count):
             peak, total, result = np.float32(-np.inf), np.float32(0), out[head, query]
             for task in tasks:
                 peak = max(peak, softmax[task, query, 0])
             for task in tasks:
-                total += softmax[task, query, 1] * exp(softmax[task, query, 0] - peak)
+                softmax[task, query, 0] = exp(softmax[task, query, 0] - peak)
+                total += softmax[task, query, 1] * softmax[task, query, 0]
             for task in tasks:
-                scale, part = exp(softmax[task, query, 0] - peak) / total, weighted[task, query]
+                scale, part = softmax[task, query, 0] / total, weighted[task, query]
                 for i in range(head_size):
                     result[i] += scale * part[i]
+    return out

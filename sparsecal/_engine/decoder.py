@@ -77,6 +77,18 @@ class Matrix(NamedTuple):
         return Matrix(*fields)
 
 
+class TokenTable(NamedTuple):
+    """The second stage of a two-stage head, which head.py describes.
+
+    Attributes:
+        rows: The head's weights at 6 bits, uint8 [tokens, bytes].
+        channel_scales: The factor on each input channel's weights, fp32 [inputs].
+    """
+
+    rows: Array
+    channel_scales: Array
+
+
 class Norm(NamedTuple):
     """An RMS norm. It normalizes each run of `len(gains)` values, such as a token or a head.
 
@@ -198,6 +210,8 @@ class Decoder(NamedTuple):
         context: The most tokens that the model and its rotary frequencies are made for.
         dense_prefix: The number of leading tokens that are not masked, or "prompt" to leave the
             whole prompt unmasked.
+        token_table: The table of a two-stage head, or None if the head has one stage. A tied
+            embedding is read from this table.
     """
 
     dtype: str
@@ -213,6 +227,7 @@ class Decoder(NamedTuple):
     ropes: list[Rope]
     context: int
     dense_prefix: int | Literal["prompt"]
+    token_table: TokenTable | None = None
 
     @property
     def vocabulary(self) -> int:

@@ -19,6 +19,7 @@ from sparsecal._engine.decoder import (
     check_shapes,
 )
 from sparsecal._engine.gemv import MATRIX, matrix_fields
+from sparsecal._engine.head import current_preferences, table_records
 from sparsecal._engine.kv_cache import KVCache
 from sparsecal._engine.step import BLOCK, MODEL, NORM, run_tokens
 from sparsecal._errors import InputError
@@ -69,11 +70,13 @@ class Engine:
         matrices += [embedding if isinstance(embedding, Matrix) else head, head]
         norms = [norm for block in decoder.blocks for norm in block.norms]
         scales = decoder.embedding_scale, decoder.logit_scale, decoder.logit_cap
+        sizes = decoder.kv_heads, decoder.head_size
         self._records = (
-            np.array([(address_of(table), decoder.kv_heads, decoder.head_size, *scales)], MODEL),
+            np.array([(address_of(table), embedding is None, *sizes, *scales)], MODEL),
             np.array(blocks, BLOCK),
             np.array(list(map(matrix_fields, matrices)), MATRIX),
             np.array(list(map(_norm_fields, [*norms, decoder.norm])), NORM),
+            table_records(decoder.token_table),
         )
         self._rope_table = RopeTable(decoder.ropes)
 
@@ -99,7 +102,7 @@ class Engine:
         Yields:
             int64 [matrices, 2]: the running number of skipped weights, and that of all weights.
         """
-        _, _, matrices, _ = self._records
+        matrices = self._records[2]
         counters = np.zeros((len(matrices), 2), np.int64)
         addresses = address_of(counters) + counters.strides[0] * np.arange(len(matrices))
         matrices["counters"] = np.where(matrices["threshold"] > 0, addresses, 0)
@@ -180,6 +183,7 @@ class Engine:
         if not 0 <= min(tokens) <= max(tokens) < self.decoder.vocabulary:
             raise IndexError("a token is outside the model's vocabulary")
         logits = np.empty(self.decoder.head.outputs if with_logits else 0, np.float32)
+        preferences = current_preferences(len(logits))
         # To numba, None is a type of its own, so the GEMM is compiled only where it is supported.
         gemm_from = None
         if self.has_prefill_kernel:
@@ -189,7 +193,7 @@ class Engine:
             ids = np.array(tokens[chunk], np.int64)
             out = logits if chunk.stop >= len(tokens) else logits[:0]
             args = ids, cos_sin[chunk], max(dense - first, 0), cache.slot_mapping(len(ids)), out
-            run_tokens(thread_count(), self._like, *self._records, *args, gemm_from)
+            run_tokens(thread_count(), self._like, *self._records, *args, preferences, gemm_from)
             cache.advance(len(ids))
         return logits
 

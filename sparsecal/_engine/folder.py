@@ -21,6 +21,7 @@ from sparsecal._engine.decoder import (
     Norm,
     Rope,
     Router,
+    TokenTable,
     UnsupportedModelError,
 )
 from sparsecal._engine.engine import Engine
@@ -31,7 +32,9 @@ ENGINE_FILE = "engine.json"
 # This is the version of the file's format. A file of a later version is refused.
 _VERSION = 2
 # These are the only classes that the file may name.
-_CLASSES = {cls.__name__: cls for cls in (Decoder, Block, Mlp, Router, Norm, Matrix, Rope)}
+_CLASSES = {
+    cls.__name__: cls for cls in (Decoder, Block, Mlp, Router, Norm, Matrix, Rope, TokenTable)
+}
 
 
 class Stored(NamedTuple):

@@ -25,6 +25,7 @@ from sparsecal._engine.gemv import (
     matrix_fields,
     packed_rows,
     padded_outputs,
+    zero_points_flag,
 )
 from sparsecal._engine.tiles import BF16, TILE, row_bytes
 from sparsecal._jit import simd
@@ -179,9 +180,9 @@ def _sum_slab(
             byte = first * stride + tile * tile_size
             args = (panel, 0), (scales, 0), (rows, byte), stride, shape[0], (to_residual, first)
             if matrix.bits == 8:
-                gemm_instructions.unpack_int8(args)
+                gemm_instructions.unpack_int8((*args, zero_points_flag(matrix)))
             elif matrix.bits:
-                gemm_instructions.unpack_int4(args)
+                gemm_instructions.unpack_int4((*args, zero_points_flag(matrix)))
             else:
                 start = first * strides[0] + tile * TILE * strides[1]
                 gemm_instructions.panel_from_floats(panel, scales, floats, start, shape, strides)

@@ -16,7 +16,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from sparsecal._engine.tiles import GROUPS, TILE, TILE_BYTES, first_output
+from sparsecal._engine.tiles import GROUPS, TILE, TILE_BYTES, emit_decode_groups, first_output
 from sparsecal._jit import simd
 from sparsecal._jit.compiling import helper
 from sparsecal._jit.vectors import F32, I16, I32, I64, Vectors, as_intrinsic
@@ -47,6 +47,7 @@ def emit_panel(
     stride: ir.Value,
     count: ir.Value,
     to_residual: ir.Value,
+    has_zero_points: ir.Value,
     *,
     bits: int,
     lanes: int,
@@ -64,13 +65,14 @@ def emit_panel(
         count: The number of inputs, at most `DEPTH`.
         to_residual: Points to int64 [count], the distance in bytes from each input's base row to
             its residual row, or 0 if the input has none.
+        has_zero_points: 1 if the group words hold zero points, and 0 if the matrix is symmetric.
         bits: The size of one quantized value.
         lanes: The number of 32-bit values in one register.
     """
     vectors, columns = Vectors(builder, lanes), COLUMNS_BY_LANES[lanes]
     words, floats = vectors.words, ir.VectorType(F32, 2 * GROUPS)
     pairs, last = builder.lshr(builder.add(count, I64(1)), I64(1)), builder.sub(count, I64(1))
-    # A tile whose group scales are zero stands in for a missing residual row.
+    # A tile of zeros, whose weights are zero too, stands in for a missing residual row.
     zeros = ir.ArrayType(tile.type.pointee, TILE_BYTES[bits])(None)
     no_tile = builder.bitcast(cgutils.alloca_once_value(builder, zeros), tile.type)
 
@@ -93,20 +95,25 @@ def emit_panel(
                 ]
                 emit(loop.index, residual_tiles, True)
 
-    def load_group_scales(tiles: list[ir.Value]) -> ir.Value:
-        """Return the group scales of two tiles, as a flat fp32 [GROUPS, 2]."""
+    def load_groups(tiles: list[ir.Value]) -> tuple[ir.Value, ir.Value]:
+        """Return the group scales and the offsets of two tiles, each as a flat fp32 [GROUPS, 2].
+
+        With `middle = 2**(bits - 1)`, a weight is `(value - middle) * scale + middle * offset`.
+        """
         even, odd = (vectors.load(pointer, TILE * bits // 8, I16, GROUPS) for pointer in tiles)
         paired = vectors.shuffle(even, [i // 2 + i % 2 * GROUPS for i in range(2 * GROUPS)], odd)
-        wide = builder.zext(paired, ir.VectorType(I32, 2 * GROUPS))
-        return vectors.view(builder.shl(wide, wide.type(16)), F32)
+        scale, zero_point = emit_decode_groups(builder, paired, has_zero_points, bits)
+        distance = vectors.multiply_add(zero_point, floats(-(0.5 ** (bits - 1))), floats(1))
+        return scale, builder.fmul(distance, scale)
 
-    # No quantized value is larger in magnitude than 2**(bits - 1), so the group scales alone bound
-    # the L2 norm of each output's weights. A first loop adds up their squares.
+    # No weight is larger in magnitude than `middle * (|scale| + |offset|)`, so the group words
+    # alone bound the L2 norm of each output's weights. A first loop adds up those squares.
     squares = cgutils.alloca_once_value(builder, floats(_MIN_NORM**2))
     base_scale = cgutils.alloca_once(builder, floats)
 
     def add_squares(_: ir.Value, tiles: list[ir.Value], is_residual: bool) -> None:
-        scale = other = vectors.call("llvm.fabs.v8f32", floats, load_group_scales(tiles))
+        sizes = (vectors.call("llvm.fabs.v8f32", floats, term) for term in load_groups(tiles))
+        scale = other = builder.fadd(*sizes)
         if is_residual:
             # A residual row's scale b raises the square from a * a to (a + b)**2, by b * (2a + b).
             other = vectors.multiply_add(builder.load(base_scale), floats(2), scale)
@@ -123,12 +130,16 @@ def emit_panel(
     vectors.store(scales, 0, by_output)
     gain = builder.fdiv(floats(INT16_LIMIT), norm)
 
+    def as_words(terms: ir.Value) -> ir.Value:
+        """Scale one result of `load_groups` by the gain, and fill a register with it as int16."""
+        rounded = builder.trunc(vectors.round_product(terms, gain), ir.VectorType(I16, 2 * GROUPS))
+        return vectors.view(vectors.repeat(vectors.view(rounded, I32)), I16)
+
     def unpack(tiles: list[ir.Value]) -> dict[int, ir.Value]:
         """Return the int16 weights of two tiles as registers, keyed by each one's first output."""
-        rounded = vectors.round_product(load_group_scales(tiles), gain)
-        factors = vectors.view(builder.trunc(rounded, ir.VectorType(I16, 2 * GROUPS)), I32)
-        factors, registers = vectors.view(vectors.repeat(factors), I16), {}
-        # Flipping the top bit of a field removes its zero point, and leaves a signed value.
+        factors, offsets = map(as_words, load_groups(tiles))
+        registers = {}
+        # Flipping the top bit of a field subtracts `middle` from it, and leaves a signed value.
         top_bits = words(sum(1 << bit for bit in range(bits - 1, 16, bits)) - 2**16)
         for offset in range(0, TILE * bits // 8, 4 * lanes):
             loaded = (vectors.load(pointer, offset, I16, words.count) for pointer in tiles)
@@ -140,7 +151,7 @@ def emit_panel(
                     values = builder.shl(paired, words(16 - bits - field * bits))
                     values = builder.and_(values, words(-(1 << (16 - bits))))
                     first = first_output(bits, offset, half, field)
-                    registers[first] = vectors.multiply_high(values, factors)
+                    registers[first] = builder.add(vectors.multiply_high(values, factors), offsets)
         return registers
 
     def store_weights(pair: ir.Value, tiles: list[ir.Value], is_residual: bool) -> None:

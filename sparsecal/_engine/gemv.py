@@ -107,6 +107,12 @@ def input_of_row(matrix: np.record, residual_row: int, inputs: int) -> int:
 
 
 @helper(inline="always")
+def zero_points_flag(matrix: np.record) -> int:
+    """Return 1 if a quantized matrix has zero points, and else 0: the sign bit of its scales."""
+    return np.int64(carray(simd.pointer(matrix.scales, BF16), 1)[0] >> 15)
+
+
+@helper(inline="always")
 def packed_rows(matrix: np.record) -> np.ndarray:
     """Return a quantized matrix's rows as uint8 [rows, bytes]."""
     shape = matrix.row_count, row_bytes(matrix.outputs, matrix.bits)
@@ -241,12 +247,13 @@ def add_float_rows(
 
 @helper
 def add_packed_rows(
-    sums: np.ndarray, packed: np.ndarray, starts: np.ndarray, inputs: np.ndarray, bits: int
+    sums: np.ndarray, matrix: np.record, starts: np.ndarray, inputs: np.ndarray
 ) -> None:
-    """Add the scheduled rows of `packed` [rows, bytes] to `sums` [tokens, tiles * TILE].
+    """Add the scheduled rows of a quantized matrix to `sums` [tokens, tiles * TILE].
 
     `sums` must be zero at the start. The output scales are not applied.
     """
+    packed, bits, has_zero_points = packed_rows(matrix), matrix.bits, zero_points_flag(matrix)
     tokens, outputs = sums.shape
     tiles, last_block = outputs // TILE, len(inputs) - 1
     tile_size = packed.shape[1] // tiles
@@ -277,6 +284,7 @@ def add_packed_rows(
                     count,
                     (packed, next_byte),
                     (starts, next_block * UNROLLED_ROWS),
+                    has_zero_points,
                 )
                 if bits == 4:
                     gemv_instructions.add_int4(arguments)
@@ -334,7 +342,7 @@ def _sum_parts(
         row_size = row_bytes(padded, matrix.bits) if matrix.bits else matrix.outputs
         starts, values = schedule(part_rows, masked, row_size)
         if matrix.bits:
-            add_packed_rows(sums, packed_rows(matrix), starts, values, matrix.bits)
+            add_packed_rows(sums, matrix, starts, values)
         else:
             rows = carray(simd.pointer(matrix.rows, like), (inputs, row_size))
             add_float_rows(sums, rows, starts, values)

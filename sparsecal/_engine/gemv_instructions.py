@@ -16,9 +16,17 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from sparsecal._engine.tiles import GROUPS, TILE, TILE_BYTES, first_output
+from sparsecal._engine.tiles import (
+    GROUPS,
+    SCALE_PREFIX,
+    TILE,
+    TILE_BYTES,
+    emit_group_scales,
+    emit_zero_points,
+    first_output,
+)
 from sparsecal._jit import simd
-from sparsecal._jit.vectors import F32, I16, I32, I64, ROUNDING_BIAS, Vectors, as_intrinsic
+from sparsecal._jit.vectors import F32, I16, I32, I64, Vectors, as_intrinsic
 
 # A row block has this many rows, for which the sums are loaded and stored only once.
 UNROLLED_ROWS = 8
@@ -65,6 +73,7 @@ def emit_row_block(
     count: ir.Value,
     next_packed: ir.Value,
     next_starts: ir.Value,
+    has_zero_points: ir.Value,
     *,
     bits: int,
     lanes: int,
@@ -75,14 +84,15 @@ def emit_row_block(
     Args:
         builder: The LLVM builder to append to.
         sums: Points to the sums, fp32 [count, TILE]. `emit_finish` must correct them afterwards.
-        factor_sums: Points to the running totals of the factors, fp32 [count rounded up to an even
-            number, GROUPS].
+        factor_sums: Points to the running totals of the factors times their zero points, which
+            count in quarters. It is fp32 [count rounded up to an even number, GROUPS].
         packed: Points into the packed matrix. Row r's first tile is at `packed + starts[r]`.
         starts: Points to the rows' byte offsets, int64 [UNROLLED_ROWS].
         inputs: Points to the rows' inputs, fp32 [UNROLLED_ROWS].
         count: The number of tiles to add in each row.
         next_packed: Meanwhile, `count` tiles are prefetched from `next_packed + next_starts[r]`.
         next_starts: Points to the byte offsets of the rows to prefetch.
+        has_zero_points: 1 if the group words hold zero points, and 0 if the matrix is symmetric.
         bits: The size of one quantized value.
         lanes: The number of 32-bit values in one register.
         vnni: Whether the CPU has VNNI instructions.
@@ -99,7 +109,9 @@ def emit_row_block(
 
         tiles = [advance(row, tile_size) for row in rows]
         to_next = (tile_count - 1) * tile_size
-        _emit_factors(builder, factors, advance(factor_sums, GROUPS), tiles, to_next, inputs, bits)
+        group_words = [_load_group_words(vectors, tile, to_next, bits) for tile in tiles]
+        totals = advance(factor_sums, GROUPS)
+        _emit_factors(vectors, factors, totals, group_words, inputs, has_zero_points, bits)
         # The multiplications need all the registers for themselves.
         vectors.keep_in_memory(factors)
         lines = -(-tile_count * tile_size // 64)
@@ -122,28 +134,35 @@ def emit_row_block(
         add_tiles(builder.sub(count, I64(1)), 1)
 
 
+def _load_group_words(vectors: Vectors, tile: ir.Value, to_next: int, bits: int) -> ir.Value:
+    """Load the last eight words of a tile, and of another one `to_next` bytes further on.
+
+    The last four of each eight are the tile's group words, which `interleave` takes as half 1.
+    """
+    ends = [vectors.load(tile, start + TILE_BYTES[bits] - 16, I16, 8) for start in (0, to_next)]
+    return vectors.shuffle(ends[0], list(range(16)), ends[1])
+
+
 def _emit_factors(
-    builder: ir.IRBuilder,
+    registers: Vectors,
     out: ir.Value,
     factor_sums: ir.Value,
-    tiles: list[ir.Value],
-    to_next: int,
+    group_words: list[ir.Value],
     inputs: ir.Value,
+    has_zero_points: ir.Value,
     bits: int,
 ) -> None:
     """Emit code that fills the buffer `out` with the rounded factors for two tiles of every row.
 
-    `tiles` points to each row's first tile, and the second lies `to_next` bytes further on. Each
-    group's total is added to `factor_sums` [2, GROUPS], from which `emit_finish` works out how much
-    the zero point has added to the sums.
+    `group_words` has each row's result of `_load_group_words`. What the zero points will add to the
+    sums is added to `factor_sums` [2, GROUPS], so that `emit_finish` can subtract it.
     """
-    vectors = Vectors(builder, _FACTOR_LANES)
+    builder = registers.builder
+    vectors = Vectors(builder, _FACTOR_LANES, is_x86=registers.is_x86)
     integers, floats, factors = vectors.integers, vectors.floats, []
-    for row, tile in enumerate(tiles):
-        # The group scales are the last four of a tile's last eight words.
-        ends = [vectors.load(tile, start + TILE_BYTES[bits] - 16, I16, 8) for start in (0, to_next)]
-        words = vectors.shuffle(ends[0], list(range(16)), ends[1])
-        scales = vectors.view(vectors.interleave(words.type(None), words, 1), F32)
+    for row, words in enumerate(group_words):
+        prefixed = vectors.view(vectors.interleave(words, words.type(SCALE_PREFIX >> 16), 1), I32)
+        scales = emit_group_scales(builder, prefixed, has_zero_points)
         factors.append(builder.fmul(scales, vectors.repeat(vectors.load(inputs, row, F32, 1))))
     powers = (builder.and_(vectors.view(f, I32), integers(_EXPONENT_MASK)) for f in factors)
     power = reduce(vectors.maximum, powers, integers(_MIN_POWER_BITS))
@@ -152,15 +171,17 @@ def _emit_factors(
     rounded = [vectors.round_product(factor, vectors.view(inverse, F32)) for factor in factors]
     # Each lane gets the factor of an even row in its low word, and of the next row in its high one.
     order = [word + word % 2 * 2 * _FACTOR_LANES for word in range(2 * _FACTOR_LANES)]
+    total = integers(None)
     for pair in range(UNROLLED_ROWS // 2):
         low, high = rounded[2 * pair], builder.shl(rounded[2 * pair + 1], integers(16))
         paired = vectors.shuffle(vectors.view(low, I16), order, vectors.view(high, I16))
         vectors.store(out, pair * _FACTOR_LANES, paired)
+        words = vectors.interleave(group_words[2 * pair], group_words[2 * pair + 1], 1)
+        zero_points = emit_zero_points(builder, words, has_zero_points, bits)
+        total = vectors.add_pairs(total, paired, zero_points, vnni=False)
     scale = builder.fmul(vectors.view(power, F32), floats(1 / _SCALED_POWER))
     vectors.store(out, _BUFFER_SIZE - _FACTOR_LANES, scale)
-    # The starting value cancels the bias that `round_product` has left in each row's factors.
-    start = integers(-UNROLLED_ROWS * _float_bits(ROUNDING_BIAS) % 2**32)
-    vectors.accumulate(factor_sums, 0, reduce(builder.add, rounded, start), scale)
+    vectors.accumulate(factor_sums, 0, total, scale)
 
 
 def _emit_tile(
@@ -214,10 +235,10 @@ def _emit_tile(
 def emit_finish(
     builder: ir.IRBuilder, sums: ir.Value, factor_sums: ir.Value, *, bits: int, lanes: int
 ) -> None:
-    """Emit code that corrects one tile's sums for the fields' shifts and for the zero point."""
+    """Emit code that corrects one tile's sums for the fields' shifts and for the zero points."""
     vectors = Vectors(builder, lanes)
     totals = vectors.repeat(vectors.load(factor_sums, 0, F32, GROUPS))
-    correction = builder.fmul(totals, vectors.floats(-(2.0 ** (bits - 1))))
+    correction = builder.fmul(totals, vectors.floats(-0.25))
     for offset in range(0, TILE * bits // 8, 4 * lanes):
         for half in (0, 1):
             for field, shift in enumerate(_field_shifts(bits)):

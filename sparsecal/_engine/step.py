@@ -26,7 +26,9 @@ from sparsecal._engine.gemv import (
     packed_rows,
     record_dtype,
     sparse_gemv,
+    zero_points_flag,
 )
+from sparsecal._engine.head import draft_inputs, read_embedding, refine
 from sparsecal._engine.kv_cache import CAPACITY, FIRST_SLOT, KEYS, SLOT, VALUES
 from sparsecal._engine.tiles import BF16, read_weight
 from sparsecal._jit import simd
@@ -52,8 +54,13 @@ BLOCK = record_dtype(
     "scaling score_cap residual_scale linear cubic",
 )
 # This record has the rest of a `Decoder`. `embedding` is the address of a float table [vocabulary,
-# hidden size]. If it is 0, a token's embedding is a column of the second to last matrix.
-MODEL = record_dtype("embedding kv_heads head_size", "embedding_scale logit_scale logit_cap")
+# hidden size]. If it is 0, a token's embedding is a column of the second to last matrix, or a row
+# of a two-stage head's table if the embedding `is_tied` to such a head.
+MODEL = record_dtype(
+    "embedding is_tied kv_heads head_size", "embedding_scale logit_scale logit_cap"
+)
+# Attention takes this many of a prompt's queries at a time. Their scores fit the L1 cache.
+_TILE_QUERIES = 24
 
 
 @helper
@@ -64,22 +71,26 @@ def _embed(
     tokens: np.ndarray,
     model: np.record,
     matrix: np.record,
+    tables: np.ndarray,
     like: np.ndarray,
 ) -> None:
-    """Write some tokens' embeddings to `hidden`, from the model's table or else from `matrix`."""
+    """Write some tokens' embeddings to `hidden`, from wherever the `MODEL` record says they are."""
     for index in range(begin, end):
         out, token = hidden[index], tokens[index]
-        if model.embedding or not matrix.bits:
+        if model.is_tied and len(tables):
+            read_embedding(out, tables[0], token)
+        elif model.embedding or not matrix.bits:
             table = carray(simd.pointer(model.embedding or matrix.rows, like), 0)
             start, stride = (token * len(out), 1) if model.embedding else (token, matrix.outputs)
             for i in range(len(out)):
                 out[i] = simd.read(table, start + i * stride)
         else:
-            rows, size = packed_rows(matrix), len(out)
+            rows, size, flag = packed_rows(matrix), len(out), zero_points_flag(matrix)
             for row in range(size):
-                out[row] = read_weight(rows, row, token, matrix.bits)
+                out[row] = read_weight(rows, row, token, matrix.bits, flag)
             for row in range(size, len(rows)):
-                out[input_of_row(matrix, row, size)] += read_weight(rows, row, token, matrix.bits)
+                residual = read_weight(rows, row, token, matrix.bits, flag)
+                out[input_of_row(matrix, row, size)] += residual
             scale_and_cap(out, simd.read(carray(simd.pointer(matrix.scales, BF16), 0), token), 0.0)
         scale_and_cap(out, model.embedding_scale, 0.0)
 
@@ -369,28 +380,45 @@ def _write_kv(
 
 
 @helper
-def _attend_tokens(
+def _attend_tiles(
     begin: int,
     end: int,
     out: np.ndarray,
     qkv: np.ndarray,
+    tile: tuple[int, int],
     block: np.record,
     keys: np.ndarray,
     values: np.ndarray,
     slots: np.ndarray,
     pool: np.ndarray,
 ) -> None:
-    """Compute causal attention for some tokens. The rows of `out` belong to the last of `qkv`.
+    """Compute causal attention for some tiles. The rows of `out` belong to the last of `qkv`.
 
-    Tasks count backwards from the last token. Later tokens take longer, so they should start first.
+    `tile` has the numbers of KV heads and of tokens in a tile. The tiles of a head follow one
+    another, so that its keys and values stay in the CPU's cache.
     """
-    (kv_heads, size, _), scaling = keys.shape, (block.scaling, block.score_cap)
-    shape = kv_heads, out.shape[1] // (kv_heads * size), size
-    for back in range(begin + 1, end + 1):
-        stop = slots[SLOT] + len(qkv) - back + 1
-        start = max(slots[FIRST_SLOT], stop - block.window if block.window else 0)
-        queries = qkv[-back, : out.shape[1]].reshape(shape)
-        attend(out[-back].reshape(shape), queries, scaling, keys, values, start, stop, pool)
+    (kv_heads, size, _), (heads, tile_tokens) = keys.shape, tile
+    width, skipped = out.shape[1] // kv_heads, len(qkv) - len(out)
+    for task in range(begin, end):
+        head_tile, token_tile = divmod(task, -(-len(out) // tile_tokens))
+        first_head, first_token = head_tile * heads, token_tile * tile_tokens
+        tokens = min(tile_tokens, len(out) - first_token)
+        # Each token has `width` values for a KV head, which are the queries of that head's group.
+        queries = np.empty((heads, tokens, width), np.float32)
+        ranges = np.empty((tokens * width // size, 2), np.int64)
+        for head, token in np.ndindex(heads, tokens):
+            source = qkv[skipped + first_token + token, (first_head + head) * width :]
+            copy_cast(queries[head, token], source)
+        for query in range(len(ranges)):
+            stop = slots[SLOT] + skipped + first_token + query * size // width + 1
+            ranges[query, 0] = max(slots[FIRST_SLOT], stop - block.window if block.window else 0)
+            ranges[query, 1] = stop
+        cached = keys[first_head : first_head + heads], values[first_head : first_head + heads]
+        scaling, by_query = (block.scaling, block.score_cap), (heads, len(ranges), size)
+        result = attend(queries.reshape(by_query), scaling, *cached, ranges, pool)
+        for head, token in np.ndindex(heads, tokens):
+            target = out[first_token + token, (first_head + head) * width :][:width]
+            copy_cast(target, result.reshape(queries.shape)[head, token])
 
 
 @helper
@@ -416,9 +444,15 @@ def _attention(
     values = carray(simd.pointer(slots[VALUES], like), (kv_heads, capacity, padded_size))
     run_on_pool(pool, _write_kv, len(qkv), (qkv, block, norms, cos_sin, keys, values, slots[SLOT]))
     out = np.empty((needed, qkv.shape[1] - 2 * kv_heads * size), np.float32)
-    # The threads divide up the tokens, or the heads if there is only one token.
-    inner_pool = pool if needed == 1 else new_pool(1)
-    run_on_pool(pool, _attend_tokens, needed, (out, qkv, block, keys, values, slots, inner_pool))
+    # The threads divide up a prompt's tiles. One token is a single tile, which `attend` divides up.
+    if needed == 1:
+        tile, inner_pool = (kv_heads, needed), pool
+    else:
+        tile, inner_pool = (1, max(1, _TILE_QUERIES * kv_heads * size // out.shape[1])), new_pool(1)
+    tiles = kv_heads // tile[0] * -(-needed // tile[1])
+    run_on_pool(
+        pool, _attend_tiles, tiles, (out, qkv, tile, block, keys, values, slots, inner_pool)
+    )
     return out
 
 
@@ -431,11 +465,13 @@ def _forward(
     blocks: np.ndarray,
     matrices: np.ndarray,
     all_norms: np.ndarray,
+    tables: np.ndarray,
     tokens: np.ndarray,
     cos_sin: np.ndarray,
     dense: int,
     slots: np.ndarray,
     logits: np.ndarray,
+    preferences: np.ndarray,
     gemm_from: int | None,
     pool: np.ndarray,
 ) -> None:
@@ -449,17 +485,19 @@ def _forward(
         blocks: A `BLOCK` record for each block.
         matrices: The `MATRIX` records of the blocks, then of the embedding, and then of the head.
         all_norms: The `NORM` records of the blocks, and then of the final norm.
+        tables: The `TOKEN_TABLE` record of a two-stage head. For any other head it is empty.
         tokens: The token ids, int64 [tokens].
         cos_sin: The rotary table at these tokens' positions, fp32 [tokens, ropes, 2, pairs].
         dense: The number of leading tokens that are not masked.
         slots: The slot mapping, from `KVCache.slot_mapping`.
         logits: Receives the logits that follow the last token, as fp32 [vocabulary]. If it is
             empty, the call only fills the cache.
+        preferences: The result of `head.current_preferences`.
         gemm_from: The number of tokens from which a matmul uses the GEMM, or None.
         pool: The thread pool.
     """
     model, hidden = models[0], np.empty((len(tokens), all_norms[-1].size), np.float32)
-    run_on_pool(pool, _embed, len(tokens), (hidden, tokens, model, matrices[-2], like))
+    run_on_pool(pool, _embed, len(tokens), (hidden, tokens, model, matrices[-2], tables, like))
 
     for index in range(len(blocks)):
         block, norms = blocks[index], all_norms[index * NORMS :]
@@ -483,7 +521,10 @@ def _forward(
         _add(residual, y, block.residual_scale)
 
     last = _rms_norm(hidden, all_norms[-1], like)
-    copy_cast(logits, _linear(last, matrices[-1:], like, dense, pool, _break_even(gemm_from))[0])
+    x = draft_inputs(last) if len(tables) else last
+    copy_cast(logits, _linear(x, matrices[-1:], like, dense, pool, _break_even(gemm_from))[0])
+    if len(tables):
+        refine(logits, last, matrices[-1], tables[0], preferences, like, np.int64(dense > 0), pool)
     scale_and_cap(logits, model.logit_scale, model.logit_cap)
 
 

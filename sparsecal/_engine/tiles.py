@@ -5,25 +5,35 @@ masked input skips its group scales along with its weights. Any residual rows fo
 rows, and a weight is the sum of its base row's and its residual row's.
 
 A tile is the part of a row that serves 128 outputs. It holds their quantized values, followed by
-four bf16 group scales, one for each group of 32 outputs. Each output also has an output scale,
+four 16-bit group words, one for each group of 32 outputs. Each output also has a bf16 output scale,
 which all rows have in common and which is stored separately. For output `o` of a tile,
 
-    weight = quantized_value[o] * group_scale[o % 4] * output_scale[o]
+    weight = (quantized_value[o] - zero_point[o % 4]) * group_scale[o % 4] * output_scale[o]
 
-A quantized value is stored with a zero point of 8 (int4) or 128 (int8) added, in a bit field of a
-16-bit word. `FIELD_POSITIONS` says which field. The order is the one in which the vector
-instructions leave their sums, whether a register has 4, 8 or 16 lanes. A group is every fourth
-output, so that one vector of group scales applies to every vector of a tile.
+A group word gives its group's scale and zero point, in one of two ways:
+
+- In a symmetric matrix the word is the scale as bf16, and the zero point is 8 (int4) or 128 (int8).
+- In a matrix with zero points, the word is the scale as an unsigned float with 5 bits of exponent
+  and 11 of mantissa. Its lowest 6 bits are also the zero point, in quarters.
+
+A matrix with zero points has negative output scales, and a symmetric one has positive ones. So the
+tensors themselves say how to read them, in whatever checkpoint or state dict they travel.
+
+A quantized value is unsigned, and lies in a bit field of a 16-bit word. `FIELD_POSITIONS` says
+which field. The order is the one in which the vector instructions leave their sums, whether a
+register has 4, 8 or 16 lanes. A group is every fourth output, so that one vector of group scales
+applies to every vector of a tile.
 """
 
 import numpy as np
 from llvmlite import ir
+from numba.core import cgutils
 
 from sparsecal._engine.decoder import Array
 from sparsecal._jit import simd
 from sparsecal._jit.compiling import helper, kernel
 from sparsecal._jit.threads import parallel_for
-from sparsecal._jit.vectors import F32, I16, I32, Vectors, as_intrinsic
+from sparsecal._jit.vectors import F32, I16, I32, I64, Vectors, as_intrinsic
 from sparsecal._schemes import Scheme
 
 # These are the outputs and the groups in one tile, and its size at 4 and at 8 bits. They are part
@@ -31,6 +41,9 @@ from sparsecal._schemes import Scheme
 TILE = 128
 GROUPS = 4
 TILE_BYTES = {bits: TILE * bits // 8 + 2 * GROUPS for bits in (4, 8)}
+# With zero points, a group's scale has the fp32 bits `(SCALE_PREFIX | word) << SCALE_SHIFT`, which
+# gives a range from 2**-31 to 2. Its zero point is `(word & ZERO_POINT_MASK) / 4`.
+SCALE_PREFIX, SCALE_SHIFT, ZERO_POINT_MASK = 3 << 16, 12, 63
 
 
 def _field_positions(bits: int) -> np.ndarray:
@@ -112,28 +125,81 @@ def row_bytes(outputs: int, bits: int) -> int:
 
 
 @helper(inline="always")
-def read_weight(rows: np.ndarray, row: int, output: int, bits: int) -> np.float32:
-    """Return one quantized value times its group scale. The output scale is not applied."""
+def decode_group(word: int, bits: int, has_zero_points: int) -> tuple[np.float32, np.float32]:
+    """Return the scale and the zero point that a group word holds."""
+    # A shift of 16 drops the prefix, and so reads the word as bf16.
+    shift = SCALE_SHIFT if has_zero_points else 16
+    quarters = word & ZERO_POINT_MASK if has_zero_points else 2 << bits
+    scale = np.uint32((SCALE_PREFIX | word) << shift).view(np.float32)
+    return scale, np.float32(np.int32(quarters)) * np.float32(0.25)
+
+
+def _spread(builder: ir.IRBuilder, number: ir.Value, like: ir.Value) -> ir.Value:
+    """Return a vector of the integer vector `like`'s type that is filled with an int64 number."""
+    element = builder.trunc(number, like.type.element)
+    return Vectors(builder, like.type.count).broadcast(element)
+
+
+def emit_group_scales(
+    builder: ir.IRBuilder, prefixed_words: ir.Value, has_zero_points: ir.Value
+) -> ir.Value:
+    """Emit code that returns the fp32 scales of group words, given as int32 with `SCALE_PREFIX`."""
+    shift = builder.select(cgutils.is_true(builder, has_zero_points), I64(SCALE_SHIFT), I64(16))
+    scale_bits = builder.shl(prefixed_words, _spread(builder, shift, prefixed_words))
+    return builder.bitcast(scale_bits, ir.VectorType(F32, scale_bits.type.count))
+
+
+def emit_zero_points(
+    builder: ir.IRBuilder, words: ir.Value, has_zero_points: ir.Value, bits: int
+) -> ir.Value:
+    """Emit code that returns the zero points of group words, as whole numbers of quarters."""
+    is_stored = cgutils.is_true(builder, has_zero_points)
+    mask = _spread(builder, builder.select(is_stored, I64(ZERO_POINT_MASK), I64(0)), words)
+    middle = _spread(builder, builder.select(is_stored, I64(0), I64(2 << bits)), words)
+    return builder.or_(builder.and_(words, mask), middle)
+
+
+def emit_decode_groups(
+    builder: ir.IRBuilder, words: ir.Value, has_zero_points: ir.Value, bits: int
+) -> tuple[ir.Value, ir.Value]:
+    """Emit code that does what `decode_group` does, for a vector of 16-bit group words."""
+    wide = builder.zext(words, ir.VectorType(I32, words.type.count))
+    scales = emit_group_scales(builder, builder.or_(wide, wide.type(SCALE_PREFIX)), has_zero_points)
+    quarters = builder.sitofp(emit_zero_points(builder, wide, has_zero_points, bits), scales.type)
+    return scales, builder.fmul(quarters, scales.type(0.25))
+
+
+@helper(inline="always")
+def read_weight(
+    rows: np.ndarray, row: int, output: int, bits: int, has_zero_points: int
+) -> np.float32:
+    """Dequantize one weight. The output scale is not applied."""
     value_bytes, column = TILE * bits // 8, output % TILE
     byte = row_bytes(output - column, bits)
     word, shift = FIELD_POSITIONS[bits // 8, column]
-    stored = (rows[row, byte + 2 * word + shift // 8] >> shift % 8) & ((1 << bits) - 1)
-    value = stored - (1 << (bits - 1))
-    # The two bytes of the bf16 group scale become the upper half of an fp32 value.
+    value = (rows[row, byte + 2 * word + shift // 8] >> shift % 8) & ((1 << bits) - 1)
     byte += value_bytes + column % GROUPS * 2
-    scale = np.uint32(np.uint32(rows[row, byte]) << 16 | np.uint32(rows[row, byte + 1]) << 24)
-    return np.float32(value) * scale.view(np.float32)
+    group_word = np.int64(rows[row, byte]) | np.int64(rows[row, byte + 1]) << 8
+    scale, zero_point = decode_group(group_word, bits, has_zero_points)
+    return (np.float32(value) - zero_point) * scale
 
 
 def _emit_dequantize(
-    builder: ir.IRBuilder, out: ir.Value, tile: ir.Value, scales: ir.Value, bits: int, lanes: int
+    builder: ir.IRBuilder,
+    out: ir.Value,
+    tile: ir.Value,
+    scales: ir.Value,
+    has_zero_points: ir.Value,
+    *,
+    bits: int,
+    lanes: int,
 ) -> None:
     """Emit code that writes a tile's 128 weights to `out` as fp32, given their output `scales`."""
     vectors = Vectors(builder, lanes)
     words, integers, floats = vectors.words, vectors.integers, vectors.floats
-    scale_words = vectors.load(tile, TILE * bits // 8, I16, GROUPS)
-    scale_bits = vectors.repeat(builder.zext(scale_words, ir.VectorType(I32, GROUPS)))
-    group_scales = vectors.view(builder.shl(scale_bits, integers(16)), F32)
+    group_words = vectors.load(tile, TILE * bits // 8, I16, GROUPS)
+    groups = emit_decode_groups(builder, group_words, has_zero_points, bits)
+    group_scales, zero_points = map(vectors.repeat, groups)
     for offset in range(0, TILE * bits // 8, 4 * lanes):
         loaded = vectors.load(tile, offset, I16, words.count)
         for half in (0, 1):
@@ -141,7 +207,7 @@ def _emit_dequantize(
             for field in range(16 // bits):
                 shifted = builder.lshr(wide, integers(field * bits))
                 stored = builder.and_(shifted, integers((1 << bits) - 1))
-                values = builder.sitofp(builder.sub(stored, integers(1 << (bits - 1))), floats)
+                values = builder.fsub(builder.sitofp(stored, floats), zero_points)
                 first = first_output(bits, offset, half, field)
                 scale = vectors.load(scales, first, F32, lanes)
                 vectors.store(out, first, builder.fmul(builder.fmul(values, group_scales), scale))
@@ -162,15 +228,15 @@ def _unpack_rows(
     bits: int,
 ) -> None:
     """Do the work of `unpack_tiles` for a span of the rows."""
-    outputs = out.shape[1]
+    outputs, has_zero_points = out.shape[1], np.int64(np.signbit(scales[0]))
     for row in range(begin, end):
         for first in range(0, outputs, TILE):
             offset = row * rows.shape[1] + row_bytes(first_tile * TILE + first, bits)
-            pointers = (out, row * outputs + first), (rows, offset), (scales, first)
+            args = (out, row * outputs + first), (rows, offset), (scales, first), has_zero_points
             if bits == 4:
-                _dequantize_int4(pointers)
+                _dequantize_int4(args)
             else:
-                _dequantize_int8(pointers)
+                _dequantize_int8(args)
 
 
 @kernel

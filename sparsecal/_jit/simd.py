@@ -151,6 +151,42 @@ def multiply_add(_: Any, vector: Any, scalar: Any, total: Any) -> Any:
     return _vector(_vector, types.float32, _vector), codegen
 
 
+def row_matmul(rows: int) -> Any:
+    """Return an intrinsic that multiplies this many fp32 rows by `LANES` columns of a matrix.
+
+    Its arguments are three triples and the length of a row. The triples are of the fp32 result, the
+    rows and the matrix, and each is `(array, flat index of the first element, row stride)`. A last
+    argument says how many elements ahead of each load from the matrix to prefetch.
+    """
+
+    @intrinsic
+    def multiply(_: Any, out: Any, left: Any, right: Any, depth: Any, ahead: Any) -> Any:
+        def codegen(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
+            def row_pointer(operand: int, row: ir.Value) -> ir.Value:
+                array, start, stride = cgutils.unpack_tuple(builder, args[operand])
+                data = context.make_array(signature.args[operand][0])(context, builder, array).data
+                return builder.gep(data, [builder.add(start, builder.mul(row, stride))])
+
+            vectors, dtype = Vectors(builder, LANES), right[0].dtype
+            sums = [cgutils.alloca_once_value(builder, _LLVM_VECTOR(None)) for _ in range(rows)]
+            with cgutils.for_range(builder, args[3]) as loop:
+                source = row_pointer(2, loop.index)
+                for offset in range(0, LANES, 512 // dtype.bitwidth):
+                    vectors.prefetch(builder.gep(source, [args[4]]), offset)
+                stored = vectors.load(source, 0, context.get_data_type(dtype), LANES)
+                loaded = _upcast(builder, stored, dtype)
+                for row, total in enumerate(sums):
+                    value = builder.load(builder.gep(row_pointer(1, I64(row)), [loop.index]))
+                    product = loaded, vectors.broadcast(value)
+                    builder.store(vectors.multiply_add(*product, builder.load(total)), total)
+            for row, total in enumerate(sums):
+                vectors.store(row_pointer(0, I64(row)), 0, builder.load(total))
+
+        return types.none(out, left, right, types.int64, types.int64), codegen
+
+    return multiply
+
+
 @intrinsic
 def add_squares(_: Any, vector: Any, total: Any) -> Any:
     """Return the vector `vector * vector + total`."""

@@ -27,14 +27,15 @@ class Vectors:
 
     Attributes:
         lanes: The number of 32-bit values in one register.
+        is_x86: Whether x86's instructions for registers of this size may be used.
         words: The LLVM type of a register of int16. Calling a type makes a constant of that type:
             `words(3)` has 3 in every element, and `words(None)` is all zeros.
         integers: The LLVM type of a register of int32.
         floats: The LLVM type of a register of fp32.
     """
 
-    def __init__(self, builder: ir.IRBuilder, lanes: int) -> None:
-        self.builder, self.lanes = builder, lanes
+    def __init__(self, builder: ir.IRBuilder, lanes: int, is_x86: bool = True) -> None:
+        self.builder, self.lanes, self.is_x86 = builder, lanes, is_x86 and lanes in _PMADDWD
         self.words = ir.VectorType(I16, 2 * lanes)
         self.integers, self.floats = ir.VectorType(I32, lanes), ir.VectorType(F32, lanes)
 
@@ -82,7 +83,7 @@ class Vectors:
         return self.shuffle(vector, [lane % vector.type.count for lane in range(self.lanes)])
 
     def broadcast(self, scalar: ir.Value) -> ir.Value:
-        """Fill a register with one 32-bit value."""
+        """Fill a register with one value."""
         zeros = ir.VectorType(scalar.type, self.lanes)(None)
         return self.shuffle(self.builder.insert_element(zeros, scalar, I32(0)), [0] * self.lanes)
 
@@ -133,7 +134,7 @@ class Vectors:
             name = f"llvm.x86.avx512.vpdpwssds.{32 * self.lanes}"
             left, right = self.view(left, I32), self.view(right, I32)
             return self.call(name, self.integers, total, left, right)
-        if self.lanes in _PMADDWD:
+        if self.is_x86:
             return builder.add(total, self.call(_PMADDWD[self.lanes], self.integers, left, right))
         wide = ir.VectorType(I32, left.type.count)
         products = builder.mul(builder.sext(left, wide), builder.sext(right, wide))

@@ -19,6 +19,7 @@ from sparsecal._model.outputs import divergences
 from sparsecal._model.tokens import RowInfo
 from sparsecal._run.evaluation import Evaluation
 from sparsecal._run.layers import mean_sparsities
+from sparsecal._schemes import DRAFT_INPUT_FRACTION, REFINED_FRACTION
 from sparsecal._utils import IGNORED_LABEL
 
 # Outputs are compared in chunks of this many tokens, to bound the [tokens, vocabulary] temporaries.
@@ -68,6 +69,9 @@ class _ReadCounter(ZeroCounter):
         rows_per_input = 1 - zeros / elements
         if self._residual:
             rows_per_input += 1 - self._residual.totals[0].cpu() / elements
+        if self._point.is_two_stage:
+            # A row of the second stage has about half as many bits again as a row of the draft.
+            rows_per_input = rows_per_input.clamp(max=DRAFT_INPUT_FRACTION) + 1.5 * REFINED_FRACTION
         if scheme := self._point.scheme:
             return (rows_per_input * scheme.row_bits).tolist()
         weight = getattr(self._point.module, self._point.projection or "weight", None)

@@ -74,8 +74,18 @@ class HookPoint:
 
     @property
     def has_residual_rows(self) -> bool:
-        """Say whether the weights have residual rows, which hold their quantization error."""
-        return self.scheme is not None and self.scheme.residual_fraction > 0
+        """Say whether the weights have residual rows, whose use a mask decides.
+
+        Residual rows hold the quantization error. A two-stage head decides on its own.
+        """
+        return (
+            self.scheme is not None and self.scheme.residual_fraction > 0 and not self.is_two_stage
+        )
+
+    @property
+    def is_two_stage(self) -> bool:
+        """Say whether this is a quantized head that drafts its logits and refines the best."""
+        return self.scheme is not None and hasattr(self.module, "token_rows")
 
     @property
     def second_inputs(self) -> Tensor | None:

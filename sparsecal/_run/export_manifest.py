@@ -28,7 +28,7 @@ CODE_FILE = "configuration_sparsecal.py"
 # An export is first written into a subfolder whose name starts with this, and is then moved up.
 STAGING = ".sparsecal-unfinished-"
 # This is the format version of exported folders.
-VERSION = 3
+VERSION = 4
 
 
 def is_export(folder: PathLike) -> bool:

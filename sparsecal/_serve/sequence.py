@@ -1,10 +1,12 @@
 """Generates the tokens of a request. The server and `sparsecal generate` both use this."""
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from sparsecal._engine.head import preferring
 from sparsecal._serve.model import Cache, ServedModel
 from sparsecal._serve.output import Delta, Detokenizer, ReplyFormat, ReplyParser, ToolCall
 from sparsecal._serve.sampling import Sampler, SamplingParams, top_logprobs
@@ -50,7 +52,7 @@ class Sequence:
 
     def __init__(self, model: ServedModel, request: GenerationRequest, index: int = 0) -> None:
         """Start the answer that has this index among the request's choices."""
-        self._request, self._index = request, index
+        self._request, self._index, self._outputs = request, index, model.outputs
         self._end_tokens = model.chat_end_tokens if request.is_chat else model.end_tokens
         self._sampler = Sampler(request.sampling, request.prompt, index)
         self._matcher = request.matcher.copy() if request.matcher else None
@@ -63,11 +65,28 @@ class Sequence:
             # A grammar ends with any of a chat's end tokens.
             self._end_tokens = model.chat_end_tokens
 
+    @cached_property
+    def _allowed(self) -> np.ndarray | None:
+        """True at the tokens that the grammar allows next. `advance` clears this."""
+        return self._matcher.allowed_tokens()[: self._outputs] if self._matcher else None
+
+    def preferences(self) -> np.ndarray | None:
+        """Return what a two-stage head must know of the next choice, as `preferring` takes it."""
+        bias = self._request.sampling.logit_bias
+        if self._allowed is None and not bias:
+            return None
+        preferences = np.zeros(self._outputs, np.float32)
+        preferences[[token for token, value in bias.items() if value > 0]] = np.inf
+        preferences[[token for token, value in bias.items() if value < 0]] = -np.inf
+        if self._allowed is not None:
+            preferences[~self._allowed] = -np.inf
+        return preferences
+
     def advance(self, logits: np.ndarray) -> Delta:
         """Choose the next token from its logits, fp32 [outputs], and return what it adds."""
         request, matcher = self._request, self._matcher
-        allowed = matcher.allowed_tokens()[: len(logits)] if matcher else None
-        delta = Delta(self._index, token := self._sampler.choose(logits, allowed))
+        delta = Delta(self._index, token := self._sampler.choose(logits, self._allowed))
+        del self._allowed
         self._length += 1
         is_end = token in self._end_tokens
         is_complete = is_end or (matcher is not None and matcher.advance(token))
@@ -118,10 +137,15 @@ def generate_tokens(
     while chunk_size and (end := cache.tokens + chunk_size()) < len(prompt):
         backend.prefill(prompt[cache.tokens : end], cache, is_last=False)
         yield None
-    first_logits = backend.prefill(prompt[cache.tokens :], cache, is_last=True)
+    # All answers begin alike, so the first one's preferences serve for them all.
+    sequence = Sequence(model, request, first_index)
+    with preferring(sequence.preferences()):
+        first_logits = backend.prefill(prompt[cache.tokens :], cache, is_last=True)
     for index in range(first_index, first_index + request.n):
         cache.trim(len(prompt))
-        sequence = Sequence(model, request, index)
+        sequence = sequence if index == first_index else Sequence(model, request, index)
         yield (delta := sequence.advance(first_logits))
         while not delta.finish_reason:
-            yield (delta := sequence.advance(backend.step(delta.token, cache)))
+            with preferring(sequence.preferences()):
+                logits = backend.step(delta.token, cache)
+            yield (delta := sequence.advance(logits))

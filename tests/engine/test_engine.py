@@ -118,3 +118,24 @@ def test_generate_gets_the_logits_of_the_engine_to_the_last_bit(tmp_path):
     output = sparsecal.load_model(folder).generate(IDS[:, :20], max_new_tokens=90, **options)
     expected = engine_logits(engine, 20, output.sequences[:, :-1])
     assert torch.equal(torch.cat(output.logits), expected)
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "window"), [(4, None), (2, None), (1, None), (4, 5), (2, 300)]
+)
+def test_tiled_attention_is_right_and_does_not_depend_on_the_chunks(kv_heads, window, tmp_path):
+    sizes = {"num_key_value_heads": kv_heads, "max_position_embeddings": 1024}
+    model, ids = build("mistral", sliding_window=window, **sizes), tokens(1, 1, 700)[0]
+    plan = sparsecal.calibrate(model, tokens(), sparsity=0.3).plan(dense_prefix="prompt")
+    engine = open_engine(sparsecal.export_hf(model, plan, tmp_path / "fp32"))
+    logits = engine.prefill(ids[0].tolist(), engine.new_cache())
+    torch.testing.assert_close(
+        torch.from_numpy(logits), model(ids).logits[0, -1], atol=1e-3, rtol=0
+    )
+
+    engine = open_engine(sparsecal.export_hf(model.bfloat16(), plan, tmp_path / "bf16", "int8"))
+    if engine.has_prefill_kernel:
+        cache = engine.new_cache()
+        for chunk in ids[0].split([1, 2, 250, 13, 1, 290, 143]):
+            logits = engine.prefill(chunk.tolist(), cache)
+        assert np.array_equal(logits, engine.prefill(ids[0].tolist(), engine.new_cache()))

@@ -25,9 +25,9 @@ FLOATS, PAIRS, BYTES, INDICES = (t.as_pointer() for t in (F32, I32, ir.IntType(8
 # This has each emitter and the LLVM types of its arguments.
 EMITTERS = {
     "pause": (pool.emit_pause, []),
-    "add": (emit_row_block, [FLOATS, FLOATS, BYTES, INDICES, FLOATS, I64, BYTES, INDICES]),
+    "add": (emit_row_block, [FLOATS, FLOATS, BYTES, INDICES, FLOATS, I64, BYTES, INDICES, I64]),
     "finish": (emit_finish, [FLOATS, FLOATS]),
-    "unpack": (emit_panel, [PAIRS, FLOATS, BYTES, I64, I64, INDICES]),
+    "unpack": (emit_panel, [PAIRS, FLOATS, BYTES, I64, I64, INDICES, I64]),
     "multiply": (emit_microkernel, [FLOATS, I64, PAIRS, FLOATS, PAIRS, FLOATS, I64]),
 }
 
@@ -80,8 +80,10 @@ def random_packed(inputs, outputs, scheme):
     """Return random packed rows, and their weights [rows, outputs] without the output scales."""
     residual_inputs = RESIDUAL_INPUTS if scheme.lists_residual_inputs else None
     rows, _ = pack(torch.randn(outputs, inputs), scheme, residual_inputs)
-    ones = torch.ones(outputs).bfloat16().view(torch.int16)
-    return rows, dequantize_outputs(rows, ones, torch.arange(outputs))
+    # The sign of the output scales says whether there are zero points.
+    sign = -1 if scheme.has_zero_points else 1
+    scales = torch.full((outputs,), sign).bfloat16().view(torch.int16)
+    return rows, sign * dequantize_outputs(rows, scales, torch.arange(outputs))
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -90,10 +92,23 @@ def test_every_register_size_gives_the_same_gemv(bits, lanes):
     sums, factor_sums = torch.zeros(3, 128), torch.zeros(4, 4)
     starts = torch.arange(8) * rows.shape[1]
     options = {"bits": bits, "lanes": lanes}
-    run("add", sums, factor_sums, rows, starts, x, 3, rows, starts, vnni=False, **options)
+    run(
+        "add",
+        sums,
+        factor_sums,
+        rows,
+        starts,
+        x,
+        3,
+        rows,
+        starts,
+        int(bits == 4),
+        vnni=False,
+        **options,
+    )
     for tile in range(3):
         run("finish", sums[tile], factor_sums[tile], **options)
-    torch.testing.assert_close(sums.flatten(), x @ weights, rtol=0, atol=1e-3)
+    torch.testing.assert_close(sums.flatten(), x @ weights, rtol=0, atol=1e-3 * weights.std())
 
 
 @every_scheme
@@ -108,7 +123,17 @@ def test_every_register_size_gives_the_same_gemm(scheme, lanes):
     to_residual = torch.zeros(11, dtype=torch.long)
     to_residual[chosen] = (11 + torch.arange(len(chosen)) - chosen) * rows.shape[1]
     options = {"bits": scheme.bits, "lanes": lanes}
-    run("unpack", panel, scales, rows, rows.shape[1], 11, to_residual, **options)
+    run(
+        "unpack",
+        panel,
+        scales,
+        rows,
+        rows.shape[1],
+        11,
+        to_residual,
+        int(scheme.has_zero_points),
+        **options,
+    )
     multiply = partial(run, "multiply", tokens=TOKENS, lanes=lanes, vnni=False)
     for index, strip in enumerate(panel):
         multiply(sums[:, index * columns :], 128, strip, scales[index * columns :], x, x_scales, 6)

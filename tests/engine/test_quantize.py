@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -10,7 +9,6 @@ from hypothesis import strategies as st
 
 from sparsecal._engine import gemm
 from sparsecal._engine.decoder import Matrix
-from sparsecal._engine.quantize import quantize_weight
 from sparsecal._hf.quantization.matmul import prefill_matmul, sparse_matmul
 from sparsecal._hf.quantization.packing import FORMATS, dequantize_outputs, pack, unpack
 from sparsecal._schemes import SCHEMES
@@ -25,13 +23,19 @@ on_x86 = pytest.mark.skipif(not DTYPES, reason="the GEMM needs AVX2")
 def unpack_as_documented(rows, scales, bits):
     """Dequantize packed rows into weights [rows, outputs], as docs/formats.md describes."""
     stored = rows.view(len(rows), -1, 16 * bits + 8)
-    group_scales = stored[..., -8:].contiguous().view(torch.bfloat16).double()
+    group_words = stored[..., -8:].contiguous().view(torch.uint16).long()
+    if scales[0] < 0:
+        mantissas, exponents = 1 + (group_words % 2048).double() / 2048, group_words // 2048 - 31
+        group_scales, zero_points = mantissas.ldexp(exponents), group_words % 64 / 4
+    else:
+        group_scales = stored[..., -8:].contiguous().view(torch.bfloat16).double()
+        zero_points = torch.full_like(group_scales, 2 ** (bits - 1))
     output = torch.arange(128)
     words = stored[..., :-8].contiguous().view(torch.int16).int()
     fields = 16 // bits
     half, field = output // 16 // fields, output // 16 % fields
     word = 32 * (half // 2) + 4 * (half % 2) + 8 * (output % 16 // 4) + output % 4
-    values = (words[..., word] >> bits * field) % 2**bits - 2 ** (bits - 1)
+    values = (words[..., word] >> bits * field) % 2**bits - zero_points[..., output % 4]
     weights = (values * group_scales[..., output % 4]).flatten(1)[:, : len(scales)]
     return weights * scales.view(torch.bfloat16)
 
@@ -47,19 +51,42 @@ def fake_quantize(weight, scheme):
 @given(outputs=st.integers(1, 1300), inputs=st.integers(1, 150))
 def test_every_reader_finds_the_quantized_weights_that_were_packed(scheme, outputs, inputs):
     weight = torch.randn(outputs, inputs)
-    residual_inputs = np.arange(inputs * scheme.residual_fraction)
-    quantized = quantize_weight(weight, FORMATS[weight.dtype], scheme, residual_inputs)
-    values, group_scales, scales = map(torch.from_numpy, quantized)
-    values, group_scales = (
-        x.unflatten(0, (1 + scheme.residual_fraction, -1)) for x in (values, group_scales)
-    )
-    group_scales, scales = group_scales.view(torch.bfloat16), scales.view(torch.bfloat16)
-    expected = (values * group_scales.float().repeat(1, 1, 1, 32, 1)).permute(0, 1, 4, 2, 3)
-    expected = (expected.flatten(3).flatten(1, 2)[:, :inputs, :outputs] * scales).flatten(0, 1)
     packed = pack(weight, scheme)
-    assert torch.equal(unpack_as_documented(*packed, scheme.bits).float(), expected)
+    expected = unpack_as_documented(*packed, scheme.bits).float()
+    error = expected.view(-1, inputs, outputs).sum(0) - weight.T
+    assert error.norm() <= (0.15 if scheme.name == "int4" else 0.015) * weight.norm()
     assert torch.equal(dequantize_outputs(*packed, torch.arange(outputs)), expected)
     assert torch.equal(unpack(*packed, 0, outputs), expected)
+
+
+def test_symmetric_int4_of_earlier_releases_is_read_by_every_kernel():
+    rows = torch.randint(256, (70, 3, 72), dtype=torch.uint8)
+    rows[..., -8:] = torch.randn(70, 3, 4).bfloat16().view(torch.uint8)
+    packed, x = (rows.flatten(1), torch.rand(300).bfloat16().view(torch.int16)), torch.randn(8, 70)
+    weights = unpack_as_documented(*packed, 4).float()
+    assert torch.equal(unpack(*packed, 0, 300), weights)
+    assert torch.equal(dequantize_outputs(*packed, torch.arange(300)), weights)
+    torch.testing.assert_close(
+        sparse_matmul(x, Matrix(70, *packed)), x @ weights, rtol=0, atol=0.02
+    )
+    for x16 in map(x.to, DTYPES):
+        expected = x16.float() @ weights
+        assert (prefill_matmul(x16, Matrix(70, *packed)) - expected).norm() < 3e-3 * expected.norm()
+
+
+def test_zero_points_beat_the_best_symmetric_grid():
+    weight = torch.randn(512, 512)
+    # The best scale for each group of 32 leaves a squared error of 0.0067 without zero points.
+    assert (fake_quantize(weight, SCHEMES["int4"]) - weight).square().mean() < 0.0055
+
+
+@pytest.mark.parametrize(
+    "weight",
+    [torch.ones(128, 64), -torch.ones(128, 64), torch.rand(128, 64) + 3, torch.eye(128, 30_000)],
+    ids=["ones", "minus ones", "far from zero", "one weight an output"],
+)
+def test_zero_points_fit_groups_of_any_shape(weight):
+    assert (fake_quantize(weight, SCHEMES["int4"]) - weight).norm() < 0.03 * weight.norm()
 
 
 @every_scheme
@@ -105,8 +132,10 @@ def test_the_gemm_equals_a_dense_matmul(scheme, dtype, tokens, inputs, outputs):
 @pytest.mark.parametrize("size", [1e-12, 1 - 2**-24, 1e25])
 def test_the_largest_quantized_values_and_factors_do_not_overflow(scheme, size):
     rows, scales = pack(torch.ones(128, 256), scheme)
-    rows[:, -8:] = torch.ones(4).bfloat16().view(torch.uint8)
-    for byte in (0, 0xFF):
+    # The group words are 1 as bf16, or have the largest scale and the zero point that is farthest.
+    for byte, word in ((0, 0xFFFF), (0xFF, 0xFFC0)):
+        words = torch.tensor([word if scheme.has_zero_points else 0x3F80] * 4, dtype=torch.uint16)
+        rows[:, -8:] = words.view(torch.uint8)
         rows[:, :-8], x = byte, torch.tensor([[size] * 256, [-size] * 256])
         weights = unpack_as_documented(rows, scales, scheme.bits).view(-1, 256, 128).sum(0)
         got = sparse_matmul(x, Matrix(256, rows, scales))
@@ -169,7 +198,7 @@ def test_a_row_that_no_input_needs_is_not_read_and_nor_are_its_group_scales(sche
     (rows, scales), x = pack(torch.randn(200, 90), scheme), torch.randn(1, 90)
     cutoffs = (0.5, 1.5) if scheme.residual_fraction else (0.5,)
     unused = torch.cat([x.T.abs() < cutoff for cutoff in cutoffs])
-    poisoned = rows.masked_fill(unused, 0xFF)  # As a group scale, this is NaN.
+    poisoned = rows.masked_fill(unused, 0xFF)  # As a group scale, this is NaN or huge.
     limits = 0.5, math.inf, 1.5
     results = (
         sparse_matmul(x, Matrix(90, r, scales, None, None, *limits)) for r in (rows, poisoned)

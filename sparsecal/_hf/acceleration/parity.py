@@ -1,19 +1,22 @@
 """Builds a model's engine, and checks its fused step against the model's own forward.
 
 Both sides run with nothing masked, since floating-point rounding would move some inputs across
-their thresholds. On a GPU, the masked matmul and the speed are checked as well.
+their thresholds. For the same reason, a two-stage head refines every token. On a GPU, the masked
+matmul and the speed are checked as well.
 """
 
 import time
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import DynamicCache
 
 from sparsecal._engine.decoder import Decoder, Matrix, UnsupportedModelError
 from sparsecal._engine.engine import Engine
+from sparsecal._engine.head import preferring
 from sparsecal._hf.acceleration.generate_calls import bare_forward, causal_output
 from sparsecal._hf.acceleration.shared_cache import SharedCache, substituting
 from sparsecal._hf.acceleration.to_decoder import DecoderConverter
@@ -54,7 +57,8 @@ def checked_engine(
     try:
         if not on_gpu:
             engine = Engine(converter.decoder)
-            _check_step(engine, model, converter, tokens, _CPU_PROMPT_TOKENS)
+            with preferring(np.full(converter.decoder.head.outputs, np.inf, np.float32)):
+                _check_step(engine, model, converter, tokens, _CPU_PROMPT_TOKENS)
             return engine
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
             return _checked_gpu_engine(model, converter, tokens)

@@ -20,7 +20,12 @@ from sparsecal._hf import families
 from sparsecal._hf.acceleration.float_layers import custom_forward, float_weights_in, weight_rows
 from sparsecal._hf.families import Family, attribute_at, family_of
 from sparsecal._hf.quantization.matmul import is_plain_bias
-from sparsecal._hf.quantization.packed_layers import PackedEmbedding, PackedExperts, PackedLinear
+from sparsecal._hf.quantization.packed_layers import (
+    PackedEmbedding,
+    PackedExperts,
+    PackedLinear,
+    TwoStageHead,
+)
 from sparsecal._hf.quantization.packing import FORMATS
 from sparsecal._masking.mask import Mask, no_mask
 from sparsecal._model.hook_points import HookPoint
@@ -29,7 +34,7 @@ from sparsecal._run.plan import DensePrefix
 
 # A model of any family may hold these modules, besides those that its family defines.
 _COMMON_MODULES = (nn.Linear, nn.Embedding, nn.ModuleList, nn.Dropout, Mask)
-_QUANTIZED_MODULES = (PackedLinear, PackedEmbedding, PackedExperts)
+_QUANTIZED_MODULES = (PackedLinear, TwoStageHead, PackedEmbedding, PackedExperts)
 
 
 def step_modules(model: Any) -> dict[nn.Module, str]:
@@ -156,7 +161,7 @@ class DecoderConverter:
         blocks = [self._block(layer) for layer in layers]
         # Gemma casts its embedding's scale to the model's dtype before it multiplies.
         embed_scale = torch.as_tensor(getattr(embedding, "embed_scale", 1)).to(dtype).item()
-        context = context_length(config)
+        context, head = context_length(config), self._model.lm_head
         if self.rope_depends_on_length:
             # The decoder's fixed frequencies are right only up to the original context.
             stated = config.max_position_embeddings
@@ -167,7 +172,7 @@ class DecoderConverter:
             embedding_scale=embed_scale * attribute_at(text, family.embedding_scale, 1.0),
             blocks=blocks,
             norm=self._norm(text.norm),
-            head=self._matrices(self._model.lm_head)[0],
+            head=self._matrices(head)[0],
             logit_scale=1 / attribute_at(text, family.logit_divisor, 1.0),
             logit_cap=attribute_at(text, family.logit_cap, 0.0),
             kv_heads=config.num_key_value_heads,
@@ -176,6 +181,7 @@ class DecoderConverter:
             ropes=families.ropes_of(type(text.rotary_emb)(text.rotary_emb.config), self._ropes),
             context=context,
             dense_prefix=dense_prefix,
+            token_table=head.table() if isinstance(head, TwoStageHead) else None,
         )
 
     def _block(self, layer: Any) -> Block:

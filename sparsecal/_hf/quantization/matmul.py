@@ -72,7 +72,7 @@ def multiply(x: Tensor, matrix: Matrix, deferred: DeferredMask | None = None) ->
         # A wrapper has reshaped the input, which the mask's hook has therefore masked already.
         deferred = dense = None
     # A count of 0 rules out both kernels.
-    tokens = x.numel() // inputs if _suits_kernels(x, matrix) else 0
+    tokens = x.numel() // inputs if suits_kernels(x, matrix) else 0
     is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
     is_all_masked = deferred is not None and dense is None
     if 0 < tokens <= MAX_TOKENS and (is_all_masked or not _suits_prefill(x, matrix, tokens)):
@@ -121,7 +121,7 @@ def _suits_prefill(x: Tensor, matrix: Matrix, tokens: int) -> bool:
     return is_worthwhile and gemm.supports(FORMATS[x.dtype]) and not suits_amx(x)
 
 
-def _suits_kernels(x: Tensor, matrix: Matrix) -> bool:
+def suits_kernels(x: Tensor, matrix: Matrix) -> bool:
     """Say whether the kernels, which check nothing, would give the result that torch gives."""
     inputs, rows, scales, bias = matrix[:4]
     return (

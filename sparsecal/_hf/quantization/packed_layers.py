@@ -17,7 +17,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from sparsecal._engine.decoder import Matrix
+from sparsecal._engine.decoder import Matrix, TokenTable
+from sparsecal._engine.head import table_shape
 from sparsecal._engine.tiles import packed_shape
 from sparsecal._errors import InputError
 from sparsecal._hf.acceleration.float_layers import map_experts
@@ -29,6 +30,7 @@ from sparsecal._hf.quantization.matmul import (
     multiply,
 )
 from sparsecal._hf.quantization.packing import dequantize_outputs
+from sparsecal._hf.quantization.token_table import dequantize_tokens, two_stage_matmul
 from sparsecal._masking.cast_proof import CastProof
 from sparsecal._masking.mask import take_deferred_mask
 from sparsecal._model.experts import run_experts
@@ -131,6 +133,40 @@ class PackedLinear(_PackedMatrix):
         return f"{self.in_features} -> {self.out_features}, {self.weights}"
 
 
+class TwoStageHead(PackedLinear):
+    """An output head that drafts all logits from its `rows`, and refines the best from a table.
+
+    Attributes:
+        token_rows, channel_scales: The two tensors of the head's `TokenTable`.
+    """
+
+    __module__ = "sparsecal.hf"
+    EXACT: ClassVar = _DTYPES | {"token_rows": torch.uint8, "channel_scales": torch.float32}
+
+    def __init__(
+        self, inputs: int, outputs: int, weights: Weights, bias: nn.Parameter | None, residuals: int
+    ) -> None:
+        super().__init__(inputs, outputs, weights, bias, residuals)
+        self.token_rows = self.rows.new_empty(table_shape(inputs, outputs))
+        self.channel_scales = self.rows.new_empty(inputs, dtype=torch.float32)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return two_stage_matmul(input, self.matrix(input.shape[-1]), self.table())
+
+    def table(self) -> TokenTable:
+        """Return the head's table, after checking it against its shape, since no kernel does."""
+        table = TokenTable(self.token_rows, self.exact("channel_scales"))
+        shapes = table_shape(self.in_features, self.out_features), (self.in_features,)
+        for tensor, shape in zip(table, shapes, strict=True):
+            if (tensor.shape, tensor.device, tensor.is_contiguous()) != (
+                shape,
+                self.rows.device,
+                True,
+            ):
+                raise RuntimeError("the table of this head does not fit its rows")
+        return table
+
+
 class PackedEmbedding(_PackedMatrix):
     """An embedding with quantized weights: its own, or those of the head that it was tied to.
 
@@ -167,10 +203,13 @@ class PackedEmbedding(_PackedMatrix):
 
     def forward(self, input: Tensor) -> Tensor:
         matrix: Any = self.matrix()
-        columns = dequantize_outputs(
-            matrix.rows, matrix.scales, input.flatten().to(matrix.rows.device)
-        )
-        y = merge_residual_rows(columns, matrix).T.contiguous()
+        ids = input.flatten().to(matrix.rows.device)
+        if self.heads and isinstance(self.heads[0], TwoStageHead):
+            rows, channel_scales = self.heads[0].table()
+            y = dequantize_tokens(rows.index_select(0, ids), channel_scales)
+        else:
+            columns = dequantize_outputs(matrix.rows, matrix.scales, ids)
+            y = merge_residual_rows(columns, matrix).T.contiguous()
         y = y.view(*input.shape, self.embedding_dim).to(self.like)
         return y if self.embed_scale == 1 else y * y.new_tensor(self.embed_scale)
 
@@ -260,6 +299,8 @@ def row_names(module: nn.Module) -> list[str]:
     """
     if isinstance(module, PackedExperts):
         return [module.names(projection)[0] for projection in module.features]
+    if isinstance(module, TwoStageHead):
+        return ["rows", "token_rows"]
     has_rows = isinstance(module, _PackedMatrix) and getattr(module, "rows", None) is not None
     return ["rows"] if has_rows else []
 

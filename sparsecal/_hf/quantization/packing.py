@@ -7,8 +7,11 @@ from sparsecal._engine import quantize
 from sparsecal._engine.tiles import (
     FIELD_POSITIONS,
     GROUPS,
+    SCALE_PREFIX,
+    SCALE_SHIFT,
     TILE,
     TILE_BYTES,
+    ZERO_POINT_MASK,
     infer_bits,
     packed_shape,
     tile_count,
@@ -43,11 +46,13 @@ def dequantize_outputs(rows: Tensor, scales: Tensor, outputs: Tensor) -> Tensor:
     word, shift = _PLACES[bits // 8].to(rows.device)[outputs % TILE].unbind(1)
     tile_start = outputs // TILE * TILE_BYTES[bits]
     values = (rows[:, tile_start + 2 * word + shift // 8] >> (shift % 8).byte()) & (2**bits - 1)
-    # A tile's group scales follow its quantized values, and take two bytes each.
-    first_scale = (tile_start + TILE * bits // 8) // 2
-    group_scales = rows.view(torch.bfloat16)[:, first_scale + outputs % GROUPS]
-    # The values are stored with an offset that makes them unsigned.
-    return (values.float() - 2 ** (bits - 1)) * group_scales * output_scales
+    # A tile's group words follow its quantized values, and take two bytes each.
+    first_word = (tile_start + TILE * bits // 8) // 2
+    words = rows.view(torch.int16)[:, first_word + outputs % GROUPS].int() & 0xFFFF
+    has_zero_points = output_scales.signbit()
+    scale_bits = (words | SCALE_PREFIX) << torch.where(has_zero_points, SCALE_SHIFT, 16).int()
+    zero_points = torch.where(has_zero_points, words & ZERO_POINT_MASK, 2 << bits) / 4
+    return (values.float() - zero_points) * scale_bits.view(torch.float32) * output_scales
 
 
 # This is a custom op so that torch.compile can trace through a quantized model.

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sparsecal._engine.head import table_shape
 from sparsecal._engine.tiles import packed_row_bytes
 from sparsecal._errors import InputError
 from sparsecal._hf.acceleration.float_layers import weight_rows
@@ -20,6 +21,7 @@ from sparsecal._hf.quantization.packed_layers import (
     PackedExperts,
     PackedLinear,
     PackedTensors,
+    TwoStageHead,
     packed_rows_in,
     row_names,
 )
@@ -29,7 +31,9 @@ from sparsecal._hf.quantization.selection import (
     choose_residual_inputs,
     choose_schemes,
     is_plain_embedding,
+    two_stage_heads,
 )
+from sparsecal._hf.quantization.token_table import pack_token_table
 from sparsecal._model.batches import evaluating
 from sparsecal._model.hook_points import find_hook_points, scheme_of
 from sparsecal._model.transformers_facts import (
@@ -43,7 +47,7 @@ from sparsecal._model.transformers_facts import (
 )
 from sparsecal._run.layers import Patterns
 from sparsecal._run.plan import Plan
-from sparsecal._schemes import HEAD_RESIDUAL_FRACTION, SCHEMES, Weights
+from sparsecal._schemes import SCHEMES, Weights, head_residual_fraction, is_two_stage_head
 
 # A callback that gets each weight whose memory is not needed for now.
 Release = Callable[[Tensor], None]
@@ -91,10 +95,12 @@ def weight_bytes(model: nn.Module, quantization: QuantizationSpec | None = None)
     replaced, size = set(), 0.0
     for name, scheme_name in schemes.items():
         module, scheme = model.get_submodule(name), SCHEMES[scheme_name]
-        has_head_fraction = module in heads and scheme.lists_residual_inputs
-        fraction = HEAD_RESIDUAL_FRACTION if has_head_fraction else scheme.residual_fraction
         for weight in _weights_to_quantize(module).values():
-            *experts, outputs, inputs = weight.shape
+            (*experts, outputs, inputs), fraction = weight.shape, scheme.residual_fraction
+            if module in heads:
+                fraction = head_residual_fraction(scheme, outputs)
+                if is_two_stage_head(scheme, outputs):
+                    size += math.prod(table_shape(inputs, outputs))
             size += math.prod(experts) * inputs * (1 + fraction) * packed_row_bytes(outputs, scheme)
         replaced |= {weight for weight in module.parameters() if weight.dim() > 1}
     kept = {*model.parameters(), *packed_rows_in(model)} - replaced
@@ -108,7 +114,9 @@ def _weights_to_quantize(module: Any) -> dict[str | None, Tensor]:
     return {None: module.weight if is_plain_embedding(module) else weight_rows(module).T}
 
 
-def replace_layer(model: nn.Module, name: str, weights: Weights, residuals: Sequence[int]) -> Any:
+def replace_layer(
+    model: nn.Module, name: str, weights: Weights, residuals: Sequence[int], is_two_stage: bool
+) -> Any:
     """Replace a module, wherever the model holds it, by an empty quantized one.
 
     Args:
@@ -117,6 +125,7 @@ def replace_layer(model: nn.Module, name: str, weights: Weights, residuals: Sequ
         weights: The quantization scheme.
         residuals: The number of residual rows of each projection, if the scheme gives one to only
             some inputs. Otherwise it is empty.
+        is_two_stage: Whether the module is a head that works in two stages.
 
     Returns:
         The new module, whose tensors are on the meta device.
@@ -129,7 +138,8 @@ def replace_layer(model: nn.Module, name: str, weights: Weights, residuals: Sequ
         new = PackedEmbedding(weights, old)
     else:
         inputs, outputs = weight_rows(old).shape
-        new = PackedLinear(inputs, outputs, weights, old.bias, sum(residuals))
+        layer_class = TwoStageHead if is_two_stage else PackedLinear
+        new = layer_class(inputs, outputs, weights, old.bias, sum(residuals))
     _replace_module(model, old, new)
     return new
 
@@ -159,6 +169,7 @@ def pack_model(
         name, scheme = type(model).__name__, quantization.weights
         raise InputError(f"{name} has no plain linear layer to quantize to {scheme}")
     residual_inputs = choose_residual_inputs(model, schemes, quantization)
+    head_energies = two_stage_heads(model, schemes, quantization.plan)
     embeddings = list(filter(is_plain_embedding, model.modules()))
     for name, scheme in schemes.items():
         old: Any = model.get_submodule(name)
@@ -167,9 +178,12 @@ def pack_model(
             for projection, weight in _weights_to_quantize(old).items()
         }
         counts = [listed.shape[-1] for _, _, listed in packed.values() if listed is not None]
-        new = replace_layer(model, name, scheme, counts)
+        new = replace_layer(model, name, scheme, counts, name in head_energies)
         for projection, tensors in packed.items():
             vars(new).update(zip(new.names(projection), tensors, strict=True))
+        if name in head_energies:
+            table = pack_token_table(weight_rows(old).T.cpu(), head_energies[name])
+            new.token_rows, new.channel_scales = (tensor.to(new.rows.device) for tensor in table)
         for embedding in embeddings:
             if embedding is not old and embedding.weight is old._parameters.get("weight"):
                 _replace_module(model, embedding, PackedEmbedding(new, embedding))

@@ -25,7 +25,7 @@ from sparsecal._model.transformers_facts import is_transformers_model
 from sparsecal._run.layers import Layer, Patterns, as_patterns, warn_if_unmatched
 from sparsecal._run.plan import Plan, find_renaming
 from sparsecal._run.record import Record
-from sparsecal._schemes import HEAD_RESIDUAL_FRACTION, SCHEMES, Weights
+from sparsecal._schemes import SCHEMES, Weights, head_residual_fraction, is_two_stage_head
 from sparsecal._utils import name_some
 
 
@@ -171,10 +171,35 @@ def choose_residual_inputs(
     counts = _residual_counts(body, SCHEMES[quantization.weights].residual_fraction)
     chosen = {}
     for point in points:
-        count = counts.get(point, int(HEAD_RESIDUAL_FRACTION * point.layers[0].in_features))
+        layer = point.layers[0]
+        fraction = head_residual_fraction(SCHEMES[quantization.weights], layer.out_features)
+        count = counts.get(point, int(fraction * layer.in_features))
         best = np.argsort(-gains[point], 1, kind="stable")[:, : max(1, count)]
         chosen[point.module, point.projection] = torch.from_numpy(np.sort(best).astype(np.int32))
     return chosen
+
+
+def two_stage_heads(
+    model: nn.Module, schemes: Mapping[str, Weights], plan: Plan | None
+) -> dict[str, np.ndarray | None]:
+    """Find the heads that will work in two stages.
+
+    Args:
+        model: The model, before it is quantized.
+        schemes: The result of `choose_schemes`.
+        plan: The plan whose run has measured the input channels, if there is one.
+
+    Returns:
+        By each head's name, the energy of its input channels, or None if that was not measured.
+    """
+    points = find_hook_points(model)
+    heads = {point.module: point.layers[0] for point in points if point.layers[0].role == "head"}
+    records, energies = _records_by_layer(points, plan), {}
+    for name, scheme in schemes.items():
+        layer = heads.get(model.get_submodule(name))
+        if layer and is_two_stage_head(SCHEMES[scheme], layer.out_features):
+            energies[name] = records[layer].energy if layer in records else None
+    return energies
 
 
 def _residual_gains(

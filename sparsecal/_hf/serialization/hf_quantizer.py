@@ -190,7 +190,8 @@ class Quantizer(HfQuantizer):
                 model.add_module(head, nn.Linear(hidden, vocabulary, bias=False, device="meta"))
         for name, scheme in options["packed"].items():
             old = model.get_submodule(name)
-            new = replace_layer(model, name, scheme, options["second_rows"].get(name, ()))
+            residuals = options["second_rows"].get(name, ())
+            new = replace_layer(model, name, scheme, residuals, name in options["two_stage"])
             if isinstance(new, PackedLinear | PackedEmbedding):
                 # Some models initialise each layer's `weight` even while they load, so a
                 # placeholder stays until loading ends.
@@ -277,6 +278,7 @@ def _options_for_class(options: dict[str, Any], model: Any) -> dict[str, Any]:
             rename(n): scheme for n, scheme in options["packed"].items() if rename(n) in names
         },
         "second_rows": {rename(n): counts for n, counts in options.get("second_rows", {}).items()},
+        "two_stage": list(map(rename, options.get("two_stage", ()))),
         "tied": tied,
         "guard": guard if guard and _parent(guard) in names else None,
     }

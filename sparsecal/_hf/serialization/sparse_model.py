@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from sparsecal._errors import InputError, warn
 from sparsecal._hf.acceleration.generate_calls import turn_cache_on
 from sparsecal._hf.acceleration.switch import KernelSwitch
-from sparsecal._hf.quantization.packed_layers import PackedEmbedding, row_names
+from sparsecal._hf.quantization.packed_layers import PackedEmbedding, TwoStageHead, row_names
 from sparsecal._hf.quantization.quantize_model import quantization_scheme_of, quantized_copy
 from sparsecal._hf.serialization.saved_config import (
     options_in,
@@ -255,6 +255,7 @@ def _loader_options(model: Any, masks: Mapping[HookPoint, Mask]) -> dict[str, An
         "biased": [path for mask, path in paths.items() if mask.changes_output],
         "packed": {name: module.weights for module, name in names.items() if row_names(module)},
         "second_rows": residual_counts,
+        "two_stage": [name for module, name in names.items() if isinstance(module, TwoStageHead)],
         "tied": {name: names[m.heads[0]] for name, m in embeddings.items() if m.heads},
     }
 
