@@ -6,6 +6,9 @@ A setting is a quantization scheme and a sparsity. The first text calibrates bot
 llama.cpp's importance matrix. The second text is scored: the first half of each of its windows is
 the prompt, and the second half is masked and compared with the dense model.
 
+With --long-prompt, the last setting is also timed on a prompt of that many tokens. llama.cpp is
+timed with and without flash attention, and gets the better of the two in each column.
+
 The folder WORK keeps the run, the converted models, the dense model's outputs and the scores so
 far, so that a second call continues from the first. Use a separate folder for each model and text.
 peer.py says what must be installed.
@@ -45,6 +48,8 @@ from sparsecal._hf.serialization.sparse_model import child_masks
 HALF = WINDOW // 2
 # Prefill is timed at both prompt lengths. Decoding is timed after the shorter, for `TOKENS` tokens.
 TOKENS, PROMPTS = 25, (16, 128)
+# This ends the name of a llama.cpp format that is timed without flash attention.
+NO_FLASH = " -fa off"
 
 
 def cached(path, compute):
@@ -96,7 +101,8 @@ class Contenders:
         return folder
 
     def _peer(self, name):
-        return self.processes.enter_context(llama_cpp(self.path(name)))
+        path, context = self.path(name.removesuffix(NO_FLASH)), self.flags.long_prompt + 2 * WINDOW
+        return self.processes.enter_context(llama_cpp(path, context, not name.endswith(NO_FLASH)))
 
     def _loaded(self, folder):
         return sparsecal.load_model(folder)
@@ -151,15 +157,28 @@ def measure_speeds(timers, texts, rounds):
     return speeds
 
 
+def measure_long_prompt(timers, ids, rounds):
+    """Return what `measure_speeds` does, for one long prompt and for the decoding after it."""
+    speeds = defaultdict(lambda: defaultdict(list))
+    for round_index in range(rounds):
+        for name in round_order(timers, round_index):
+            decoding, wait = timers[name](ids, TOKENS)
+            speeds[name][f"prompt of {len(ids)}"].append(len(ids) / wait)
+            speeds[name][f"decoding after {len(ids)}"].append(decoding)
+    return speeds
+
+
 def print_table(figures, peer):
     print(f"{cpu_name()}, {torch.get_num_threads()} threads. llama.cpp has {instructions()}")
     phases = list(figures[peer]["speeds"])
     headings = (f"{phase}: tokens a second, against {peer}" for phase in phases)
-    print("", "KL", "GB", *headings, sep=" | ")
+    print("", "KL (lowest, median and highest window)", "GB", *headings, sep=" | ")
     for name, figure in figures.items():
-        pairs = ((figure["speeds"][phase], figures[peer]["speeds"][phase]) for phase in phases)
+        ours, theirs = figure["speeds"], figures[peer]["speeds"]
+        pairs = ((ours[phase], theirs[phase]) for phase in phases if phase in ours)
         cells = (f"{median(a):.1f}, {np.median(np.divide(a, b)):.2f}x" for a, b in pairs)
-        print(name, f"{figure['kl']:.4f}", f"{figure['gigabytes']:.3f}", *cells, sep=" | ")
+        spread = np.quantile(figure["windows"], [0, 0.5, 1]).round(3)
+        print(name, f"{figure['kl']:.4f} {spread}", f"{figure['gigabytes']:.3f}", *cells, sep=" | ")
 
 
 def main():
@@ -171,8 +190,10 @@ def main():
     parser.add_argument("--settings", nargs="*", default=[], metavar="WEIGHTS@SPARSITY")
     parser.add_argument("--peers", nargs="+", default=["Q4_K_M"])
     parser.add_argument("--samples", type=int, default=8, help="how many windows to calibrate on")
-    parser.add_argument("--windows", type=int, default=8, help="how many windows to score")
+    parser.add_argument("--windows", type=int, default=12, help="how many windows to score")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--long-prompt", type=int, default=0, metavar="TOKENS")
+    parser.add_argument("--long-rounds", type=int, default=3)
     flags = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -201,13 +222,25 @@ def main():
         if not flags.rounds:
             return
         timers = {name: contenders.timer(name) for name in figures}
+        timers |= {name + NO_FLASH: contenders.timer(name + NO_FLASH) for name in flags.peers}
+        long_timers = {name: timers[name] for name in timers if "@" not in name}
+        long_timers[flags.settings[-1]] = timers[flags.settings[-1]]
         last, model = flags.settings[-1], contenders.model(flags.settings[-1])
         # The last setting is also timed through transformers' `generate`.
         name = f"{last} in transformers"
         figures[name] = dict(figures[last])
         timers[name] = lambda ids, tokens: decode(model, torch.tensor([ids]), tokens)[:2]
-        for name, speeds in measure_speeds(timers, texts, flags.rounds).items():
-            figures[name]["speeds"] = speeds
+        speeds = measure_speeds(timers, texts, flags.rounds)
+        if flags.long_prompt:
+            ids = windows(1, flags.scored_text, flags.model, flags.long_prompt)[0]["input_ids"]
+            measured = measure_long_prompt(long_timers, ids[0].tolist(), flags.long_rounds)
+            for name, phases in measured.items():
+                speeds[name] |= phases
+    for name, figure in figures.items():
+        other = speeds.get(name + NO_FLASH, speeds[name])
+        figure["speeds"] = {
+            phase: max(rounds, other[phase], key=median) for phase, rounds in speeds[name].items()
+        }
     (flags.work / "figures.json").write_text(json.dumps({"model": flags.model, "of": figures}))
     print_table(figures, flags.peers[0])
 

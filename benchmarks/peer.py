@@ -101,11 +101,12 @@ def convert(checkpoint, folder, format_name, imatrix):
 class _Llama:
     """A GGUF model and one context, driven through llama.cpp's C interface."""
 
-    def __init__(self, path, context, threads):
+    def __init__(self, path, context, threads, flash_attention):
         self.model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
         options = api.llama_context_default_params()
         options.n_threads = options.n_threads_batch = threads
         options.n_ctx = options.n_batch = context
+        options.flash_attn_type = int(flash_attention)
         self.context = api.llama_init_from_model(self.model, options)
         self.vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self.model))
 
@@ -151,7 +152,7 @@ _Process.register("Llama", _Llama)
 
 
 @contextmanager
-def llama_cpp(path, context=512):
+def llama_cpp(path, context=512, flash_attention=True):
     """Yield a `_Llama` that runs in its own process, so that it shares no threads with torch."""
     with _Process(ctx=multiprocessing.get_context("spawn")) as process:
-        yield process.Llama(path, context, torch.get_num_threads())
+        yield process.Llama(path, context, torch.get_num_threads(), flash_attention)

@@ -1,7 +1,7 @@
 """Times the decoding of `ship`'s candidates, and chooses the winner from those timings."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import median
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -24,6 +24,8 @@ _ORIGINAL_ROUNDS = 2
 _TIMED_TOKENS, TIMED_PROMPT_TOKENS = 10, 32
 # A gain is the logarithm of a ratio of speeds. A gain below 2% is worth no loss of quality.
 _MIN_GAIN = math.log(1.02)
+# A scheme with smaller weights is chosen if it loses no more than this, which is 5% of the speed.
+_LOSS_FOR_SIZE = -math.log(0.95)
 # A gain counts only if it exceeds `_MIN_GAIN` by this many of its standard errors.
 _STANDARD_ERRORS = 3.0
 # These arguments of `generate` keep a model from stopping before all of its tokens are timed.
@@ -41,6 +43,7 @@ def time_candidates(
     original: Any,
     models: Sequence[Any],
     candidates: Sequence[Candidate],
+    sizes: Mapping[str, int],
     prompts: Sequence[Tensor],
     progress: Progress,
     clock: Callable[[], float] = perf_counter,
@@ -54,6 +57,7 @@ def time_candidates(
         original: The dense model, which is timed only for comparison.
         models: For each candidate, a model with its masks and kernels on.
         candidates: The candidates, of which at least one is within the budget.
+        sizes: The bytes of the weights under each scheme.
         prompts: Token ids [1, tokens]. Each round uses the next prompt.
         progress: Shows the progress of the rounds.
         clock: Returns the current time in seconds.
@@ -79,7 +83,7 @@ def time_candidates(
         for model, history in reversed(order) if index % 2 else order:
             history.append(time_once(model, prompts[index % len(prompts)], _TIMED_TOKENS))
         speeds = [[speed.tokens_per_second for speed in history] for history in timings[1:]]
-        best, undecided = _choose(candidates, speeds)
+        best, undecided = _choose(candidates, speeds, sizes)
         if undecided is None and index + 1 >= _MIN_ROUNDS:
             break
     if undecided is not None:
@@ -91,9 +95,28 @@ def time_candidates(
 
 
 def _choose(
-    candidates: Sequence[Candidate], speeds: list[list[float]]
+    candidates: Sequence[Candidate], speeds: list[list[float]], sizes: Mapping[str, int]
 ) -> tuple[int, Candidate | None]:
-    """Choose among the candidates that are within the budget, from the timings so far.
+    """Choose the smallest scheme that is about as fast as any, and its best candidate.
+
+    `_fastest` describes the first two arguments and the result.
+    """
+    eligible = [index for index, candidate in enumerate(candidates) if candidate.is_within_budget]
+    best, undecided = _fastest(candidates, speeds, eligible)
+    for scheme in sorted({candidates[index].scheme for index in eligible}, key=sizes.__getitem__):
+        if sizes[scheme] >= sizes[candidates[best].scheme]:
+            break
+        of_scheme = [index for index in eligible if candidates[index].scheme == scheme]
+        smaller, undecided_in_scheme = _fastest(candidates, speeds, of_scheme)
+        if np.median(np.log(speeds[best]) - np.log(speeds[smaller])) <= _LOSS_FOR_SIZE:
+            return smaller, undecided_in_scheme
+    return best, undecided
+
+
+def _fastest(
+    candidates: Sequence[Candidate], speeds: list[list[float]], eligible: list[int]
+) -> tuple[int, Candidate | None]:
+    """Choose among some of the candidates, from the timings so far.
 
     The choice starts at the lowest KL. A candidate with a higher KL takes over only if it reads no
     more bytes per token, and is clearly faster.
@@ -101,12 +124,12 @@ def _choose(
     Args:
         candidates: All the candidates.
         speeds: The tokens per second of each candidate in each round, [candidates, rounds].
+        eligible: The indices of the candidates to choose from.
 
     Returns:
         The index of the winner; and a candidate that more rounds might yet show to be faster, or
         None if the choice is clear.
     """
-    eligible = (index for index, candidate in enumerate(candidates) if candidate.is_within_budget)
     best, *others = sorted(eligible, key=lambda index: candidates[index].scores.kl or 0)
     undecided = None
     for index in others:

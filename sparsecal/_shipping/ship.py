@@ -322,7 +322,9 @@ def _run_stages(
             # The run's name has proved that the weights match, so no fingerprint is needed.
             plan = replace(scorer.plan(candidate.target), fingerprint=None)
             stack.enter_context(sparsify(sparse, plan, kernels=True))
-        speeds, best = benchmark.time_candidates(model, models, candidates, prompts, progress)
+        speeds, best = benchmark.time_candidates(
+            model, models, candidates, sizes, prompts, progress
+        )
         sparse_answers = generation.generate_answers(models[best], prompts, tokenizer, progress)
     with upcasting(worker):
         original_answers = generation.generate_answers(worker, prompts, tokenizer, progress)

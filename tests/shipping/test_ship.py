@@ -305,10 +305,19 @@ def candidates_that_read(*bits):
     return [Candidate("int8", 0, evaluation, True) for evaluation in scores]
 
 
-def choose(candidates, speeds, clock):
+def choose(candidates, speeds, clock, sizes=None):
     """Time stub models that have these speeds in turn, and return the index of the winner."""
     original, *models = (PacedModel(StubModel(), clock, cycle) for cycle in [[1], *speeds])
-    return benchmark.time_candidates(original, models, candidates, tokens(), silent, clock=clock)[1]
+    arguments = candidates, sizes or {"int8": 1}, tokens(), silent
+    return benchmark.time_candidates(original, models, *arguments, clock=clock)[1]
+
+
+@pytest.mark.parametrize(("speed", "winner"), [(96, 3), (110, 3), (94, 1)])
+def test_the_smaller_scheme_wins_if_it_is_within_5_percent_in_speed(speed, winner):
+    schemes, sizes = ["int4+4"] * 2 + ["int4+"] * 2, {"int4+4": 900, "int4+": 500}
+    pairs = zip(candidates_that_read(9, 3.4, 5, 3.5), schemes, strict=True)
+    candidates = [candidate._replace(scheme=scheme) for candidate, scheme in pairs]
+    assert choose(candidates, [[50], [100], [70], [speed]], FakeClock(), sizes) == winner
 
 
 def test_quality_is_given_up_only_for_fewer_bytes_and_a_clear_gain():
