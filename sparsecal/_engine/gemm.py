@@ -20,6 +20,7 @@ from sparsecal._engine import gemm_instructions
 from sparsecal._engine.decoder import Array, Matrix, address_of
 from sparsecal._engine.gemm_instructions import COLUMNS, DEPTH, INT16_LIMIT, PAIRS, TOKENS
 from sparsecal._engine.gemv import (
+    aligned_floats,
     fields_to_records,
     input_of_row,
     matrix_fields,
@@ -168,9 +169,7 @@ def _sum_slab(
         to_residual[base_row] = (row - base_row) * stride
     floats = carray(simd.pointer(matrix.rows, like), 0)
     strides = (1, inputs) if matrix.is_output_major else (matrix.outputs, 1)
-    memory, scales = np.empty(TILE * PAIRS + 16, np.int32), np.empty(TILE, np.float32)
-    # The panel starts at the first cache line in `memory`.
-    panel = memory[-np.int64(memory.ctypes.data) // 4 % 16 :]
+    panel, scales = aligned_floats(TILE * PAIRS).view(np.int32), np.empty(TILE, np.float32)
     sums[: end_token - first_token].fill(0)
     for block in range(len(x)):
         first = block * DEPTH
@@ -232,7 +231,8 @@ def _multiply_tiles(
     Consecutive tasks of the same matrix and span are computed together, as one slab.
     """
     tokens, tiles = x.shape[1], padded_outputs(matrices) // TILE
-    tasks, sums = -(-tokens // _SPAN) * tiles, np.empty((min(tokens, _SPAN), _STRIDE), np.float32)
+    tasks, span_tokens = -(-tokens // _SPAN) * tiles, min(tokens, _SPAN)
+    sums = aligned_floats(span_tokens * _STRIDE).reshape(span_tokens, _STRIDE)
     task, end_task = tasks * begin // chunks, tasks * end // chunks
     while task < end_task:
         # Find the matrix that has this task's tile, and that matrix's first column in `out`.

@@ -39,7 +39,7 @@ MAX_TOKENS = 8
 # Prefetching runs this far ahead in each row of floats, and in each packed row. Prefetching a whole
 # row block ahead is a tenth slower.
 _FLOAT_PREFETCH_BYTES = 512
-_PACKED_PREFETCH_BYTES = 300
+_PACKED_PREFETCH_BYTES = 720 if simd.HAS_DEEP_MISS_QUEUE else 300
 # Packed rows are read in segments of this size, so that every token finds them in the L1 cache.
 _SEGMENT_BYTES = 2400
 # A part with fewer inputs than this costs more in partial sums than its thread saves.
@@ -126,6 +126,13 @@ def padded_outputs(matrices: np.ndarray) -> int:
     for index in range(len(matrices)):
         total += -(-matrices[index].outputs // TILE) * TILE
     return total
+
+
+@helper
+def aligned_floats(count: int) -> np.ndarray:
+    """Return an uninitialized fp32 array that starts at a cache line, so no vector spans two."""
+    memory = np.empty(count + 16, np.float32)
+    return memory[-np.int64(memory.ctypes.data) // 4 % 16 :][:count]
 
 
 @helper(fastmath={"reassoc"})  # Reassociation lets LLVM vectorize the sum.
@@ -262,6 +269,9 @@ def add_packed_rows(
     # These three count tiles, and are even for the same reason.
     ahead = _PACKED_PREFETCH_BYTES // (2 * tile_size) * 2
     segment, tail = _SEGMENT_BYTES // (2 * tile_size) * 2, max(tiles - ahead, 0) // 2 * 2
+    # Nothing earlier has prefetched the first rows.
+    for byte in range(0, ahead * tile_size if len(inputs) else 0, 64):
+        _prefetch(packed, starts, min(byte // packed.shape[1], last_block), byte % packed.shape[1])
     for block in range(len(inputs)):
         first = 0
         while first < tiles:
@@ -414,7 +424,8 @@ def sparse_gemv(
     inputs, threads = x.shape[1], pool[THREADS]
     parts_per_thread = max(1, min(CHUNKS_PER_THREAD, inputs // (threads * _INPUTS_PER_PART)))
     parts = max(1, min(threads * parts_per_thread, inputs // _MIN_PART_INPUTS))
-    sums = np.empty((parts, len(x) * padded_outputs(matrices)), np.float32)
+    size = len(x) * padded_outputs(matrices)
+    sums = aligned_floats(parts * size).reshape(parts, size)
     run_on_pool(pool, _sum_parts, len(matrices) * parts, (sums, x, matrices, like, dense_bits))
     chunks = 1 + sums.size // _SUMS_PER_CHUNK
     run_on_pool(pool, _reduce_parts, chunks, (chunks, out, sums, matrices, like, dense_bits))

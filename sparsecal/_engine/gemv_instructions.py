@@ -10,6 +10,7 @@ On many CPUs, decoding at 4 bits is bound by these instructions. So everything t
 to `emit_finish`, which runs once, after all the row blocks.
 """
 
+import itertools
 from functools import partial, reduce
 
 import numpy as np
@@ -43,6 +44,8 @@ _MIN_POWER_BITS = 64 << 23
 # that power, and so fits 16 bits. Inputs keep 16 bits because 8-bit inputs, although a third faster
 # when the weights come from a cache, are only 3% faster when the weights come from memory.
 _SCALED_POWER = 16383.0
+# A prefetch is a pointer, and an offset from it in bytes.
+Prefetch = tuple[ir.Value, int]
 
 
 def _float_bits(value: float) -> int:
@@ -56,6 +59,11 @@ def _field_shifts(bits: int) -> list[int]:
     it would otherwise reach the sign bit.
     """
     return [*range(0, 16 - bits, bits), 0]
+
+
+def _part(items: list[Prefetch], index: int, parts: int) -> list[Prefetch]:
+    """Cut a list into nearly equal parts, and return one of them."""
+    return items[len(items) * index // parts : len(items) * (index + 1) // parts]
 
 
 def _row_pointers(builder: ir.IRBuilder, packed: ir.Value, starts: ir.Value) -> list[ir.Value]:
@@ -114,18 +122,15 @@ def emit_row_block(
         _emit_factors(vectors, factors, totals, group_words, inputs, has_zero_points, bits)
         # The multiplications need all the registers for themselves.
         vectors.keep_in_memory(factors)
-        lines = -(-tile_count * tile_size // 64)
+        lines, ahead = -(-tile_count * tile_size // 64), advance(next_packed, tile_size)
+        last_bytes = [tile_count * tile_size * (line + 1) // lines - 1 for line in range(lines)]
+        prefetches = list(itertools.product(_row_pointers(builder, ahead, next_starts), last_bytes))
         for tile in range(tile_count):
-            for row in _row_pointers(builder, advance(next_packed, tile_size), next_starts):
-                for line in range(lines * tile // tile_count, lines * (tile + 1) // tile_count):
-                    # The L1 cache can wait for only a few lines at once, so prefetching into it
-                    # would stall the multiplications.
-                    last_byte = tile_count * tile_size * (line + 1) // lines - 1
-                    vectors.prefetch(row, last_byte, cache_level=2)
             row_tiles = [builder.gep(pointer, [I64(tile * tile_size)]) for pointer in tiles]
             tile_sums = builder.gep(advance(sums, TILE), [I64(tile * TILE)])
             tile_factors = builder.gep(factors, [I64(tile * GROUPS)])
-            _emit_tile(vectors, tile_sums, row_tiles, tile_factors, bits, vnni)
+            due = _part(prefetches, tile, tile_count)
+            _emit_tile(vectors, tile_sums, row_tiles, tile_factors, due, bits, vnni)
 
     # The tiles are added in pairs, and an odd last tile is added alone.
     with cgutils.for_range(builder, builder.lshr(count, I64(1))) as loop:
@@ -185,13 +190,34 @@ def _emit_factors(
 
 
 def _emit_tile(
-    vectors: Vectors, sums: ir.Value, tiles: list[ir.Value], buffer: ir.Value, bits: int, vnni: bool
+    vectors: Vectors,
+    sums: ir.Value,
+    tiles: list[ir.Value],
+    buffer: ir.Value,
+    prefetches: list[Prefetch],
+    bits: int,
+    vnni: bool,
 ) -> None:
-    """Emit code that adds one tile of each row, times its factors in `buffer`, to 128 sums."""
+    """Emit code that adds one tile of each row, times its factors in `buffer`, to 128 sums.
+
+    The `prefetches` are spread evenly over that code.
+    """
     builder, lanes, words = vectors.builder, vectors.lanes, vectors.words
     starts = range(0, _BUFFER_SIZE, _FACTOR_LANES)
     *factors, scale = (vectors.repeat(vectors.load(buffer, start, I32, GROUPS)) for start in starts)
     factors, scale = [vectors.view(factor, I16) for factor in factors], vectors.view(scale, F32)
+
+    finished = itertools.count()
+
+    def store_sums(first: int, total: ir.Value) -> None:
+        """Add one register of integer sums to the outputs from `first` on, and prefetch a little.
+
+        A burst of prefetches would stall the multiplications. So would prefetching into an L1 cache
+        that can wait for only a few lines at once.
+        """
+        vectors.accumulate(sums, first, total, scale)
+        for pointer, offset in _part(prefetches, next(finished), TILE // lanes):
+            vectors.prefetch(pointer, offset, cache_level=1 if simd.HAS_DEEP_MISS_QUEUE else 2)
 
     def extract(packed: ir.Value, field: int) -> ir.Value:
         """Return one field of every word, shifted as `_field_shifts` says."""
@@ -202,15 +228,16 @@ def _emit_tile(
     def add_by_pairs(offset: int) -> None:
         """Add one register of words from each row, with x86's instruction for pairs of words."""
         for half in (0, 1):
-            # Each half loads the words again, since AVX2 has too few registers to keep them.
-            loaded = [vectors.load(tile, offset, I16, words.count) for tile in tiles]
+            # AVX2 has too few registers to keep the words, and so loads them again for each half.
+            if half == 0 or lanes == 8:
+                loaded = [vectors.load(tile, offset, I16, words.count) for tile in tiles]
             even_rows = range(0, UNROLLED_ROWS, 2)
             pairs = [vectors.interleave(loaded[row], loaded[row + 1], half) for row in even_rows]
             for field in range(16 // bits):
                 total = vectors.integers(None)
                 for pair, factor in zip(pairs, factors, strict=True):
                     total = vectors.add_pairs(total, extract(pair, field), factor, vnni)
-                vectors.accumulate(sums, first_output(bits, offset, half, field), total, scale)
+                store_sums(first_output(bits, offset, half, field), total)
 
     def add_by_rows(offset: int) -> None:
         """Add one register of words from each row on NEON, which has no instruction for pairs.
@@ -225,7 +252,7 @@ def _emit_tile(
                 for row, row_values in enumerate(values):
                     factor = vectors.shuffle(factors[row // 2], [*range(row % 2, 8, 2)] * 2)
                     total = vectors.add_half(total, row_values, factor, half)
-                vectors.accumulate(sums, first_output(bits, offset, half, field), total, scale)
+                store_sums(first_output(bits, offset, half, field), total)
 
     add_register = add_by_rows if lanes == 4 else add_by_pairs
     for offset in range(0, TILE * bits // 8, 4 * lanes):

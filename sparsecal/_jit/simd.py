@@ -34,6 +34,9 @@ _features = get_host_cpu_features() if config.CPU_FEATURES is None else config.C
 REGISTER_LANES = 16 if "+avx512bw" in _features else 8 if "+avx2" in _features else 4
 # With VNNI, one instruction multiplies pairs of 16-bit integers and accumulates the results.
 HAS_VNNI = ("+avx512vnni" if REGISTER_LANES == 16 else "+avxvnni") in _features.split(",")
+# From Zen 5 on, the L1 cache of AMD's cores can wait for over a hundred lines at once, where others
+# wait for 10 to 24. Only those cores have both of these features.
+HAS_DEEP_MISS_QUEUE = "+sse4a" in _features and "+avx512vp2intersect" in _features
 # On an x86 CPU without F16C, fp16 code would call conversion routines that numba does not link.
 if "+f16c" in _features or platform.machine().lower() in ("arm64", "aarch64"):
     FORMATS["float16"] = np.empty(0, np.int16)
