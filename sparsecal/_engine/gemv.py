@@ -439,9 +439,23 @@ def copy_cast(target: np.ndarray, source: np.ndarray) -> None:
 
 
 @helper
+def _multiply_each_token(
+    begin: int, end: int, out: np.ndarray, x: np.ndarray, matrices: np.ndarray, like: np.ndarray
+) -> None:
+    """Run `sparse_gemv` on some masked tokens, one at a time and on this thread alone."""
+    for token in range(begin, end):
+        one_token = slice(token, token + 1)
+        sparse_gemv(out[one_token], x[one_token], matrices, like, np.int64(0), new_pool(1))
+
+
+@helper
 def _gemv_region(_: int, __: int, arguments: tuple[Any, ...], pool: np.ndarray) -> None:
     """Run `sparse_gemv` as the body of a parallel region."""
-    sparse_gemv(*arguments, pool)
+    out, x, matrices, like, _ = arguments
+    if len(x) <= MAX_TOKENS:
+        sparse_gemv(*arguments, pool)
+    else:
+        run_on_pool(pool, _multiply_each_token, len(x), (out, x, matrices, like))
 
 
 @kernel
@@ -466,7 +480,10 @@ def _linear_kernel(
 
 
 def linear(out: Array, x: Array, matrix: Matrix, like: np.ndarray, dense_bits: int = 0) -> None:
-    """Compute one masked linear layer for 1 to `MAX_TOKENS` tokens, accumulating in fp32.
+    """Compute one masked linear layer, accumulating in fp32.
+
+    Up to `MAX_TOKENS` tokens are multiplied together. More are multiplied one by one, and are all
+    masked. That is faster than the GEMM only if each token keeps few rows.
 
     No argument is checked, and every array must be contiguous.
 

@@ -288,12 +288,11 @@ class Mask(CastProof, LayerHook):
         reads_all = not (self.limits.zeroes_inputs or self.limits.mean_factor)
         if rows.is_prompt or not self.second_rows or reads_all:
             return {}
+        if self.second_rows == "threshold" and rows.expert is None:
+            return {"second_input": _zero_below(x, self.limits.numbers[x.dtype][0][2], rows.dense)}
         size = x.detach().abs()
         if self.second_rows == "mean":
-            mean = size.mean(-1, keepdim=True, dtype=torch.float32)
-            small = size < self.limits.mean_factor * mean
-        elif rows.expert is None:
-            small = size < self.limits.numbers[x.dtype][0][2]
+            small = size < self.limits.mean_factor * size.mean(-1, True, dtype=torch.float32)
         else:
             small = size < self.limits.table[x.dtype][2].to(x.device)[rows.expert, None]
         small = small if rows.dense is None else small & ~rows.dense[..., None]

@@ -43,7 +43,7 @@ _OWN_REPLY_COST = 3.0
 _FIXED_COST_TOKENS = 9000
 # Those stages gain nothing from a GPU, or from a CPU's instructions for bf16, so they are assumed
 # to do at most this many multiplications per second.
-_MAX_MULTIPLIES_PER_SECOND = 3e11
+_MAX_MULTIPLIES_PER_SECOND = 1.3e11
 # The timed forward call has at most this many tokens, so that the forecast itself is quick.
 _TIMED_TOKENS = 256
 

@@ -25,6 +25,9 @@ from sparsecal._schemes import Scheme
 _EMULATED = {dtype for dtype in (torch.bfloat16, torch.float16) if is_emulated(dtype)}
 # Weights are converted to fp32 in chunks of this many, which bounds the memory of the copy.
 _WEIGHTS_AT_ONCE = 1 << 21
+# Many tokens are multiplied faster one by one than by the GEMM if each keeps under this fraction of
+# the rows.
+_GEMV_DENSITY = 0.15
 # From this many tokens on, the speed of AMX should outweigh dequantizing the weights for it.
 _AMX_TOKENS = 64
 _HAS_AMX = bool(torch.cpu.get_capabilities().get("amx_bf16"))
@@ -81,15 +84,29 @@ def multiply(x: Tensor, matrix: Matrix, deferred: DeferredMask | None = None) ->
             return sparse_matmul(x, masked, dense)
         if scales is None and (deferred is None or deferred.is_applied):
             return _sparse_matmul_op(x, rows, bias)
+    suits_prefill = not is_traced and _suits_prefill(x, matrix, tokens)
     if deferred:
         x = x if deferred.is_applied else deferred.mask.before(x, deferred.rows)
         if (residual := deferred.mask.arguments(x, deferred.rows).get("second_input")) is not None:
+            if suits_prefill and _is_very_sparse(residual, matrix):
+                return _matmul_with_sparse_residual(x, residual, matrix)
             x = append_residual_input(x, residual, matrix)
     if scales is None:
         return dense_matmul(x, rows, bias)
-    if not is_traced and _suits_prefill(x, matrix, tokens):
-        return prefill_matmul(x, matrix)
-    return dequantized_matmul(x, matrix)
+    return prefill_matmul(x, matrix) if suits_prefill else dequantized_matmul(x, matrix)
+
+
+def _is_very_sparse(residual: Tensor, matrix: Matrix) -> bool:
+    """Say whether every input has a residual row, and the tokens read few enough for the GEMV."""
+    limit = _GEMV_DENSITY * residual.numel()
+    return matrix.second_inputs is None and bool(residual.count_nonzero() < limit)
+
+
+def _matmul_with_sparse_residual(x: Tensor, residual: Tensor, matrix: Matrix) -> Tensor:
+    """Multiply x by the main rows in the GEMM, and add only the residual rows that are read."""
+    inputs, rows, scales = matrix[:3]
+    y = prefill_matmul(x, matrix._replace(rows=rows[:inputs]))
+    return y.add_(sparse_matmul(residual, Matrix(inputs, rows[inputs:], scales)))
 
 
 def append_residual_input(x: Tensor, residual: Tensor, matrix: Matrix) -> Tensor:
@@ -144,7 +161,7 @@ def sparse_matmul(x: Tensor, matrix: Matrix, dense: Tensor | None = None) -> Ten
     """Mask a few tokens and multiply them by a matrix, skipping the rows of masked inputs.
 
     Args:
-        x: A CPU tensor [..., inputs] of 1 to `MAX_TOKENS` tokens.
+        x: A CPU tensor [..., inputs]. If any token is dense, there are at most `MAX_TOKENS`.
         matrix: The weight, the bias and the thresholds.
         dense: A bool tensor [...] that is True at the tokens that are not masked, or None.
 
