@@ -10,6 +10,7 @@ from functools import reduce
 from importlib.metadata import version
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -268,6 +269,18 @@ def test_a_loaded_model_that_release_0_4_pickled_decodes_as_it_did_and_can_be_sa
         with torch.no_grad():
             logits = step_by_step(opened, stored["ids"], fused=True)[0]
         torch.testing.assert_close(logits, stored[name], **CLOSE)
+
+
+def test_an_export_of_version_4_loads_in_transformers_and_in_the_engine():
+    folder, ids = RELEASE.with_name("export_v4"), torch.arange(3, 15)
+    expected = torch.from_numpy(np.load(folder / "logits.npy"))
+    with torch.no_grad():
+        loaded = sparsecal.load_model(folder / "int4+", device="cpu")
+        torch.testing.assert_close(loaded(ids[None]).logits[0], expected, **CLOSE)
+    engine = open_engine(folder / "int4+")
+    cache = engine.new_cache()
+    logits = np.stack([engine.step(token, cache) for token in ids.tolist()])
+    torch.testing.assert_close(torch.from_numpy(logits), expected, **CLOSE)
 
 
 def test_the_changelog_begins_with_this_version():

@@ -99,6 +99,22 @@ def test_plain_weights_read_the_bits_of_their_dtype(family, dtype):
     assert scores.bits_read == pytest.approx(8 * dtype.itemsize * (1 - scores.sparsity))
 
 
+@pytest.mark.parametrize(("threshold", "reads_few"), [(0.02, False), (0.2, True)])
+def test_many_masked_tokens_multiply_only_the_residual_rows_that_they_read(
+    threshold, reads_few, monkeypatch
+):
+    monkeypatch.setattr(matmul, "_HAS_AMX", False)
+    monkeypatch.setattr(matmul, "sparse_matmul", gemv := Mock(wraps=matmul.sparse_matmul))
+    model = quantized_copy(torch.nn.Sequential(torch.nn.Linear(300, 200)).bfloat16(), "int4+4")
+    x, (main, residual) = torch.randn(40, 300).bfloat16(), rows_of(model[0])
+    size = x.float().abs()
+    expected = x.float() * (size >= threshold) @ main + model[0].bias
+    expected += x.float() * (size >= 11 * threshold) @ residual
+    with sparsecal.sparsify(model, {"0": threshold}):
+        assert (model(x) - expected).norm() < 4e-3 * expected.norm()
+    assert gemv.called == (reads_few and gemm.supports(matmul.FORMATS[x.dtype]))
+
+
 @each_scheme
 @pytest.mark.parametrize("has_amx", [False, True])
 @pytest.mark.parametrize("count", [1, 4, 9, 70])
