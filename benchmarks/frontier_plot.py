@@ -53,9 +53,7 @@ def main():
         draw(ax, stored["of"], styles)
         ax.set_title(stored["model"].rpartition("/")[2], fontsize=9)
     panels[0].set_ylabel("KL to the original (lower is better)")
-    figure.supxlabel(
-        "Numbers are sparsities. ik_llama.cpp is faster than the peer here.", fontsize=9
-    )
+    figure.supxlabel("The numbers are sparsities.", fontsize=9)
     figure.savefig(path, dpi=110)
 
 

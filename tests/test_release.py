@@ -280,7 +280,7 @@ def test_an_export_of_version_4_loads_in_transformers_and_in_the_engine():
     engine = open_engine(folder / "int4+")
     cache = engine.new_cache()
     logits = np.stack([engine.step(token, cache) for token in ids.tolist()])
-    torch.testing.assert_close(torch.from_numpy(logits), expected, **CLOSE)
+    torch.testing.assert_close(torch.from_numpy(logits), expected, rtol=0, atol=1e-3)
 
 
 def test_the_changelog_begins_with_this_version():

@@ -109,7 +109,8 @@ def input_of_row(matrix: np.record, residual_row: int, inputs: int) -> int:
 @helper(inline="always")
 def zero_points_flag(matrix: np.record) -> int:
     """Return 1 if a quantized matrix has zero points, and else 0: the sign bit of its scales."""
-    return np.int64(carray(simd.pointer(matrix.scales, BF16), 1)[0] >> 15)
+    flag: Any = np.int64(carray(simd.pointer(matrix.scales, BF16), 1)[0] >> 15)
+    return flag
 
 
 @helper(inline="always")

@@ -70,7 +70,7 @@ class _ReadCounter(ZeroCounter):
         if self._residual:
             rows_per_input += 1 - self._residual.totals[0].cpu() / elements
         if self._point.is_two_stage:
-            # A row of the second stage has about half as many bits again as a row of the draft.
+            # A row of the second stage has about 1.5 times the bits of a row of the draft.
             rows_per_input = rows_per_input.clamp(max=DRAFT_INPUT_FRACTION) + 1.5 * REFINED_FRACTION
         if scheme := self._point.scheme:
             return (rows_per_input * scheme.row_bits).tolist()

@@ -97,7 +97,9 @@ def test_an_export_keeps_its_dense_prompt(cli, run_folder):
     from_run, exported, masked = (
         json_of(cli, "generate", *source, "-p", "The tide") for source in sources
     )
-    assert from_run["sparsity"] == exported["sparsity"] != masked["sparsity"]
+    # The two prefill with different kernels, whose rounding moves a few inputs over a threshold.
+    assert from_run["sparsity"] == pytest.approx(exported["sparsity"], abs=0.002)
+    assert masked["sparsity"] != pytest.approx(exported["sparsity"], abs=0.002)
     assert (exported["text"], exported["path"]) == (from_run["text"], "fused step")
 
 

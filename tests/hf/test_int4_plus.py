@@ -243,3 +243,14 @@ def test_a_stored_export_and_its_run_open():
     got = torch.from_numpy(engine.prefill(ids[:4].tolist(), engine.new_cache()))
     assert_nearly_all_close(got[None], expected[3:4])
     assert energies(sparsecal.load(stored / "run"))["lm_head"].shape == (32,)
+
+
+def test_the_base_model_of_a_masked_language_model_loads_with_its_tied_embedding(tmp_path):
+    from transformers import AutoModel
+
+    model, ids = tiny("bert"), tokens()[0]
+    plan = sparsecal.calibrate(model, tokens(), 0.2, channels=True).plan()
+    folder = sparsecal.export_hf(model, plan, tmp_path, "int4+")
+    expected = sparsecal.load_model(folder).bert(ids).last_hidden_state
+    base = AutoModel.from_pretrained(folder, trust_remote_code=True)
+    torch.testing.assert_close(base(ids).last_hidden_state, expected)

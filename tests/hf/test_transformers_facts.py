@@ -197,8 +197,7 @@ def test_a_false_name_for_the_weights_is_printed(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:no tokenizer")
 def test_a_quantizer_can_change_the_config_before_the_file_of_weights_is_looked_up(tmp_path):
-    assert Quantizer.update_tp_plan is Quantizer.update_attn_implementation
-    assert {"update_attn_implementation", "update_tp_plan"} & vars(HfQuantizer).keys()
+    assert "update_attn_implementation" in vars(Quantizer).keys() & vars(HfQuantizer).keys()
     model = tiny("llama")
     folder = sparsecal.export_hf(model, {"model.layers.0.mlp.up_proj": 0.1}, tmp_path)
     # The model's own config class keeps the false name of the weights, so only the quantizer can

@@ -14,6 +14,7 @@ import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from sparsecal._errors import InputError, warn
+from sparsecal._hf.acceleration.fused import FusedForward
 from sparsecal._model.transformers_facts import context_length, is_causal_language_model
 
 # A model takes its cache, and returns it, under one of these names.
@@ -146,6 +147,8 @@ class TransformersBackend:
         options: dict[str, Any] = {"use_cache": True} | self._options
         if self._cache_name:
             options[self._cache_name] = cache.state
+        if isinstance(self._model.forward, FusedForward):
+            self._model.forward.expect_generate()
         output = self._model(input_ids=torch.tensor([new_tokens], device=self._device), **options)
         cache.state = output.get(self._cache_name)
         cache.ids += tokens

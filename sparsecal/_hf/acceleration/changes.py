@@ -34,8 +34,8 @@ class ChangeDetector:
         self._model, self._masks = model, list(masks)
         self._experts = [module for module in modules if hasattr(module, "has_gate")]
         self._classes = list({type(module) for module in modules})
-        # The rotary embedding is left out, since it changes itself as it runs. The fused step calls
-        # that module and copies nothing from it.
+        # The rotary embedding is left out, since it changes itself as it runs. The fused step reads
+        # that module's frequencies again at every call.
         inner = [m for m in modules if m is not model and "rope_type" not in vars(m)]
         registries = [_global_forward_hooks, _global_forward_pre_hooks, model._modules]
         registries += [*map(vars, inner), *chain(*map(_REGISTRIES, inner))]

@@ -4,7 +4,8 @@ A quantized matrix is three tensors, in the layout of `_engine/tiles.py`:
 
 - `rows`, uint8 [inputs + residual rows, bytes], has the quantized values and their group scales.
   A residual row holds the quantization error of an input's main row.
-- `scales`, int16 [outputs], has the bits of each output's bf16 scale.
+- `scales`, int16 [outputs], has the bits of each output's bf16 scale. The scales are negative if
+  the matrix has zero points.
 - `second_inputs`, int32 [residual rows], lists the inputs that have a residual row. It is None
   if all inputs have one, or none has.
 

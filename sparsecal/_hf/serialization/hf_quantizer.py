@@ -187,7 +187,7 @@ class Quantizer(HfQuantizer):
             # A base model has no head, but its embedding reads the head's rows.
             if head not in dict(model.named_modules()):
                 vocabulary, hidden = model.get_submodule(name).weight.shape
-                model.add_module(head, nn.Linear(hidden, vocabulary, bias=False, device="meta"))
+                _add_at_path(model, head, nn.Linear(hidden, vocabulary, bias=False, device="meta"))
         for name, scheme in options["packed"].items():
             old = model.get_submodule(name)
             residuals = options["second_rows"].get(name, ())
@@ -237,6 +237,16 @@ class Quantizer(HfQuantizer):
         plan = self.options.get("plan")
         make_sparse(model, Plan.from_dict(plan) if plan else plan_in(model, self.options))
         return model
+
+
+def _add_at_path(model: nn.Module, path: str, module: nn.Module) -> None:
+    """Add a module under a dotted name, with an empty module for each parent that is missing."""
+    *parents, name = path.split(".")
+    for parent in parents:
+        if parent not in model._modules:
+            model.add_module(parent, nn.Module())
+        model = model.get_submodule(parent)
+    model.add_module(name, module)
 
 
 def _end_offloading(module: nn.Module) -> None:
