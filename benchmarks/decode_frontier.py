@@ -44,6 +44,7 @@ from sparsecal._engine.engine import Engine
 from sparsecal._hf.acceleration.to_decoder import DecoderConverter
 from sparsecal._hf.quantization.upcast import upcasting
 from sparsecal._hf.serialization.sparse_model import child_masks
+from sparsecal._model.scopes import as_if_decoded
 
 HALF = WINDOW // 2
 # Prefill is timed at both prompt lengths. Decoding is timed after the shorter, for `TOKENS` tokens.
@@ -107,17 +108,18 @@ class Contenders:
     def _loaded(self, folder):
         return sparsecal.load_model(folder)
 
-    def model(self, setting, dense_prefix="prompt"):
+    def model(self, setting):
         """Return our model for a setting, with that setting's masks and the kernels on."""
         model = self.loaded(self.path(setting))
-        plan, _ = plan_for(self.flags.work / "run", setting, dense_prefix)
+        plan, _ = plan_for(self.flags.work / "run", setting)
         sparsecal.sparsify(model, plan, kernels=True)
         return model
 
     def logits(self, name, ids):
         """Return a contender's logits for the second half of a window."""
         if "@" in name:
-            return self.model(name, HALF)(ids, use_cache=False, logits_to_keep=HALF).logits[0]
+            with as_if_decoded(torch.arange(WINDOW)[None] >= HALF):
+                return self.model(name)(ids, use_cache=False, logits_to_keep=HALF).logits[0]
         return self.peer(name).logits(ids[0].tolist(), HALF)
 
     def timer(self, name):

@@ -42,6 +42,8 @@ def _f16_gguf(checkpoint, folder):
         if not Path(checkpoint).is_dir():
             files = snapshot_download(checkpoint, allow_patterns=["*.json", "*.jinja", "model*"])
         script = Path(os.environ["LLAMA_CPP"], "convert_hf_to_gguf.py")
+        if not any(Path(files).glob("tokenizer*")):
+            script = Path(__file__).with_name("convert_to_gguf.py")
         command = [sys.executable, script, files, "--outtype=f16", "--outfile", f"{path}.part"]
         subprocess.run(command, check=True, stderr=subprocess.DEVNULL)
         Path(f"{path}.part").rename(path)
@@ -83,7 +85,7 @@ def convert(checkpoint, folder, format_name, imatrix):
         checkpoint: A local folder, or a name on the Hub.
         folder: Where the GGUF files go. A file that is already there is reused.
         format_name: One of llama.cpp's formats, such as "Q4_0".
-        imatrix: The result of `importance`.
+        imatrix: The result of `importance`, or an empty dict for none.
     """
     if not (path := Path(folder, f"{format_name}.gguf")).exists():
         source, options = _f16_gguf(checkpoint, folder), api.llama_model_quantize_default_params()
@@ -91,7 +93,8 @@ def convert(checkpoint, folder, format_name, imatrix):
         options.nthread = torch.get_num_threads()
         entries = [(name.encode(), x.ctypes.data, x.size) for name, x in imatrix.items()]
         table = (_Importance * (len(entries) + 1))(*entries)
-        options.imatrix = ctypes.cast(table, dict(options._fields_)["imatrix"])
+        if imatrix:
+            options.imatrix = ctypes.cast(table, dict(options._fields_)["imatrix"])
         unfinished = path.with_suffix(".part")
         assert not api.llama_model_quantize(bytes(source), bytes(unfinished), ctypes.byref(options))
         unfinished.rename(path)

@@ -82,7 +82,7 @@ def is_two_stage_head(scheme: Scheme, outputs: int) -> bool:
 def head_residual_fraction(scheme: Scheme, outputs: int) -> float:
     """Return the fraction of a head's inputs that get a residual row."""
     if is_two_stage_head(scheme, outputs):
-        # A draft needs them only for outlier channels, without which GPT-2's KL is 14 times higher.
+        # A draft needs them only for outlier channels, such as those of GPT-2.
         return 0.02
     # Residual rows for a quarter, half, three quarters and all of a head in one stage gave a KL of
     # .091, .083, .083 and .079.

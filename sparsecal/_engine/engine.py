@@ -71,10 +71,14 @@ class Engine:
         norms = [norm for block in decoder.blocks for norm in block.norms]
         scales = decoder.embedding_scale, decoder.logit_scale, decoder.logit_cap
         sizes = decoder.kv_heads, decoder.head_size
+        # Under a dense prompt the GEMM gets only prompts. Experts are scored at 16 bits, so a model
+        # that has them keeps 16 bits here too.
+        may_take_int8 = decoder.dense_prefix == "prompt" and not self.has_experts
+        fields = [matrix_fields(m, may_take_int8 and gemm.suits_int8(m)) for m in matrices]
         self._records = (
             np.array([(address_of(table), embedding is None, *sizes, *scales)], MODEL),
             np.array(blocks, BLOCK),
-            np.array(list(map(matrix_fields, matrices)), MATRIX),
+            np.array(fields, MATRIX),
             np.array(list(map(_norm_fields, [*norms, decoder.norm])), NORM),
             table_records(decoder.token_table),
         )

@@ -7,9 +7,11 @@ It applies no mask and skips no weights. The work is blocked for the CPU's cache
 3. For each input block and tile, the thread unpacks the weights into a panel (a packed weight block
    of int16 that stays in the CPU's cache), and multiplies all of the span's tokens by that panel.
 
-gemm_instructions.py has the inner loops, and says how much the quantization to int16 loses.
+A dense prompt on int4+ weights takes int8 in place of int16, where `suits_int8` allows it.
+gemm_instructions.py has the inner loops, and says how much either quantization loses.
 """
 
+import ctypes
 import math
 from typing import Any
 
@@ -18,7 +20,16 @@ from numba import carray
 
 from sparsecal._engine import gemm_instructions
 from sparsecal._engine.decoder import Array, Matrix, address_of
-from sparsecal._engine.gemm_instructions import COLUMNS, DEPTH, INT16_LIMIT, PAIRS, TOKENS
+from sparsecal._engine.gemm_instructions import (
+    COLUMNS,
+    DEPTH,
+    INT8_CORRECTION,
+    INT8_LIMIT,
+    INT8_OFFSET,
+    INT16_LIMIT,
+    PAIRS,
+    TOKENS,
+)
 from sparsecal._engine.gemv import (
     aligned_floats,
     fields_to_records,
@@ -56,9 +67,26 @@ def supports(like: np.ndarray) -> bool:
     return like.itemsize == 2 and simd.REGISTER_LANES in gemm_instructions.COLUMNS_BY_LANES
 
 
+def suits_int8(matrix: Matrix) -> bool:
+    """Say whether the GEMM multiplies a dense prompt by this matrix at 8 bits.
+
+    It does so for int4+ weights, whose own error is far larger, on a CPU with VNNI. A matrix with
+    less than one block of inputs would gain nothing. One without zero points is from release 0.4.0,
+    and keeps the logits that it gave there.
+    """
+    is_large_int4_plus = matrix.second_inputs is not None and matrix.inputs >= DEPTH
+    if not (simd.HAS_VNNI and is_large_int4_plus):
+        return False
+    return ctypes.c_int16.from_address(address_of(matrix.scales)).value < 0
+
+
 @helper(error_model="numpy", fastmath={"reassoc", "contract"})
-def _quantize_block(out: np.ndarray, x: np.ndarray, start: int, count: int) -> np.float32:
-    """Quantize `count` inputs from the flat index `start` into the int16 array `out`.
+def _quantize_block(
+    out: np.ndarray, x: np.ndarray, start: int, count: int, is_int8: int
+) -> np.float32:
+    """Quantize `count` inputs from the flat index `start` into `out`, which is int16 and all zeros.
+
+    With `is_int8`, the array gets bytes instead, and its entry `INT8_CORRECTION`.
 
     Returns:
         The scale that turns the integers back into the inputs, or NaN if any input is not finite.
@@ -73,6 +101,13 @@ def _quantize_block(out: np.ndarray, x: np.ndarray, start: int, count: int) -> n
     if not peak < np.inf:
         return np.float32(np.nan)
     squares, inverse = np.float32(0), np.float32(1) / peak
+    if is_int8:
+        gain, out_bytes, total = np.float32(INT8_LIMIT) * inverse, out.view(np.int8), np.int32(0)
+        for i in range(count):
+            value = np.int32(np.rint(simd.read(x, start + i) * gain))
+            out_bytes[i], total = value, np.int32(total + value)
+        out.view(np.int32)[INT8_CORRECTION] = -INT8_OFFSET * total
+        return np.float32(1) / gain
     for i in range(count):
         relative = simd.read(x, start + i) * inverse
         squares += relative * relative
@@ -85,7 +120,7 @@ def _quantize_block(out: np.ndarray, x: np.ndarray, start: int, count: int) -> n
 
 @helper
 def _quantize_tokens(
-    begin: int, end: int, quantized: np.ndarray, scales: np.ndarray, x: np.ndarray
+    begin: int, end: int, quantized: np.ndarray, scales: np.ndarray, x: np.ndarray, is_int8: int
 ) -> None:
     """Quantize some tokens of `x` [tokens, inputs], padding with zeros.
 
@@ -96,8 +131,8 @@ def _quantize_tokens(
         for block in range(len(quantized)):
             out, first = quantized[block, token], block * DEPTH
             count = min(DEPTH, inputs - first) if token < tokens else 0
-            out[count:] = 0
-            scales[block, token] = _quantize_block(out, x, token * inputs + first, count)
+            out.fill(0)
+            scales[block, token] = _quantize_block(out, x, token * inputs + first, count, is_int8)
 
 
 @helper
@@ -111,6 +146,7 @@ def _add_panel(
     shape: tuple[int, int],
     rows: np.ndarray,
     next_tile: tuple[int, int, np.ndarray],
+    is_int8: int,
 ) -> None:
     """Add `x @ panel` to the sums, and meanwhile prefetch the weights of the next panel.
 
@@ -125,8 +161,11 @@ def _add_panel(
         rows: The packed matrix, uint8 [rows, bytes].
         next_tile: The offsets in `rows` of the first and the last byte of the next panel's first
             tile, and for each of that panel's inputs, the distance in bytes to its residual row.
+        is_int8: 1 if `x` holds 8-bit inputs. The panel is then narrowed to match.
     """
     (count, outputs), (first_byte, last_byte, to_residual) = shape, next_tile
+    for column in range(0, outputs if is_int8 else 0, COLUMNS):
+        gemm_instructions.narrow_panel(((panel, column * PAIRS), (scales, column), -(-count // 2)))
     # The prefetches are spread evenly over the calls of the microkernel.
     calls = -(-len(x) // TOKENS) * -(-outputs // COLUMNS)
     rows_per_call, fetched, token = -(-len(to_residual) // calls), 0, 0
@@ -140,9 +179,13 @@ def _add_panel(
                     simd.prefetch(rows, offset + to_residual[row])
             fetched += rows_per_call
             weights = (panel, column * PAIRS), (scales, column)
-            inputs = (x, token * PAIRS), (x_scales, token), -(-count // 2)
+            inputs = (x, token * PAIRS), (x_scales, token), -(-count // (4 if is_int8 else 2))
             arguments = (sums, token * _STRIDE + first_column + column), _STRIDE, *weights, *inputs
-            if has_six:
+            if is_int8 and has_six:
+                gemm_instructions.add_six_int8_tokens(arguments)
+            elif is_int8:
+                gemm_instructions.add_two_int8_tokens(arguments)
+            elif has_six:
                 gemm_instructions.add_six_tokens(arguments)
             else:
                 gemm_instructions.add_two_tokens(arguments)
@@ -159,6 +202,7 @@ def _sum_slab(
     inputs: int,
     like: np.ndarray,
     slab: tuple[int, int],
+    is_int8: int,
 ) -> None:
     """Fill `sums` for a span of tokens and a slab of tiles, each given as (start, end)."""
     (first_token, end_token), (first_tile, end_tile) = span, slab
@@ -194,7 +238,8 @@ def _sum_slab(
                 next_byte = end_tile * tile_size
             ahead = next_byte, next_byte + tile_size - 1, to_residual[next_byte // stride :][:DEPTH]
             column = (tile - first_tile) * TILE
-            _add_panel(sums, column, panel, scales, block_x, block_scales, shape, rows, ahead)
+            operands = panel, scales, block_x, block_scales
+            _add_panel(sums, column, *operands, shape, rows, ahead, is_int8)
 
 
 @helper
@@ -224,6 +269,7 @@ def _multiply_tiles(
     matrices: np.ndarray,
     inputs: int,
     like: np.ndarray,
+    is_int8: int,
 ) -> None:
     """Compute the chunks from `begin` to `end` of the output, out of `chunks` in all.
 
@@ -243,7 +289,7 @@ def _multiply_tiles(
         end_tile = padded_outputs(matrices[index : index + 1]) // TILE
         matrix, slab = matrices[index], (tile, min(tile + min(_SLAB, end_task - task), end_tile))
         span = span_index * _SPAN, min(tokens, (span_index + 1) * _SPAN)
-        _sum_slab(sums, x, x_scales, span, matrix, inputs, like, slab)
+        _sum_slab(sums, x, x_scales, span, matrix, inputs, like, slab, is_int8)
         first, last = slab[0] * TILE, min(matrix.outputs, slab[1] * TILE)
         for token in range(span[0], min(len(out), span[1])):
             token_out = out[token, column + first : column + last]
@@ -270,15 +316,17 @@ def prefill_gemm(
         like: The dtype carrier of float weights and of biases.
         pool: The thread pool.
     """
-    tokens, inputs = x.shape
+    (tokens, inputs), is_int8 = x.shape, np.int64(1)
+    for index in range(len(matrices)):
+        is_int8 &= matrices[index].takes_int8
     # The microkernel takes six tokens or two, so their number is padded to be even.
     shape = -(-inputs // DEPTH), tokens + tokens % 2
     quantized, x_scales = np.empty((*shape, DEPTH), np.int16), np.empty(shape, np.float32)
-    run_on_pool(pool, _quantize_tokens, shape[1], (quantized, x_scales, x))
+    run_on_pool(pool, _quantize_tokens, shape[1], (quantized, x_scales, x, is_int8))
     slabs = -(-shape[1] // _SPAN) * padded_outputs(matrices) // (TILE * _SLAB)
     chunks = pool[THREADS] * max(1, min(CHUNKS_PER_THREAD, slabs // pool[THREADS]))
     args = chunks, out, first_column, quantized.view(np.int32), x_scales, matrices, inputs, like
-    run_on_pool(pool, _multiply_tiles, chunks, args)
+    run_on_pool(pool, _multiply_tiles, chunks, (*args, is_int8))
 
 
 @helper
@@ -306,7 +354,9 @@ def _linear_kernel(
     parallel_region(pool, _gemm_region, 1, ((out, x, matrices, like), pool))
 
 
-def prefill_linear(out: Array, x: Array, matrix: Matrix, like: np.ndarray) -> None:
+def prefill_linear(
+    out: Array, x: Array, matrix: Matrix, like: np.ndarray, is_int8: bool = False
+) -> None:
     """Compute one linear layer for any number of tokens, without a mask.
 
     No argument is checked. The dtype must be one that the GEMM supports on this CPU.
@@ -317,6 +367,7 @@ def prefill_linear(out: Array, x: Array, matrix: Matrix, like: np.ndarray) -> No
             and any residual row. If it is [..., rows], each row is multiplied by its own value.
         matrix: The layer's weights and bias. Float weights may be input-major or output-major.
         like: The dtype carrier of `out`, `x`, the bias and any float weights.
+        is_int8: Whether to multiply at 8 bits. The matrix must then be one that `suits_int8`.
     """
-    sizes, fields = (math.prod(x.shape[:-1]), x.shape[-1]), matrix_fields(matrix)
+    sizes, fields = (math.prod(x.shape[:-1]), x.shape[-1]), matrix_fields(matrix, is_int8)
     _linear_kernel(like, address_of(out), address_of(x), *sizes, thread_count(), *fields)

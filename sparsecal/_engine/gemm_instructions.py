@@ -7,6 +7,10 @@ instruction then does twice as many multiplications as it would in fp32.
 A dot product is at most the product of its two vectors' L2 norms, and both vectors are scaled so
 that this bound fits 32 bits. Rounding them changes the result by about 4e-4 of its size, which is
 a third of the error of storing the result as bf16.
+
+With VNNI, one instruction does twice as many again on 8-bit values. `emit_narrow` turns a panel
+into those. Rounding both sides to 8 bits changes the result by about 1e-2 of its size, which is a
+seventh of the error of int4 weights.
 """
 
 from collections.abc import Callable
@@ -19,7 +23,7 @@ from numba.core import cgutils
 from sparsecal._engine.tiles import GROUPS, TILE, TILE_BYTES, emit_decode_groups, first_output
 from sparsecal._jit import simd
 from sparsecal._jit.compiling import helper
-from sparsecal._jit.vectors import F32, I16, I32, I64, Vectors, as_intrinsic
+from sparsecal._jit.vectors import F32, I8, I16, I32, I64, Vectors, as_intrinsic
 
 # A panel covers this many inputs, and so this many pairs of inputs. It then takes 64 KiB.
 DEPTH = 256
@@ -32,6 +36,10 @@ COLUMNS_BY_LANES = {8: 16, 16: 64}
 COLUMNS = COLUMNS_BY_LANES.get(simd.REGISTER_LANES, 16)
 # Values are scaled to at most this, which leaves room for rounding errors within int16.
 INT16_LIMIT = 32700.0
+# At 8 bits, values are scaled to at most `INT8_LIMIT`. The instruction needs one unsigned operand,
+# so every weight is stored `INT8_OFFSET` too high. A token's inputs then fill only half of their
+# `PAIRS` entries, and the entry `INT8_CORRECTION` holds the sum that cancels the offset.
+INT8_LIMIT, INT8_OFFSET, INT8_CORRECTION = 127, 128, PAIRS // 2
 
 # This is the least L2 norm of an output's weights. The square of a much smaller one is subnormal.
 _MIN_NORM = 1e-15
@@ -165,6 +173,57 @@ def emit_panel(
     for_each_pair(store_weights)
 
 
+def emit_narrow(
+    builder: ir.IRBuilder, panel: ir.Value, scales: ir.Value, pairs: ir.Value, *, lanes: int
+) -> None:
+    """Emit code that rounds a few columns of a panel to 8 bits, in place.
+
+    Args:
+        builder: The LLVM builder to append to.
+        panel: Points to these columns of the panel, int32 [PAIRS, columns]. Afterwards each int32
+            of its first half holds one output's weights for four inputs.
+        scales: Points to the panel's scales for these columns, fp32 [columns], which are updated.
+        pairs: The number of pairs of inputs that the panel has.
+        lanes: The number of 32-bit values in one register, which decides the number of columns.
+    """
+    vectors, columns = Vectors(builder, lanes), COLUMNS_BY_LANES[lanes]
+    words, floats, firsts = vectors.words, vectors.floats, range(0, columns, lanes)
+
+    def load_pair(pair: ir.Value, first: int) -> ir.Value:
+        start = builder.gep(panel, [builder.mul(pair, I64(columns))])
+        return vectors.load(start, first, I16, words.count)
+
+    # Find each output's largest magnitude. Starting above the limit keeps every gain below 1.
+    peaks = {first: cgutils.alloca_once_value(builder, words(INT8_LIMIT + 1)) for first in firsts}
+    with cgutils.for_range(builder, pairs) as loop:
+        for first, peak in peaks.items():
+            weights = load_pair(loop.index, first)
+            magnitudes = vectors.maximum(weights, builder.neg(weights))
+            builder.store(vectors.maximum(builder.load(peak), magnitudes), peak)
+    # A gain counts in units of 2**-15, as `multiply_high` takes it, and fills both words of a lane.
+    gains = {}
+    for first, peak in peaks.items():
+        by_word = builder.load(peak)
+        swapped = vectors.shuffle(by_word, [word ^ 1 for word in range(words.count)])
+        both = vectors.view(vectors.maximum(by_word, swapped), I32)
+        largest = builder.sitofp(builder.lshr(both, vectors.integers(16)), floats)
+        gain = builder.fptosi(builder.fdiv(floats(INT8_LIMIT << 15), largest), vectors.integers)
+        step = builder.fdiv(floats(1 << 15), builder.sitofp(gain, floats))
+        vectors.store(scales, first, builder.fmul(vectors.load(scales, first, F32, lanes), step))
+        gains[first] = vectors.view(builder.mul(gain, vectors.integers(0x10001)), I16)
+    # Each lane takes the low bytes of its two words in one pair, and then those in the next pair.
+    size = 4 * lanes
+    order = [lane + byte for lane in range(0, size, 4) for byte in (0, 2, size, size + 2)]
+    with cgutils.for_range(builder, builder.lshr(builder.add(pairs, I64(1)), I64(1))) as loop:
+        target = builder.gep(panel, [builder.mul(loop.index, I64(columns))])
+        even = builder.add(loop.index, loop.index)
+        for first, gain in gains.items():
+            loaded = load_pair(even, first), load_pair(builder.add(even, I64(1)), first)
+            low, high = (vectors.view(vectors.multiply_high(pair, gain), I8) for pair in loaded)
+            quads = vectors.shuffle(low, order, high)
+            vectors.store(target, first, builder.xor(quads, quads.type(-INT8_OFFSET)))
+
+
 def emit_microkernel(
     builder: ir.IRBuilder,
     sums: ir.Value,
@@ -178,6 +237,7 @@ def emit_microkernel(
     tokens: int,
     lanes: int,
     vnni: bool,
+    bits: int = 16,
 ) -> None:
     """Emit code that multiplies a few tokens by a few columns of a panel, and adds the result.
 
@@ -189,14 +249,22 @@ def emit_microkernel(
         scales: Points to the panel's scales for these columns, fp32 [columns].
         x: Points to the quantized inputs, as pairs of int16, [tokens, PAIRS].
         x_scales: Points to the tokens' scales, fp32 [tokens].
-        pairs: The number of pairs of inputs to use.
+        pairs: The number of pairs of inputs to use, or at 8 bits the number of fours.
         tokens: The number of tokens.
         lanes: The number of 32-bit values in one register, which decides the number of columns.
         vnni: Whether the CPU has VNNI instructions.
+        bits: The size of the weights and the inputs. 8 needs VNNI, and a narrowed panel.
     """
     vectors, columns = Vectors(builder, lanes), COLUMNS_BY_LANES[lanes]
+    add = vectors.add_quads if bits == 8 else partial(vectors.add_pairs, vnni=vnni)
+
+    def initial_sums(token: int) -> ir.Value:
+        if bits == 8:
+            return vectors.repeat(vectors.load(x, token * PAIRS + INT8_CORRECTION, I32, 1))
+        return vectors.integers(None)
+
     totals = {
-        (token, first): cgutils.alloca_once_value(builder, vectors.integers(None))
+        (token, first): cgutils.alloca_once_value(builder, initial_sums(token))
         for token in range(tokens)
         for first in range(0, columns, lanes)
     }
@@ -207,7 +275,7 @@ def emit_microkernel(
         for (token, first), total in totals.items():
             weights = vectors.load(pair_weights, first, I16, 2 * lanes)
             inputs = vectors.view(vectors.repeat(vectors.load(pair_x, token * PAIRS, I32, 1)), I16)
-            builder.store(vectors.add_pairs(builder.load(total), weights, inputs, vnni), total)
+            builder.store(add(builder.load(total), weights, inputs), total)
     for (token, first), total in totals.items():
         weight_scale = vectors.load(scales, first, F32, lanes)
         scale = builder.fmul(weight_scale, vectors.repeat(vectors.load(x_scales, token, F32, 1)))
@@ -219,6 +287,11 @@ _for_this_cpu = partial(as_intrinsic, lanes=simd.REGISTER_LANES)
 unpack_int4, unpack_int8 = _for_this_cpu(emit_panel, bits=4), _for_this_cpu(emit_panel, bits=8)
 add_six_tokens = _for_this_cpu(emit_microkernel, tokens=TOKENS, vnni=simd.HAS_VNNI)
 add_two_tokens = _for_this_cpu(emit_microkernel, tokens=2, vnni=simd.HAS_VNNI)
+# Without VNNI these are never called, but must compile all the same, so they keep 16 bits there.
+narrow_panel = _for_this_cpu(emit_narrow)
+_with_int8 = partial(_for_this_cpu, vnni=simd.HAS_VNNI, bits=8 if simd.HAS_VNNI else 16)
+add_six_int8_tokens = _with_int8(emit_microkernel, tokens=TOKENS)
+add_two_int8_tokens = _with_int8(emit_microkernel, tokens=2)
 
 
 @helper(inline="always")

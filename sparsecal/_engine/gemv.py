@@ -66,20 +66,31 @@ def record_dtype(integers: str, floats: str) -> np.dtype:
 #   is_output_major  1 if float weights lie as torch stores them, [outputs, inputs], which only the
 #                    GEMM can read
 #   counters         the address of two counters for `Engine.count_skipped_weights`, or 0
+#   takes_int8       1 if the GEMM may round the inputs and the weights to 8 bits
 MATRIX = record_dtype(
-    "rows scales bias learned_bias second_inputs row_count outputs bits is_output_major counters",
+    "rows scales bias learned_bias second_inputs row_count outputs bits is_output_major counters "
+    "takes_int8",
     "threshold bound residual_threshold residual_mean_factor",
 )
 
 
-def matrix_fields(matrix: Matrix) -> tuple[int | float, ...]:
+def matrix_fields(matrix: Matrix, takes_int8: bool = False) -> tuple[int | float, ...]:
     """Return the fields of a matrix's `MATRIX` record, in order."""
     _, rows, scales, bias, learned_bias, *limits, residual_inputs = matrix
     outputs = matrix.outputs
     bits = 0 if scales is None else infer_bits(rows, outputs)
     addresses = map(address_of, (rows, scales, bias, learned_bias, residual_inputs))
     is_output_major = not (isinstance(rows, np.ndarray) or rows.is_contiguous())
-    return *addresses, rows.shape[0], outputs, bits, int(is_output_major), 0, *limits
+    return (
+        *addresses,
+        rows.shape[0],
+        outputs,
+        bits,
+        int(is_output_major),
+        0,
+        int(takes_int8),
+        *limits,
+    )
 
 
 @helper
@@ -92,7 +103,8 @@ def fields_to_records(fields: tuple[Any, ...]) -> np.ndarray:
     out = records[0]
     out.rows, out.scales, out.bias, out.learned_bias, out.second_inputs = fields[:5]
     out.row_count, out.outputs, out.bits, out.is_output_major, out.counters = fields[5:10]
-    out.threshold, out.bound, out.residual_threshold, out.residual_mean_factor = fields[10:]
+    out.takes_int8 = fields[10]
+    out.threshold, out.bound, out.residual_threshold, out.residual_mean_factor = fields[11:]
     return records
 
 

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-I16, I32, I64, F32 = *map(ir.IntType, (16, 32, 64)), ir.FloatType()
+I8, I16, I32, I64, F32 = *map(ir.IntType, (8, 16, 32, 64)), ir.FloatType()
 # Adding this to a small fp32 value leaves the value's nearest integer in the sum's low bits.
 ROUNDING_BIAS = 1.5 * 2**23
 
@@ -140,6 +140,11 @@ class Vectors:
         products = builder.mul(builder.sext(left, wide), builder.sext(right, wide))
         even, odd = (self.shuffle(products, [*range(first, wide.count, 2)]) for first in (0, 1))
         return builder.add(total, builder.add(even, odd))
+
+    def add_quads(self, total: ir.Value, unsigned: ir.Value, signed: ir.Value) -> ir.Value:
+        """Add the four products of each lane's bytes to the int32 `total`. This needs VNNI."""
+        name, operands = f"llvm.x86.avx512.vpdpbusds.{32 * self.lanes}", (unsigned, signed)
+        return self.call(name, self.integers, total, *(self.view(v, I32) for v in operands))
 
     def add_half(self, total: ir.Value, left: ir.Value, right: ir.Value, half: int) -> ir.Value:
         """Return `total + left * right` in int32, for the first (0) or last (1) half of words."""

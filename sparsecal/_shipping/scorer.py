@@ -149,10 +149,11 @@ class Scorer:
                     logits = _logits(self._original, *after_prefix, prefix_cache(self._original))
                     self._dense_logits[id(sample)] = on_disk(logits.cpu(), self._path.parent)
                 dense = self._dense_logits[id(sample)].to(model.device)
-                # The prompt is dense at every sparsity, so it is prefilled without masks. That
-                # needs a family whose kind of KV cache is known.
+                # The prompt is prefilled by a call of its own, which is faster than masking it.
+                # That needs a family whose kind of KV cache is known.
                 start = int(scored.kept[0].int().argmax()) if family_of(model) else 0
-                cache = _prefill(model, ids[:, prefix:start], prefix_cache(model))
+                with masking.applied(model) as masks, masks.tokens.all_dense():
+                    cache = _prefill(model, ids[:, prefix:start], prefix_cache(model))
                 # The sparsity is counted only at the scored positions.
                 tracker.scored_tokens = is_scored = scored.kept[:, start:].to(model.device)
                 with (

@@ -13,6 +13,7 @@ from sparsecal._engine.gemm_instructions import (
     DEPTH,
     TOKENS,
     emit_microkernel,
+    emit_narrow,
     emit_panel,
 )
 from sparsecal._engine.gemv_instructions import emit_finish, emit_row_block
@@ -28,6 +29,7 @@ EMITTERS = {
     "add": (emit_row_block, [FLOATS, FLOATS, BYTES, INDICES, FLOATS, I64, BYTES, INDICES, I64]),
     "finish": (emit_finish, [FLOATS, FLOATS]),
     "unpack": (emit_panel, [PAIRS, FLOATS, BYTES, I64, I64, INDICES, I64]),
+    "narrow": (emit_narrow, [PAIRS, FLOATS, I64]),
     "multiply": (emit_microkernel, [FLOATS, I64, PAIRS, FLOATS, PAIRS, FLOATS, I64]),
 }
 
@@ -139,6 +141,32 @@ def test_every_register_size_gives_the_same_gemm(scheme, lanes):
         multiply(sums[:, index * columns :], 128, strip, scales[index * columns :], x, x_scales, 6)
     expected = (x[:, :11] * x_scales[:, None]) @ weights[:11].index_add(0, chosen, weights[11:])
     assert (sums - expected).norm() < 3e-4 * expected.norm()
+
+
+@pytest.mark.skipif(not simd.HAS_VNNI, reason="8-bit inputs need VNNI")
+@pytest.mark.parametrize(
+    "lanes", [size for size in COLUMNS_BY_LANES if size <= simd.REGISTER_LANES]
+)
+@pytest.mark.parametrize("pairs", [1, 7, DEPTH // 2])
+def test_a_narrowed_panel_multiplies_as_its_rounded_weights_do(lanes, pairs):
+    columns = COLUMNS_BY_LANES[lanes]
+    # The columns range from weights that need no rounding to those that fill 16 bits.
+    peaks = torch.logspace(1, 4.5, columns)[:, None]
+    panel = ((2 * torch.rand(DEPTH // 2, columns, 2) - 1) * peaks).short()
+    weights, scales = panel.mT.flatten(0, 1)[: 2 * pairs].float(), torch.ones(columns)
+    run("narrow", panel, scales, pairs, lanes=lanes)
+    stored = panel.view(torch.uint8).mT.flatten(0, 1)[: 2 * pairs]
+    rounded = (stored.float() - 128) * scales
+    assert ((rounded - weights).abs() <= 0.501 * scales).all()
+    assert (127 * scales < 1.01 * weights.abs().amax(0).clamp(min=128)).all()
+
+    x, sums = torch.zeros(TOKENS, 2 * DEPTH, dtype=torch.int8), torch.zeros(TOKENS, columns)
+    x[:, : 2 * pairs] = torch.randint(-127, 128, (TOKENS, 2 * pairs))
+    x.view(torch.int32)[:, DEPTH // 4] = -128 * x.sum(1)
+    arguments = sums, columns, panel, scales, x, torch.ones(TOKENS), -(-pairs // 2)
+    run("multiply", *arguments, tokens=TOKENS, lanes=lanes, vnni=True, bits=8)
+    expected = x[:, : 2 * pairs].double() @ rounded.double()
+    assert ((sums - expected).abs() < 1e-5 * expected.abs().amax(0)).all()
 
 
 def assembly(name, triple, cpu, /, **options):

@@ -16,12 +16,16 @@ from transformers import DynamicCache
 
 import sparsecal
 from sparsecal._engine import gemm
+from sparsecal._engine.decoder import Matrix
 from sparsecal._engine.engine import Engine
 from sparsecal._engine.folder import open_engine
+from sparsecal._hf.quantization.matmul import prefill_matmul
 from sparsecal._hf.quantization.packed_layers import PackedEmbedding, PackedLinear
 from sparsecal._hf.quantization.packing import FORMATS, dequantize_outputs, pack
 from sparsecal._hf.quantization.quantize_model import quantized_copy, weight_bytes
 from sparsecal._hf.quantization.selection import QuantizationSpec
+from sparsecal._jit import simd
+from sparsecal._model.scopes import as_if_decoded
 from sparsecal._run import state_file
 from sparsecal._run.result import run_of
 from sparsecal._run.store import pool
@@ -222,6 +226,52 @@ def test_a_prompt_gives_the_same_bits_however_it_is_cut_up(tmp_path):
     for piece in (ids[:1], ids[1:20], ids[20:39]):
         engine.prefill(piece, cache, is_last=False)
     assert np.array_equal(engine.prefill(ids[39:], cache), engine.prefill(ids, engine.new_cache()))
+
+
+@pytest.mark.skipif(not simd.HAS_VNNI, reason="8-bit inputs need VNNI")
+@pytest.mark.parametrize("inputs", [256, 333, 1030])
+@pytest.mark.parametrize("count", [1, 4, 13])
+def test_a_matmul_at_8_bits_is_within_its_rounding_error(inputs, count):
+    listed = torch.arange(0, inputs, 9, dtype=torch.int32)
+    rows, scales = pack(torch.randn(200, inputs), SCHEMES["int4+"], listed)
+    matrix, x = (
+        Matrix(inputs, rows, scales, second_inputs=listed),
+        torch.randn(count, inputs).half(),
+    )
+    weights = dequantize_outputs(rows, scales, torch.arange(200))
+    expected = x.float() @ weights[:inputs].index_add(0, listed, weights[inputs:])
+    error = (prefill_matmul(x, matrix, is_int8=True) - expected).norm() / expected.norm()
+    assert 0.005 < error < 0.015
+    # The scales of a matrix from before zero points are positive.
+    assert gemm.suits_int8(matrix) and not gemm.suits_int8(matrix._replace(scales=scales & 0x7FFF))
+
+
+@pytest.mark.skipif(not simd.HAS_VNNI, reason="8-bit inputs need VNNI")
+@pytest.mark.parametrize("prefix", ["prompt", 20])
+def test_only_a_dense_prompt_takes_8_bits_and_scoring_follows_that(prefix, tmp_path):
+    model = build(hidden_size=256, initializer_range=0.05).half()
+    folder = sparsecal.export_hf(
+        model, refined(model, 0.05).plan(dense_prefix=prefix), tmp_path, "int4+"
+    )
+    is_decoded = torch.arange(IDS.shape[1])[None] >= 20
+
+    def first_values(dtype):
+        """Return the first block's cached values of each token, as scoring computes them."""
+        with as_if_decoded(is_decoded):
+            output = sparsecal.load_model(folder, dtype=dtype)(IDS, use_cache=True)
+        return output[CACHE_NAME].layers[0].values[0].transpose(0, 1).flatten(1).float()
+
+    exact, scored = first_values("fp32"), first_values("fp16")
+    engine = open_engine(folder)
+    engine.prefill(IDS[0, :20].tolist(), cache := engine.new_cache())
+    cached = torch.from_numpy(cache.cache_groups[0].values[0, :, :20, :8].view(np.float16))
+    for values in (scored[:20], cached.transpose(0, 1).flatten(1)):
+        error = (values - exact[:20]).norm() / exact[:20].norm()
+        assert 0.005 < error < 0.015 if prefix == "prompt" else error < 0.002
+    assert ((scored - exact).norm(dim=1) / exact.norm(dim=1))[20:].median() < 0.002
+
+    whole = engine.prefill(IDS[0].tolist(), engine.new_cache())
+    assert prefix != "prompt" or np.array_equal(engine.prefill(IDS[0, 20:].tolist(), cache), whole)
 
 
 def test_the_commands_take_both_flags(cli, checkpoint, tmp_path):

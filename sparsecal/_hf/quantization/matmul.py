@@ -8,6 +8,8 @@
 - `dense_matmul` does the same for float weights.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
@@ -19,6 +21,7 @@ from sparsecal._engine.tiles import TILE, packed_shape
 from sparsecal._hf.checkpoints.placement import is_emulated
 from sparsecal._hf.quantization.packing import FORMATS, dequantize_outputs, unpack
 from sparsecal._masking.mask import DeferredMask
+from sparsecal._run.plan import PROMPT
 from sparsecal._schemes import Scheme
 
 # This CPU has no instructions for these dtypes.
@@ -85,28 +88,49 @@ def multiply(x: Tensor, matrix: Matrix, deferred: DeferredMask | None = None) ->
         if scales is None and (deferred is None or deferred.is_applied):
             return _sparse_matmul_op(x, rows, bias)
     suits_prefill = not is_traced and _suits_prefill(x, matrix, tokens)
+    residual = None
     if deferred:
         x = x if deferred.is_applied else deferred.mask.before(x, deferred.rows)
-        if (residual := deferred.mask.arguments(x, deferred.rows).get("second_input")) is not None:
-            if suits_prefill and _is_very_sparse(residual, matrix):
-                return _matmul_with_sparse_residual(x, residual, matrix)
-            x = append_residual_input(x, residual, matrix)
-    if scales is None:
-        return dense_matmul(x, rows, bias)
-    return prefill_matmul(x, matrix) if suits_prefill else dequantized_matmul(x, matrix)
+        residual = deferred.mask.arguments(x, deferred.rows).get("second_input")
+    if suits_prefill and dense is not None and _takes_int8(matrix, deferred):
+        return _matmul_with_int8_prompt(x, residual, matrix, dense)
+    if suits_prefill:
+        return _masked_prefill_matmul(x, residual, matrix)
+    x = x if residual is None else append_residual_input(x, residual, matrix)
+    return dense_matmul(x, rows, bias) if scales is None else dequantized_matmul(x, matrix)
 
 
-def _is_very_sparse(residual: Tensor, matrix: Matrix) -> bool:
-    """Say whether every input has a residual row, and the tokens read few enough for the GEMV."""
-    limit = _GEMV_DENSITY * residual.numel()
-    return matrix.second_inputs is None and bool(residual.count_nonzero() < limit)
+def _takes_int8(matrix: Matrix, deferred: Any) -> bool:
+    """Say whether a layer multiplies its dense tokens at 8 bits, as the engine would."""
+    owner = deferred.mask.owner
+    return owner is not None and owner.dense_prefix == PROMPT and gemm.suits_int8(matrix)
 
 
-def _matmul_with_sparse_residual(x: Tensor, residual: Tensor, matrix: Matrix) -> Tensor:
-    """Multiply x by the main rows in the GEMM, and add only the residual rows that are read."""
+def _matmul_with_int8_prompt(
+    x: Tensor, residual: Tensor | None, matrix: Matrix, is_prompt: Tensor
+) -> Tensor:
+    """Multiply a prompt's tokens at 8 bits, and any others at 16, as decoding them would."""
+    if is_prompt.all():
+        return prefill_matmul(x, matrix, is_int8=True)
+    y, is_decoded = x.new_empty(*x.shape[:-1], matrix.outputs), ~is_prompt
+    residual = None if residual is None else residual[is_decoded]
+    y[is_decoded] = _masked_prefill_matmul(x[is_decoded], residual, matrix)
+    if is_prompt.any():
+        y[is_prompt] = prefill_matmul(x[is_prompt], matrix, is_int8=True)
+    return y
+
+
+def _masked_prefill_matmul(x: Tensor, residual: Tensor | None, matrix: Matrix) -> Tensor:
+    """Multiply masked tokens in the GEMM. `residual` is as in `append_residual_input`, or None."""
+    if residual is None:
+        return prefill_matmul(x, matrix)
     inputs, rows, scales = matrix[:3]
-    y = prefill_matmul(x, matrix._replace(rows=rows[:inputs]))
-    return y.add_(sparse_matmul(residual, Matrix(inputs, rows[inputs:], scales)))
+    all_have_residual_rows = matrix.second_inputs is None
+    if all_have_residual_rows and residual.count_nonzero() < _GEMV_DENSITY * residual.numel():
+        # So few residual rows are read that the GEMV adds them faster.
+        y = prefill_matmul(x, matrix._replace(rows=rows[:inputs]))
+        return y.add_(sparse_matmul(residual, Matrix(inputs, rows[inputs:], scales)))
+    return prefill_matmul(append_residual_input(x, residual, matrix), matrix)
 
 
 def append_residual_input(x: Tensor, residual: Tensor, matrix: Matrix) -> Tensor:
@@ -179,19 +203,20 @@ def sparse_matmul(x: Tensor, matrix: Matrix, dense: Tensor | None = None) -> Ten
     return out
 
 
-def prefill_matmul(x: Tensor, matrix: Matrix) -> Tensor:
+def prefill_matmul(x: Tensor, matrix: Matrix, is_int8: bool = False) -> Tensor:
     """Multiply many tokens by a matrix, reading each weight once. Nothing is masked.
 
     Args:
         x: A CPU tensor [..., inputs], or the result of `append_residual_input`.
         matrix: The weight and the bias.
+        is_int8: Whether to multiply at 8 bits, and not at 16.
 
     Returns:
         The output [..., outputs], in the dtype of `x`.
     """
     x = x.contiguous()
     out = x.new_empty(*x.shape[:-1], matrix.outputs)
-    gemm.prefill_linear(out, x, matrix, FORMATS[x.dtype])
+    gemm.prefill_linear(out, x, matrix, FORMATS[x.dtype], is_int8)
     return out
 
 

@@ -1,0 +1,115 @@
+"""Times int4+ against llama.cpp on a model's published shapes, with random weights.
+
+python benchmarks/decode_shapes.py WORK wide-mlp --sparsity 0.2 --peer Q4_0
+
+Random weights show speed, and say nothing of quality. Our side is timed as `sparsecal serve` runs
+it, and through transformers' `generate`. llama.cpp is timed with and without flash attention, and
+gets the better of the two in each column. The folder WORK keeps the quantized models for the next
+call. peer.py says what must be installed.
+"""
+
+import argparse
+import shutil
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import torch
+import transformers
+from common import cpu_name, decode, random_model, ratio
+from decode_frontier import NO_FLASH, PROMPTS, TOKENS, engine_speed, measure_speeds
+from peer import convert, instructions, llama_cpp
+
+import sparsecal
+from sparsecal._cli.generate_stats import decoded_sparsity
+from sparsecal._engine.decoder import UnsupportedModelError
+from sparsecal._engine.folder import open_engine
+from sparsecal._hf.acceleration.backend import TransformersBackend
+from sparsecal._hf.quantization.upcast import upcasting
+
+
+def sizes(vocabulary, hidden, mlp, blocks, heads, kv_heads, **others):
+    """Return the arguments of a config under transformers' names."""
+    return others | {
+        "vocab_size": vocabulary,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_hidden_layers": blocks,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+    }
+
+
+# Each entry has a model type of transformers, and the arguments of its config.
+SHAPES = {
+    # This has the blocks of Qwen2.5-1.5B, and 1.4B weights in all.
+    "wide-mlp": ("llama", sizes(32000, 1536, 8960, 28, 12, 2)),
+}
+# The tokens of the calibration data and of the prompts lie in this range, which any model can read.
+TOKEN_RANGE = 1000, 30000
+
+
+def prepare(shape, folder, peer_format, sparsity):
+    """Build a random model, and write its GGUF file, its run and its export into a folder."""
+    family, options = SHAPES[shape]
+    model, ids = random_model(family, **options), torch.randint(*TOKEN_RANGE, (4, 40))
+    print(f"{shape} has {model.num_parameters() / 1e9:.2f}B weights")
+    with upcasting(model):
+        result = sparsecal.calibrate(model, [ids], sparsity, refine=True, output=folder / "run")
+    model.save_pretrained(checkpoint := folder / "checkpoint")
+    convert(checkpoint, folder, peer_format, imatrix={})
+    shutil.rmtree(checkpoint)
+    (folder / "F16.gguf").unlink()
+    sparsecal.export_hf(model, result.plan(dense_prefix="prompt"), folder / "export", "int4+")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("--sparsity", type=float, default=0.15)
+    parser.add_argument("--peer", default="Q4_K_M")
+    parser.add_argument("--rounds", type=int, default=7)
+    flags = parser.parse_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.set_grad_enabled(False)
+    torch.manual_seed(0)
+    folder = flags.work / f"{flags.shape}-{flags.sparsity}-{flags.peer}"
+    if not (folder / "export").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        prepare(flags.shape, folder, flags.peer, flags.sparsity)
+    if not flags.rounds:
+        return
+
+    model = sparsecal.load_model(folder / "export")
+    try:
+        backend = open_engine(folder / "export", in_memory=True)
+    except UnsupportedModelError:
+        backend = TransformersBackend(model, {})
+    timers = {
+        type(backend).__name__: partial(engine_speed, backend),
+        "generate": lambda ids, tokens: decode(model, torch.tensor([ids]), tokens)[:2],
+    }
+    ours, prompts = list(timers), torch.randint(*TOKEN_RANGE, (flags.rounds, 1, max(PROMPTS)))
+    with ExitStack() as processes:
+        for name in (flags.peer, flags.peer + NO_FLASH):
+            peer = llama_cpp(folder / f"{flags.peer}.gguf", flash_attention=name == flags.peer)
+            timers[name] = processes.enter_context(peer).speed
+        speeds = measure_speeds(timers, prompts, flags.rounds)
+
+    ids = decode(model, prompts[0, :, : min(PROMPTS)], TOKENS)[2]
+    achieved = decoded_sparsity(model, sparsecal.load(folder / "run").plan(), ids, min(PROMPTS))
+    print(f"{cpu_name()}, {torch.get_num_threads()} threads. llama.cpp has {instructions()}")
+    print(
+        f"{flags.shape} decodes at a sparsity of {achieved:.3f}: {sparsecal.decoding(model).path}"
+    )
+    for phase, with_flash in speeds[flags.peer].items():
+        best = max(with_flash, speeds[flags.peer + NO_FLASH][phase], key=median)
+        cells = (f"{name} {ratio(speeds[name][phase], best)}" for name in ours)
+        print(phase, f"{flags.peer} {median(best):.1f} tokens a second", *cells, sep=" | ")
+
+
+if __name__ == "__main__":
+    main()
