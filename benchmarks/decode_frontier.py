@@ -118,8 +118,9 @@ class Contenders:
     def logits(self, name, ids):
         """Return a contender's logits for the second half of a window."""
         if "@" in name:
+            model = self.model(name)
             with as_if_decoded(torch.arange(WINDOW)[None] >= HALF):
-                return self.model(name)(ids, use_cache=False, logits_to_keep=HALF).logits[0]
+                return model(ids, use_cache=False, logits_to_keep=HALF).logits[0]
         return self.peer(name).logits(ids[0].tolist(), HALF)
 
     def timer(self, name):

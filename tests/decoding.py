@@ -48,6 +48,13 @@ ALTERNATING = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_
 CAPS = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 6}
 PARTIAL = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
 SCALES = {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_scaling": 8.0}
+YARN = ROPE | {"rope_type": "yarn", "factor": 16.0}
+GROWING = YARN | {"llama_4_scaling_beta": 0.5}
+ROPE_BY_TYPE = {
+    "full_attention": YARN,
+    "sliding_attention": {"rope_type": "default", "rope_theta": 500.0},
+}
+RECURRENT_LAST = {"layer_types": ["full_attention", "linear_attention"]}
 FAMILIES |= {
     "gemma2": ("gemma2", ALTERNATING | CAPS | {"attn_implementation": "eager"}),
     "gemma3": ("gemma", ALTERNATING | CAPS),
@@ -60,6 +67,15 @@ FAMILIES |= {
     "qwen3 with experts": ("qwen_moe", SLIDING | {"num_experts": 8, "num_experts_per_tok": 3}),
     "qwen3 with one plain block": ("qwen_moe", {"mlp_only_layers": [0], "norm_topk_prob": True}),
     "mixtral": ("mixtral", {"sliding_window": 40}),
+    "granite4": ("granite4", SCALES | {"attention_multiplier": 0.1}),
+    "olmo3": ("olmo3", ALTERNATING | {"rope_parameters": ROPE_BY_TYPE}),
+    "ministral3": ("ministral3", {"rope_parameters": GROWING, "sliding_window": 40}),
+    "ministral3 with images": ("ministral3 with images", {"rope_parameters": GROWING}),
+    "arcee": ("arcee", {"mlp_bias": True}),
+    "nemotron": ("nemotron", {}),
+    "lfm2": ("lfm2", {"conv_bias": True}),
+    "qwen3.5": ("qwen3_5", {}),
+    "qwen3.5 with images": ("qwen3_5 with images", RECURRENT_LAST),
 }
 
 

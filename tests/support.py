@@ -42,6 +42,33 @@ _FAMILIES = {
     "olmo2": ("Olmo2ForCausalLM", _DECODER),
     "granite": ("GraniteForCausalLM", _DECODER),
     "granitemoe": ("GraniteMoeForCausalLM", _EXPERTS),
+    "granite4": (
+        "GraniteMoeHybridForCausalLM",
+        _DECODER
+        | {"num_local_experts": 0, "shared_intermediate_size": 48, "mamba_n_heads": 4}
+        | {"layer_types": ["full_attention"] * 2, "position_embedding_type": "rope"},
+    ),
+    "olmo3": ("Olmo3ForCausalLM", _DECODER),
+    "ministral3": ("Ministral3ForCausalLM", _DECODER),
+    "arcee": ("ArceeForCausalLM", _DECODER),
+    "nemotron": ("NemotronForCausalLM", _DECODER),
+    "lfm2": (
+        "Lfm2ForCausalLM",
+        _DECODER | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    ),
+    "qwen3_5": (
+        "Qwen3_5ForCausalLM",
+        _DECODER
+        | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 16}
+        | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+        | {"linear_key_head_dim": 8, "linear_value_head_dim": 12},
+    ),
+    "gemma4": (
+        "Gemma4ForCausalLM",
+        _DECODER
+        | {"sliding_window": 4, "global_head_dim": 16, "hidden_size_per_layer_input": 8}
+        | {"vocab_size_per_layer_input": VOCABULARY},
+    ),
     "olmoe": ("OlmoeForCausalLM", _DECODER | {"num_experts": 4, "num_experts_per_tok": 2}),
     "phi3": ("Phi3ForCausalLM", _DECODER),
     "gpt2": ("GPT2LMHeadModel", _SIZES),
@@ -81,26 +108,44 @@ _FAMILIES = {
         | {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2},
     ),
 }
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}
+_VIT = _VISION | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8}
+# This maps a family to its class that also reads images, its vision config, and other options.
+_WITH_IMAGES = {
+    "gemma": (
+        "Gemma3ForConditionalGeneration",
+        _VIT,
+        {"mm_tokens_per_image": 4, "image_token_index": VOCABULARY + 1},
+    ),
+    "ministral3": ("Mistral3ForConditionalGeneration", _VIT | {"head_dim": 8}, {}),
+    "qwen3_5": (
+        "Qwen3_5ForConditionalGeneration",
+        _VISION
+        | {"depth": 1, "num_heads": 2, "out_hidden_size": 32, "num_position_embeddings": 16},
+        {"image_token_id": 2},
+    ),
+}
 
 
 def tiny(family, seed=0, **changes):
     """Build a tiny transformers model with random weights, in eval mode.
 
     Args:
-        family: A key of `_FAMILIES`, or "gemma with images".
+        family: A key of `_FAMILIES`, or one of `_WITH_IMAGES` followed by " with images".
         seed: The seed of the weights.
         changes: Config values that replace the defaults.
     """
     import transformers
 
-    if family == "gemma with images":
-        vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-        vision |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
-        text = _FAMILIES["gemma"][1] | changes
-        parts = {"text_config": text, "vision_config": vision, "mm_tokens_per_image": 4}
-        config = transformers.Gemma3Config(**parts, image_token_index=VOCABULARY + 1)
+    if family.endswith(" with images"):
+        text_family = family.removesuffix(" with images")
+        name, vision, options = _WITH_IMAGES[text_family]
+        text_name, text = _FAMILIES[text_family]
+        text = getattr(transformers, text_name).config_class(**text | changes)
+        model_class = getattr(transformers, name)
+        config = model_class.config_class(text_config=text, vision_config=dict(vision), **options)
         torch.manual_seed(seed)
-        return transformers.Gemma3ForConditionalGeneration(config).eval()
+        return model_class(config).eval()
     name, sizes = _FAMILIES[family]
     model_class = getattr(transformers, name)
     torch.manual_seed(seed)

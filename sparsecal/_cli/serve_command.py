@@ -47,9 +47,12 @@ def _open_model(
             return model
         except UnsupportedModelError as error:
             reason = str(error)
-    from sparsecal._shipping.load_model import load_export  # This imports torch.
+    # These import torch.
+    from sparsecal._hf.acceleration.to_decoder import family_fallback_reason
+    from sparsecal._shipping.load_model import load_export
 
     loaded = load_export(folder, None, None, "auto", device or "cpu")
+    reason = family_fallback_reason(loaded) or reason
     note(f"Back end: transformers on {loaded.device}, because {reason}.")
     return wrap_transformers(loaded, tokenizer)
 

@@ -4,7 +4,7 @@ Only the GPU back end imports torch. The modules, from the top down:
 
 - folder.py opens an exported folder, and decoder.py defines the description of a model.
 - engine.py offers prefill and decoding on a CPU, with the KV cache of kv_cache.py.
-- step.py is the compiled forward pass, and attention.py is its attention kernel.
+- step.py is the compiled forward pass. It calls attention.py, recurrent.py and norms.py.
 - gemv.py is the sparse matmul for decoding, and gemm.py is the dense matmul for prefill. Their
   inner loops are in gemv_instructions.py and gemm_instructions.py.
 - head.py is the output head that works in two stages.

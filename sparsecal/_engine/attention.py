@@ -38,6 +38,12 @@ def exp(x: np.float32) -> np.float32:
     return series * np.int32((np.int32(exponent) + np.int32(127)) << np.int32(23)).view(np.float32)
 
 
+@helper(inline="always")
+def sigmoid(x: np.float32) -> np.float32:
+    """Return `1 / (1 + e**-x)`."""
+    return np.float32(1) / (np.float32(1) + exp(-x))
+
+
 @helper(error_model="numpy", fastmath={"contract"})
 def scale_and_cap(values: np.ndarray, scale: float, cap: float) -> None:
     """Multiply by `scale` in place. Unless `cap` is 0, then soft-cap to `cap * tanh(x / cap)`."""

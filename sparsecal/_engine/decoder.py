@@ -4,6 +4,7 @@ An array is a numpy array or a torch tensor. The engine reads only its address a
 must be contiguous. numpy has no bf16, so there any dtype of the same size will do.
 
 engine.json stores the names of these classes and the order of their fields, so neither may change.
+A new field goes at the end, with a default that keeps the meaning of earlier files.
 """
 
 from typing import Any, Literal, NamedTuple
@@ -11,9 +12,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 Array = Any
-# Each activation is `x * sigmoid(linear * x + cubic * x**3)`, and these are its (linear, cubic).
-# GELU is the tanh approximation.
+# These two activations are `x * sigmoid(linear * x + cubic * x**3)`, and are given by their
+# (linear, cubic). GELU is the tanh approximation.
 SILU, GELU = (1.0, 0.0), (1.5957691216057308, 0.07135481627260025)
+# Coefficients of zero stand for the square of ReLU.
+RELU_SQUARED = 0.0, 0.0
 
 
 class UnsupportedModelError(Exception):
@@ -90,17 +93,19 @@ class TokenTable(NamedTuple):
 
 
 class Norm(NamedTuple):
-    """An RMS norm. It normalizes each run of `len(gains)` values, such as a token or a head.
+    """An RMS norm or a LayerNorm of each run of `len(gains)` values, such as a token or a head.
 
     Attributes:
         gains: The norm's weight, in the model's dtype.
         epsilon: The number that is added to the mean square.
         offset: The number that is added to each gain, which is 1 in Gemma.
+        biases: A LayerNorm's bias, in the model's dtype. None makes this an RMS norm.
     """
 
     gains: Array
     epsilon: float
     offset: float
+    biases: Array | None = None
 
 
 class Router(NamedTuple):
@@ -118,13 +123,13 @@ class Router(NamedTuple):
 
 
 class Mlp(NamedTuple):
-    """A gated MLP, or a mixture of such experts if it has a router.
+    """An MLP, or a mixture of gated experts if it has a router.
 
     Attributes:
-        gate_up: The gate and up projections, as two matrices or as one fused matrix. A mixture has
-            one fused matrix per expert.
+        gate_up: The gate and up projections, as two matrices or as one fused matrix. An MLP without
+            a gate has only its up projection, and a mixture has one fused matrix per expert.
         down: The down projection, or one per expert.
-        activation: `SILU` or `GELU`.
+        activation: `SILU`, `GELU` or `RELU_SQUARED`.
         router: The router, or None for a plain MLP.
     """
 
@@ -133,13 +138,57 @@ class Mlp(NamedTuple):
     activation: tuple[float, float]
     router: Router | None = None
 
+    @property
+    def has_gate(self) -> bool:
+        """Say whether the activation's output is multiplied by a second projection."""
+        return len(self.gate_up) > 1 or self.gate_up[0].outputs != self.down[0].inputs
+
+
+class DeltaRule(NamedTuple):
+    """What Gated DeltaNet has besides its projections and its convolution.
+
+    Attributes:
+        key_heads: The number of heads of the queries and the keys. Several value heads may share
+            one of them.
+        key_size: The number of channels in each such head.
+        log_rates: The logarithm of each value head's rate of decay, which transformers calls A_log.
+        step_biases: What each value head adds to its time step, which transformers calls dt_bias.
+        norm: The norm on each value head's output.
+    """
+
+    key_heads: int
+    key_size: int
+    log_rates: Array
+    step_biases: Array
+    norm: Norm
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        """Return the shape of the layer's fp32 state: (value heads, key size, value size)."""
+        return len(self.log_rates), self.key_size, len(self.norm.gains)
+
+
+class Recurrence(NamedTuple):
+    """A recurrent layer that a block has in place of attention. recurrent.py describes both kinds.
+
+    Attributes:
+        weight: The weight of the short convolution, [channels, width].
+        bias: Its bias [channels], or None.
+        delta_rule: The rest of a Gated DeltaNet, or None for LFM2's gated convolution.
+    """
+
+    weight: Array
+    bias: Array | None
+    delta_rule: DeltaRule | None
+
 
 class Block(NamedTuple):
     """One transformer block.
 
     Attributes:
-        qkv: The query, key and value projections, as three matrices or as one fused matrix.
-        out: The output projection of attention.
+        qkv: The query, key and value projections, as three matrices or as one fused matrix. In a
+            recurrent block, these are the recurrent layer's input projections.
+        out: The output projection of attention, or of the recurrent layer.
         mlp: The MLP.
         norms: The norms before attention, on the queries, on the keys, after attention, before the
             MLP and after the MLP. Each is None if the block lacks it.
@@ -148,6 +197,10 @@ class Block(NamedTuple):
         residual_scale: The scale of what attention and the MLP add to the residual stream.
         rope: The index of this block's RoPE in `Decoder.ropes`, or None if it applies none.
         window: The number of tokens that a token attends to, including itself, or None for all.
+        query_rope: The index of another RoPE for the queries, or None if they use that of the keys.
+        gates_attention: Whether each head's queries are followed by as many gates, whose sigmoid
+            multiplies that head's output.
+        recurrence: The recurrent layer that takes the place of attention, or None.
     """
 
     qkv: list[Matrix]
@@ -159,6 +212,9 @@ class Block(NamedTuple):
     residual_scale: float
     rope: int | None
     window: int | None
+    query_rope: int | None = None
+    gates_attention: bool = False
+    recurrence: Recurrence | None = None
 
 
 class Rope(NamedTuple):
@@ -167,10 +223,14 @@ class Rope(NamedTuple):
     Attributes:
         frequencies: The angle per position, for each pair of a head's channels that is rotated.
         scale: The factor on the cosines and sines.
+        growth, growth_period: They are also multiplied by `1 + growth * ln(1 + position //
+            growth_period)`. That is how Ministral 3 scales its queries.
     """
 
     frequencies: list[float]
     scale: float
+    growth: float = 0.0
+    growth_period: int = 1
 
 
 class RopeTable:
@@ -182,13 +242,15 @@ class RopeTable:
 
     def __init__(self, ropes: list[Rope]) -> None:
         self._frequencies = np.array([rope.frequencies for rope in ropes], np.float32)
-        self._scales = np.array([rope.scale for rope in ropes], np.float32)
+        numbers = np.array([rope[1:] for rope in ropes], np.float32)
+        self._scales, self._growths, self._periods = numbers.T
 
     def __call__(self, first_position: int, count: int) -> np.ndarray:
         """Return the table at `count` positions, as fp32 [count, ropes, 2, pairs]."""
-        positions = np.arange(first_position, first_position + count, dtype=np.float32)
-        angles = positions[:, None, None] * self._frequencies
-        return np.stack([np.cos(angles), np.sin(angles)], 2) * self._scales[:, None, None]
+        positions = np.arange(first_position, first_position + count, dtype=np.float32)[:, None]
+        angles = positions[..., None] * self._frequencies
+        scales = self._scales * (1 + self._growths * np.log1p(positions // self._periods))
+        return np.stack([np.cos(angles), np.sin(angles)], 2) * scales[..., None, None]
 
 
 class Decoder(NamedTuple):
@@ -235,6 +297,11 @@ class Decoder(NamedTuple):
         return self.embedding_shape[0]
 
     @property
+    def recurrences(self) -> dict[int, Recurrence]:
+        """Return the recurrent layers, by the index of their block."""
+        return {i: block.recurrence for i, block in enumerate(self.blocks) if block.recurrence}
+
+    @property
     def embedding_shape(self) -> tuple[int, ...]:
         """Return (vocabulary, hidden size), however the embedding is stored."""
         table = self.head if self.embedding is None else self.embedding
@@ -267,20 +334,51 @@ def _block_fits(block: Block, decoder: Decoder) -> bool:
     # A norm on the queries or the keys covers either one head or all of them.
     norm_sizes = {hidden}, {head_size, q_size}, {head_size, kv_size}, *[{hidden}] * 4
     # These list the allowed outputs of the projections, both separate and fused.
-    qkv_sizes = [[q_size, kv_size, kv_size], [q_size + 2 * kv_size]]
-    gate_up_sizes = [[mlp_size, mlp_size], [2 * mlp_size]]
+    q_outputs = 2 * q_size if block.gates_attention else q_size
+    qkv_sizes = [[q_outputs, kv_size, kv_size], [q_outputs + 2 * kv_size]]
+    gate_up_sizes = [[mlp_size, mlp_size], [2 * mlp_size], [mlp_size]]
     if router := mlp.router:
         gate_up_sizes = [[2 * mlp_size] * len(mlp.down)]
         if router.weight.shape != (len(mlp.down), hidden) or not 0 < router.top_k <= len(mlp.down):
             return False
+    outputs = [matrix.outputs for matrix in block.qkv]
+    if block.recurrence:
+        mixer_fits = _recurrence_fits(block.recurrence, outputs, block.out.inputs)
+    else:
+        mixer_fits = q_size % kv_size == 0 and outputs in qkv_sizes
     return (
-        q_size % kv_size == 0
+        mixer_fits
         and {matrix.inputs for matrix in (*block.qkv, *mlp.gate_up)} == {hidden}
         and {matrix.outputs for matrix in (block.out, *mlp.down)} == {hidden}
-        and [matrix.outputs for matrix in block.qkv] in qkv_sizes
         and [matrix.outputs for matrix in mlp.gate_up] in gate_up_sizes
-        and all(
-            norm is None or (norm.gains.ndim == 1 and len(norm.gains) in sizes)
-            for norm, sizes in zip((*block.norms, decoder.norm), norm_sizes, strict=True)
-        )
+        and len(block.norms) == len(norm_sizes) - 1
+        and all(map(_norm_fits, (*block.norms, decoder.norm), norm_sizes))
+    )
+
+
+def _norm_fits(norm: Norm | None, sizes: set[int]) -> bool:
+    """Say whether a norm is absent, or has one of these sizes."""
+    return norm is None or (
+        norm.gains.ndim == 1
+        and len(norm.gains) in sizes
+        and (norm.biases is None or norm.biases.shape == norm.gains.shape)
+    )
+
+
+def _recurrence_fits(recurrence: Recurrence, input_sizes: list[int], output_size: int) -> bool:
+    """Say whether a recurrent layer fits the outputs of its projections, and the size it gives."""
+    weight, bias, rule = recurrence
+    channels = len(weight)
+    if weight.ndim != 2 or not (bias is None or bias.shape == (channels,)):
+        return False
+    if rule is None:
+        return input_sizes == [3 * channels] and output_size == channels
+    heads, key_size, value_size = rule.state_shape
+    return (
+        heads % rule.key_heads == 0
+        and rule.log_rates.shape == rule.step_biases.shape == (heads,)
+        and _norm_fits(rule.norm, {value_size})
+        and output_size == heads * value_size
+        and channels == 2 * rule.key_heads * key_size + output_size
+        and input_sizes == [channels, output_size, heads, heads]
     )

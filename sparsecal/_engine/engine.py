@@ -10,10 +10,10 @@ import numpy as np
 
 from sparsecal._engine import gemm
 from sparsecal._engine.decoder import (
+    RELU_SQUARED,
     Block,
     Decoder,
     Matrix,
-    Norm,
     RopeTable,
     address_of,
     check_shapes,
@@ -21,7 +21,9 @@ from sparsecal._engine.decoder import (
 from sparsecal._engine.gemv import MATRIX, matrix_fields
 from sparsecal._engine.head import current_preferences, table_records
 from sparsecal._engine.kv_cache import KVCache
-from sparsecal._engine.step import BLOCK, MODEL, NORM, run_tokens
+from sparsecal._engine.norms import NORM, norm_fields
+from sparsecal._engine.recurrent import RECURRENCE, recurrence_fields
+from sparsecal._engine.step import BLOCK, MODEL, run_tokens
 from sparsecal._errors import InputError
 from sparsecal._jit import simd
 from sparsecal._jit.threads import thread_count
@@ -68,7 +70,10 @@ class Engine:
         embedding, head = decoder.embedding, decoder.head
         table = None if isinstance(embedding, Matrix) else embedding
         matrices += [embedding if isinstance(embedding, Matrix) else head, head]
-        norms = [norm for block in decoder.blocks for norm in block.norms]
+        norms = []
+        for block in decoder.blocks:
+            delta_rule = block.recurrence.delta_rule if block.recurrence else None
+            norms += [*block.norms, delta_rule.norm if delta_rule else None]
         scales = decoder.embedding_scale, decoder.logit_scale, decoder.logit_cap
         sizes = decoder.kv_heads, decoder.head_size
         # Under a dense prompt the GEMM gets only prompts. Experts are scored at 16 bits, so a model
@@ -78,8 +83,9 @@ class Engine:
         self._records = (
             np.array([(address_of(table), embedding is None, *sizes, *scales)], MODEL),
             np.array(blocks, BLOCK),
+            np.array([recurrence_fields(block.recurrence) for block in decoder.blocks], RECURRENCE),
             np.array(fields, MATRIX),
-            np.array(list(map(_norm_fields, [*norms, decoder.norm])), NORM),
+            np.array(list(map(norm_fields, [*norms, decoder.norm])), NORM),
             table_records(decoder.token_table),
         )
         self._rope_table = RopeTable(decoder.ropes)
@@ -99,17 +105,21 @@ class Engine:
 
     @contextmanager
     def count_skipped_weights(self) -> Iterator[np.ndarray]:
-        """Count the weights that the GEMV skips in masked layers, while the context is open.
+        """Count the weights that the GEMV skips in the blocks' layers, while the context is open.
 
         Only one thread may use the engine meanwhile.
 
         Yields:
-            int64 [matrices, 2]: the running number of skipped weights, and that of all weights.
+            int64 [matrices, 2]: the running number of skipped weights, and that of all weights. A
+            layer counts if it has a threshold, or if ReLU gives it exact zeros.
         """
-        matrices = self._records[2]
+        matrices = self._records[3]
+        is_sparse = matrices["threshold"] > 0
+        for block, record in zip(self.decoder.blocks, self._records[1], strict=True):
+            is_sparse[record["down"]] |= tuple(block.mlp.activation) == RELU_SQUARED
         counters = np.zeros((len(matrices), 2), np.int64)
         addresses = address_of(counters) + counters.strides[0] * np.arange(len(matrices))
-        matrices["counters"] = np.where(matrices["threshold"] > 0, addresses, 0)
+        matrices["counters"] = np.where(is_sparse, addresses, 0)
         try:
             yield counters
         finally:
@@ -123,7 +133,8 @@ class Engine:
         Args:
             tokens: The token ids.
             cache: The sequence's KV cache.
-            is_last: Whether this chunk ends the prompt, so that its logits are needed.
+            is_last: Whether this chunk ends the prompt, so that its logits are needed. The cache
+                then also takes a checkpoint of any recurrent state.
 
         Returns:
             The logits that follow the last token, as fp32 [vocabulary]. The array is empty if
@@ -137,7 +148,10 @@ class Engine:
             raise InputError("a prompt needs at least one token")
         prefix, cos_sin = self.decoder.dense_prefix, self._cos_sin(cache.tokens, len(tokens))
         dense = len(tokens) if prefix == "prompt" else prefix - cache.tokens
-        return self.run(tokens, cache, cos_sin, dense, is_prompt=True, with_logits=is_last)
+        logits = self.run(tokens, cache, cos_sin, dense, is_prompt=True, with_logits=is_last)
+        if is_last:
+            cache.checkpoint()
+        return logits
 
     def step(self, token: int, cache: KVCache) -> np.ndarray:
         """Decode one token, and add it to the cache.
@@ -208,16 +222,11 @@ class Engine:
         return self._rope_table(first_position, count)
 
 
-def _norm_fields(norm: Norm | None) -> tuple[Any, ...]:
-    """Return the fields of a `NORM` record, in order."""
-    if norm is None:
-        return 0, 0, 0.0, 0.0
-    return address_of(norm.gains), len(norm.gains), norm.epsilon, norm.offset
-
-
 def _block_fields(block: Block, starts: list[int]) -> tuple[Any, ...]:
     """Return the fields of a `BLOCK` record, given the index at which each projection starts."""
     router, rope = block.mlp.router, -1 if block.rope is None else block.rope
     routing = (address_of(router.weight), *router[1:]) if router else (0, 0, 0)
     floats = block.scaling, block.score_cap, block.residual_scale, *block.mlp.activation
-    return *starts, rope, block.window or 0, *routing, *floats
+    query_rope = rope if block.query_rope is None else block.query_rope
+    attention = rope, query_rope, block.window or 0, block.gates_attention
+    return *starts, *attention, *routing, block.mlp.has_gate, *floats

@@ -16,9 +16,11 @@ from sparsecal._engine.decoder import (
     Array,
     Block,
     Decoder,
+    DeltaRule,
     Matrix,
     Mlp,
     Norm,
+    Recurrence,
     Rope,
     Router,
     TokenTable,
@@ -32,9 +34,8 @@ ENGINE_FILE = "engine.json"
 # This is the version of the file's format. A file of a later version is refused.
 _VERSION = 2
 # These are the only classes that the file may name.
-_CLASSES = {
-    cls.__name__: cls for cls in (Decoder, Block, Mlp, Router, Norm, Matrix, Rope, TokenTable)
-}
+_PARTS = Block, DeltaRule, Matrix, Mlp, Norm, Recurrence, Rope, Router, TokenTable
+_CLASSES = {cls.__name__: cls for cls in (Decoder, *_PARTS)}
 
 
 class Stored(NamedTuple):

@@ -434,7 +434,12 @@ def sparse_gemv(
         dense_bits: Has bit t set if token t is not masked.
         pool: The thread pool.
     """
-    inputs, threads = x.shape[1], pool[THREADS]
+    # The parts are sized for the inputs that are not zero, which after a ReLU may be few. The added
+    # eighth keeps stray zeros from changing their number.
+    threads, nonzero = pool[THREADS], 0
+    for i in range(x.size):
+        nonzero += simd.read(x, i) != 0
+    inputs = min(x.shape[1], nonzero + nonzero // 8)
     parts_per_thread = max(1, min(CHUNKS_PER_THREAD, inputs // (threads * _INPUTS_PER_PART)))
     parts = max(1, min(threads * parts_per_thread, inputs // _MIN_PART_INPUTS))
     size = len(x) * padded_outputs(matrices)

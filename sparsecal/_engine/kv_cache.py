@@ -1,6 +1,11 @@
-"""The KV cache of one sequence, in the layout that the attention kernels read."""
+"""The KV cache of one sequence, and its recurrent states, in the layouts that the kernels read.
 
-from collections.abc import Callable, Sequence
+Keys and values can be cut back to any length. A recurrent state cannot, so a cache that has one
+goes back only to a checkpoint: a copy of the states that it took at an earlier length.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +24,14 @@ _NO_WINDOW = 1 << 62
 #   SLOT          the slot that the next token goes into
 #   FIRST_SLOT    the first slot that the next token attends to
 KEYS, VALUES, CAPACITY, SLOT, FIRST_SLOT = range(5)
+# The row of a recurrent block has the addresses of its two states instead.
+CONV_STATE, DELTA_STATE = range(2)
+# A cache keeps this many checkpoints. The server takes two for each prompt.
+_MAX_CHECKPOINTS = 2
+
+# This has, by the index of each recurrent block, the last inputs of its convolution [channels,
+# width] in the model's dtype, and then the fp32 state of its delta rule if it has one.
+States = dict[int, list[Array]]
 
 
 def _round_up(size: int, multiple: int) -> int:
@@ -54,7 +67,8 @@ class KVCache:
 
     Attributes:
         tokens: The length of the sequence, including any tokens that a window has dropped.
-        cache_groups: One `CacheGroup` for each distinct window.
+        cache_groups: One `CacheGroup` for each distinct window of the blocks with attention.
+        states: The states of the recurrent blocks, which the kernels update in place.
     """
 
     def __init__(
@@ -62,6 +76,7 @@ class KVCache:
         decoder: Decoder,
         zeros: Callable[[tuple[int, ...]], Array],
         windows: Sequence[int | None] | None = None,
+        states: States | None = None,
     ) -> None:
         """Create an empty cache.
 
@@ -70,26 +85,31 @@ class KVCache:
             zeros: A function that takes a shape, and returns zeros in the model's dtype.
             windows: For each block, the sliding window to keep, or None to keep every token. The
                 default is the blocks' own windows.
+            states: The arrays to keep the recurrent states in. The default is new zeros.
         """
         self.tokens = 0
         self._decoder, self._zeros = decoder, zeros
         windows = [block.window for block in decoder.blocks] if windows is None else windows
+        attending = {i: kept for i, kept in enumerate(windows) if not decoder.blocks[i].recurrence}
         self.cache_groups = []
-        for window in dict.fromkeys(windows):
-            blocks = [index for index, kept in enumerate(windows) if kept == window]
+        for window in dict.fromkeys(attending.values()):
+            blocks = [index for index, kept in attending.items() if kept == window]
             self.cache_groups.append(CacheGroup(blocks, window, *self._allocate(len(blocks), 0)))
         self._slots = np.zeros((len(windows), 5), np.int64)
+        self._checkpoints: dict[int, States] = {}
+        self._use_states(self._zero_states() if states is None else states)
         # A token attends to the shorter of the model's window and the one that the cache keeps.
         model_windows = [block.window or _NO_WINDOW for block in decoder.blocks]
         self._windows = np.minimum(model_windows, [window or _NO_WINDOW for window in windows])
 
-    def take(self, tokens: int, keys: Sequence[Array], values: Sequence[Array]) -> None:
+    def take(self, tokens: int, keys: Mapping[int, Array], values: Mapping[int, Array]) -> None:
         """Fill this empty cache with a copy of another cache's keys and values.
 
         Args:
             tokens: The length of the sequence.
-            keys: For each block, the keys of the last tokens, [KV heads, kept tokens, head size].
-            values: For each block, the values, in the same shape.
+            keys: By the index of each block that has attention, the keys of the last tokens,
+                [KV heads, kept tokens, head size].
+            values: The values, in the same form.
         """
         self.tokens, head_size = tokens, self._decoder.head_size
         for group in self.cache_groups:
@@ -129,29 +149,71 @@ class KVCache:
         """Return the number of slots that are allocated in the largest group."""
         return max(group.values.shape[2] for group in self.cache_groups)
 
+    def checkpoint(self) -> None:
+        """Keep a copy of any recurrent states, so that the cache can return to this length."""
+        if self.states:
+            self._checkpoints[self.tokens] = deepcopy(self.states)
+            self._checkpoints = dict(sorted(self._checkpoints.items())[-_MAX_CHECKPOINTS:])
+
+    def reusable_length(self, tokens: int) -> int:
+        """Return the longest length, of at most `tokens`, that `trim` and `copy` can give."""
+        if tokens >= self.tokens or not self.states:
+            return min(tokens, self.tokens)
+        return max((length for length in self._checkpoints if length <= tokens), default=0)
+
     def trim(self, tokens: int) -> None:
         """Shorten the sequence. The cache must have one group, which has dropped no token.
 
         Args:
-            tokens: The most tokens to keep, from the start of the sequence.
+            tokens: The most tokens to keep, from the start of the sequence. The new length is
+                their `reusable_length`.
         """
-        (group,) = self.cache_groups
+        (group,), length = self.cache_groups, self.reusable_length(tokens)
         assert group.filled == self.tokens
-        self.tokens = group.filled = min(tokens, self.tokens)
+        if length < self.tokens:
+            self._use_states(self._copy_of_states(length))
+        self._checkpoints = self._checkpoints_up_to(length)
+        self.tokens = group.filled = length
 
     def copy(self, tokens: int) -> "KVCache":
         """Copy the start of the sequence. The cache must be one that `trim` accepts.
 
         Args:
-            tokens: The number of tokens to copy.
+            tokens: The most tokens to copy. The copy has their `reusable_length`.
 
         Returns:
             A new cache of those tokens, which has no sliding window.
         """
-        (group,), head_size = self.cache_groups, self._decoder.head_size
-        copy = KVCache(self._decoder, self._zeros, [None] * len(self._slots))
-        copy.take(tokens, group.keys[..., :tokens].mT, group.values[:, :, :tokens, :head_size])
+        (group,), length = self.cache_groups, self.reusable_length(tokens)
+        windows, head_size = [None] * len(self._slots), self._decoder.head_size
+        copy = KVCache(self._decoder, self._zeros, windows, self._copy_of_states(length))
+        keys = dict(zip(group.blocks, group.keys[..., :length].mT, strict=True))
+        values = dict(zip(group.blocks, group.values[:, :, :length, :head_size], strict=True))
+        copy.take(length, keys, values)
+        # Nothing writes to a checkpoint, so the two caches can share theirs.
+        copy._checkpoints = self._checkpoints_up_to(length)
         return copy
+
+    def _checkpoints_up_to(self, tokens: int) -> dict[int, States]:
+        return {length: states for length, states in self._checkpoints.items() if length <= tokens}
+
+    def _copy_of_states(self, length: int) -> States:
+        """Return new arrays with the recurrent states at a reusable length."""
+        known = self.states if length == self.tokens else self._checkpoints.get(length)
+        return deepcopy(known) or self._zero_states()
+
+    def _zero_states(self) -> States:
+        """Return the recurrent states of an empty sequence."""
+        states = {}
+        for block, (weight, _, rule) in self._decoder.recurrences.items():
+            delta_states = [np.zeros(rule.state_shape, np.float32)] if rule else []
+            states[block] = [self._zeros(tuple(weight.shape)), *delta_states]
+        return states
+
+    def _use_states(self, states: States) -> None:
+        self.states = states
+        for block, arrays in states.items():
+            self._slots[block, : len(arrays)] = [address_of(array) for array in arrays]
 
     def _grow(self, group: CacheGroup, count: int) -> None:
         """Move the tokens that are still needed into arrays that have room for `count` more.

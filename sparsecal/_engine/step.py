@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numba import carray
 
-from sparsecal._engine.attention import attend, exp, exponentiate, fast_sum, scale_and_cap
+from sparsecal._engine.attention import attend, exp, exponentiate, fast_sum, scale_and_cap, sigmoid
 from sparsecal._engine.gemm import MIN_TOKENS, prefill_gemm
 from sparsecal._engine.gemv import (
     MAX_TOKENS,
@@ -30,27 +30,29 @@ from sparsecal._engine.gemv import (
 )
 from sparsecal._engine.head import draft_inputs, read_embedding, refine
 from sparsecal._engine.kv_cache import CAPACITY, FIRST_SLOT, KEYS, SLOT, VALUES
+from sparsecal._engine.norms import normalize_in_place, normalized
+from sparsecal._engine.recurrent import run_recurrence
 from sparsecal._engine.tiles import BF16, read_weight
 from sparsecal._jit import simd
 from sparsecal._jit.compiling import helper, kernel
 from sparsecal._jit.pool import THREADS, new_pool, parallel_region, run_on_pool
 
-# This record is the form in which compiled code reads a `Norm`. `gains` is the address of `size`
-# gains, or 0 where the model has no such norm.
-NORM = record_dtype("gains size", "epsilon offset")
 # Each block has `NORMS` records, in this order. The final norm follows those of the last block.
-BEFORE_ATTENTION, ON_QUERIES, ON_KEYS, AFTER_ATTENTION, BEFORE_MLP, AFTER_MLP, NORMS = range(7)
+BEFORE_ATTENTION, ON_QUERIES, ON_KEYS, AFTER_ATTENTION, BEFORE_MLP, AFTER_MLP = range(6)
+ON_DELTA_RULE, NORMS = 6, 7
 # This record is the form in which compiled code reads a `Block` and its `Mlp`:
 #   qkv, out, gate_up, down  the index in `matrices` at which each of these projections begins. They
-#                            lie in this order. There are one or three for `qkv`. A plain MLP has
+#                            lie in this order. There are one to four for `qkv`. A plain MLP has
 #                            one or two for `gate_up` and one for `down`, and a mixture of experts
 #                            has one of each per expert.
-#   rope                     the index of the block's RoPE, or -1 for none
+#   rope, query_rope         the indices of the keys' and the queries' RoPE, or -1 for none
 #   window                   the sliding window, or 0 for none
 #   router                   the address of the router's weight, or 0 for a plain MLP
+#   has_gate                 0 if the MLP has only an up projection
 #   linear, cubic            the coefficients of the activation, as in `_gate_tokens`
 BLOCK = record_dtype(
-    "qkv out gate_up down rope window router top_k renormalises",
+    "qkv out gate_up down rope query_rope window gates_attention router top_k renormalises "
+    "has_gate",
     "scaling score_cap residual_scale linear cubic",
 )
 # This record has the rest of a `Decoder`. `embedding` is the address of a float table [vocabulary,
@@ -93,29 +95,6 @@ def _embed(
                 out[input_of_row(matrix, row, size)] += residual
             scale_and_cap(out, simd.read(carray(simd.pointer(matrix.scales, BF16), 0), token), 0.0)
         scale_and_cap(out, model.embedding_scale, 0.0)
-
-
-@helper(error_model="numpy", fastmath={"reassoc"})  # Reassociation lets LLVM vectorize the sum.
-def _rms_norm_in_place(x: np.ndarray, norm: np.record, like: np.ndarray) -> None:
-    """Normalize each run of `norm.size` values in the flat array x, if the model has this norm."""
-    if not norm.gains:
-        return
-    gains, offset = carray(simd.pointer(norm.gains, like), 0), np.float32(norm.offset)
-    for first in range(0, len(x), norm.size):
-        values, squares = x[first : first + norm.size], np.float32(0)
-        for i in range(len(values)):
-            squares += values[i] * values[i]
-        scale = np.float32(1 / np.sqrt(squares / len(values) + norm.epsilon))
-        for i in range(len(values)):
-            values[i] *= scale * (offset + simd.read(gains, i))
-
-
-@helper
-def _rms_norm(x: np.ndarray, norm: np.record, like: np.ndarray) -> np.ndarray:
-    """Return a normalized copy of x [tokens, hidden size]."""
-    out = x.copy()
-    _rms_norm_in_place(out.reshape(out.size), norm, like)
-    return out
 
 
 @helper
@@ -212,19 +191,29 @@ def _gate_tokens(
     """Do the work of `_gate` for some tokens.
 
     SiLU and GELU's tanh approximation both have the form `x * sigmoid(linear * x + cubic * x**3)`.
+    If `linear` is 0, the activation is the square of ReLU.
     """
     linear, cubic = np.float32(block.linear), np.float32(block.cubic)
     for token in range(begin, end):
         result, gates, ups = out[token], gate_up[token], gate_up[token, out.shape[1] :]
-        for i in range(len(result)):
-            x = gates[i]
-            result[i] = x / (np.float32(1) + exp(-x * (linear + cubic * x * x))) * ups[i]
+        if linear:
+            for i in range(len(result)):
+                x = gates[i]
+                result[i] = x / (np.float32(1) + exp(-x * (linear + cubic * x * x)))
+        else:
+            for i in range(len(result)):
+                result[i] = np.float32(0) if gates[i] <= 0 else gates[i] * gates[i]
+        for i in range(len(ups)):
+            result[i] *= ups[i]
 
 
 @helper
 def _gate(gate_up: np.ndarray, block: np.record, pool: np.ndarray) -> np.ndarray:
-    """Return `activation(gate) * up`, where each row of `gate_up` holds the gate and then up."""
-    out = np.empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
+    """Return `activation(gate) * up`, where each row of `gate_up` holds the gate and then up.
+
+    In an MLP without a gate, a row holds only up, and the result is `activation(up)`.
+    """
+    out = np.empty((len(gate_up), gate_up.shape[1] // (1 + block.has_gate)), np.float32)
     run_on_pool(pool, _gate_tokens, len(gate_up), (out, gate_up, block))
     return out
 
@@ -367,10 +356,12 @@ def _write_kv(
     k_start, v_start = qkv.shape[1] - 2 * kv_heads * size, qkv.shape[1] - kv_heads * size
     for token in range(begin, end):
         x = qkv[token]
-        _rms_norm_in_place(x[:k_start], norms[ON_QUERIES], keys)
-        _rms_norm_in_place(x[k_start:v_start], norms[ON_KEYS], keys)
+        normalize_in_place(x[:k_start], norms[ON_QUERIES], keys)
+        normalize_in_place(x[k_start:v_start], norms[ON_KEYS], keys)
         if block.rope >= 0:
-            _apply_rope(x[:v_start].reshape(v_start // size, size), cos_sin[token, block.rope])
+            heads = x[:v_start].reshape(v_start // size, size)
+            _apply_rope(heads[:-kv_heads], cos_sin[token, block.query_rope])
+            _apply_rope(heads[-kv_heads:], cos_sin[token, block.rope])
         for head in range(kv_heads):
             first_value = (head * capacity + slot + token) * values.shape[2]
             for i in range(head * size, (head + 1) * size):
@@ -422,6 +413,24 @@ def _attend_tiles(
 
 
 @helper
+def _split_off_gates(projected: np.ndarray, model: np.record) -> tuple[np.ndarray, np.ndarray]:
+    """Separate gated attention's projections into plain `qkv` and the gates of its output.
+
+    In each token of `projected`, every head's queries are followed by that head's gates.
+    """
+    size, kv_size = model.head_size, 2 * model.kv_heads * model.head_size
+    q_size = (projected.shape[1] - kv_size) // 2
+    qkv = np.empty((len(projected), q_size + kv_size), np.float32)
+    gates = np.empty((len(projected), q_size), np.float32)
+    for token in range(len(projected)):
+        for first in range(0, q_size, size):
+            copy_cast(qkv[token, first : first + size], projected[token, 2 * first :])
+            copy_cast(gates[token, first : first + size], projected[token, 2 * first + size :])
+        copy_cast(qkv[token, q_size:], projected[token, 2 * q_size :])
+    return qkv, gates
+
+
+@helper(error_model="numpy")
 def _attention(
     qkv: np.ndarray,
     needed: int,
@@ -439,6 +448,7 @@ def _attention(
     row of the slot mapping. The result is [needed, heads * head size].
     """
     kv_heads, size, capacity = model.kv_heads, model.head_size, slots[CAPACITY]
+    qkv, gates = _split_off_gates(qkv, model) if block.gates_attention else (qkv, qkv)
     padded_size = -(-size // simd.LANES) * simd.LANES
     keys = carray(simd.pointer(slots[KEYS], like), (kv_heads, size, capacity))
     values = carray(simd.pointer(slots[VALUES], like), (kv_heads, capacity, padded_size))
@@ -453,6 +463,9 @@ def _attention(
     run_on_pool(
         pool, _attend_tiles, tiles, (out, qkv, tile, block, keys, values, slots, inner_pool)
     )
+    for token in range(needed if block.gates_attention else 0):
+        for i in range(out.shape[1]):
+            out[token, i] *= sigmoid(gates[len(gates) - needed + token, i])
     return out
 
 
@@ -463,6 +476,7 @@ def _forward(
     like: np.ndarray,
     models: np.ndarray,
     blocks: np.ndarray,
+    recurrences: np.ndarray,
     matrices: np.ndarray,
     all_norms: np.ndarray,
     tables: np.ndarray,
@@ -483,6 +497,7 @@ def _forward(
         like: The model's dtype carrier.
         models: An array of one `MODEL` record.
         blocks: A `BLOCK` record for each block.
+        recurrences: A `RECURRENCE` record for each block.
         matrices: The `MATRIX` records of the blocks, then of the embedding, and then of the head.
         all_norms: The `NORM` records of the blocks, and then of the final norm.
         tables: The `TOKEN_TABLE` record of a two-stage head. For any other head it is empty.
@@ -502,25 +517,29 @@ def _forward(
     for index in range(len(blocks)):
         block, norms = blocks[index], all_norms[index * NORMS :]
 
-        x = _rms_norm(hidden, norms[BEFORE_ATTENTION], like)
+        x = normalized(hidden, norms[BEFORE_ATTENTION], like)
         qkv = _linear(x, matrices[block.qkv : block.out], like, dense, pool, gemm_from)
         if index + 1 == len(blocks):
             # From here on, only the last token affects the logits, so the others are dropped.
             hidden, dense = hidden[-1:], dense + 1 - len(tokens)
-        x = _attention(qkv, len(hidden), block, norms, model, cos_sin, slots[index], like, pool)
+        needed, recurrence, cache = len(hidden), recurrences[index], slots[index]
+        if recurrence.channels:
+            x = run_recurrence(qkv, needed, recurrence, norms[ON_DELTA_RULE], cache, like, pool)
+        else:
+            x = _attention(qkv, needed, block, norms, model, cos_sin, cache, like, pool)
         if index + 1 == len(blocks) and not len(logits):
             return
         residual, options = hidden.reshape(hidden.size), (like, dense, pool, gemm_from)
         y = _linear(x, matrices[block.out :][:1], *options).reshape(hidden.size)
-        _rms_norm_in_place(y, norms[AFTER_ATTENTION], like)
+        normalize_in_place(y, norms[AFTER_ATTENTION], like)
         _add(residual, y, block.residual_scale)
 
-        x = _rms_norm(hidden, norms[BEFORE_MLP], like)
+        x = normalized(hidden, norms[BEFORE_MLP], like)
         y = _mlp(x, block, matrices, *options).reshape(hidden.size)
-        _rms_norm_in_place(y, norms[AFTER_MLP], like)
+        normalize_in_place(y, norms[AFTER_MLP], like)
         _add(residual, y, block.residual_scale)
 
-    last = _rms_norm(hidden, all_norms[-1], like)
+    last = normalized(hidden, all_norms[-1], like)
     x = draft_inputs(last) if len(tables) else last
     copy_cast(logits, _linear(x, matrices[-1:], like, dense, pool, _break_even(gemm_from))[0])
     if len(tables):

@@ -5,13 +5,13 @@ code, so the helpers here also tell whether that code is still transformers' own
 """
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
-from sparsecal._engine.decoder import GELU, SILU, Rope
+from sparsecal._engine.decoder import GELU, RELU_SQUARED, SILU, Rope
 from sparsecal._utils import is_a
 
 # These name a block's norms before attention, after attention, before the MLP and after the MLP.
@@ -30,7 +30,11 @@ class Family(NamedTuple):
         model_class: The name of the family's class in transformers.
         windows: Which blocks use sliding-window attention.
         on_gpu: Whether the GPU's fused step covers the family too.
+        unsupported_variant: Takes the text model's config, and says why the engine cannot run that
+            variant of the family, or returns None.
         text_model: The path from the model to the module that holds the blocks.
+        recurrence: The recurrent layer of a block that has no attention.
+        activation: The MLP's activation, or None if its code always applies SiLU.
         use_rope: The flag that says whether a block applies RoPE. With None, every block does.
         score_cap: The soft cap of the attention scores.
         residual_scale: The factor on what attention and the MLP add to the residual stream.
@@ -39,24 +43,33 @@ class Family(NamedTuple):
         logit_cap: The soft cap of the logits.
         gain_offset: The number that a norm adds to each of its weights.
         has_rope_by_layer_type: Whether sliding and full attention use different frequencies.
+        gates_attention: Whether the query projection also gives gates for attention's output.
+        scales_queries: Whether the queries grow with the logarithm of their position.
     """
 
     model_class: str
     windows: Literal["none", "every block", "by layer type"] = "none"
     on_gpu: bool = False
+    unsupported_variant: Callable[[Any], str | None] = lambda config: None
     text_model: str = "model"
-    # These paths start at a block, except for `router`, which starts at an MLP that has experts.
+    # These paths start at a block, except that `qk_norms` start at its attention, and `router` at
+    # an MLP that has experts.
     norms: tuple[str | None, ...] = _PRE_NORMS
     qkv: tuple[str, ...] = "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"
+    qk_norms: tuple[str, str] = "q_norm", "k_norm"
+    out: str = "self_attn.o_proj"
+    recurrence: str | None = None
     mlp: str = "mlp"
     router: str = "gate"
     gate_up: tuple[str, ...] = "mlp.gate_proj", "mlp.up_proj"
-    activation: str = "mlp.act_fn"
+    down: str = "mlp.down_proj"
+    activation: str | None = "mlp.act_fn"
     use_rope: str | None = None
     score_cap: str | None = None
     residual_scale: str | None = None
     renormalises: str | None = None
     # These paths start at the text model.
+    final_norm: str = "norm"
     embedding_scale: str | None = None
     logit_divisor: str | None = None
     logit_cap: str | None = None
@@ -64,6 +77,23 @@ class Family(NamedTuple):
     epsilon: str = "variance_epsilon"
     gain_offset: float = 0.0
     has_rope_by_layer_type: bool = False
+    gates_attention: bool = False
+    scales_queries: bool = False
+
+
+def _unsupported_granite_4(config: Any) -> str | None:
+    if "linear_attention" in config.layer_types:
+        return "it has Mamba blocks, which the fused step lacks"
+    if config.num_local_experts:
+        return "it has experts beside a shared MLP, which the fused step lacks"
+    if config.position_embedding_type != "rope":
+        return "it has no RoPE, which the fused step needs"
+    return None
+
+
+def _unsupported_mistral_3(config: Any) -> str | None:
+    is_ministral = config.model_type == "ministral3"
+    return None if is_ministral else "the fused step covers only Ministral 3 among such models"
 
 
 _GEMMA = Family("", "by layer type", norms=_BOTH_NORMS, epsilon="eps", gain_offset=1.0)
@@ -73,14 +103,32 @@ _GRANITE = Family(
     embedding_scale="embedding_multiplier",
     logit_divisor="config.logits_scaling",
 )
+_MINISTRAL_3 = Family("Ministral3ForCausalLM", "every block", scales_queries=True)
+_QWEN_3_5 = Family(
+    "Qwen3_5ForCausalLM",
+    recurrence="linear_attn",
+    epsilon="eps",
+    gain_offset=1.0,
+    gates_attention=True,
+)
 _LOGIT_CAP = "config.final_logit_softcapping"
 # The keys are the values of a config's `model_type`. SmolLM and SmolLM2 have the type "llama".
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", on_gpu=True),
     "mistral": Family("MistralForCausalLM", "every block", on_gpu=True),
     "ministral": Family("MinistralForCausalLM", "by layer type", on_gpu=True),
+    "ministral3": _MINISTRAL_3,
+    "mistral3": _MINISTRAL_3._replace(
+        model_class="Mistral3ForConditionalGeneration",
+        unsupported_variant=_unsupported_mistral_3,
+        text_model="model.language_model",
+    ),
     "qwen2": Family("Qwen2ForCausalLM", "by layer type", on_gpu=True),
     "qwen3": Family("Qwen3ForCausalLM", "by layer type", on_gpu=True),
+    "qwen3_5_text": _QWEN_3_5,
+    "qwen3_5": _QWEN_3_5._replace(
+        model_class="Qwen3_5ForConditionalGeneration", text_model="model.language_model"
+    ),
     "smollm3": Family(
         "SmolLM3ForCausalLM", "by layer type", on_gpu=True, use_rope="self_attn.use_rope"
     ),
@@ -105,7 +153,34 @@ FAMILIES = {
         activation="mlp.activation_fn",
     ),
     "olmo2": Family("Olmo2ForCausalLM", norms=_POST_NORMS),
+    "olmo3": Family(
+        "Olmo3ForCausalLM", "by layer type", norms=_POST_NORMS, has_rope_by_layer_type=True
+    ),
+    "arcee": Family("ArceeForCausalLM", gate_up=("mlp.up_proj",)),
+    "nemotron": Family(
+        "NemotronForCausalLM", gate_up=("mlp.up_proj",), epsilon="eps", gain_offset=1.0
+    ),
+    "lfm2": Family(
+        "Lfm2ForCausalLM",
+        norms=("operator_norm", None, "ffn_norm", None),
+        qk_norms=("q_layernorm", "k_layernorm"),
+        out="self_attn.out_proj",
+        recurrence="conv",
+        mlp="feed_forward",
+        gate_up=("feed_forward.w1", "feed_forward.w3"),
+        down="feed_forward.w2",
+        activation=None,
+        final_norm="embedding_norm",
+    ),
     "granite": _GRANITE,
+    "granitemoehybrid": _GRANITE._replace(
+        model_class="GraniteMoeHybridForCausalLM",
+        unsupported_variant=_unsupported_granite_4,
+        mlp="shared_mlp",
+        gate_up=("shared_mlp.input_linear",),
+        down="shared_mlp.output_linear",
+        activation="shared_mlp.activation",
+    ),
     "granitemoe": _GRANITE._replace(
         model_class="GraniteMoeForCausalLM", mlp="block_sparse_moe", router="router"
     ),
@@ -121,16 +196,25 @@ _ACTIVATIONS = {
     "transformers.activations.SiLUActivation": SILU,
     "transformers.activations.GELUTanh": GELU,
     "transformers.activations.NewGELUActivation": GELU,
+    "transformers.activations.ReLUSquaredActivation": RELU_SQUARED,
 }
 
 # The `kernels` library is listed because transformers wraps some of its own forwards with it.
 _STOCK_PACKAGES = ("transformers.", "kernels.", "torch.", "sparsecal.")
 
 
-def _modeling_module(model: Any) -> str:
-    """Return the name of the Python module in which transformers defines this type of model."""
-    folder = model.config.model_type.removesuffix("_text")
+def _modeling_module(config: Any) -> str:
+    """Return the name of the Python module in which transformers defines a config's model."""
+    folder = config.model_type.removesuffix("_text")
     return f"transformers.models.{folder}.modeling_{folder}"
+
+
+def unsupported_reason(model: Any) -> str | None:
+    """Say why a module is not a model of a family in `FAMILIES`, or return None."""
+    family = FAMILIES.get(getattr(getattr(model, "config", None), "model_type", ""))
+    if not (family and is_a(model, f"{_modeling_module(model.config)}.{family.model_class}")):
+        return f"{type(model).__name__} is not a family that the fused step supports"
+    return family.unsupported_variant(model.config.get_text_config())
 
 
 def family_of(model: Any) -> Family | None:
@@ -140,11 +224,9 @@ def family_of(model: Any) -> Family | None:
         model: Any module.
 
     Returns:
-        The family, or None unless the model is an instance of a class that `FAMILIES` names.
+        The family, or None if there is an `unsupported_reason`.
     """
-    family = FAMILIES.get(getattr(getattr(model, "config", None), "model_type", ""))
-    is_member = family and is_a(model, f"{_modeling_module(model)}.{family.model_class}")
-    return family if is_member else None
+    return None if unsupported_reason(model) else FAMILIES[model.config.model_type]
 
 
 def attribute_at(root: Any, path: str | None, default: Any = None) -> Any:
@@ -175,7 +257,8 @@ def activation_of(module: nn.Module) -> tuple[float, float] | None:
 def is_family_module(model: Any, module: nn.Module) -> bool:
     """Say whether a module runs a `forward` of the model's family, or is a known activation."""
     origin = type(module).forward.__module__
-    return origin == _modeling_module(model) or activation_of(module) is not None
+    configs = model.config, model.config.get_text_config()
+    return origin in map(_modeling_module, configs) or activation_of(module) is not None
 
 
 def has_hub_kernel(module: nn.Module) -> bool:
@@ -185,7 +268,7 @@ def has_hub_kernel(module: nn.Module) -> bool:
 
 def is_scaled_embedding(module: Any) -> bool:
     """Say whether a module is Gemma's embedding, which multiplies its output by `embed_scale`."""
-    return type(module).__name__ in (f"Gemma{n}TextScaledWordEmbedding" for n in (2, 3))
+    return type(module).__name__ in (f"Gemma{n}TextScaledWordEmbedding" for n in (2, 3, 4))
 
 
 def window_of(family: Family, config: Any, block: int) -> int | None:
@@ -235,6 +318,6 @@ def applies_score_cap(config: Any) -> bool:
 
 def patchable_functions(model: Any) -> list[Any]:
     """Return the functions that the family's code looks up by name, and that users may patch."""
-    namespace = vars(sys.modules[_modeling_module(model)])
-    attention = attention_function(model.config.get_text_config())
-    return [*filter(callable, namespace.values()), attention]
+    config = model.config.get_text_config()
+    namespace = vars(sys.modules[_modeling_module(config)])
+    return [*filter(callable, namespace.values()), attention_function(config)]

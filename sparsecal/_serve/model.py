@@ -33,6 +33,9 @@ _FACTORS = {
     *("guidance_scale", "encoder_repetition_penalty"),
 }
 _TOP_K_OF_TRANSFORMERS = 50
+# A template may write this many last tokens of a generation prompt differently once the reply has
+# become history.
+GENERATION_PROMPT_TOKENS = 8
 
 
 class Cache(Protocol):
@@ -43,6 +46,12 @@ class Cache(Protocol):
     @property
     def capacity(self) -> int:
         """The number of tokens for which memory has been taken."""
+
+    def checkpoint(self) -> None:
+        """Make the present length one that the cache can return to."""
+
+    def reusable_length(self, tokens: int) -> int:
+        """Return the longest length, of at most `tokens`, that the cache can return to."""
 
     def trim(self, tokens: int) -> None:
         """Keep at most this many tokens."""
@@ -74,9 +83,10 @@ class ServedModel:
         context: The most tokens of a prompt and its answer.
         vocabulary: The number of tokens that the model can read.
         outputs: The number of its logits.
-        reuses_prefixes: Whether its caches can be cut back to any prefix, and then be continued.
+        reuses_prefixes: Whether its caches can be cut back to a prefix, and then be continued.
         block_size: Its prefill handles tokens in blocks of this many, and a token's last bits
             depend on the rest of its block. So only whole blocks are reused.
+        is_recurrent: Whether its caches can be cut back only to a checkpoint.
     """
 
     backend: Backend
@@ -87,6 +97,7 @@ class ServedModel:
     outputs: int
     reuses_prefixes: bool = True
     block_size: int = 1
+    is_recurrent: bool = False
 
     @cached_property
     def end_tokens(self) -> list[int]:
@@ -188,7 +199,8 @@ def open_on_engine(folder: Path, tokenizer: ServedTokenizer, context: int | None
     settings = {"eos_token_id": config.get("eos_token_id")} | _without_none(settings)
     sizes = decoder.context, decoder.vocabulary, decoder.head.outputs
     block_size = 1 if engine.has_prefill_kernel else MAX_TOKENS
-    return ServedModel(engine, tokenizer, _without_none(settings), *sizes, block_size=block_size)
+    caching = True, block_size, bool(decoder.recurrences)
+    return ServedModel(engine, tokenizer, _without_none(settings), *sizes, *caching)
 
 
 def wrap_transformers(

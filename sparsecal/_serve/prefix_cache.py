@@ -8,11 +8,7 @@ the same whatever the server did before.
 from dataclasses import dataclass
 
 from sparsecal._data.template import common_length
-from sparsecal._serve.model import Cache, ServedModel
-
-# A template may write the last few tokens of a generation prompt differently once the reply has
-# become history.
-_GENERATION_PROMPT_TOKENS = 8
+from sparsecal._serve.model import GENERATION_PROMPT_TOKENS, Cache, ServedModel
 
 
 @dataclass(eq=False)
@@ -85,12 +81,15 @@ class PrefixCache:
     def _cache_for(self, prompt: list[int]) -> Cache:
         others = [*reversed(self._kept), *self._running] if self._model.reuses_prefixes else []
         # The tokens that a running conversation has decoded are not part of its `prompt`.
-        lengths = [self._in_whole_blocks(other.cached_prefix(prompt[:-1])) for other in others]
+        lengths = [
+            other.cache.reusable_length(self._in_whole_blocks(other.cached_prefix(prompt[:-1])))
+            for other in others
+        ]
         if not (length := max(lengths, default=0)):
             return self._model.backend.new_cache()
         best = others[lengths.index(length)]
         if best in self._kept and length >= self._in_whole_blocks(
-            len(best.prompt) - _GENERATION_PROMPT_TOKENS
+            len(best.prompt) - GENERATION_PROMPT_TOKENS
         ):
             # The new prompt continues that conversation, so it takes the cache over.
             self._kept.remove(best)

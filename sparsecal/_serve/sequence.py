@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from sparsecal._engine.head import preferring
-from sparsecal._serve.model import Cache, ServedModel
+from sparsecal._serve.model import GENERATION_PROMPT_TOKENS, Cache, ServedModel
 from sparsecal._serve.output import Delta, Detokenizer, ReplyFormat, ReplyParser, ToolCall
 from sparsecal._serve.sampling import Sampler, SamplingParams, top_logprobs
 
@@ -134,8 +134,17 @@ def generate_tokens(
         After each call of the back end: the next token's delta, or None while the prefill goes on.
     """
     backend, prompt = model.backend, request.prompt
-    while chunk_size and (end := cache.tokens + chunk_size()) < len(prompt):
+    # A later turn may share all of this prompt but its last few tokens, and a recurrent state
+    # cannot be cut back by those. So a chunk ends before them, where the cache takes a checkpoint.
+    shared = len(prompt) - GENERATION_PROMPT_TOKENS if model.is_recurrent else 0
+    shared -= shared % model.block_size
+    while chunk_size:
+        end = cache.tokens + chunk_size()
+        if (end := min(end, shared) if cache.tokens < shared else end) >= len(prompt):
+            break
         backend.prefill(prompt[cache.tokens : end], cache, is_last=False)
+        if end == shared:
+            cache.checkpoint()
         yield None
     # All answers begin alike, so the first one's preferences serve for them all.
     sequence = Sequence(model, request, first_index)

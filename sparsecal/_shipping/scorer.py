@@ -5,7 +5,6 @@ are computed once for all candidates, and a prefix that all prompts share is pre
 scoring.
 """
 
-import copy
 import json
 import math
 from contextlib import nullcontext, suppress
@@ -20,6 +19,7 @@ from torch import Tensor
 from sparsecal import __version__
 from sparsecal._hf.acceleration.float_layers import float_weights_in
 from sparsecal._hf.acceleration.generate_calls import causal_output
+from sparsecal._hf.acceleration.shared_cache import fork
 from sparsecal._hf.families import family_of
 from sparsecal._hf.quantization.upcast import upcasting
 from sparsecal._masking.resolve import Masking
@@ -46,10 +46,8 @@ _SCORES_FILE = "scores_of_ship.json"
 def _forward(model: Any, ids: Tensor, cache: Any, **options: Any) -> Any:
     """Call the model on `ids` [1, tokens], which follow a KV cache that is left unchanged."""
     if cache is not None:
-        # A cache's layer grows into new tensors, so a shallow copy can share the old ones.
         _, cache_argument = causal_output()
-        options[cache_argument] = cache_copy = copy.copy(cache)
-        cache_copy.layers = [copy.copy(layer) for layer in cache.layers]
+        options[cache_argument] = fork(cache)
     # Upcasting speeds up 16-bit matmuls but slows every other operator a little, so a model whose
     # layers are all quantized runs without it.
     has_float_layers = any(map(float_weights_in, model.modules()))

@@ -84,14 +84,23 @@ def test_trainers_folders():
     assert transformers_facts.CHECKPOINT_PREFIX == PREFIX_CHECKPOINT_DIR
 
 
+def model_of(family, **text):
+    """Build the class that `FAMILIES` names, in a variant that has only blocks with attention."""
+    if family == "granitemoehybrid":
+        text = {"layer_types": ["full_attention"] * text["num_hidden_layers"]} | text
+        text |= {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_n_heads": 4}
+    if text_family := {"gemma3": "gemma", "mistral3": "ministral3", "qwen3_5": "qwen3_5"}.get(
+        family
+    ):
+        return tiny(f"{text_family} with images", **text)
+    config = transformers.AutoConfig.for_model(family, **text)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_a_family_is_made_of_the_parts_that_the_fused_step_knows(family):
-    sizes = {"num_hidden_layers": 1, "head_dim": 128}
-    config = transformers.AutoConfig.for_model(
-        family, **{"text_config": sizes} if family == "gemma3" else sizes
-    )
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        model = model_of(family, num_hidden_layers=2, num_key_value_heads=2, head_dim=128)
     modules = (m for m in step_modules(model) if not type(m).__module__.startswith("torch."))
     assert families.family_of(model) is families.FAMILIES[family]
     assert all(families.is_family_module(model, module) for module in modules)
@@ -105,15 +114,15 @@ def test_each_block_attends_to_as_many_tokens_as_its_family_says(family):
     text |= {"intermediate_size": 16, "moe_intermediate_size": 16}
     text |= {"use_sliding_window": True, "sliding_window": 4}
     text |= {"layer_types": ["sliding_attention", "full_attention"]}
-    if family == "gemma3":
-        config = tiny("gemma with images", **text).config
-    else:
-        config = transformers.AutoConfig.for_model(family, **text)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    if family.startswith(("granitemoehybrid", "qwen3_5", "lfm2")):
+        # These have no code for a block with a window.
+        text["layer_types"] = ["full_attention"] * 2
+    model = model_of(family, **text)
+    model.set_attn_implementation("eager")
     attentions = model.eval()(IDS, output_attentions=True, use_cache=False).attentions
     attended = [int(weights[0, 0, -1].count_nonzero()) for weights in attentions]
     windows = [
-        families.window_of(families.FAMILIES[family], config.get_text_config(), block)
+        families.window_of(families.FAMILIES[family], model.config.get_text_config(), block)
         for block in range(2)
     ]
     assert attended == [window or IDS.shape[1] for window in windows]

@@ -9,6 +9,9 @@ class Cache:
     def __init__(self, tokens=0):
         self.tokens = self.capacity = tokens
 
+    def reusable_length(self, tokens):
+        return min(tokens, self.tokens)
+
     def trim(self, tokens):
         self.tokens = min(tokens, self.tokens)
 

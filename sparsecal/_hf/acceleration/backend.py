@@ -47,6 +47,14 @@ class TransformersCache:
 
     capacity = tokens
 
+    def checkpoint(self) -> None:
+        """Copy the state at the end of a prompt, for a cache that cannot be cut back."""
+        self.prompt_state = copy.deepcopy(self.state)
+
+    def reusable_length(self, tokens: int) -> int:
+        """Return how many of the first tokens a cache that can be cut back would keep."""
+        return min(tokens, self.tokens)
+
     def trim(self, tokens: int) -> None:
         """Keep at most this many tokens. A recurrent state can only go back to its prompt's end."""
         if tokens >= self.tokens:
@@ -129,7 +137,7 @@ class TransformersBackend:
             cache.trim(cache.tokens - 1)
         logits = self._forward(tokens, cache)
         if not self.reuses_prefixes:
-            cache.prompt_state = copy.deepcopy(cache.state)
+            cache.checkpoint()
         if is_last and self._generate_options:
             cache.processors = self._logits_processors(cache.ids)
         return self._process(logits, cache)

@@ -34,11 +34,12 @@ class ChangeDetector:
         self._model, self._masks = model, list(masks)
         self._experts = [module for module in modules if hasattr(module, "has_gate")]
         self._classes = list({type(module) for module in modules})
-        # The rotary embedding is left out, since it changes itself as it runs. The fused step reads
-        # that module's frequencies again at every call.
-        inner = [m for m in modules if m is not model and "rope_type" not in vars(m)]
+        inner = [module for module in modules if module is not model]
+        # Some modules change their own attributes as they run, so those are not watched. The fused
+        # step reads the rotary embedding's frequencies, and Qwen3.5's offsets, at every call.
+        stateless = [m for m in inner if not vars(m).keys() & {"rope_type", "rope_deltas"}]
         registries = [_global_forward_hooks, _global_forward_pre_hooks, model._modules]
-        registries += [*map(vars, inner), *chain(*map(_REGISTRIES, inner))]
+        registries += [*map(vars, stateless), *chain(*map(_REGISTRIES, inner))]
         # A view of a dict's values is live, so it shows whatever the dict holds later.
         self._views = [registry.values() for registry in registries]
         self._members = self._current_members()

@@ -50,6 +50,11 @@ _CACHE_IS_OFF = "the cache is off (use_cache=False)"
 _IS_TRAINING = "gradients or dropout are on"
 
 
+def _is_run_from(first: int, positions: Tensor, count: int) -> bool:
+    """Say whether `positions` [..., count] count up from `first`, on each of their leading axes."""
+    return positions.shape[-1] == count and bool((positions == torch.arange(count) + first).all())
+
+
 class CachedEngine:
     """The engine built from a model. It is valid until a module, weight, hook or config changes.
 
@@ -160,20 +165,21 @@ class FusedForward:
         if not (is_prompt and type(keep := kwargs.get("logits_to_keep")) is int and keep == 1):
             return None
         positions, token_types = kwargs.get("position_ids"), kwargs.get("token_type_ids")
+        first_position = None if positions is None else positions[..., :1]
         if (
-            self._call_fallback_reason(ids[:, :1], args, kwargs | {"position_ids": None})
+            self._call_fallback_reason(ids[:, :1], args, kwargs | {"position_ids": first_position})
             or cache_fallback_reason(cache)
             or not (ids.is_cpu and any(map(row_names, self._model.modules())))
             or (token_types is not None and token_types.any())
         ):
             return None
-        cached, past, count = self._current_engine(), cache.get_seq_length(), ids.shape[1]
+        cached, past, count = self._current_engine(), int(cache.get_seq_length()), ids.shape[1]
         if (
             cached.fallback_reason
             or not cached.engine.has_prefill_kernel
             or cached.converter.rope_depends_on_length
             or suits_amx(cached.converter.reference.new_empty(count, 0))
-            or not (positions is None or positions.flatten().equal(torch.arange(count) + past))
+            or not (positions is None or _is_run_from(past, positions, count))
         ):
             return None
         if not past:
@@ -194,7 +200,7 @@ class FusedForward:
         shared.update_views(cache.layers)
         # The output's `__init__` is skipped: it would take a twentieth of a small model's step.
         output = self._output_class.__new__(self._output_class)
-        dtype = torch.float32 if keeps_fp32 else cache.layers[0].keys.dtype
+        dtype = torch.float32 if keeps_fp32 else shared.kv_cache.cache_groups[0].keys.dtype
         output["logits"] = logits.to(dtype)[None, None]
         output[self._cache_name] = cache
         return output
@@ -204,7 +210,7 @@ class FusedForward:
     ) -> Tensor:
         """Run the fused step on one token, and return the logits [vocabulary] that follow it."""
         past, position_ids = shared.kv_cache.tokens, kwargs.get("position_ids")
-        position = past if position_ids is None else int(position_ids)
+        position = past if position_ids is None else int(position_ids.flatten()[-1])
         # Between two direct calls the model's RoPE may change, so only `generate` looks ahead.
         if not is_next or position not in shared.cos_sin:
             table = cached.converter.cos_sin(position, _ROPE_LOOKAHEAD if is_next else 1)
@@ -262,7 +268,15 @@ class FusedForward:
             # A static cache comes with a prepared mask, and then the cache is the real reason.
             cache_reason = cache_fallback_reason(cache_in(kwargs))
             return cache_reason or "the sequence has padding, or a custom attention mask"
-        if positions is not None and positions.numel() != 1:
+        if positions is None:
+            # Qwen3.5 shifts the positions that follow an image by this much.
+            shift = vars(self._model.base_model).get("rope_deltas")
+            is_shifted = shift is not None and shift.any()
+            return (
+                "an earlier call had images, and this one has no positions" if is_shifted else None
+            )
+        # Qwen3.5's last three positions are for time, height and width. They are equal for text.
+        if positions.shape[-2:].numel() != 1 or len(set(positions.flatten().tolist()[-3:])) != 1:
             return "the call gives several positions"
         return None
 

@@ -14,8 +14,10 @@ from sparsecal._model.transformers_facts import CACHE_NAMES, parameter_names
 
 # No `forward` names these arguments, but attention functions read them from its `**kwargs`.
 _READ_BY_ATTENTION = {"position_bias", "s_aux", "sliding_window", "softcap"}
-# These change nothing for one token of text: the first scales a loss, the second marks images.
-_HARMLESS = {"num_items_in_batch", "token_type_ids"}
+# These change nothing for one token of text: the first scales a loss, and the others describe
+# images whose pixels the call does not have.
+_HARMLESS = {"num_items_in_batch", "token_type_ids", "mm_token_type_ids", "image_sizes"}
+_HARMLESS |= {"image_grid_thw", "video_grid_thw"}
 
 
 def arguments_read(model: Any) -> set[str]:

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from transformers.cache_utils import DynamicCache, DynamicLayer, LinearAttentionLayer
 
 from sparsecal._engine.decoder import Decoder, Matrix, UnsupportedModelError
 from sparsecal._engine.engine import Engine
 from sparsecal._engine.head import preferring
 from sparsecal._hf.acceleration.generate_calls import bare_forward, causal_output
-from sparsecal._hf.acceleration.shared_cache import SharedCache, substituting
+from sparsecal._hf.acceleration.shared_cache import SharedCache, fork, states_in, substituting
 from sparsecal._hf.acceleration.to_decoder import DecoderConverter
 from sparsecal._model.tokens import TokenTracker
 from sparsecal._utils import one_line
@@ -97,23 +97,34 @@ def _check_step(
 ) -> Any:
     """Raise unless the engine decodes a token as the model does. Return the cache of the check."""
     decoder, cache = converter.decoder, DynamicCache()
+    # No layer has a sliding window, so that all keys and values lie in one group.
+    cache.layers = [
+        (LinearAttentionLayer if b.recurrence else DynamicLayer)() for b in decoder.blocks
+    ]
     # The ids avoid the ends of the vocabulary, which hold special and untrained tokens.
     ids = torch.arange(prompt_length + _ATTEMPTS, device=converter.reference.device) * 7 + 1000
     ids %= decoder.vocabulary
     _dense_logits(model, tokens, ids[None, :prompt_length], cache)
     for position in range(prompt_length, len(ids)):
-        shared = SharedCache(cache.layers, decoder)
+        shared = SharedCache(fork(cache).layers, decoder)
         logits = shared.step(engine, int(ids[position]), converter.cos_sin(position), dense=1)
         (group,) = shared.kv_cache.cache_groups
         # The new token's keys and values are each [blocks, 1, kv heads, 1, head size].
         keys = group.keys[:, None, :, None, :, position]
         values = group.values[:, None, :, position, None, : decoder.head_size]
+        cached = {
+            block: list(pair) for block, *pair in zip(group.blocks, keys, values, strict=True)
+        }
         # The model attends to the step's key, and its own key is only compared. Qwen2.5's keys are
         # in the hundreds, where the last bit of a bf16 number can move a whole head's attention.
-        with substituting(cache, keys, values) as expected:
+        with substituting(cache, cached) as expected:
             expected_logits = _dense_logits(model, tokens, ids[None, position, None], cache)
-        pairs = zip((*keys, *values, logits), (*expected, expected_logits), strict=True)
-        if not (mismatch := _first_mismatch([_relative_error(*pair) for pair in pairs], decoder)):
+        cached |= shared.kv_cache.states
+        expected |= {block: states_in(cache.layers[block]) for block in shared.kv_cache.states}
+        errors = [[*map(_relative_error, cached[i], expected[i])] for i in range(len(cached))]
+        if not (
+            mismatch := _first_mismatch(errors, _relative_error(logits, expected_logits), decoder)
+        ):
             return cache
     raise ArithmeticError(mismatch)
 
@@ -123,18 +134,19 @@ def _relative_error(actual: Tensor, expected: Tensor) -> float:
     return (difference / size.clamp(min=1e-20)).item()
 
 
-def _first_mismatch(errors: list[float], decoder: Decoder) -> str | None:
+def _first_mismatch(errors: list[list[float]], logit_error: float, decoder: Decoder) -> str | None:
     """Describe the earliest error in the model that is above its tolerance, or return None.
 
-    `errors` has those of every block's keys, then of every block's values, then of the logits.
+    For each block, `errors` has those of its keys and its values, or those of its recurrent states.
     """
-    depth, checks = len(decoder.blocks), []
-    for block in range(depth):
-        checks.append((f"keys of block {block}", errors[block], block))
-        checks.append((f"values of block {block}", errors[depth + block], block))
-    for name, error, block in (*checks, ("logits", errors[-1], depth)):
+    checks = []
+    for index, (block, of_block) in enumerate(zip(decoder.blocks, errors, strict=True)):
+        parts = ("convolution's inputs", "states") if block.recurrence else ("keys", "values")
+        for part, error in zip(parts, of_block, strict=False):
+            checks.append((f"{part} of block {index}", error, index))
+    for name, error, depth in (*checks, ("logits", logit_error, len(errors))):
         # Written with `not`, the comparison rejects NaN too.
-        if not error <= _TOLERANCES[decoder.dtype] * (1 + block) ** 0.5:
+        if not error <= _TOLERANCES[decoder.dtype] * (1 + depth) ** 0.5:
             return f"the {name} are {error:.1%} off those of the model's own forward"
     return None
 

@@ -7,11 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from sparsecal._engine.decoder import (
+    SILU,
     Block,
     Decoder,
+    DeltaRule,
     Matrix,
     Mlp,
     Norm,
+    Recurrence,
+    Rope,
     RopeTable,
     Router,
     UnsupportedModelError,
@@ -33,7 +37,9 @@ from sparsecal._model.transformers_facts import PROJECTIONS, context_length
 from sparsecal._run.plan import DensePrefix
 
 # A model of any family may hold these modules, besides those that its family defines.
-_COMMON_MODULES = (nn.Linear, nn.Embedding, nn.ModuleList, nn.Dropout, Mask)
+_COMMON_MODULES = (nn.Linear, nn.Conv1d, nn.Embedding, nn.ModuleList, nn.Dropout, Mask)
+# Gated DeltaNet has these input projections, in the order that the engine expects.
+_DELTA_PROJECTIONS = "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"
 _QUANTIZED_MODULES = (PackedLinear, TwoStageHead, PackedEmbedding, PackedExperts)
 
 
@@ -60,9 +66,7 @@ def check_family(model: Any) -> Family:
             replaced.
     """
     if (family := family_of(model)) is None:
-        raise UnsupportedModelError(
-            f"{type(model).__name__} is not a family that the fused step supports"
-        )
+        raise UnsupportedModelError(families.unsupported_reason(model))
     for module, name in step_modules(model).items():
         is_common = type(module) in (*_COMMON_MODULES, *_QUANTIZED_MODULES)
         if not (is_common or families.is_family_module(model, module)):
@@ -120,7 +124,8 @@ class DecoderConverter:
         self.is_laid_out = True
         try:
             self._text = attribute_at(model, self._family.text_model)
-            self._config, self.reference = self._text.config, self._text.norm.weight
+            self._final_norm = attribute_at(self._text, self._family.final_norm)
+            self._config, self.reference = self._text.config, self._final_norm.weight
             self.decoder = self._decoder(dense_prefix)
         except (AttributeError, LookupError, RuntimeError) as error:
             raise UnsupportedModelError(f"it is not built as its family is: {error}") from error
@@ -141,7 +146,7 @@ class DecoderConverter:
             count, positions = 1, torch.tensor([[position]], device=device)
             for key in self._ropes:
                 rotary.forward(self.reference, positions, *key)
-        table = RopeTable(families.ropes_of(rotary, self._ropes))(position, count)
+        table = RopeTable(self._read_ropes(rotary))(position, count)
         if table.ndim != 4 or 2 * table.shape[-1] > self.decoder.head_size:
             raise UnsupportedModelError("its RoPE does not fit its heads")
         return torch.from_numpy(table).to(device)
@@ -151,11 +156,27 @@ class DecoderConverter:
         """Say whether RoPE's frequencies change once the sequence passes a certain length."""
         return any(name in str(self._text.rotary_emb.rope_type) for name in ("dynamic", "longrope"))
 
+    def _read_ropes(self, rotary: Any) -> list[Rope]:
+        """Return the RoPEs of a rotary embedding. If the queries have their own, it comes last."""
+        ropes = families.ropes_of(rotary, self._ropes)
+        if self._family.scales_queries:
+            parameters = self._config.rope_parameters
+            growth = parameters["llama_4_scaling_beta"]
+            period = parameters["original_max_position_embeddings"]
+            ropes.append(ropes[0]._replace(growth=growth, growth_period=period))
+        return ropes
+
+    def _mixer(self, layer: Any) -> Any:
+        """Return a block's attention, or the recurrent layer that takes its place."""
+        return getattr(layer, "self_attn", None) or attribute_at(layer, self._family.recurrence)
+
     def _decoder(self, dense_prefix: DensePrefix) -> Decoder:
         family, text, config, dtype = self._family, self._text, self._config, self.reference.dtype
         layers, embedding = text.layers[: config.num_hidden_layers], text.embed_tokens
-        if not layers or [m.self_attn.layer_idx for m in layers] != list(range(len(layers))):
+        if not layers or [self._mixer(m).layer_idx for m in layers] != list(range(len(layers))):
             raise UnsupportedModelError("its blocks have been removed or reordered")
+        if not (attentions := [m.self_attn for m in layers if hasattr(m, "self_attn")]):
+            raise UnsupportedModelError("none of its blocks has attention")
         if dtype not in FORMATS:
             raise UnsupportedModelError(f"the kernels do not read {dtype}")
         blocks = [self._block(layer) for layer in layers]
@@ -171,46 +192,73 @@ class DecoderConverter:
             embedding=self._embedding(embedding),
             embedding_scale=embed_scale * attribute_at(text, family.embedding_scale, 1.0),
             blocks=blocks,
-            norm=self._norm(text.norm),
+            norm=self._norm(self._final_norm),
             head=self._matrices(head)[0],
             logit_scale=1 / attribute_at(text, family.logit_divisor, 1.0),
             logit_cap=attribute_at(text, family.logit_cap, 0.0),
             kv_heads=config.num_key_value_heads,
-            head_size=layers[0].self_attn.head_dim,
+            head_size=attentions[0].head_dim,
             # Casting the model rounds its own frequencies, so these are read from a new module.
-            ropes=families.ropes_of(type(text.rotary_emb)(text.rotary_emb.config), self._ropes),
+            ropes=self._read_ropes(type(text.rotary_emb)(text.rotary_emb.config)),
             context=context,
             dense_prefix=dense_prefix,
             token_table=head.table() if isinstance(head, TwoStageHead) else None,
         )
 
     def _block(self, layer: Any) -> Block:
-        family, config, attention = self._family, self._config, layer.self_attn
+        family, config, attention = self._family, self._config, self._mixer(layer)
+        first, *others = (attribute_at(layer, path) for path in family.norms)
+        modules = first, *map(attention._modules.get, family.qk_norms), *others
+        norms = tuple(None if norm is None else self._norm(norm) for norm in modules)
+        if not hasattr(layer, "self_attn"):
+            projections, recurrence = self._recurrence(attention)
+            qkv, out = self._matrices(*projections), self._matrices(attention.out_proj)[0]
+            no_attention = {"scaling": 0.0, "score_cap": 0.0, "rope": None, "window": None}
+            parts: Any = {"residual_scale": 1.0, "recurrence": recurrence} | no_attention
+            return Block(qkv, out, self._mlp(layer), norms, **parts)
         if not (attention.is_causal and getattr(config, "is_causal", True)):
             raise UnsupportedModelError("its attention is not causal")
-        first, *others = (attribute_at(layer, path) for path in family.norms)
-        norms = first, attention._modules.get("q_norm"), attention._modules.get("k_norm"), *others
         key = (config.layer_types[attention.layer_idx],) if family.has_rope_by_layer_type else ()
         rope = self._ropes.setdefault(key, len(self._ropes))
         has_cap = families.applies_score_cap(config)
         return Block(
             qkv=self._matrices(*(attribute_at(layer, path) for path in family.qkv)),
-            out=self._matrices(attention.o_proj)[0],
+            out=self._matrices(attribute_at(layer, family.out))[0],
             mlp=self._mlp(layer),
-            norms=tuple(None if norm is None else self._norm(norm) for norm in norms),
+            norms=norms,
             scaling=attention.scaling,
             score_cap=attribute_at(layer, family.score_cap, 0.0) if has_cap else 0.0,
             residual_scale=attribute_at(layer, family.residual_scale, 1.0),
             rope=rope if attribute_at(layer, family.use_rope, True) else None,
             window=families.window_of(family, config, attention.layer_idx),
+            query_rope=len(self._ropes) if family.scales_queries else None,
+            gates_attention=family.gates_attention,
         )
+
+    def _recurrence(self, module: Any) -> tuple[list[nn.Module], Recurrence]:
+        """Return the input projections of LFM2's convolution or of Gated DeltaNet, and the rest."""
+        is_delta_net = hasattr(module, "A_log")
+        convolution = module.conv1d if is_delta_net else module.conv
+        weight = self._weight(convolution).squeeze(1)
+        bias = None if convolution.bias is None else self._weight(convolution, "bias")
+        if not is_delta_net:
+            return [module.in_proj], Recurrence(weight, bias, None)
+        if {module.activation, module.norm.activation} - {"silu", "swish"}:
+            raise UnsupportedModelError(f"{self._names[module]} has another activation than SiLU")
+        # Unlike the family's other norms, this one adds nothing to its weight.
+        norm = Norm(self._weight(module.norm), module.norm.variance_epsilon, 0.0)
+        decays = self._weight(module, "A_log"), self._weight(module, "dt_bias")
+        rule = DeltaRule(module.num_k_heads, module.head_k_dim, *decays, norm)
+        projections = [getattr(module, name) for name in _DELTA_PROJECTIONS]
+        return projections, Recurrence(weight, bias, rule)
 
     def _mlp(self, layer: Any) -> Mlp:
         family, mlp = self._family, attribute_at(layer, self._family.mlp)
         if "experts" not in mlp._modules:
             gate_up = self._matrices(*(attribute_at(layer, path) for path in family.gate_up))
-            activation = self._activation(attribute_at(layer, family.activation))
-            return Mlp(gate_up, self._matrices(mlp.down_proj), activation)
+            module = attribute_at(layer, family.activation)
+            activation = SILU if module is None else self._activation(module)
+            return Mlp(gate_up, self._matrices(attribute_at(layer, family.down)), activation)
         if (gate := attribute_at(mlp, family.router), None) in self._masks:
             raise UnsupportedModelError("its routers are masked")
         matrices = self._matrices(mlp.experts)
@@ -262,8 +310,9 @@ class DecoderConverter:
         return [m if m.bias is None else m._replace(bias=m.bias.detach()) for m in matrices]
 
     def _norm(self, module: nn.Module) -> Norm:
-        family = self._family
-        return Norm(self._weight(module), attribute_at(module, family.epsilon), family.gain_offset)
+        epsilon, offset = attribute_at(module, self._family.epsilon), self._family.gain_offset
+        biases = self._weight(module, "bias") if isinstance(module, nn.LayerNorm) else None
+        return Norm(self._weight(module), epsilon, offset, biases)
 
     def _embedding(self, module: Any) -> Tensor | Matrix | None:
         """Return the embedding's weight or quantized matrix, or None if it is tied to the head."""
@@ -276,9 +325,9 @@ class DecoderConverter:
             raise self._not_plain(module)
         return None if module.weight is head._parameters.get("weight") else self._weight(module)
 
-    def _weight(self, module: nn.Module) -> Tensor:
-        """Return the weight of a norm, router or embedding, which the engine reads as it is."""
-        weight = module._parameters.get("weight")
+    def _weight(self, module: nn.Module, name: str = "weight") -> Tensor:
+        """Return a parameter that the engine reads as it is, such as the weight of a norm."""
+        weight = module._parameters.get(name)
         if type(weight) is not nn.Parameter or not weight.is_contiguous():
             raise self._not_plain(module)
         if (weight.dtype, weight.device) != (self.reference.dtype, self.reference.device):
