@@ -1,6 +1,7 @@
 """Times int4+ against llama.cpp on a model's published shapes, with random weights.
 
 python benchmarks/decode_shapes.py WORK wide-mlp --sparsity 0.2 --peer Q4_0
+python benchmarks/decode_shapes.py WORK qwen3.5-2b
 
 Random weights show speed, and say nothing of quality. Our side is timed as `sparsecal serve` runs
 it, and through transformers' `generate`. llama.cpp is timed with and without flash attention, and
@@ -45,9 +46,47 @@ def sizes(vocabulary, hidden, mlp, blocks, heads, kv_heads, **others):
 SHAPES = {
     # This has the blocks of Qwen2.5-1.5B, and 1.4B weights in all.
     "wide-mlp": ("llama", sizes(32000, 1536, 8960, 28, 12, 2)),
+    "afm-4.5b": ("arcee", sizes(128005, 2560, 18432, 36, 20, 4, head_dim=128)),
+    "qwen3.5-2b": (
+        "qwen3_5_text",
+        sizes(248320, 2048, 6144, 24, 8, 2, linear_num_value_heads=16, tie_word_embeddings=True),
+    ),
+    # LFM2's MLP has two thirds of the stated size.
+    "lfm2-1.2b": (
+        "lfm2",
+        sizes(65536, 2048, 12288, 16, 32, 8, full_attn_idxs=[2, 5, 8, 10, 12, 14]),
+    ),
+    "gemma-4-e2b": (
+        "gemma4_text",
+        sizes(262144, 1536, 6144, 35, 8, 1, num_kv_shared_layers=20, use_double_wide_mlp=True)
+        | {"layer_types": (4 * ["sliding_attention"] + ["full_attention"]) * 7}
+        | {"final_logit_softcapping": 30.0},
+    ),
 }
+# A ReLU² model is arranged to have this fraction of zeros behind its activation. It is an assumption.
+RELU_ZEROS = 0.85
 # The tokens of the calibration data and of the prompts lie in this range, which any model can read.
 TOKEN_RANGE = 1000, 30000
+
+
+def make_relu_sparse(model, ids):
+    """Shift every up projection of a model, so that `RELU_ZEROS` of its outputs are negative.
+
+    The layer has no bias, so the shift is made along the mean of its inputs. Adding one vector to
+    all embeddings makes that mean a large part of every input.
+    """
+
+    def shift(layer, args):
+        x = args[0].flatten(0, 1).float()
+        mean, outputs = x.mean(0), x @ layer.weight[:1024].float().T
+        layer.weight -= outputs.quantile(RELU_ZEROS) * mean / mean.square().sum()
+
+    embeddings = model.get_input_embeddings().weight
+    embeddings += embeddings[-1].clone()
+    with ExitStack() as hooks, upcasting(model):
+        for block in model.model.layers:
+            hooks.enter_context(block.mlp.up_proj.register_forward_pre_hook(shift))
+        model.model(ids)
 
 
 def prepare(shape, folder, peer_format, sparsity):
@@ -55,6 +94,8 @@ def prepare(shape, folder, peer_format, sparsity):
     family, options = SHAPES[shape]
     model, ids = random_model(family, **options), torch.randint(*TOKEN_RANGE, (4, 40))
     print(f"{shape} has {model.num_parameters() / 1e9:.2f}B weights")
+    if family == "arcee":
+        make_relu_sparse(model, ids)
     with upcasting(model):
         result = sparsecal.calibrate(model, [ids], sparsity, refine=True, output=folder / "run")
     model.save_pretrained(checkpoint := folder / "checkpoint")

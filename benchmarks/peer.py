@@ -58,6 +58,12 @@ def importance(model, batches):
     """
     names, sums = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(model.model.layers)), {}
 
+    def gguf_names(name):
+        # llama.cpp splits the fused projection of Granite 4's MLP.
+        name = name.replace("shared_mlp.output_linear", "mlp.down_proj")
+        parts = (name.replace("shared_mlp.input_linear", f"mlp.{p}_proj") for p in ("gate", "up"))
+        return {f"{names.get_name(part)}.weight" for part in parts}
+
     def add(name, _, args):
         squares = args[0].float().square().flatten(0, -2).mean(0).numpy()
         sums[name] = sums.get(name, 0) + squares / len(batches)
@@ -65,8 +71,8 @@ def importance(model, batches):
     with ExitStack() as hooks:
         for name, module in model.model.named_modules(prefix="model"):
             if isinstance(module, torch.nn.Linear):
-                hook = partial(add, f"{names.get_name(name)}.weight")
-                hooks.enter_context(module.register_forward_pre_hook(hook))
+                for gguf_name in gguf_names(name):
+                    hooks.enter_context(module.register_forward_pre_hook(partial(add, gguf_name)))
         for batch in batches:
             model.model(**batch)
     return sums

@@ -99,6 +99,10 @@ RESIDUAL_MULTIPLE = 11.0
 # times the token's mean |x|. At int4+4, multiples of 0, 3 and 4.5 gave a KL of .056, .058 and .060.
 # At 3, the head reads about a third fewer bytes than it does at int8.
 HEAD_MULTIPLE = 3.0
+# A layer with many exact zeros has a threshold of 0, or a tiny one, which says nothing of what a
+# large input is. Its cutoff is at least this multiple, times its target sparsity, its fraction of
+# zeros, and the mean of its other magnitudes. A plan stores the result.
+SPARSE_LAYER_MULTIPLE = 10.0
 
 
 def check_weights(weights: str | None, unrounded: object = None) -> None:

@@ -211,15 +211,15 @@ def drop_old_quantizer(model: Any) -> None:
 
 
 def upgrade_run_settings(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return a run's settings with the keys that version 1 lacks.
+    """Return a run's settings with the keys that earlier versions lack.
 
     Args:
         settings: The settings as a run's state file of any version stores them.
 
     Returns:
-        A new dict, in which each missing key has the value that version 1 implied.
+        A new dict, in which each missing key has the value that those versions implied.
     """
-    return {"weighs_tokens": False, "also_masked": ()} | settings
+    return {"weighs_tokens": False, "zeros_are_free": False, "also_masked": ()} | settings
 
 
 def files_in_old_state(state: Mapping[str, Any], prefixes: tuple[str, ...]) -> dict[str, bytes]:

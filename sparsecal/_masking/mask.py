@@ -54,6 +54,7 @@ class Limits:
         thresholds: The exact threshold of each layer, or NaN for a layer that has none.
         is_masked: For each layer, whether it has a threshold.
         zeroes_inputs: Whether any threshold is above 0.
+        skips_residual_rows: Whether any input can be too small to read its residual row.
         mean_factor: Unless it is 0, an input reads its residual row if it reaches this multiple of
             its token's mean magnitude.
         numbers: By dtype, a tuple for each layer: its threshold, its clip value, the threshold of
@@ -65,16 +66,17 @@ class Limits:
         self,
         thresholds: Sequence[float],
         clip_values: Sequence[float],
-        residual_factor: float,
+        residual_thresholds: Sequence[float],
         mean_factor: float,
     ) -> None:
-        """Round the numbers. A residual threshold is `residual_factor` times its layer's one."""
+        """Round the numbers, of which each sequence has one for each layer."""
         self.thresholds, self.mean_factor = thresholds, mean_factor
         self.is_masked = [not math.isnan(value) for value in thresholds]
         thresholds = [0.0 if math.isnan(value) else value for value in thresholds]
         clip_values = [math.inf if math.isnan(value) else value for value in clip_values]
-        exact = thresholds, clip_values, [residual_factor * value for value in thresholds]
+        exact = thresholds, clip_values, residual_thresholds
         self.zeroes_inputs = any(thresholds)
+        self.skips_residual_rows = bool(mean_factor or any(residual_thresholds))
         self.numbers, self.table = {}, {}
         for dtype in _DTYPES:
             rows = [[neighbours(value, dtype)[1] for value in row] for row in exact]
@@ -165,6 +167,8 @@ class Mask(CastProof, LayerHook):
         bounds: The max values from calibration, float64 [layers]. They are the clip values.
         sparsities: The sparsity that each threshold gave in calibration, float64 [layers].
         learned_bias: What is added to the output of masked tokens, fp32 [layers, out_features].
+        residual_thresholds: Each layer's `LayerPlan.residual_threshold`, float64 [layers]. It is
+            None if no layer has one.
         clips: Whether inputs are clamped to `bounds`.
         second_rows: What decides which inputs read their residual row. See `ResidualRows`.
         straight_through: Whether gradients pass through the mask, and the thresholds may move.
@@ -180,7 +184,8 @@ class Mask(CastProof, LayerHook):
     bounds: Tensor
     sparsities: Tensor
     learned_bias: Tensor | None
-    STAYS_ON_CPU = "thresholds", "bounds", "sparsities"
+    residual_thresholds: Tensor | None
+    STAYS_ON_CPU = "thresholds", "bounds", "sparsities", "residual_thresholds"
     EXACT: ClassVar = dict.fromkeys(STAYS_ON_CPU, torch.float64) | {"learned_bias": torch.float32}
 
     straight_through = False
@@ -192,25 +197,30 @@ class Mask(CastProof, LayerHook):
         bias: np.ndarray | None = None,
         clips: bool = False,
         second_rows: ResidualRows = None,
+        residual_thresholds: np.ndarray | None = None,
     ) -> None:
         """Create a mask on the CPU.
 
         Args:
             values: The threshold, the max value and the sparsity of each layer, or None for each.
             bias: The learned bias, fp32 [layers, out_features].
-            clips, second_rows: As the attributes of those names.
+            clips, second_rows, residual_thresholds: As the attributes of those names.
         """
         super().__init__()
         self.clips, self.second_rows, self.changes_output = clips, second_rows, bias is not None
         with torch.inference_mode(False):
             columns = (torch.from_numpy(column.copy()) for column in np.array(values, np.float64).T)
             self.thresholds, self.bounds, self.sparsities = columns
-            self.learned_bias = None if bias is None else torch.from_numpy(bias)
+            self.learned_bias, self.residual_thresholds = (
+                None if array is None else torch.from_numpy(array)
+                for array in (bias, residual_thresholds)
+            )
         self._refresh_limits()
 
     def values(self, name: str) -> list[float]:
-        """Return `thresholds`, `bounds` or `sparsities` by name, as a float for each layer."""
-        return self.exact(name).tolist()
+        """Return a tensor of `STAYS_ON_CPU` by name, as a float or NaN for each layer."""
+        tensor = self.exact(name)
+        return [math.nan] * len(self.exact("thresholds")) if tensor is None else tensor.tolist()
 
     def set_thresholds(self, values: np.ndarray) -> None:
         """Overwrite the thresholds in place with an array [layers]."""
@@ -248,9 +258,13 @@ class Mask(CastProof, LayerHook):
     def _refresh_limits(self) -> None:
         thresholds = self.values("thresholds")
         clip_values = self.values("bounds") if self.clips else [math.inf] * len(thresholds)
-        residual_factor = RESIDUAL_MULTIPLE if self.second_rows == "threshold" else 0.0
+        residual = [0.0] * len(thresholds)
+        if self.second_rows == "threshold":
+            # `fmax` ignores NaN.
+            cutoffs = np.fmax(np.multiply(thresholds, RESIDUAL_MULTIPLE), 0)
+            residual = np.fmax(cutoffs, self.values("residual_thresholds")).tolist()
         sparsity = self.values("sparsities")[0] if self.second_rows == "mean" else 0.0
-        self._limits = Limits(thresholds, clip_values, residual_factor, HEAD_MULTIPLE * sparsity)
+        self._limits = Limits(thresholds, clip_values, residual, HEAD_MULTIPLE * sparsity)
         self._views = self.thresholds.numpy(), self.bounds.numpy()
         self._read_at = self._stamp()
 
@@ -285,8 +299,7 @@ class Mask(CastProof, LayerHook):
             `{"second_input": tensor}`, where the tensor is x with zeros at the inputs that are too
             small to read their residual row. The dict is empty if no input skips a residual row.
         """
-        reads_all = not (self.limits.zeroes_inputs or self.limits.mean_factor)
-        if rows.is_prompt or not self.second_rows or reads_all:
+        if rows.is_prompt or not self.limits.skips_residual_rows:
             return {}
         if self.second_rows == "threshold" and rows.expert is None:
             return {"second_input": _zero_below(x, self.limits.numbers[x.dtype][0][2], rows.dense)}
@@ -328,7 +341,10 @@ class Mask(CastProof, LayerHook):
 
     def take_from_buffers(self) -> None:
         super().take_from_buffers()
-        vars(self).update({name: getattr(self, name).cpu() for name in self.STAYS_ON_CPU})
+        for name in self.STAYS_ON_CPU:
+            # A mask may have no residual thresholds, and one from an earlier release never has any.
+            tensor = vars(self).get(name)
+            vars(self)[name] = None if tensor is None else tensor.cpu()
         self._refresh_limits()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -376,10 +392,12 @@ def build_masks(hook_points: Sequence[HookPoint], plan: Plan) -> dict[HookPoint,
         InputError: If the plan has a layer that cannot be masked.
     """
     by_name, masks = {entry.layer.name: entry for entry in plan.rules}, {}
+    # Exact zeros cost no quality, so they do not show how much the head may lose.
+    mean = mean_sparsity(entry for entry in plan.rules if entry.residual_threshold is None)
     for point in hook_points:
         entries, first = [by_name.get(layer.name) for layer in point.layers], point.layers[0]
         if not any(entries):
-            if first.role == "head" and point.has_residual_rows and (mean := mean_sparsity(plan)):
+            if first.role == "head" and point.has_residual_rows and mean:
                 masks[point] = Mask([(None, None, mean)], second_rows="mean")
             continue
         if point.unsupported_reason:
@@ -391,7 +409,10 @@ def build_masks(hook_points: Sequence[HookPoint], plan: Plan) -> dict[HookPoint,
         if any(entry and entry.packed_bias for entry in entries):
             bias = np.stack([zeros if e is None or e.bias is None else e.bias for e in entries])
         residual_rows: ResidualRows = "threshold" if point.has_residual_rows else None
-        masks[point] = Mask(values, bias, plan.clip, residual_rows)
+        # numpy turns each None into NaN.
+        cutoffs = np.array([entry and entry.residual_threshold for entry in entries], np.float64)
+        stated_cutoffs = None if np.isnan(cutoffs).all() else cutoffs
+        masks[point] = Mask(values, bias, plan.clip, residual_rows, stated_cutoffs)
     with torch.inference_mode(False):
         return {point: mask.to(point.device) for point, mask in masks.items()}
 
@@ -407,12 +428,14 @@ def layer_plans_of(masks: Mapping[HookPoint, Mask]) -> tuple[LayerPlan, ...]:
     """
     entries = []
     for point, mask in masks.items():
-        columns = map(mask.values, ("thresholds", "bounds", "sparsities"))
+        columns = map(mask.values, Mask.STAYS_ON_CPU)
         for i, (layer, threshold, *optional) in enumerate(zip(point.layers, *columns, strict=True)):
             if not math.isnan(threshold):
-                max_value, sparsity = (None if math.isnan(value) else value for value in optional)
+                max_value, sparsity, residual = (
+                    None if math.isnan(value) else value for value in optional
+                )
                 bias = None if mask.bias is None else mask.bias[i].cpu().numpy().tobytes()
-                entries.append(LayerPlan(layer, threshold, max_value, sparsity, bias))
+                entries.append(LayerPlan(layer, threshold, max_value, sparsity, bias, residual))
     return tuple(entries)
 
 

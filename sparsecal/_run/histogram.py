@@ -126,6 +126,12 @@ class Histogram:
         """The fraction of the values that are zero without any mask."""
         return int(self.counts[0]) / self.count if self.keys[0] == 0 else 0.0
 
+    @property
+    def nonzero_mean(self) -> float:
+        """The mean of the magnitudes that are not zero, to within a bin. It is 0 without any."""
+        total = self.edges.astype(float) @ self.counts
+        return float(total) / max(self.count - self.zeros_at(0), 1)
+
     def sparsity_at(self, threshold: float) -> float:
         """Compute the fraction of the finite values that are zero after masking."""
         return self.zeros_at(threshold) / self.count

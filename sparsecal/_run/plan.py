@@ -7,7 +7,7 @@ the run behind it too.
 import base64
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from difflib import get_close_matches
@@ -18,9 +18,20 @@ from typing import Any, Final, Literal, NamedTuple, get_args
 import numpy as np
 
 from sparsecal._errors import InputError
-from sparsecal._run.layers import Layer, Patterns, Role, as_patterns, mean_sparsities, skip_reasons
+from sparsecal._run.layers import (
+    STRAY_ZEROS,
+    Layer,
+    Patterns,
+    Role,
+    as_patterns,
+    mean_sparsities,
+    skip_reasons,
+    sparsity_of,
+)
 from sparsecal._run.mnn import renamed_for
+from sparsecal._run.record import Record
 from sparsecal._run.run import Run
+from sparsecal._schemes import SPARSE_LAYER_MULTIPLE
 from sparsecal._utils import name_some
 
 DensePrefix = int | Literal["prompt"]
@@ -31,7 +42,8 @@ DEFAULT_DENSE_PREFIX = 1
 # This is longer than any sequence, and still fits in an int32.
 MAX_DENSE_PREFIX = 1 << 30
 # This is the format version of `Plan.to_dict`. In version 1, the dense prefix is always a number.
-_VERSION = 2
+# Version 3 added the layers' residual thresholds.
+_VERSION = 3
 _BIAS_DTYPE = "<f4"
 # A larger file is not read as a plan. One of 30,000 layers with learned biases takes half of this.
 _MAX_FILE_BYTES = 1 << 30
@@ -66,6 +78,8 @@ class LayerPlan:
             clips.
         sparsity: The sparsity that the threshold gave in calibration.
         packed_bias: The learned bias as bytes, which unlike an array are immutable and hashable.
+        residual_threshold: For a layer with exact zeros of its own, the least magnitude at which an
+            input reads its residual row. It is None for other layers, whose threshold decides that.
     """
 
     layer: Layer
@@ -73,9 +87,14 @@ class LayerPlan:
     max_value: float | None = None
     sparsity: float | None = None
     packed_bias: bytes | None = field(default=None, repr=False)
+    residual_threshold: float | None = None
 
     def __post_init__(self) -> None:
-        for label, value in (("threshold", self.threshold), ("max value", self.max_value or 0)):
+        for label, value in (
+            ("threshold", self.threshold),
+            ("max value", self.max_value or 0),
+            ("residual threshold", self.residual_threshold or 0),
+        ):
             if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
                 raise InputError(
                     f"the {label} of {self.layer.name} must be finite and at least 0: {value!r}"
@@ -222,6 +241,7 @@ def _layer_plan_to_dict(entry: LayerPlan) -> dict[str, Any]:
         "max_value": entry.max_value,
         "sparsity": entry.sparsity,
         "bias": entry.packed_bias and base64.b64encode(entry.packed_bias).decode(),
+        "residual_threshold": entry.residual_threshold,
     }
 
 
@@ -232,7 +252,8 @@ def _layer_plan_from_dict(stored: Mapping[str, Any]) -> LayerPlan:
     if layer.role not in get_args(Role) or (bias is not None and len(bias) != 4 * shape[1]):
         raise ValueError(f"the role or the bias of {layer.name} is wrong")
     sparsity = None if stored["sparsity"] is None else float(stored["sparsity"])
-    return LayerPlan(layer, stored["threshold"], stored["max_value"], sparsity, bias)
+    limits = stored["threshold"], stored["max_value"]
+    return LayerPlan(layer, *limits, sparsity, bias, stored.get("residual_threshold"))
 
 
 def _layer_plans_of_run(run: Run) -> Iterator[LayerPlan]:
@@ -240,8 +261,17 @@ def _layer_plans_of_run(run: Run) -> Iterator[LayerPlan]:
     for record in run.records:
         if (threshold := run.thresholds.get(record.name)) is not None:
             bias = None if record.bias is None else record.bias.astype(_BIAS_DTYPE).tobytes()
-            sparsity = record.sparsity_at(threshold)
-            yield LayerPlan(record.layer, threshold, record.max, sparsity, bias)
+            sparsity, residual = record.sparsity_at(threshold), _residual_threshold(run, record)
+            yield LayerPlan(record.layer, threshold, record.max, sparsity, bias, residual)
+
+
+def _residual_threshold(run: Run, record: Record) -> float | None:
+    """Return a layer's `LayerPlan.residual_threshold`, which is 0 at a target of 0."""
+    seen, target = record.seen, run.settings.sparsity
+    if target is None or not seen.count or seen.zero_fraction <= STRAY_ZEROS:
+        return None
+    multiple = SPARSE_LAYER_MULTIPLE * sparsity_of(target, record.name) * seen.zero_fraction
+    return multiple * seen.nonzero_mean
 
 
 def _bare_layer_plan(name: str, threshold: Any, max_value: float | None = None) -> LayerPlan:
@@ -355,12 +385,12 @@ def make_plan(
     return Plan(chosen, dense_prefix, bool(clip), include, exclude, *origin)
 
 
-def mean_sparsity(plan: Plan) -> float | None:
-    """Return the sparsity that a plan's layers had in calibration, weighted by their sizes.
+def mean_sparsity(entries: Iterable[LayerPlan]) -> float | None:
+    """Return the sparsity that some layers of a plan had in calibration, weighted by their sizes.
 
-    The result is None for a plan that was made from bare thresholds.
+    The result is None if there is no layer, or if the plan was made from bare thresholds.
     """
-    known = {e.layer: (e.threshold, e.sparsity) for e in plan.rules if e.sparsity is not None}
+    known = {e.layer: (e.threshold, e.sparsity) for e in entries if e.sparsity is not None}
     return mean_sparsities(known).masked if known else None
 
 

@@ -73,6 +73,8 @@ class Settings:
         weighs_tokens: Whether allocation allows for layers that see unequal numbers of tokens.
             Format version 1 did not. Such a run keeps its old thresholds, because its histograms
             and biases were fitted to them.
+        zeros_are_free: Whether allocation aims above the target where layers have more exact zeros
+            than it asks for. A run from before 0.5.0 did not, and keeps its thresholds likewise.
         error_over_uniform: The error of the allocated thresholds divided by the error of uniform
             ones, measured on held-out batches.
         also_masked: The names of the heads, routers and adapters that this run masks by default.
@@ -99,6 +101,7 @@ class Settings:
     finished: bool = True
     recipe: Recipe = Recipe()
     weighs_tokens: bool = True
+    zeros_are_free: bool = True
     error_over_uniform: float | None = None
     also_masked: tuple[str, ...] = ()
     recent: int | None = None

@@ -173,7 +173,7 @@ class Run:
         records = self.records_to_solve("give another sparsity")
         old, target = self.settings, check_target(sparsity)
         settings = replace(old, sparsity=target, allocate=allocate, exact=False, correct=False)
-        settings = replace(settings, error_over_uniform=None, drifted_to=None)
+        settings = replace(settings, error_over_uniform=None, drifted_to=None, zeros_are_free=True)
         if settings.refine:
             refined_for = old.sparsity if old.refined_for is None else old.refined_for
             settings = replace(settings, refined_for=None if refined_for == target else refined_for)

@@ -33,7 +33,8 @@ def solve(records: Sequence[Record], settings: Settings) -> dict[str, float]:
     if settings.allocate == "sensitivity":
         for sparsity, groups in _groups_by_glob(observed, target, settings.weighs_tokens):
             if groups and sparsity > 0:
-                thresholds |= _allocate(groups, sparsity)
+                goal = _with_free_zeros(groups, sparsity) if settings.zeros_are_free else sparsity
+                thresholds |= _allocate(groups, goal)
     return thresholds
 
 
@@ -53,6 +54,11 @@ class _AllocationGroup:
     def histogram(self) -> Histogram:
         """The pooled histogram of the layers' inputs."""
         return sum((record.seen for record in self.records), EMPTY)
+
+    @property
+    def weights(self) -> int:
+        """The number of the layers' weights, in proportion to which they count for the target."""
+        return sum(record.layer.weights for record in self.records)
 
     @property
     def sensitivity(self) -> float:
@@ -91,6 +97,16 @@ def _groups_by_glob(
     ]
 
 
+def _with_free_zeros(groups: Sequence[_AllocationGroup], sparsity: float) -> float:
+    """Return the sparsity that uniform thresholds would give these groups at a target.
+
+    That is above the target if a group has more exact zeros than the target asks for. Were those
+    zeros counted towards the target, they could meet it alone, and nothing would be masked.
+    """
+    surplus = [max(group.histogram.zero_fraction - sparsity, 0) for group in groups]
+    return sparsity + float(np.average(surplus, weights=[group.weights for group in groups]))
+
+
 def _allocate(groups: Sequence[_AllocationGroup], sparsity: float) -> dict[str, float]:
     """Find thresholds that meet a target, such that more sparsity costs the same in every group.
 
@@ -108,7 +124,7 @@ def _allocate(groups: Sequence[_AllocationGroup], sparsity: float) -> dict[str, 
         math.sqrt(group.records[0].layer.out_features / (group.tokens / most * group.sensitivity))
         for group in groups
     ]
-    weights = np.array([sum(r.layer.weights for r in group.records) for group in groups], float)
+    weights = np.array([group.weights for group in groups], float)
     # For each group, these are the bin edges that may become its threshold, and their sparsities.
     candidates = []
     for histogram in (group.histogram for group in groups):

@@ -80,6 +80,8 @@ def cannot_win(scheme: str, candidates: Sequence[Candidate]) -> bool:
     for _, target, scores, is_within_budget in candidates:
         if is_within_budget and target and scores.bits_read:
             bits_per_weight = SCHEMES[scheme].row_bits  # type: ignore[index]
-            if bits_per_weight * (1 - target - _MAX_EXTRA_SPARSITY) > 1.1 * scores.bits_read:
+            # The model's exact zeros put its sparsity above the target, under every scheme.
+            highest = max(target, scores.overall_sparsity or 0) + _MAX_EXTRA_SPARSITY
+            if bits_per_weight * (1 - highest) > 1.1 * scores.bits_read:
                 return True
     return False

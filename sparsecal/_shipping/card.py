@@ -67,7 +67,7 @@ def card(original: Any, origin: Origin, saved: nn.Module, plan: Plan, has_engine
         plan: The exported thresholds and their options.
         has_engine: Whether the folder has an engine.json, which `sparsecal serve` needs.
     """
-    source, sparsity = original.name_or_path, mean_sparsity(plan)
+    source, sparsity = original.name_or_path, mean_sparsity(plan.rules)
     metadata = origin.card_metadata()
     if hub_id(original):
         metadata["base_model"] = source
