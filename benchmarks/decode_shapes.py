@@ -63,7 +63,7 @@ SHAPES = {
         | {"final_logit_softcapping": 30.0},
     ),
 }
-# A ReLU² model is arranged to have this fraction of zeros behind its activation. It is an assumption.
+# A ReLU² model is given this fraction of zeros behind its activation, which is an assumption.
 RELU_ZEROS = 0.85
 # The tokens of the calibration data and of the prompts lie in this range, which any model can read.
 TOKEN_RANGE = 1000, 30000

@@ -74,9 +74,7 @@ def main():
     model, batches, held_out = models[flags.model](flags.text, flags.scored_text)
     result = sparsecal.calibrate(model, batches, 0.3, allocate="sensitivity")
     zeros = result.to_frame()["zeros"]
-    print(
-        f"Layers with exact zeros have {zeros[zeros > 0.01].min():.2f} to {zeros.max():.2f} of them."
-    )
+    print(f"Sparse layers have {zeros[zeros > 0.01].min():.2f} to {zeros.max():.2f} exact zeros.")
     frame = sparsecal.sweep(model, result, held_out, TARGETS, weights=flags.weights)
     print(frame[["target", "allocate", "overall_sparsity", "kl", "bits_read"]].round(4).to_string())
 

@@ -37,6 +37,7 @@ __getattr__ = forwarding(
             ["contiguous_state", "experts_forward", "linear_forward"],
             "_hf.acceleration.float_layers",
         ),
+        "norm_forward": "_hf.acceleration.norm_layers",
         **dict.fromkeys(["inert", "make_inert"], "_model.layer_hook"),
         **dict.fromkeys(["marked", "upload_without_scores"], "_hf.serialization.saved_config"),
         # Pickles of release 97df950 use these names.

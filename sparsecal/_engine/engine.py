@@ -18,7 +18,7 @@ from sparsecal._engine.decoder import (
     address_of,
     check_shapes,
 )
-from sparsecal._engine.gemv import MATRIX, matrix_fields
+from sparsecal._engine.gemv import matrix_record
 from sparsecal._engine.head import current_preferences, table_records
 from sparsecal._engine.kv_cache import KVCache
 from sparsecal._engine.norms import NORM, norm_fields
@@ -79,12 +79,12 @@ class Engine:
         # Under a dense prompt the GEMM gets only prompts. Experts are scored at 16 bits, so a model
         # that has them keeps 16 bits here too.
         may_take_int8 = decoder.dense_prefix == "prompt" and not self.has_experts
-        fields = [matrix_fields(m, may_take_int8 and gemm.suits_int8(m)) for m in matrices]
+        records = [matrix_record(m, may_take_int8 and gemm.suits_int8(m)) for m in matrices]
         self._records = (
             np.array([(address_of(table), embedding is None, *sizes, *scales)], MODEL),
             np.array(blocks, BLOCK),
             np.array([recurrence_fields(block.recurrence) for block in decoder.blocks], RECURRENCE),
-            np.array(fields, MATRIX),
+            np.concatenate(records),
             np.array(list(map(norm_fields, [*norms, decoder.norm])), NORM),
             table_records(decoder.token_table),
         )

@@ -31,10 +31,10 @@ from sparsecal._engine.gemm_instructions import (
     TOKENS,
 )
 from sparsecal._engine.gemv import (
+    RECORDS,
     aligned_floats,
-    fields_to_records,
     input_of_row,
-    matrix_fields,
+    matrix_record,
     packed_rows,
     padded_outputs,
     zero_points_flag,
@@ -345,10 +345,10 @@ def _linear_kernel(
     tokens: int,
     inputs: int,
     threads: int,
-    *fields: Any,
+    record_address: int,
 ) -> None:
     """Do the work of `prefill_linear`."""
-    matrices = fields_to_records(fields)
+    matrices = carray(simd.pointer(record_address, RECORDS), 1)
     x, pool = carray(simd.pointer(x_address, like), (tokens, inputs)), new_pool(threads)
     out = carray(simd.pointer(out_address, like), (tokens, matrices[0].outputs))
     parallel_region(pool, _gemm_region, 1, ((out, x, matrices, like), pool))
@@ -369,5 +369,5 @@ def prefill_linear(
         like: The dtype carrier of `out`, `x`, the bias and any float weights.
         is_int8: Whether to multiply at 8 bits. The matrix must then be one that `suits_int8`.
     """
-    sizes, fields = (math.prod(x.shape[:-1]), x.shape[-1]), matrix_fields(matrix, is_int8)
-    _linear_kernel(like, address_of(out), address_of(x), *sizes, thread_count(), *fields)
+    sizes, record = (math.prod(x.shape[:-1]), x.shape[-1]), matrix_record(matrix, is_int8)
+    _linear_kernel(like, address_of(out), address_of(x), *sizes, thread_count(), address_of(record))

@@ -74,38 +74,19 @@ MATRIX = record_dtype(
 )
 
 
-def matrix_fields(matrix: Matrix, takes_int8: bool = False) -> tuple[int | float, ...]:
-    """Return the fields of a matrix's `MATRIX` record, in order."""
+# This is the dtype carrier for such records.
+RECORDS = np.empty(0, MATRIX)
+
+
+def matrix_record(matrix: Matrix, takes_int8: bool = False) -> np.ndarray:
+    """Return an array of one `MATRIX` record. It does not keep the matrix's arrays alive."""
     _, rows, scales, bias, learned_bias, *limits, residual_inputs = matrix
     outputs = matrix.outputs
     bits = 0 if scales is None else infer_bits(rows, outputs)
     addresses = map(address_of, (rows, scales, bias, learned_bias, residual_inputs))
     is_output_major = not (isinstance(rows, np.ndarray) or rows.is_contiguous())
-    return (
-        *addresses,
-        rows.shape[0],
-        outputs,
-        bits,
-        int(is_output_major),
-        0,
-        int(takes_int8),
-        *limits,
-    )
-
-
-@helper
-def fields_to_records(fields: tuple[Any, ...]) -> np.ndarray:
-    """Return an array of one `MATRIX` record, from the result of `matrix_fields`.
-
-    Python passes plain numbers to a kernel far faster than it passes a record.
-    """
-    records = np.empty(1, MATRIX)
-    out = records[0]
-    out.rows, out.scales, out.bias, out.learned_bias, out.second_inputs = fields[:5]
-    out.row_count, out.outputs, out.bits, out.is_output_major, out.counters = fields[5:10]
-    out.takes_int8 = fields[10]
-    out.threshold, out.bound, out.residual_threshold, out.residual_mean_factor = fields[11:]
-    return records
+    integers = *addresses, rows.shape[0], outputs, bits, is_output_major, 0, takes_int8
+    return np.array([(*integers, *limits)], MATRIX)
 
 
 @helper(inline="always")
@@ -477,7 +458,7 @@ def _gemv_region(_: int, __: int, arguments: tuple[Any, ...], pool: np.ndarray) 
 
 
 @kernel
-def _linear_kernel(
+def linear_kernel(
     like: np.ndarray,
     out_address: int,
     x_address: int,
@@ -485,10 +466,13 @@ def _linear_kernel(
     inputs: int,
     dense_bits: int,
     threads: int,
-    *fields: Any,
+    record_address: int,
 ) -> None:
-    """Do the work of `linear`: upcast x, run `sparse_gemv`, and downcast the result."""
-    matrices = fields_to_records(fields)
+    """Do the work of `linear`: upcast x, run `sparse_gemv`, and downcast the result.
+
+    Python passes an address to a kernel far faster than it passes an array of records.
+    """
+    matrices = carray(simd.pointer(record_address, RECORDS), 1)
     x = np.empty((tokens, inputs), np.float32)
     out = np.empty((tokens, matrices[0].outputs), np.float32)
     copy_cast(x, carray(simd.pointer(x_address, like), x.shape))
@@ -513,5 +497,5 @@ def linear(out: Array, x: Array, matrix: Matrix, like: np.ndarray, dense_bits: i
         dense_bits: Has bit t set if token t is not masked.
     """
     sizes = math.prod(x.shape[:-1]), matrix.inputs
-    addresses = address_of(out), address_of(x)
-    _linear_kernel(like, *addresses, *sizes, dense_bits, thread_count(), *matrix_fields(matrix))
+    addresses, record = (address_of(out), address_of(x)), matrix_record(matrix)
+    linear_kernel(like, *addresses, *sizes, dense_bits, thread_count(), address_of(record))

@@ -25,7 +25,7 @@ from llvmlite import ir
 from numba import carray
 
 from sparsecal._engine.decoder import Matrix, TokenTable, address_of
-from sparsecal._engine.gemv import fields_to_records, mask_inputs, matrix_fields, record_dtype
+from sparsecal._engine.gemv import mask_inputs, matrix_record, record_dtype
 from sparsecal._engine.tiles import BF16, BYTES, GROUPS, TILE
 from sparsecal._jit import simd
 from sparsecal._jit.compiling import helper, kernel
@@ -270,10 +270,10 @@ def _refine_kernel(
     preferences: np.ndarray,
     like: np.ndarray,
     threads: int,
-    *fields: Any,
+    matrices: np.ndarray,
 ) -> None:
     """Do the work of `refine_rows`."""
-    pool, head = new_pool(threads), (fields_to_records(fields), tables, preferences, like)
+    pool, head = new_pool(threads), (matrices, tables, preferences, like)
     parallel_region(pool, _refine_region, 1, (logits, x, head, pool))
 
 
@@ -292,4 +292,4 @@ def refine_rows(
         like: The dtype carrier of the bias.
     """
     head = table_records(table), current_preferences(matrix.outputs), like
-    _refine_kernel(logits, x, *head, thread_count(), *matrix_fields(matrix))
+    _refine_kernel(logits, x, *head, thread_count(), matrix_record(matrix))

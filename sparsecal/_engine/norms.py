@@ -6,9 +6,9 @@ import numpy as np
 from numba import carray
 
 from sparsecal._engine.decoder import Norm, address_of
-from sparsecal._engine.gemv import record_dtype
+from sparsecal._engine.gemv import copy_cast, record_dtype
 from sparsecal._jit import simd
-from sparsecal._jit.compiling import helper
+from sparsecal._jit.compiling import helper, kernel
 
 # This record is the form in which compiled code reads a `Norm`. `gains` is the address of `size`
 # gains, or 0 where the model has no such norm. `biases` is an address too, or 0 for an RMS norm.
@@ -53,3 +53,23 @@ def normalized(x: np.ndarray, norm: np.record, like: np.ndarray) -> np.ndarray:
     out = x.copy()
     normalize_in_place(out.reshape(out.size), norm, like)
     return out
+
+
+@kernel
+def rms_norm_kernel(
+    like: np.ndarray,
+    out_address: int,
+    x_address: int,
+    gains_address: int,
+    count: int,
+    size: int,
+    epsilon: float,
+    offset: float,
+) -> None:
+    """Apply an RMS norm to each run of `size` among `count` values. All arrays have one dtype."""
+    x, norm = np.empty(count, np.float32), np.zeros(1, NORM)
+    record = norm[0]
+    record.gains, record.size, record.epsilon, record.offset = gains_address, size, epsilon, offset
+    copy_cast(x, carray(simd.pointer(x_address, like), count))
+    normalize_in_place(x, norm[0], like)
+    copy_cast(carray(simd.pointer(out_address, like), count), x)

@@ -255,7 +255,9 @@ class FusedForward:
         if kwargs.get("use_cache") is False:
             return _CACHE_IS_OFF
         for name in kwargs.keys() & self.unsupported:
-            if kwargs[name] is not None and (name not in _EXTRA_OUTPUTS or kwargs[name]):
+            # `generate` gives a multimodal model an empty dict for the images that a prompt lacks.
+            may_be_empty = name in _EXTRA_OUTPUTS or type(kwargs[name]) is dict
+            if kwargs[name] is not None and (not may_be_empty or kwargs[name]):
                 return f"the call gives {name}"
         if kwargs.get("return_dict") is False or type(kwargs.get("logits_to_keep") or 0) is not int:
             return "the call asks for another form of output"

@@ -88,8 +88,10 @@ def _checked_gpu_engine(model: Any, converter: DecoderConverter, tokens: TokenTr
 def _dense_logits(model: Any, tokens: TokenTracker, ids: Tensor, cache: Any) -> Tensor:
     """Return the last logits [vocabulary] of the model's own forward, with nothing masked."""
     arguments = {"use_cache": True, "logits_to_keep": 1, causal_output()[1]: cache}
+    # Without these, Qwen3.5 would shift the positions by those of the user's last images.
+    positions = torch.arange(ids.shape[1], device=ids.device)[None] + cache.get_seq_length()
     with tokens.all_dense():
-        return bare_forward(model, input_ids=ids, **arguments).logits[0, 0]
+        return bare_forward(model, input_ids=ids, position_ids=positions, **arguments).logits[0, 0]
 
 
 def _check_step(

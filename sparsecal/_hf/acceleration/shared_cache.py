@@ -105,7 +105,7 @@ def states_in(layer: Any) -> list[Tensor]:
 
 
 def _tensors_in(layers: list[Any]) -> list[Tensor]:
-    tensors = []
+    tensors: list[Tensor] = []
     for layer in layers:
         tensors += states_in(layer) if is_recurrent(layer) else (layer.keys, layer.values)
     return tensors

@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from sparsecal._engine.gemv import MAX_TOKENS
 from sparsecal._errors import InputError, warn
-from sparsecal._hf.acceleration import float_layers
+from sparsecal._hf.acceleration import float_layers, norm_layers
 from sparsecal._hf.acceleration.to_decoder import check_family, family_fallback_reason
 from sparsecal._hf.families import family_of
 from sparsecal._hf.quantization.packed_layers import packed_rows_in, row_names
@@ -160,6 +160,10 @@ class KernelSwitch:
                 float_layers.lay_out_for_kernels(module)
                 if "forward" not in vars(module):
                     self._patch(module, "forward", float_layers.kernel_forward(module))
+        # The fused step has its own norms, and would take a patched one for a change to the model.
+        for module in model.modules() if is_new and not family_of(model) else ():
+            if "forward" not in vars(module) and (forward := norm_layers.kernel_forward(module)):
+                self._patch(module, "forward", forward)
         # A gradient announces an optimizer's step, which needs torch's layout.
         for weight in trainable:
             if not (weight in self._gradient_hooks or weight.is_inference()):

@@ -46,6 +46,18 @@ def is_plain_bias(bias: Tensor | None, x: Tensor, outputs: int) -> bool:
     return bias is None or (bias.dtype, bias.device, bias.shape, bias.stride()) == expected
 
 
+def is_plain_input(x: Any) -> bool:
+    """Say whether a kernel can read this input as it is, in an eager call without gradients."""
+    return (
+        not (torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.jit.is_tracing())
+        and type(x) is Tensor
+        and x.is_cpu
+        and not x.is_nested
+        and x.dtype in FORMATS
+        and x.is_contiguous()
+    )
+
+
 def is_packed(matrix: Matrix, outputs: int, scheme: Scheme) -> bool:
     """Say whether a matrix's arrays have the dtypes, shapes and strides that a scheme requires."""
     rows, scales, listed = matrix.rows, matrix.scales, matrix.second_inputs

@@ -14,11 +14,13 @@ Exports and pickles store these names, and those of the modules' other attribute
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
-from sparsecal._engine.decoder import Matrix, TokenTable
+from sparsecal._engine import gemv
+from sparsecal._engine.decoder import Matrix, TokenTable, address_of
 from sparsecal._engine.head import table_shape
 from sparsecal._engine.tiles import packed_shape
 from sparsecal._errors import InputError
@@ -27,13 +29,16 @@ from sparsecal._hf.families import is_scaled_embedding
 from sparsecal._hf.quantization.matmul import (
     append_residual_input,
     is_packed,
+    is_plain_input,
     merge_residual_rows,
     multiply,
+    suits_kernels,
 )
-from sparsecal._hf.quantization.packing import dequantize_outputs
+from sparsecal._hf.quantization.packing import FORMATS, dequantize_outputs
 from sparsecal._hf.quantization.token_table import dequantize_tokens, two_stage_matmul
+from sparsecal._jit.threads import thread_count
 from sparsecal._masking.cast_proof import CastProof
-from sparsecal._masking.mask import take_deferred_mask
+from sparsecal._masking.mask import Mask, take_deferred_mask
 from sparsecal._model.experts import run_experts
 from sparsecal._model.transformers_facts import PROJECTIONS, Features, fused_projections
 from sparsecal._schemes import SCHEMES, Scheme, Weights
@@ -46,6 +51,9 @@ class _NoWeightError(InputError, AttributeError):
 # These are the three tensors of one matrix, in the order of `_DTYPES`.
 PackedTensors = tuple[Tensor, Tensor, Tensor | None]
 _DTYPES = {"rows": torch.uint8, "scales": torch.int16, "second_inputs": torch.int32}
+# For each layer that has decoded a token, this has what its `MATRIX` record was made from, that
+# record, its address, and the number of outputs. No copy or pickle of a layer takes these along.
+_RECORDS: WeakKeyDictionary[nn.Module, tuple[Any, Any, int, int]] = WeakKeyDictionary()
 
 
 class _Packed(CastProof):
@@ -112,10 +120,39 @@ class PackedLinear(_PackedMatrix):
         self.register_parameter("bias", bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        return multiply(input, self.matrix(input.shape[-1]), take_deferred_mask(self))
+        deferred = take_deferred_mask(self)
+        if (
+            deferred
+            and deferred.rows.dense is None
+            and (y := self._decode(input, deferred.mask)) is not None
+        ):
+            return y
+        return multiply(input, self.matrix(input.shape[-1]), deferred)
 
     # This tells the mask's hook to leave the masking to the kernel.
     forward.takes_mask = True  # type: ignore[attr-defined]
+
+    def _decode(self, x: Tensor, mask: Mask) -> Tensor | None:
+        """Multiply one masked token by the GEMV, or return None for any other input.
+
+        Checking the matrix and describing it to the kernel takes longer than a small layer's GEMV.
+        So the description is kept for as long as all that it was made from stays the same.
+        """
+        inputs = self.in_features
+        if not (is_plain_input(x) and x.numel() == inputs == x.shape[-1]):
+            return None
+        limits = mask.limits
+        tensors = self.rows, self.scales, self.second_inputs, self._parameters["bias"]
+        key = limits, x.dtype, [(t.data_ptr(), t.shape, t.dtype) for t in tensors if t is not None]
+        if (known := _RECORDS.get(self)) is None or known[0] != key:
+            if not suits_kernels(x, matrix := self.matrix(inputs)):
+                return None
+            record = gemv.matrix_record(matrix.masked(limits.numbers[x.dtype][0]))
+            known = _RECORDS[self] = key, record, address_of(record), matrix.outputs
+        y = x.new_empty(*x.shape[:-1], known[3])
+        addresses = y.data_ptr(), x.data_ptr()
+        gemv.linear_kernel(FORMATS[x.dtype], *addresses, 1, inputs, 0, thread_count(), known[2])
+        return y
 
     def matrix(self, inputs: int) -> Matrix:
         """Return the layer's matrix, after checking that it takes that many inputs."""
