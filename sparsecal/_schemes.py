@@ -100,8 +100,9 @@ RESIDUAL_MULTIPLE = 11.0
 # At 3, the head reads about a third fewer bytes than it does at int8.
 HEAD_MULTIPLE = 3.0
 # A layer with many exact zeros has a threshold of 0, or a tiny one, which says nothing of what a
-# large input is. Its cutoff is at least this multiple, times its target sparsity, its fraction of
-# zeros, and the mean of its other magnitudes. A plan stores the result.
+# large input is. So a plan gives it a least cutoff of its own:
+#     SPARSE_LAYER_MULTIPLE * target sparsity * fraction of zeros * mean of the other magnitudes
+# On the ReLU² model of benchmarks/exact_zeros.py, multiples from 0 to 20 gave the same KL.
 SPARSE_LAYER_MULTIPLE = 10.0
 
 

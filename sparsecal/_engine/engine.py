@@ -76,10 +76,17 @@ class Engine:
             norms += [*block.norms, delta_rule.norm if delta_rule else None]
         scales = decoder.embedding_scale, decoder.logit_scale, decoder.logit_cap
         sizes = decoder.kv_heads, decoder.head_size
-        # Under a dense prompt the GEMM gets only prompts. Experts are scored at 16 bits, so a model
-        # that has them keeps 16 bits here too.
-        may_take_int8 = decoder.dense_prefix == "prompt" and not self.has_experts
-        records = [matrix_record(m, may_take_int8 and gemm.suits_int8(m)) for m in matrices]
+        # Under a dense prompt the GEMM gets only prompts. Experts are scored at 16 bits, and so
+        # keep 16 bits here too.
+        mixtures = [block.mlp for block in decoder.blocks if block.mlp.router]
+        experts = {id(matrix) for mlp in mixtures for matrix in (*mlp.gate_up, *mlp.down)}
+        is_dense = decoder.dense_prefix == "prompt"
+        records = [
+            matrix_record(
+                matrix, is_dense and id(matrix) not in experts and gemm.suits_int8(matrix)
+            )
+            for matrix in matrices
+        ]
         self._records = (
             np.array([(address_of(table), embedding is None, *sizes, *scales)], MODEL),
             np.array(blocks, BLOCK),

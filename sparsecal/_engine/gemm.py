@@ -7,7 +7,9 @@ It applies no mask and skips no weights. The work is blocked for the CPU's cache
 3. For each input block and tile, the thread unpacks the weights into a panel (a packed weight block
    of int16 that stays in the CPU's cache), and multiplies all of the span's tokens by that panel.
 
-A dense prompt on int4+ weights takes int8 in place of int16, where `suits_int8` allows it.
+Where `suits_int8` allows it, a token's block is quantized to int8 instead, if it has no outlier.
+The panel is first multiplied by the blocks of int16, and is then narrowed for those of int8.
+
 gemm_instructions.py has the inner loops, and says how much either quantization loses.
 """
 
@@ -36,7 +38,6 @@ from sparsecal._engine.gemv import (
     input_of_row,
     matrix_record,
     packed_rows,
-    padded_outputs,
     zero_points_flag,
 )
 from sparsecal._engine.tiles import BF16, TILE, row_bytes
@@ -52,6 +53,13 @@ MIN_TOKENS = 4
 _SPAN, _SLAB = 84 * TOKENS, 4
 # The rows of those sums are padded, since at a power of two they would compete for cache lines.
 _STRIDE = _SLAB * TILE + 16
+# The quantized inputs have a first axis for these two precisions. A token's block uses one of them,
+# and has a scale of 0 in the other.
+_INT16, _INT8 = range(2)
+# A block takes int8 only if its peak is at most this multiple of the RMS of its inputs that have no
+# residual row. Those inputs set the error of int4+, and that of int8 is then about half of it or
+# less. The multiple is above 16, so that a peak at such an input is always allowed.
+_MAX_INT8_PEAK = 17.0
 
 
 def supports(like: np.ndarray) -> bool:
@@ -68,71 +76,98 @@ def supports(like: np.ndarray) -> bool:
 
 
 def suits_int8(matrix: Matrix) -> bool:
-    """Say whether the GEMM multiplies a dense prompt by this matrix at 8 bits.
+    """Say whether the GEMM may multiply a dense prompt by this masked matrix at 8 bits.
 
-    It does so for int4+ weights, whose own error is far larger, on a CPU with VNNI. A matrix with
-    less than one block of inputs would gain nothing. One without zero points is from release 0.4.0,
-    and keeps the logits that it gave there.
+    It may for int4+ weights, whose own error is far larger, on a CPU with VNNI. These keep 16 bits:
+
+    - A matrix whose mask skips nothing, or clips its inputs.
+    - A matrix with less than one block of inputs, which would gain nothing.
+    - A matrix without zero points. It is from release 0.4.0, and keeps the logits that it gave.
     """
     is_large_int4_plus = matrix.second_inputs is not None and matrix.inputs >= DEPTH
-    if not (simd.HAS_VNNI and is_large_int4_plus):
+    is_only_masked = matrix.residual_threshold > 0 and matrix.bound == math.inf
+    if not (simd.HAS_VNNI and is_large_int4_plus and is_only_masked):
         return False
     return ctypes.c_int16.from_address(address_of(matrix.scales)).value < 0
 
 
 @helper(error_model="numpy", fastmath={"reassoc", "contract"})
 def _quantize_block(
-    out: np.ndarray, x: np.ndarray, start: int, count: int, is_int8: int
-) -> np.float32:
-    """Quantize `count` inputs from the flat index `start` into `out`, which is int16 and all zeros.
+    int16: np.ndarray, int8: np.ndarray, x: np.ndarray, start: int, count: int, is_plain: np.ndarray
+) -> tuple[np.float32, np.float32]:
+    """Quantize `count` inputs from the flat index `start` of x into one of two arrays.
 
-    With `is_int8`, the array gets bytes instead, and its entry `INT8_CORRECTION`.
+    Both arrays have `DEPTH` words, but `int8` is filled with bytes and with `INT8_CORRECTION`.
+    `is_plain` is 1 at each input that has no residual row, and all 0 if int8 is not allowed.
 
     Returns:
-        The scale that turns the integers back into the inputs, or NaN if any input is not finite.
+        For each array, the scale that turns its integers back into the inputs, or 0 if it is
+        unused. The first is NaN if any input is not finite.
     """
     # The peak starts at 2**-100, so that nothing is divided by zero.
-    peak_bits = np.int32(0x0D800000)
+    peak_bits, zero = np.int32(0x0D800000), np.float32(0)
     for i in range(count):
         # Magnitudes are ordered like their bit patterns, among which NaN's is the largest.
         bits = np.float32(simd.read(x, start + i)).view(np.int32)
         peak_bits = max(peak_bits, np.int32(bits & 0x7FFFFFFF))
     peak = np.int32(peak_bits).view(np.float32)
     if not peak < np.inf:
-        return np.float32(np.nan)
-    squares, inverse = np.float32(0), np.float32(1) / peak
-    if is_int8:
-        gain, out_bytes, total = np.float32(INT8_LIMIT) * inverse, out.view(np.int8), np.int32(0)
-        for i in range(count):
-            value = np.int32(np.rint(simd.read(x, start + i) * gain))
-            out_bytes[i], total = value, np.int32(total + value)
-        out.view(np.int32)[INT8_CORRECTION] = -INT8_OFFSET * total
-        return np.float32(1) / gain
+        return np.float32(np.nan), zero
+    squares, plain_squares, inverse = zero, zero, np.float32(1) / peak
     for i in range(count):
         relative = simd.read(x, start + i) * inverse
         squares += relative * relative
+        plain_squares += relative * relative * is_plain[i]
+    if plain_squares * _MAX_INT8_PEAK**2 > count:
+        gain, values, total = np.float32(INT8_LIMIT) * inverse, int8.view(np.int8), np.int32(0)
+        for i in range(count):
+            value = np.int32(np.rint(simd.read(x, start + i) * gain))
+            values[i], total = value, np.int32(total + value)
+        values[count:DEPTH].fill(0)
+        int8.view(np.int32)[INT8_CORRECTION] = -INT8_OFFSET * total
+        return zero, np.float32(1) / gain
     # Each integer must stay within `INT16_LIMIT`, and the L2 norm of all of them within twice that.
     gain = np.float32(INT16_LIMIT) / max(np.float32(1), np.sqrt(squares) / np.float32(2)) * inverse
     for i in range(count):
-        out[i] = np.int32(np.rint(simd.read(x, start + i) * gain))
-    return np.float32(1) / gain
+        int16[i] = np.int32(np.rint(simd.read(x, start + i) * gain))
+    int16[count:].fill(0)
+    return np.float32(1) / gain, zero
 
 
 @helper
 def _quantize_tokens(
-    begin: int, end: int, quantized: np.ndarray, scales: np.ndarray, x: np.ndarray, is_int8: int
+    begin: int,
+    end: int,
+    quantized: np.ndarray,
+    scales: np.ndarray,
+    x: np.ndarray,
+    is_plain: np.ndarray,
 ) -> None:
-    """Quantize some tokens of `x` [tokens, inputs], padding with zeros.
+    """Quantize some tokens of `x` [tokens, inputs].
 
-    `quantized` is int16 [input blocks, padded tokens, DEPTH], and `scales` has its first two axes.
+    `quantized` is int16 [precisions, input blocks, padded tokens, DEPTH], and `scales` has its
+    first three axes. `is_plain` [inputs] is as in `_quantize_block`.
     """
-    tokens, inputs = x.shape
+    inputs = x.shape[1]
     for token in range(begin, end):
-        for block in range(len(quantized)):
-            out, first = quantized[block, token], block * DEPTH
-            count = min(DEPTH, inputs - first) if token < tokens else 0
-            out.fill(0)
-            scales[block, token] = _quantize_block(out, x, token * inputs + first, count, is_int8)
+        for block in range(quantized.shape[1]):
+            first, rows = (
+                block * DEPTH,
+                (quantized[_INT16, block, token], quantized[_INT8, block, token]),
+            )
+            source = x, token * inputs + first, min(DEPTH, inputs - first), is_plain[first:]
+            scales[_INT16, block, token], scales[_INT8, block, token] = _quantize_block(
+                *rows, *source
+            )
+
+
+@helper(inline="always")
+def _is_used(scales: np.ndarray) -> bool:
+    """Say whether any of these tokens' blocks has a scale other than 0."""
+    is_used = False
+    for i in range(len(scales)):
+        is_used |= scales[i] != 0
+    return is_used
 
 
 @helper
@@ -146,7 +181,7 @@ def _add_panel(
     shape: tuple[int, int],
     rows: np.ndarray,
     next_tile: tuple[int, int, np.ndarray],
-    is_int8: int,
+    is_int8: bool,
 ) -> None:
     """Add `x @ panel` to the sums, and meanwhile prefetch the weights of the next panel.
 
@@ -156,12 +191,12 @@ def _add_panel(
         panel: The int16 weights, laid out as `emit_panel` describes.
         scales: The panel's scale for each output, fp32 [TILE].
         x: One block of quantized inputs, as pairs of int16, [an even number of tokens, PAIRS].
-        x_scales: The scale of each token's block.
+        x_scales: The scale of each token's block. Where it is 0, the block may hold anything.
         shape: The numbers of inputs and outputs that the panel really has.
         rows: The packed matrix, uint8 [rows, bytes].
         next_tile: The offsets in `rows` of the first and the last byte of the next panel's first
             tile, and for each of that panel's inputs, the distance in bytes to its residual row.
-        is_int8: 1 if `x` holds 8-bit inputs. The panel is then narrowed to match.
+        is_int8: Whether `x` holds 8-bit inputs. The panel is then narrowed to match.
     """
     (count, outputs), (first_byte, last_byte, to_residual) = shape, next_tile
     for column in range(0, outputs if is_int8 else 0, COLUMNS):
@@ -171,7 +206,8 @@ def _add_panel(
     rows_per_call, fetched, token = -(-len(to_residual) // calls), 0, 0
     while token < len(x):
         has_six = token + TOKENS <= len(x)
-        for column in range(0, outputs, COLUMNS):
+        is_used = _is_used(x_scales[token : token + (TOKENS if has_six else 2)])
+        for column in range(0, outputs if is_used else 0, COLUMNS):
             for row in range(fetched, min(fetched + rows_per_call, len(to_residual))):
                 for byte in range(first_byte, last_byte + 64, 64):
                     offset = row * rows.shape[1] + min(byte, last_byte)
@@ -202,7 +238,6 @@ def _sum_slab(
     inputs: int,
     like: np.ndarray,
     slab: tuple[int, int],
-    is_int8: int,
 ) -> None:
     """Fill `sums` for a span of tokens and a slab of tiles, each given as (start, end)."""
     (first_token, end_token), (first_tile, end_tile) = span, slab
@@ -215,9 +250,8 @@ def _sum_slab(
     strides = (1, inputs) if matrix.is_output_major else (matrix.outputs, 1)
     panel, scales = aligned_floats(TILE * PAIRS).view(np.int32), np.empty(TILE, np.float32)
     sums[: end_token - first_token].fill(0)
-    for block in range(len(x)):
+    for block in range(x.shape[1]):
         first = block * DEPTH
-        block_x, block_scales = x[block, first_token:end_token], x_scales[block, first_token:]
         for tile in range(first_tile, end_tile):
             shape = min(DEPTH, inputs - first), min(TILE, matrix.outputs - tile * TILE)
             byte = first * stride + tile * tile_size
@@ -232,14 +266,17 @@ def _sum_slab(
             # After this tile comes the slab's next tile, the next input block, or the next slab.
             if tile + 1 < end_tile:
                 next_byte = byte + tile_size
-            elif block + 1 < len(x):
+            elif block + 1 < x.shape[1]:
                 next_byte = (first + DEPTH) * stride + first_tile * tile_size
             else:
                 next_byte = end_tile * tile_size
             ahead = next_byte, next_byte + tile_size - 1, to_residual[next_byte // stride :][:DEPTH]
             column = (tile - first_tile) * TILE
-            operands = panel, scales, block_x, block_scales
-            _add_panel(sums, column, *operands, shape, rows, ahead, is_int8)
+            for precision in range(len(x)):
+                block_scales = x_scales[precision, block, first_token:end_token]
+                operands = panel, scales, x[precision, block, first_token:end_token], block_scales
+                if _is_used(block_scales):
+                    _add_panel(sums, column, *operands, shape, rows, ahead, precision == _INT8)
 
 
 @helper
@@ -266,33 +303,27 @@ def _multiply_tiles(
     first_column: int,
     x: np.ndarray,
     x_scales: np.ndarray,
-    matrices: np.ndarray,
+    matrix: np.record,
     inputs: int,
     like: np.ndarray,
-    is_int8: int,
 ) -> None:
     """Compute the chunks from `begin` to `end` of the output, out of `chunks` in all.
 
-    A chunk is a range of tasks, and a task is one tile of one matrix for one span of the tokens.
-    Consecutive tasks of the same matrix and span are computed together, as one slab.
+    A chunk is a range of tasks, and a task is one tile for one span of the tokens. Consecutive
+    tasks of the same span are computed together, as one slab.
     """
-    tokens, tiles = x.shape[1], padded_outputs(matrices) // TILE
+    tokens, tiles = x.shape[2], -(-matrix.outputs // TILE)
     tasks, span_tokens = -(-tokens // _SPAN) * tiles, min(tokens, _SPAN)
     sums = aligned_floats(span_tokens * _STRIDE).reshape(span_tokens, _STRIDE)
     task, end_task = tasks * begin // chunks, tasks * end // chunks
     while task < end_task:
-        # Find the matrix that has this task's tile, and that matrix's first column in `out`.
-        span_index, tile, index, column = task // tiles, task % tiles, np.int64(0), first_column
-        while tile * TILE >= matrices[index].outputs:
-            tile -= padded_outputs(matrices[index : index + 1]) // TILE
-            column, index = column + matrices[index].outputs, index + 1
-        end_tile = padded_outputs(matrices[index : index + 1]) // TILE
-        matrix, slab = matrices[index], (tile, min(tile + min(_SLAB, end_task - task), end_tile))
+        span_index, tile = divmod(task, tiles)
+        slab = tile, min(tile + min(_SLAB, end_task - task), tiles)
         span = span_index * _SPAN, min(tokens, (span_index + 1) * _SPAN)
-        _sum_slab(sums, x, x_scales, span, matrix, inputs, like, slab, is_int8)
+        _sum_slab(sums, x, x_scales, span, matrix, inputs, like, slab)
         first, last = slab[0] * TILE, min(matrix.outputs, slab[1] * TILE)
         for token in range(span[0], min(len(out), span[1])):
-            token_out = out[token, column + first : column + last]
+            token_out = out[token, first_column + first : first_column + last]
             _write_outputs(token_out, sums[token - span[0]], matrix, first, like)
         task += slab[1] - slab[0]
 
@@ -302,31 +333,32 @@ def prefill_gemm(
     out: np.ndarray,
     first_column: int,
     x: np.ndarray,
-    matrices: np.ndarray,
+    matrix: np.record,
     like: np.ndarray,
     pool: np.ndarray,
 ) -> None:
-    """Compute `x @ weight + bias` for several matrices, without masks.
+    """Compute `x @ weight + bias`, without a mask.
 
     Args:
-        out: Receives the results side by side, [tokens, columns].
-        first_column: The column of `out` at which the first result starts.
+        out: Receives the result in some of its columns, [tokens, columns].
+        first_column: The column of `out` at which the result starts.
         x: The inputs, [tokens, inputs], or [tokens, rows] as in `prefill_linear`.
-        matrices: `MATRIX` records, all with the same number of inputs.
+        matrix: The `MATRIX` record.
         like: The dtype carrier of float weights and of biases.
         pool: The thread pool.
     """
-    (tokens, inputs), is_int8 = x.shape, np.int64(1)
-    for index in range(len(matrices)):
-        is_int8 &= matrices[index].takes_int8
+    tokens, inputs = x.shape
+    is_plain = np.full(inputs, np.float32(matrix.takes_int8))
+    for row in range(inputs, matrix.row_count if matrix.takes_int8 else 0):
+        is_plain[input_of_row(matrix, row, inputs)] = 0
     # The microkernel takes six tokens or two, so their number is padded to be even.
-    shape = -(-inputs // DEPTH), tokens + tokens % 2
-    quantized, x_scales = np.empty((*shape, DEPTH), np.int16), np.empty(shape, np.float32)
-    run_on_pool(pool, _quantize_tokens, shape[1], (quantized, x_scales, x, is_int8))
-    slabs = -(-shape[1] // _SPAN) * padded_outputs(matrices) // (TILE * _SLAB)
+    shape = 2, -(-inputs // DEPTH), tokens + tokens % 2
+    quantized, x_scales = np.empty((*shape, DEPTH), np.int16), np.zeros(shape, np.float32)
+    run_on_pool(pool, _quantize_tokens, tokens, (quantized, x_scales, x, is_plain))
+    slabs = -(-shape[2] // _SPAN) * -(-matrix.outputs // TILE) // _SLAB
     chunks = pool[THREADS] * max(1, min(CHUNKS_PER_THREAD, slabs // pool[THREADS]))
-    args = chunks, out, first_column, quantized.view(np.int32), x_scales, matrices, inputs, like
-    run_on_pool(pool, _multiply_tiles, chunks, (*args, is_int8))
+    args = chunks, out, first_column, quantized.view(np.int32), x_scales, matrix, inputs, like
+    run_on_pool(pool, _multiply_tiles, chunks, args)
 
 
 @helper
@@ -334,7 +366,7 @@ def _gemm_region(_: int, __: int, arguments: tuple[Any, ...], pool: np.ndarray) 
     """Run `prefill_gemm` as the body of a parallel region."""
     out, x, matrices, like = arguments
     # numba would compile a separate variant of the GEMM for a literal 0.
-    prefill_gemm(out, np.int64(0), x, matrices, like, pool)
+    prefill_gemm(out, np.int64(0), x, matrices[0], like, pool)
 
 
 @kernel
@@ -367,7 +399,7 @@ def prefill_linear(
             and any residual row. If it is [..., rows], each row is multiplied by its own value.
         matrix: The layer's weights and bias. Float weights may be input-major or output-major.
         like: The dtype carrier of `out`, `x`, the bias and any float weights.
-        is_int8: Whether to multiply at 8 bits. The matrix must then be one that `suits_int8`.
+        is_int8: Whether 8 bits are allowed, as `suits_int8` says.
     """
     sizes, record = (math.prod(x.shape[:-1]), x.shape[-1]), matrix_record(matrix, is_int8)
     _linear_kernel(like, address_of(out), address_of(x), *sizes, thread_count(), address_of(record))

@@ -9,8 +9,8 @@ that this bound fits 32 bits. Rounding them changes the result by about 4e-4 of 
 a third of the error of storing the result as bf16.
 
 With VNNI, one instruction does twice as many again on 8-bit values. `emit_narrow` turns a panel
-into those. Rounding both sides to 8 bits changes the result by about 1e-2 of its size, which is a
-seventh of the error of int4 weights.
+into those. For inputs without outliers, rounding both sides to 8 bits changes the result by about
+1e-2 of its size, which is a seventh of the error of int4 weights.
 """
 
 from collections.abc import Callable

@@ -128,19 +128,15 @@ def _masked_gemm(
 
     The GEMM applies no mask, so any masks, clip values and learned biases are applied here.
     """
-    column, is_unmasked = np.int64(0), dense >= len(x)
-    for index in range(len(matrices)):
-        is_unmasked &= matrices[index].bound == np.inf
-    if is_unmasked:
-        prefill_gemm(out, column, x, matrices, like, pool)
-        return
+    column = np.int64(0)
     for index in range(len(matrices)):
         matrix = matrices[index]
-        masked = np.empty((len(x), matrix.row_count), np.float32)
-        for token in range(len(x)):
+        is_unmasked = dense >= len(x) and matrix.bound == np.inf
+        masked = x if is_unmasked else np.empty((len(x), matrix.row_count), np.float32)
+        for token in range(0 if is_unmasked else len(x)):
             one_token = slice(token, token + 1)
             mask_inputs(masked[one_token], x[one_token], matrix, np.int64(token < dense))
-        prefill_gemm(out, column, masked, matrices[index : index + 1], like, pool)
+        prefill_gemm(out, column, masked, matrix, like, pool)
         learned_bias = carray(simd.pointer(matrix.learned_bias, out), matrix.outputs)
         for token in range(max(dense, 0), len(x) if matrix.learned_bias else 0):
             _add(out[token, column : column + matrix.outputs], learned_bias, 1.0)

@@ -249,11 +249,12 @@ class Mask(CastProof, LayerHook):
         return self.limits.is_masked
 
     def _stamp(self) -> tuple[Any, ...]:
-        """Return a value that changes when the thresholds or bounds are replaced or written to."""
+        """Return a value that changes when a tensor behind `limits` is replaced or written to."""
         # This runs at every call of the layer, so it reads through cached numpy views.
-        thresholds, bounds = self._views
+        (thresholds, bounds), residual = self._views, self.residual_thresholds
         addresses = self.thresholds.data_ptr(), self.bounds.data_ptr()
-        return addresses, thresholds.tobytes(), bounds.tobytes()
+        cutoffs = None if residual is None else residual.numpy().tobytes()
+        return addresses, thresholds.tobytes(), bounds.tobytes(), cutoffs
 
     def _refresh_limits(self) -> None:
         thresholds = self.values("thresholds")

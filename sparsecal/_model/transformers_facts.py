@@ -86,8 +86,8 @@ def is_decoding(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
     if cache is None or not isinstance(ids, Tensor) or ids.shape[-1:] != (1,):
         return False
     length = cache_length(cache)
-    # A length that is a tensor is taken to be positive, since reading it would wait for a GPU.
-    return not isinstance(length, int) or length > 0
+    # A length on a GPU is taken to be positive, since reading it would wait for the GPU.
+    return length is None or (isinstance(length, Tensor) and not length.is_cpu) or bool(length > 0)
 
 
 def is_transformers_model(module: nn.Module) -> bool:

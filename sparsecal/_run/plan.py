@@ -270,6 +270,8 @@ def _residual_threshold(run: Run, record: Record) -> float | None:
     seen, target = record.seen, run.settings.sparsity
     if target is None or not seen.count or seen.zero_fraction <= STRAY_ZEROS:
         return None
+    if not run.settings.zeros_are_free:
+        return None  # A run of an earlier release gives the plan that it gave there.
     multiple = SPARSE_LAYER_MULTIPLE * sparsity_of(target, record.name) * seen.zero_fraction
     return multiple * seen.nonzero_mean
 

@@ -74,7 +74,8 @@ class Settings:
             Format version 1 did not. Such a run keeps its old thresholds, because its histograms
             and biases were fitted to them.
         zeros_are_free: Whether allocation aims above the target where layers have more exact zeros
-            than it asks for. A run from before 0.5.0 did not, and keeps its thresholds likewise.
+            than it asks for, and plans give such layers a residual threshold. It is False in a run
+            from before 0.5.0, which so keeps its thresholds and its plan.
         error_over_uniform: The error of the allocated thresholds divided by the error of uniform
             ones, measured on held-out batches.
         also_masked: The names of the heads, routers and adapters that this run masks by default.

@@ -131,6 +131,14 @@ def test_generate_gets_the_logits_of_the_engine_to_the_last_bit(family, tmp_path
     assert np.array_equal(torch.cat(output.logits), expected)
 
 
+@each_family
+def test_a_prompt_of_one_token_gets_no_warning(family, warned):
+    model = build(family)
+    with sparsecal.sparsify(model, varied_thresholds(model), kernels=True):
+        model.generate(IDS[:, :1], min_new_tokens=3, max_new_tokens=3)
+        assert fused_fallback_reason(model) is None and not warned()
+
+
 def test_text_after_an_image_takes_the_step_at_its_shifted_positions():
     model, ids = build("qwen3_5 with images"), torch.tensor([[5, 6, 2, 2, 2, 2, 7, 8]])
     patches = torch.randn(16, 3 * model.config.vision_config.temporal_patch_size * 4 * 4)

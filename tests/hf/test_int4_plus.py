@@ -242,8 +242,21 @@ def test_a_matmul_at_8_bits_is_within_its_rounding_error(inputs, count):
     expected = x.float() @ weights[:inputs].index_add(0, listed, weights[inputs:])
     error = (prefill_matmul(x, matrix, is_int8=True) - expected).norm() / expected.norm()
     assert 0.005 < error < 0.015
+    matrix = matrix._replace(residual_threshold=1.0)
     # The scales of a matrix from before zero points are positive.
     assert gemm.suits_int8(matrix) and not gemm.suits_int8(matrix._replace(scales=scales & 0x7FFF))
+
+
+@pytest.mark.skipif(not simd.HAS_VNNI, reason="8-bit inputs need VNNI")
+def test_a_token_with_an_outlier_keeps_16_bits_whatever_its_neighbours_take():
+    weight, x = torch.randn(200, 256), torch.randn(15, 256).half()
+    has_outlier = torch.arange(15) % 4 == 1
+    x[has_outlier, 7], weight[:, 7] = 100, weight[:, 7] / 100
+    listed = torch.tensor([7], dtype=torch.int32)
+    matrix = Matrix(256, *pack(weight, SCHEMES["int4+"], listed), second_inputs=listed)
+    y, at_16_bits = prefill_matmul(x, matrix, is_int8=True), prefill_matmul(x, matrix)
+    assert torch.equal((y == at_16_bits).all(1), has_outlier)
+    assert torch.equal(y, torch.cat([prefill_matmul(row, matrix, True) for row in x.split(1)]))
 
 
 @pytest.mark.skipif(not simd.HAS_VNNI, reason="8-bit inputs need VNNI")

@@ -41,7 +41,8 @@ def test_allocation_masks_the_other_layers_as_much_as_uniform_thresholds_do(mode
     # A run of an earlier release keeps its thresholds, for which the zeros alone met the target.
     assert upgrade_run_settings({})["zeros_are_free"] is False
     settings = replace(run.settings, allocate="sensitivity", zeros_are_free=False)
-    frame = Result(replace(run, settings=settings)).to_frame()
+    frame = (earlier := Result(replace(run, settings=settings))).to_frame()
+    assert all(entry.residual_threshold is None for entry in earlier.plan().rules)
     assert (frame["sparsity"] - frame["zeros"])[:-1].max() < 0.001
 
 

@@ -128,7 +128,7 @@ def add_empty_layers(cache: Any, decoder: Decoder) -> None:
     empty = decoder.norm.gains.new_empty(1, decoder.kv_heads, 0, decoder.head_size)
     for index, block in enumerate(decoder.blocks):
         if block.recurrence:
-            # This fills the states with zeros, which act as having seen no token does.
+            # This fills the states with zeros, which are the states of an empty sequence.
             cache.layers[index].lazy_initialization(*_empty_states(block.recurrence))
             cache.layers[index].has_previous_state[0] = True
         else:

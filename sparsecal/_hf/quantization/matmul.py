@@ -104,7 +104,7 @@ def multiply(x: Tensor, matrix: Matrix, deferred: DeferredMask | None = None) ->
     if deferred:
         x = x if deferred.is_applied else deferred.mask.before(x, deferred.rows)
         residual = deferred.mask.arguments(x, deferred.rows).get("second_input")
-    if suits_prefill and dense is not None and _takes_int8(matrix, deferred):
+    if suits_prefill and dense is not None and _takes_int8(matrix, deferred, x.dtype):
         return _matmul_with_int8_prompt(x, residual, matrix, dense)
     if suits_prefill:
         return _masked_prefill_matmul(x, residual, matrix)
@@ -112,9 +112,9 @@ def multiply(x: Tensor, matrix: Matrix, deferred: DeferredMask | None = None) ->
     return dense_matmul(x, rows, bias) if scales is None else dequantized_matmul(x, matrix)
 
 
-def _takes_int8(matrix: Matrix, deferred: Any) -> bool:
+def _takes_int8(matrix: Matrix, deferred: Any, dtype: torch.dtype) -> bool:
     """Say whether a layer multiplies its dense tokens at 8 bits, as the engine would."""
-    owner = deferred.mask.owner
+    owner, matrix = deferred.mask.owner, matrix.masked(deferred.mask.limits.numbers[dtype][0])
     return owner is not None and owner.dense_prefix == PROMPT and gemm.suits_int8(matrix)
 
 
@@ -221,7 +221,7 @@ def prefill_matmul(x: Tensor, matrix: Matrix, is_int8: bool = False) -> Tensor:
     Args:
         x: A CPU tensor [..., inputs], or the result of `append_residual_input`.
         matrix: The weight and the bias.
-        is_int8: Whether to multiply at 8 bits, and not at 16.
+        is_int8: Whether the kernel may multiply at 8 bits, and not only at 16.
 
     Returns:
         The output [..., outputs], in the dtype of `x`.
