@@ -10,6 +10,7 @@ call. peer.py says what must be installed.
 """
 
 import argparse
+import gc
 import shutil
 from contextlib import ExitStack
 from functools import partial
@@ -89,8 +90,8 @@ def make_relu_sparse(model, ids):
         model.model(ids)
 
 
-def prepare(shape, folder, peer_format, sparsity):
-    """Build a random model, and write its GGUF file, its run and its export into a folder."""
+def prepare(shape, folder, sparsity):
+    """Build a random model, and write its checkpoint, its run and its export into a folder."""
     family, options = SHAPES[shape]
     model, ids = random_model(family, **options), torch.randint(*TOKEN_RANGE, (4, 40))
     print(f"{shape} has {model.num_parameters() / 1e9:.2f}B weights")
@@ -98,10 +99,7 @@ def prepare(shape, folder, peer_format, sparsity):
         make_relu_sparse(model, ids)
     with upcasting(model):
         result = sparsecal.calibrate(model, [ids], sparsity, refine=True, output=folder / "run")
-    model.save_pretrained(checkpoint := folder / "checkpoint")
-    convert(checkpoint, folder, peer_format, imatrix={})
-    shutil.rmtree(checkpoint)
-    (folder / "F16.gguf").unlink()
+    model.save_pretrained(folder / "checkpoint")
     sparsecal.export_hf(model, result.plan(dense_prefix="prompt"), folder / "export", "int4+")
 
 
@@ -120,7 +118,13 @@ def main():
     folder = flags.work / f"{flags.shape}-{flags.sparsity}-{flags.peer}"
     if not (folder / "export").exists():
         shutil.rmtree(folder, ignore_errors=True)
-        prepare(flags.shape, folder, flags.peer, flags.sparsity)
+        prepare(flags.shape, folder, flags.sparsity)
+        # The converter needs the memory of the model.
+        gc.collect()
+    if (folder / "checkpoint").exists():
+        convert(folder / "checkpoint", folder, flags.peer, imatrix={})
+        shutil.rmtree(folder / "checkpoint")
+        (folder / "F16.gguf").unlink()
     if not flags.rounds:
         return
 
