@@ -38,7 +38,7 @@ def exp(x: np.float32) -> np.float32:
     return series * np.int32((np.int32(exponent) + np.int32(127)) << np.int32(23)).view(np.float32)
 
 
-@helper(inline="always")
+@helper(error_model="numpy", fastmath={"contract"}, forceinline=True)
 def sigmoid(x: np.float32) -> np.float32:
     """Return `1 / (1 + e**-x)`."""
     return np.float32(1) / (np.float32(1) + exp(-x))

@@ -87,10 +87,11 @@ class Engine:
             )
             for matrix in matrices
         ]
+        recurrences = [recurrence_fields(block.recurrence) for block in decoder.blocks]
         self._records = (
             np.array([(address_of(table), embedding is None, *sizes, *scales)], MODEL),
             np.array(blocks, BLOCK),
-            np.array([recurrence_fields(block.recurrence) for block in decoder.blocks], RECURRENCE),
+            np.array(recurrences, RECURRENCE) if decoder.recurrences else None,
             np.concatenate(records),
             np.array(list(map(norm_fields, [*norms, decoder.norm])), NORM),
             table_records(decoder.token_table),

@@ -7,8 +7,9 @@ It applies no mask and skips no weights. The work is blocked for the CPU's cache
 3. For each input block and tile, the thread unpacks the weights into a panel (a packed weight block
    of int16 that stays in the CPU's cache), and multiplies all of the span's tokens by that panel.
 
-Where `suits_int8` allows it, a token's block is quantized to int8 instead, if it has no outlier.
-The panel is first multiplied by the blocks of int16, and is then narrowed for those of int8.
+Where `suits_int8` allows it, the blocks are quantized to int8 instead, and each panel is narrowed
+to match. An outlier would leave the rest of its block too few steps. So, as in LLM.int8(), outliers
+are taken out of their blocks, and are multiplied one by one by the panel before it is narrowed.
 
 gemm_instructions.py has the inner loops, and says how much either quantization loses.
 """
@@ -53,13 +54,13 @@ MIN_TOKENS = 4
 _SPAN, _SLAB = 84 * TOKENS, 4
 # The rows of those sums are padded, since at a power of two they would compete for cache lines.
 _STRIDE = _SLAB * TILE + 16
-# The quantized inputs have a first axis for these two precisions. A token's block uses one of them,
-# and has a scale of 0 in the other.
-_INT16, _INT8 = range(2)
-# A block takes int8 only if its peak is at most this multiple of the RMS of its inputs that have no
-# residual row. Those inputs set the error of int4+, and that of int8 is then about half of it or
-# less. The multiple is above 16, so that a peak at such an input is always allowed.
-_MAX_INT8_PEAK = 17.0
+# An input is an outlier if it is above this multiple of its block's mean magnitude. So a block has
+# fewer than `DEPTH / _OUTLIER_MULTIPLE` of them.
+_OUTLIER_MULTIPLE = 12.0
+# A block of int8 has room for its outliers after its entry `INT8_CORRECTION`. The next int32
+# entries hold their number and their fp32 scale. Each outlier then has two entries: the index
+# of its pair of inputs, and that pair as int16, with 0 for the other input.
+_OUTLIER_COUNT, _OUTLIER_SCALE, _OUTLIERS = range(INT8_CORRECTION + 1, INT8_CORRECTION + 4)
 
 
 def supports(like: np.ndarray) -> bool:
@@ -91,83 +92,101 @@ def suits_int8(matrix: Matrix) -> bool:
     return ctypes.c_int16.from_address(address_of(matrix.scales)).value < 0
 
 
-@helper(error_model="numpy", fastmath={"reassoc", "contract"})
-def _quantize_block(
-    int16: np.ndarray, int8: np.ndarray, x: np.ndarray, start: int, count: int, is_plain: np.ndarray
-) -> tuple[np.float32, np.float32]:
-    """Quantize `count` inputs from the flat index `start` of x into one of two arrays.
-
-    Both arrays have `DEPTH` words, but `int8` is filled with bytes and with `INT8_CORRECTION`.
-    `is_plain` is 1 at each input that has no residual row, and all 0 if int8 is not allowed.
-
-    Returns:
-        For each array, the scale that turns its integers back into the inputs, or 0 if it is
-        unused. The first is NaN if any input is not finite.
-    """
-    # The peak starts at 2**-100, so that nothing is divided by zero.
-    peak_bits, zero = np.int32(0x0D800000), np.float32(0)
-    for i in range(count):
+@helper
+def _peak_magnitude(values: np.ndarray) -> np.float32:
+    """Return the largest magnitude, or NaN if there is one. It is at least 2**-100, and never 0."""
+    peak_bits = np.int32(0x0D800000)
+    for i in range(len(values)):
         # Magnitudes are ordered like their bit patterns, among which NaN's is the largest.
-        bits = np.float32(simd.read(x, start + i)).view(np.int32)
-        peak_bits = max(peak_bits, np.int32(bits & 0x7FFFFFFF))
-    peak = np.int32(peak_bits).view(np.float32)
-    if not peak < np.inf:
-        return np.float32(np.nan), zero
-    squares, plain_squares, inverse = zero, zero, np.float32(1) / peak
-    for i in range(count):
-        relative = simd.read(x, start + i) * inverse
+        peak_bits = max(peak_bits, np.int32(np.float32(values[i]).view(np.int32) & 0x7FFFFFFF))
+    return np.int32(peak_bits).view(np.float32)
+
+
+@helper(error_model="numpy", fastmath={"reassoc", "contract"})
+def _quantize_to_int16(out: np.ndarray, values: np.ndarray, peak: np.float32) -> np.float32:
+    """Quantize a block's finite values into the int16 array `out`, and return their scale."""
+    squares, inverse = np.float32(0), np.float32(1) / peak
+    for i in range(len(values)):
+        relative = values[i] * inverse
         squares += relative * relative
-        plain_squares += relative * relative * is_plain[i]
-    if plain_squares * _MAX_INT8_PEAK**2 > count:
-        gain, values, total = np.float32(INT8_LIMIT) * inverse, int8.view(np.int8), np.int32(0)
-        for i in range(count):
-            value = np.int32(np.rint(simd.read(x, start + i) * gain))
-            values[i], total = value, np.int32(total + value)
-        values[count:DEPTH].fill(0)
-        int8.view(np.int32)[INT8_CORRECTION] = -INT8_OFFSET * total
-        return zero, np.float32(1) / gain
     # Each integer must stay within `INT16_LIMIT`, and the L2 norm of all of them within twice that.
     gain = np.float32(INT16_LIMIT) / max(np.float32(1), np.sqrt(squares) / np.float32(2)) * inverse
-    for i in range(count):
-        int16[i] = np.int32(np.rint(simd.read(x, start + i) * gain))
-    int16[count:].fill(0)
-    return np.float32(1) / gain, zero
+    for i in range(len(values)):
+        out[i] = np.int32(np.rint(values[i] * gain))
+    return np.float32(1) / gain
+
+
+@helper(error_model="numpy", fastmath={"reassoc", "contract"})
+def _quantize_to_int8(out: np.ndarray, values: np.ndarray, peak: np.float32) -> np.float32:
+    """Do the same for int8, and move the block's outliers out of `values` into their entries."""
+    entries, limit = out.view(np.int32), peak
+    # A huge outlier raises the mean, and would hide others. So the second round clips it.
+    for _ in range(2):
+        magnitudes = np.float32(0)
+        for i in range(len(values)):
+            magnitudes += min(abs(values[i]), limit)
+        limit = min(limit, magnitudes * np.float32(_OUTLIER_MULTIPLE / len(values)))
+    count, gain = 0, np.float32(INT16_LIMIT) / peak
+    for i in range(len(values) if limit < peak else 0):
+        if abs(values[i]) > limit:
+            entry = _OUTLIERS + 2 * count
+            entries[entry], out[2 * entry + 2 + i % 2] = i // 2, np.int32(np.rint(values[i] * gain))
+            values[i], count = 0, count + 1
+    entries[_OUTLIER_COUNT], out.view(np.float32)[_OUTLIER_SCALE] = count, np.float32(1) / gain
+
+    gain = np.float32(INT8_LIMIT) / (_peak_magnitude(values) if count else peak)
+    integers, total = out.view(np.int8), np.int32(0)
+    for i in range(len(values)):
+        integer = np.int32(np.rint(values[i] * gain))
+        integers[i], total = integer, np.int32(total + integer)
+    entries[INT8_CORRECTION] = -INT8_OFFSET * total
+    return np.float32(1) / gain
 
 
 @helper
 def _quantize_tokens(
-    begin: int,
-    end: int,
-    quantized: np.ndarray,
+    begin: int, end: int, quantized: np.ndarray, scales: np.ndarray, x: np.ndarray, is_int8: int
+) -> None:
+    """Quantize some tokens of `x` [tokens, inputs], padding with zeros.
+
+    `quantized` is int16 [input blocks, padded tokens, DEPTH], and `scales` has its first two axes.
+    A block's scale turns its integers back into the inputs. It is NaN if any input is not finite.
+    """
+    (tokens, inputs), buffer = x.shape, np.empty(DEPTH, np.float32)
+    for token in range(begin, end):
+        for block in range(len(quantized)):
+            out, first = quantized[block, token], block * DEPTH
+            values = buffer[: min(DEPTH, inputs - first) if token < tokens else 0]
+            for i in range(len(values)):
+                values[i] = simd.read(x, token * inputs + first + i)
+            out.fill(0)
+            peak = _peak_magnitude(values)
+            if not peak < np.inf:
+                scales[block, token] = np.nan
+            elif is_int8 and len(values):
+                scales[block, token] = _quantize_to_int8(out, values, peak)
+            else:
+                scales[block, token] = _quantize_to_int16(out, values, peak)
+
+
+@helper
+def _add_outliers(
+    sums: np.ndarray,
+    first_column: int,
+    panel: np.ndarray,
     scales: np.ndarray,
     x: np.ndarray,
-    is_plain: np.ndarray,
+    outputs: int,
 ) -> None:
-    """Quantize some tokens of `x` [tokens, inputs].
-
-    `quantized` is int16 [precisions, input blocks, padded tokens, DEPTH], and `scales` has its
-    first three axes. `is_plain` [inputs] is as in `_quantize_block`.
-    """
-    inputs = x.shape[1]
-    for token in range(begin, end):
-        for block in range(quantized.shape[1]):
-            first, rows = (
-                block * DEPTH,
-                (quantized[_INT16, block, token], quantized[_INT8, block, token]),
-            )
-            source = x, token * inputs + first, min(DEPTH, inputs - first), is_plain[first:]
-            scales[_INT16, block, token], scales[_INT8, block, token] = _quantize_block(
-                *rows, *source
-            )
-
-
-@helper(inline="always")
-def _is_used(scales: np.ndarray) -> bool:
-    """Say whether any of these tokens' blocks has a scale other than 0."""
-    is_used = False
-    for i in range(len(scales)):
-        is_used |= scales[i] != 0
-    return is_used
+    """Add each outlier in blocks of int8, times its int16 weights. This serves `_add_panel`."""
+    as_floats = x.view(np.float32)
+    for token in range(len(x)):
+        for entry in range(_OUTLIERS, _OUTLIERS + 2 * x[token, _OUTLIER_COUNT], 2):
+            inputs = (x, token * PAIRS + entry + 1), (as_floats, token * PAIRS + _OUTLIER_SCALE)
+            for column in range(0, outputs, COLUMNS):
+                weights = (panel, column * PAIRS + x[token, entry] * COLUMNS), (scales, column)
+                target = sums, token * _STRIDE + first_column + column
+                gemm_instructions.add_one_token((target, _STRIDE, *weights, *inputs, np.int64(1)))
 
 
 @helper
@@ -181,7 +200,7 @@ def _add_panel(
     shape: tuple[int, int],
     rows: np.ndarray,
     next_tile: tuple[int, int, np.ndarray],
-    is_int8: bool,
+    is_int8: int,
 ) -> None:
     """Add `x @ panel` to the sums, and meanwhile prefetch the weights of the next panel.
 
@@ -191,23 +210,25 @@ def _add_panel(
         panel: The int16 weights, laid out as `emit_panel` describes.
         scales: The panel's scale for each output, fp32 [TILE].
         x: One block of quantized inputs, as pairs of int16, [an even number of tokens, PAIRS].
-        x_scales: The scale of each token's block. Where it is 0, the block may hold anything.
+        x_scales: The scale of each token's block.
         shape: The numbers of inputs and outputs that the panel really has.
         rows: The packed matrix, uint8 [rows, bytes].
         next_tile: The offsets in `rows` of the first and the last byte of the next panel's first
             tile, and for each of that panel's inputs, the distance in bytes to its residual row.
-        is_int8: Whether `x` holds 8-bit inputs. The panel is then narrowed to match.
+        is_int8: 1 if `x` holds 8-bit inputs. The panel is then narrowed to match.
     """
     (count, outputs), (first_byte, last_byte, to_residual) = shape, next_tile
-    for column in range(0, outputs if is_int8 else 0, COLUMNS):
-        gemm_instructions.narrow_panel(((panel, column * PAIRS), (scales, column), -(-count // 2)))
+    if is_int8:
+        _add_outliers(sums, first_column, panel, scales, x, outputs)
+        for column in range(0, outputs, COLUMNS):
+            strip = (panel, column * PAIRS), (scales, column)
+            gemm_instructions.narrow_panel((*strip, -(-count // 2)))
     # The prefetches are spread evenly over the calls of the microkernel.
     calls = -(-len(x) // TOKENS) * -(-outputs // COLUMNS)
     rows_per_call, fetched, token = -(-len(to_residual) // calls), 0, 0
     while token < len(x):
         has_six = token + TOKENS <= len(x)
-        is_used = _is_used(x_scales[token : token + (TOKENS if has_six else 2)])
-        for column in range(0, outputs if is_used else 0, COLUMNS):
+        for column in range(0, outputs, COLUMNS):
             for row in range(fetched, min(fetched + rows_per_call, len(to_residual))):
                 for byte in range(first_byte, last_byte + 64, 64):
                     offset = row * rows.shape[1] + min(byte, last_byte)
@@ -250,8 +271,9 @@ def _sum_slab(
     strides = (1, inputs) if matrix.is_output_major else (matrix.outputs, 1)
     panel, scales = aligned_floats(TILE * PAIRS).view(np.int32), np.empty(TILE, np.float32)
     sums[: end_token - first_token].fill(0)
-    for block in range(x.shape[1]):
+    for block in range(len(x)):
         first = block * DEPTH
+        block_x, block_scales = x[block, first_token:end_token], x_scales[block, first_token:]
         for tile in range(first_tile, end_tile):
             shape = min(DEPTH, inputs - first), min(TILE, matrix.outputs - tile * TILE)
             byte = first * stride + tile * tile_size
@@ -266,17 +288,14 @@ def _sum_slab(
             # After this tile comes the slab's next tile, the next input block, or the next slab.
             if tile + 1 < end_tile:
                 next_byte = byte + tile_size
-            elif block + 1 < x.shape[1]:
+            elif block + 1 < len(x):
                 next_byte = (first + DEPTH) * stride + first_tile * tile_size
             else:
                 next_byte = end_tile * tile_size
             ahead = next_byte, next_byte + tile_size - 1, to_residual[next_byte // stride :][:DEPTH]
             column = (tile - first_tile) * TILE
-            for precision in range(len(x)):
-                block_scales = x_scales[precision, block, first_token:end_token]
-                operands = panel, scales, x[precision, block, first_token:end_token], block_scales
-                if _is_used(block_scales):
-                    _add_panel(sums, column, *operands, shape, rows, ahead, precision == _INT8)
+            operands = panel, scales, block_x, block_scales
+            _add_panel(sums, column, *operands, shape, rows, ahead, matrix.takes_int8)
 
 
 @helper
@@ -312,7 +331,7 @@ def _multiply_tiles(
     A chunk is a range of tasks, and a task is one tile for one span of the tokens. Consecutive
     tasks of the same span are computed together, as one slab.
     """
-    tokens, tiles = x.shape[2], -(-matrix.outputs // TILE)
+    tokens, tiles = x.shape[1], -(-matrix.outputs // TILE)
     tasks, span_tokens = -(-tokens // _SPAN) * tiles, min(tokens, _SPAN)
     sums = aligned_floats(span_tokens * _STRIDE).reshape(span_tokens, _STRIDE)
     task, end_task = tasks * begin // chunks, tasks * end // chunks
@@ -329,10 +348,21 @@ def _multiply_tiles(
 
 
 @helper
+def quantize_inputs(x: np.ndarray, is_int8: int, pool: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Quantize x [tokens, inputs] for `prefill_gemm`, and return the blocks and their scales."""
+    # The microkernel takes six tokens or two, so their number is padded to be even.
+    shape = -(-x.shape[1] // DEPTH), len(x) + len(x) % 2
+    quantized, scales = np.empty((*shape, DEPTH), np.int16), np.empty(shape, np.float32)
+    run_on_pool(pool, _quantize_tokens, shape[1], (quantized, scales, x, is_int8))
+    return quantized.view(np.int32), scales
+
+
+@helper
 def prefill_gemm(
     out: np.ndarray,
     first_column: int,
-    x: np.ndarray,
+    x: tuple[np.ndarray, np.ndarray],
+    inputs: int,
     matrix: np.record,
     like: np.ndarray,
     pool: np.ndarray,
@@ -342,22 +372,16 @@ def prefill_gemm(
     Args:
         out: Receives the result in some of its columns, [tokens, columns].
         first_column: The column of `out` at which the result starts.
-        x: The inputs, [tokens, inputs], or [tokens, rows] as in `prefill_linear`.
+        x: The result of `quantize_inputs`, at the precision that the matrix takes.
+        inputs: The number of a token's values: the matrix's inputs, or its rows as in
+            `prefill_linear`.
         matrix: The `MATRIX` record.
         like: The dtype carrier of float weights and of biases.
         pool: The thread pool.
     """
-    tokens, inputs = x.shape
-    is_plain = np.full(inputs, np.float32(matrix.takes_int8))
-    for row in range(inputs, matrix.row_count if matrix.takes_int8 else 0):
-        is_plain[input_of_row(matrix, row, inputs)] = 0
-    # The microkernel takes six tokens or two, so their number is padded to be even.
-    shape = 2, -(-inputs // DEPTH), tokens + tokens % 2
-    quantized, x_scales = np.empty((*shape, DEPTH), np.int16), np.zeros(shape, np.float32)
-    run_on_pool(pool, _quantize_tokens, tokens, (quantized, x_scales, x, is_plain))
-    slabs = -(-shape[2] // _SPAN) * -(-matrix.outputs // TILE) // _SLAB
+    slabs = -(-len(out) // _SPAN) * -(-matrix.outputs // TILE) // _SLAB
     chunks = pool[THREADS] * max(1, min(CHUNKS_PER_THREAD, slabs // pool[THREADS]))
-    args = chunks, out, first_column, quantized.view(np.int32), x_scales, matrix, inputs, like
+    args = chunks, out, first_column, *x, matrix, inputs, like
     run_on_pool(pool, _multiply_tiles, chunks, args)
 
 
@@ -365,8 +389,9 @@ def prefill_gemm(
 def _gemm_region(_: int, __: int, arguments: tuple[Any, ...], pool: np.ndarray) -> None:
     """Run `prefill_gemm` as the body of a parallel region."""
     out, x, matrices, like = arguments
+    quantized = quantize_inputs(x, matrices[0].takes_int8, pool)
     # numba would compile a separate variant of the GEMM for a literal 0.
-    prefill_gemm(out, np.int64(0), x, matrices[0], like, pool)
+    prefill_gemm(out, np.int64(0), quantized, x.shape[1], matrices[0], like, pool)
 
 
 @kernel
@@ -399,7 +424,7 @@ def prefill_linear(
             and any residual row. If it is [..., rows], each row is multiplied by its own value.
         matrix: The layer's weights and bias. Float weights may be input-major or output-major.
         like: The dtype carrier of `out`, `x`, the bias and any float weights.
-        is_int8: Whether 8 bits are allowed, as `suits_int8` says.
+        is_int8: Whether to multiply at 8 bits, where `suits_int8` allows it.
     """
     sizes, record = (math.prod(x.shape[:-1]), x.shape[-1]), matrix_record(matrix, is_int8)
     _linear_kernel(like, address_of(out), address_of(x), *sizes, thread_count(), address_of(record))

@@ -287,6 +287,7 @@ _for_this_cpu = partial(as_intrinsic, lanes=simd.REGISTER_LANES)
 unpack_int4, unpack_int8 = _for_this_cpu(emit_panel, bits=4), _for_this_cpu(emit_panel, bits=8)
 add_six_tokens = _for_this_cpu(emit_microkernel, tokens=TOKENS, vnni=simd.HAS_VNNI)
 add_two_tokens = _for_this_cpu(emit_microkernel, tokens=2, vnni=simd.HAS_VNNI)
+add_one_token = _for_this_cpu(emit_microkernel, tokens=1, vnni=simd.HAS_VNNI)
 # Without VNNI these are never called, but must compile all the same, so they keep 16 bits there.
 narrow_panel = _for_this_cpu(emit_narrow)
 _with_int8 = partial(_for_this_cpu, vnni=simd.HAS_VNNI, bits=8 if simd.HAS_VNNI else 16)

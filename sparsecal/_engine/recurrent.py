@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numba import carray
 
-from sparsecal._engine.attention import exp, sigmoid
+from sparsecal._engine.attention import sigmoid
 from sparsecal._engine.decoder import Recurrence, address_of
 from sparsecal._engine.gemv import record_dtype
 from sparsecal._engine.kv_cache import CONV_STATE, DELTA_STATE
@@ -121,7 +121,7 @@ def _apply_delta_rule(
     change, result = np.empty(value_size, np.float32), np.empty(value_size, np.float32)
     for head in range(begin, end):
         memory, first_key = state[head], head // (heads // layer.key_heads) * key_size
-        first_value, rate = head * value_size, exp(simd.read(log_rates, head))
+        first_value, rate = head * value_size, np.exp(simd.read(log_rates, head))
         for token in range(len(x)):
             features = x[token]
             query = features[first_key : first_key + key_size]
@@ -129,8 +129,8 @@ def _apply_delta_rule(
             query_scale = _inverse_norm(query) / np.sqrt(np.float32(key_size))
             key_scale, strength = _inverse_norm(key), sigmoid(features[b_start + head])
             a = features[a_start + head] + simd.read(step_biases, head)
-            softplus = max(a, np.float32(0)) + np.log1p(exp(-abs(a)))
-            decay = exp(-rate * softplus)
+            softplus = max(a, np.float32(0)) + np.log1p(np.exp(-abs(a)))
+            decay = np.exp(-rate * softplus)
 
             # The state decays, and what it then recalls for this key is moved towards the value.
             change.fill(0)

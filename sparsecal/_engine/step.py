@@ -17,7 +17,7 @@ import numpy as np
 from numba import carray
 
 from sparsecal._engine.attention import attend, exp, exponentiate, fast_sum, scale_and_cap, sigmoid
-from sparsecal._engine.gemm import MIN_TOKENS, prefill_gemm
+from sparsecal._engine.gemm import MIN_TOKENS, prefill_gemm, quantize_inputs
 from sparsecal._engine.gemv import (
     MAX_TOKENS,
     copy_cast,
@@ -128,7 +128,8 @@ def _masked_gemm(
 
     The GEMM applies no mask, so any masks, clip values and learned biases are applied here.
     """
-    column = np.int64(0)
+    # Unmasked matrices share their quantized inputs, whose `takes_int8` is kept here, or else -1.
+    column, shared_precision = np.int64(0), -1
     for index in range(len(matrices)):
         matrix = matrices[index]
         is_unmasked = dense >= len(x) and matrix.bound == np.inf
@@ -136,7 +137,10 @@ def _masked_gemm(
         for token in range(0 if is_unmasked else len(x)):
             one_token = slice(token, token + 1)
             mask_inputs(masked[one_token], x[one_token], matrix, np.int64(token < dense))
-        prefill_gemm(out, column, masked, matrix, like, pool)
+        if not (is_unmasked and matrix.takes_int8 == shared_precision):
+            quantized = quantize_inputs(masked, matrix.takes_int8, pool)
+        shared_precision = matrix.takes_int8 if is_unmasked else -1
+        prefill_gemm(out, column, quantized, masked.shape[1], matrix, like, pool)
         learned_bias = carray(simd.pointer(matrix.learned_bias, out), matrix.outputs)
         for token in range(max(dense, 0), len(x) if matrix.learned_bias else 0):
             _add(out[token, column : column + matrix.outputs], learned_bias, 1.0)
@@ -472,7 +476,7 @@ def _forward(
     like: np.ndarray,
     models: np.ndarray,
     blocks: np.ndarray,
-    recurrences: np.ndarray,
+    recurrences: np.ndarray | None,
     matrices: np.ndarray,
     all_norms: np.ndarray,
     tables: np.ndarray,
@@ -493,7 +497,7 @@ def _forward(
         like: The model's dtype carrier.
         models: An array of one `MODEL` record.
         blocks: A `BLOCK` record for each block.
-        recurrences: A `RECURRENCE` record for each block.
+        recurrences: A `RECURRENCE` record for each block, or None if all blocks have attention.
         matrices: The `MATRIX` records of the blocks, then of the embedding, and then of the head.
         all_norms: The `NORM` records of the blocks, and then of the final norm.
         tables: The `TOKEN_TABLE` record of a two-stage head. For any other head it is empty.
@@ -518,10 +522,13 @@ def _forward(
         if index + 1 == len(blocks):
             # From here on, only the last token affects the logits, so the others are dropped.
             hidden, dense = hidden[-1:], dense + 1 - len(tokens)
-        needed, recurrence, cache = len(hidden), recurrences[index], slots[index]
-        if recurrence.channels:
-            x = run_recurrence(qkv, needed, recurrence, norms[ON_DELTA_RULE], cache, like, pool)
-        else:
+        needed, cache, has_attention = len(hidden), slots[index], True
+        # As in `_linear`, numba leaves this branch out, and so compiles faster, if it gets None.
+        if recurrences is not None:  # noqa: SIM102
+            if (layer := recurrences[index]).channels:
+                x = run_recurrence(qkv, needed, layer, norms[ON_DELTA_RULE], cache, like, pool)
+                has_attention = False
+        if has_attention:
             x = _attention(qkv, needed, block, norms, model, cos_sin, cache, like, pool)
         if index + 1 == len(blocks) and not len(logits):
             return

@@ -248,14 +248,19 @@ def test_a_matmul_at_8_bits_is_within_its_rounding_error(inputs, count):
 
 
 @pytest.mark.skipif(not simd.HAS_VNNI, reason="8-bit inputs need VNNI")
-def test_a_token_with_an_outlier_keeps_16_bits_whatever_its_neighbours_take():
+@pytest.mark.parametrize("sizes", [[100], [3000, 60, -60], [40] * 6, [1e4] * 21])
+def test_outliers_cost_a_matmul_at_8_bits_no_precision(sizes):
     weight, x = torch.randn(200, 256), torch.randn(15, 256).half()
-    has_outlier = torch.arange(15) % 4 == 1
-    x[has_outlier, 7], weight[:, 7] = 100, weight[:, 7] / 100
-    listed = torch.tensor([7], dtype=torch.int32)
+    listed = torch.randperm(256)[: len(sizes)].sort().values.int()
+    x[1::2, listed] = torch.tensor(sizes).half()
+    # The last case has the most outliers that a block can have. In the others, they have small
+    # weights, so that they do not hide the error of the other inputs.
+    weight[:, listed] /= torch.tensor(sizes) if len(sizes) < 21 else 1
     matrix = Matrix(256, *pack(weight, SCHEMES["int4+"], listed), second_inputs=listed)
-    y, at_16_bits = prefill_matmul(x, matrix, is_int8=True), prefill_matmul(x, matrix)
-    assert torch.equal((y == at_16_bits).all(1), has_outlier)
+    y, at_16_bits = prefill_matmul(x, matrix, is_int8=True), prefill_matmul(x, matrix).float()
+    # At 16 bits, the huge outliers leave an error of their own.
+    limit = 0.02 if max(sizes) < 1000 else 0.08
+    assert ((y - at_16_bits).norm(dim=1) < limit * at_16_bits.norm(dim=1)).all()
     assert torch.equal(y, torch.cat([prefill_matmul(row, matrix, True) for row in x.split(1)]))
 
 

@@ -149,7 +149,7 @@ class TransformersBackend:
             cache.state = None
         return self._process(self._forward([token], cache), cache)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _forward(self, tokens: list[int], cache: TransformersCache) -> torch.Tensor:
         new_tokens = cache.ids + tokens if cache.state is None else tokens
         options: dict[str, Any] = {"use_cache": True} | self._options
@@ -176,6 +176,8 @@ class TransformersBackend:
 
     def _process(self, logits: torch.Tensor, cache: TransformersCache) -> np.ndarray:
         if cache.processors:
+            # A processor may write into the logits, which a tensor from inference mode forbids.
+            logits = logits.clone()
             ids = torch.tensor([cache.ids], device=logits.device)
             logits = cache.processors(ids, logits[None])[0]
         return logits.cpu().numpy()

@@ -221,7 +221,7 @@ def prefill_matmul(x: Tensor, matrix: Matrix, is_int8: bool = False) -> Tensor:
     Args:
         x: A CPU tensor [..., inputs], or the result of `append_residual_input`.
         matrix: The weight and the bias.
-        is_int8: Whether the kernel may multiply at 8 bits, and not only at 16.
+        is_int8: Whether to multiply at 8 bits, and not at 16.
 
     Returns:
         The output [..., outputs], in the dtype of `x`.
