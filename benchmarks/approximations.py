@@ -2,13 +2,11 @@
 
 python benchmarks/approximations.py wiki.valid.raw MODEL ...
 
-They are the two-stage head, an untied embedding at 4 and at 6 bits, and rounding a prompt's inputs
-to 8 bits, which the prefill kernel does not do. The second half of each window is scored.
+They are the two-stage head, and an untied embedding at 4 and at 6 bits. The second half of each
+window is scored.
 """
 
 import argparse
-from contextlib import ExitStack
-from functools import partial
 
 import numpy as np
 import torch
@@ -21,35 +19,20 @@ from sparsecal._hf.quantization.token_table import dequantize_tokens, pack_token
 HALF = WINDOW // 2
 
 
-def round_prompt(block, _, args):
-    """Round the first half of a layer's tokens to 8 bits, with a scale for each block of inputs."""
-    x = args[0].clone()
-    for part in x[:, :HALF].split(block, -1):
-        scale = part.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
-        part.copy_((part / scale).round() * scale)
-    return x
-
-
 def measure(name, text, count):
     """Return {approximation: its KL on each window}. One more window serves to calibrate."""
     model, (calibration, *batches) = load_model(name), windows(count + 1, text, name, WINDOW)
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
     plan = sparsecal.calibrate(model, [calibration], channels=True).plan()
-    layers = [m for m in model.base_model.modules() if isinstance(m, torch.nn.Linear)]
     quantized = quantized_copy(model, "int4+", [rule.layer.name for rule in plan.rules], plan)
 
     def logprobs():
         return [model(**batch, logits_to_keep=HALF).logits[0].log_softmax(-1) for batch in batches]
 
-    def kl_under(*hooks):
-        with ExitStack() as stack:
-            for hook in hooks:
-                stack.enter_context(hook)
+    def kl_with(module, replacement):
+        with module.register_forward_hook(lambda _, args, __: replacement(*args)):
             pairs = zip(dense, logprobs(), strict=True)
             return [(p.exp() * (p - q)).sum(-1).mean().item() for p, q in pairs]
-
-    def kl_with(module, replacement):
-        return kl_under(module.register_forward_hook(lambda _, args, __: replacement(*args)))
 
     dense = logprobs()
     kls = {"two-stage head": kl_with(head, quantized.get_output_embeddings())}
@@ -59,9 +42,6 @@ def measure(name, text, count):
         kls["6-bit embedding"] = kl_with(
             embedding, lambda ids: dequantize_tokens(rows[ids[0]], scales)[None]
         )
-    for block in (256, 32) if layers else ():
-        hooks = [layer.register_forward_pre_hook(partial(round_prompt, block)) for layer in layers]
-        kls[f"8-bit prompt, in blocks of {block}"] = kl_under(*hooks)
     return kls
 
 

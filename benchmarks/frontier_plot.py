@@ -38,14 +38,14 @@ def draw(ax, figures, styles):
             ax.annotate(label, point(name), offset, color=style["color"], **_LABEL_STYLE)
     ax.plot(*point(PEER), "D", color=series.BLACK, label=f"llama.cpp's {PEER}")
     ax.axhline(figures[PEER]["kl"], color=series.GREY, linewidth=0.8)
-    ax.set(xlim=(0.9, 1.6), ylim=(0, 0.1), xlabel=f"decoding, against {PEER}")
+    ax.set(xlim=(0.9, 1.7), ylim=(0, 0.13), xlabel=f"decoding, against {PEER}")
     ax.legend(loc="upper left", edgecolor="none", fontsize=8)
     ax.grid(alpha=0.25)
 
 
 def main():
     path, *folders = sys.argv[1:]
-    figure = Figure((3.2 * len(folders), 3.9), layout="constrained")
+    figure = Figure((2.8 * len(folders), 3.9), layout="constrained")
     panels = figure.subplots(1, len(folders), sharey=True, squeeze=False)[0]
     styles = dict(zip(("int4+", "int4+4"), series.styles(), strict=False))
     for ax, folder in zip(panels, folders, strict=True):

@@ -522,13 +522,14 @@ def _forward(
         if index + 1 == len(blocks):
             # From here on, only the last token affects the logits, so the others are dropped.
             hidden, dense = hidden[-1:], dense + 1 - len(tokens)
-        needed, cache, has_attention = len(hidden), slots[index], True
-        # As in `_linear`, numba leaves this branch out, and so compiles faster, if it gets None.
-        if recurrences is not None:  # noqa: SIM102
-            if (layer := recurrences[index]).channels:
-                x = run_recurrence(qkv, needed, layer, norms[ON_DELTA_RULE], cache, like, pool)
-                has_attention = False
-        if has_attention:
+        needed, cache = len(hidden), slots[index]
+        # As in `_linear`, numba leaves out the other branches, and so compiles faster, given None.
+        if recurrences is None:
+            x = _attention(qkv, needed, block, norms, model, cos_sin, cache, like, pool)
+        elif recurrences[index].channels:
+            layer, norm = recurrences[index], norms[ON_DELTA_RULE]
+            x = run_recurrence(qkv, needed, layer, norm, cache, like, pool)
+        else:
             x = _attention(qkv, needed, block, norms, model, cos_sin, cache, like, pool)
         if index + 1 == len(blocks) and not len(logits):
             return

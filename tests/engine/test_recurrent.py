@@ -132,11 +132,12 @@ def test_generate_gets_the_logits_of_the_engine_to_the_last_bit(family, tmp_path
 
 
 @each_family
-def test_a_prompt_of_one_token_gets_no_warning(family, warned):
+@pytest.mark.filterwarnings("error::sparsecal.SparsecalWarning")
+def test_a_prompt_of_one_token_gets_no_warning(family):
     model = build(family)
     with sparsecal.sparsify(model, varied_thresholds(model), kernels=True):
         model.generate(IDS[:, :1], min_new_tokens=3, max_new_tokens=3)
-        assert fused_fallback_reason(model) is None and not warned()
+        assert fused_fallback_reason(model) is None
 
 
 def test_text_after_an_image_takes_the_step_at_its_shifted_positions():

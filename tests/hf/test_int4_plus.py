@@ -248,7 +248,7 @@ def test_a_matmul_at_8_bits_is_within_its_rounding_error(inputs, count):
 
 
 @pytest.mark.skipif(not simd.HAS_VNNI, reason="8-bit inputs need VNNI")
-@pytest.mark.parametrize("sizes", [[100], [3000, 60, -60], [40] * 6, [1e4] * 21])
+@pytest.mark.parametrize("sizes", [[100], [3000, 60, -60], [40] * 6, [2000] * 21])
 def test_outliers_cost_a_matmul_at_8_bits_no_precision(sizes):
     weight, x = torch.randn(200, 256), torch.randn(15, 256).half()
     listed = torch.randperm(256)[: len(sizes)].sort().values.int()

@@ -73,7 +73,7 @@ def test_an_argument_may_repeat_a_plan_but_not_contradict_it(model, result, opti
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda stored: stored.update(version=3), "upgrade"),
+        (lambda stored: stored.update(version=4), "upgrade"),
         (lambda stored: stored.pop("layers"), "damaged"),
         (lambda stored: stored.update(dense_prefix=10**20), "dense_prefix"),
         (lambda stored: stored["layers"][0].update(threshold="0.1"), "finite"),
