@@ -194,8 +194,10 @@ class Plan:
             1
         """
         try:
-            if stored["version"] > _VERSION:
+            if int(stored["version"]) > _VERSION:
                 raise InputError("this plan was written by a newer sparsecal: upgrade sparsecal")
+            if stored["clip"] not in (True, False):
+                raise ValueError(f"clip must be true or false, not {stored['clip']!r}")
             return cls(
                 tuple(map(_layer_plan_from_dict, stored["layers"])),
                 stored["dense_prefix"],
@@ -208,7 +210,8 @@ class Plan:
         except InputError:
             raise
         except (LookupError, TypeError, ValueError) as error:
-            raise InputError(f"this is not a plan, or is a damaged one: {error!r}") from error
+            cause = f"it lacks the key {error}" if isinstance(error, KeyError) else error
+            raise InputError(f"this is not a plan, or is a damaged one: {cause}") from error
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Going through the dict keeps private class names out of a pickle.
@@ -249,8 +252,10 @@ def _layer_plan_from_dict(stored: Mapping[str, Any]) -> LayerPlan:
     shape = int(stored["in_features"]), int(stored["out_features"])
     layer = Layer(str(stored["name"]), stored["role"], *shape)
     bias = None if stored["bias"] is None else base64.b64decode(stored["bias"], validate=True)
-    if layer.role not in get_args(Role) or (bias is not None and len(bias) != 4 * shape[1]):
-        raise ValueError(f"the role or the bias of {layer.name} is wrong")
+    if layer.role not in (roles := get_args(Role)):
+        raise ValueError(f"the role of {layer.name} is {layer.role!r}, and must be one of {roles}")
+    if bias is not None and len(bias) != 4 * shape[1]:
+        raise ValueError(f"the bias of {layer.name} does not have {shape[1]} values")
     sparsity = None if stored["sparsity"] is None else float(stored["sparsity"])
     limits = stored["threshold"], stored["max_value"]
     return LayerPlan(layer, *limits, sparsity, bias, stored.get("residual_threshold"))

@@ -77,7 +77,10 @@ def test_an_argument_may_repeat_a_plan_but_not_contradict_it(model, result, opti
         (lambda stored: stored.pop("layers"), "damaged"),
         (lambda stored: stored.update(dense_prefix=10**20), "dense_prefix"),
         (lambda stored: stored["layers"][0].update(threshold="0.1"), "finite"),
-        (lambda stored: stored["layers"][0].update(bias="AAAA"), "damaged"),
+        (lambda stored: stored["layers"][0].update(bias="AAAA"), "damaged one: the bias of"),
+        (lambda stored: stored["layers"][0].update(role="Linear"), "is 'Linear', and must be"),
+        (lambda stored: stored["layers"][0].pop("role"), "lacks the key 'role'"),
+        (lambda stored: stored.update(clip="false"), "clip must be true or false"),
     ],
 )
 def test_a_damaged_plan_is_refused(result, damage, message):
