@@ -41,6 +41,7 @@ class Engine:
     Attributes:
         decoder: The model. It keeps alive the arrays whose addresses the compiled code reads.
         has_prefill_kernel: Whether the GEMM supports the model's dtype on this CPU.
+        has_int8_prefill: Whether the GEMM multiplies a prompt by any matrix at 8 bits.
         has_experts: Whether any block is a mixture of experts.
     """
 
@@ -81,18 +82,14 @@ class Engine:
         mixtures = [block.mlp for block in decoder.blocks if block.mlp.router]
         experts = {id(matrix) for mlp in mixtures for matrix in (*mlp.gate_up, *mlp.down)}
         is_dense = decoder.dense_prefix == "prompt"
-        records = [
-            matrix_record(
-                matrix, is_dense and id(matrix) not in experts and gemm.suits_int8(matrix)
-            )
-            for matrix in matrices
-        ]
+        takes_int8 = [is_dense and id(m) not in experts and gemm.suits_int8(m) for m in matrices]
+        self.has_int8_prefill = any(takes_int8)
         recurrences = [recurrence_fields(block.recurrence) for block in decoder.blocks]
         self._records = (
             np.array([(address_of(table), embedding is None, *sizes, *scales)], MODEL),
             np.array(blocks, BLOCK),
             np.array(recurrences, RECURRENCE) if decoder.recurrences else None,
-            np.concatenate(records),
+            np.concatenate(list(map(matrix_record, matrices, takes_int8))),
             np.array(list(map(norm_fields, [*norms, decoder.norm])), NORM),
             table_records(decoder.token_table),
         )

@@ -19,6 +19,7 @@ from sparsecal._engine import gemm
 from sparsecal._engine.decoder import Matrix
 from sparsecal._engine.engine import Engine
 from sparsecal._engine.folder import open_engine
+from sparsecal._hf.quantization import matmul
 from sparsecal._hf.quantization.matmul import prefill_matmul
 from sparsecal._hf.quantization.packed_layers import PackedEmbedding, PackedLinear
 from sparsecal._hf.quantization.packing import FORMATS, dequantize_outputs, pack
@@ -290,6 +291,23 @@ def test_only_a_dense_prompt_takes_8_bits_and_scoring_follows_that(prefix, tmp_p
 
     whole = engine.prefill(IDS[0].tolist(), engine.new_cache())
     assert prefix != "prompt" or np.array_equal(engine.prefill(IDS[0, 20:].tolist(), cache), whole)
+
+
+@pytest.mark.skipif(not simd.HAS_VNNI, reason="8-bit inputs need VNNI")
+@pytest.mark.parametrize("keep", [0, 1], ids=["scoring", "the fused prefill"])
+def test_a_cpu_with_amx_takes_the_same_8_bits(keep, tmp_path, monkeypatch):
+    model, ids = build(hidden_size=256, intermediate_size=256).bfloat16(), IDS.repeat(1, 2)
+    plan = refined(model, 0.05).plan(dense_prefix="prompt")
+    loaded = sparsecal.load_model(sparsecal.export_hf(model, plan, tmp_path, "int4+"))
+
+    def first_values():
+        output = loaded(ids, logits_to_keep=keep, **{CACHE_NAME: DynamicCache()})
+        return output[CACHE_NAME].layers[0].values
+
+    monkeypatch.setattr(matmul, "_HAS_AMX", False)
+    expected = first_values()
+    monkeypatch.setattr(matmul, "_HAS_AMX", True)
+    assert torch.equal(first_values(), expected)
 
 
 def test_the_commands_take_both_flags(cli, checkpoint, tmp_path):

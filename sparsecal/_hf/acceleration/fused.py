@@ -174,11 +174,13 @@ class FusedForward:
         ):
             return None
         cached, past, count = self._current_engine(), int(cache.get_seq_length()), ids.shape[1]
+        if cached.fallback_reason:
+            return None
+        has_amx = suits_amx(cached.converter.reference.new_empty(count, 0))
         if (
-            cached.fallback_reason
-            or not cached.engine.has_prefill_kernel
+            not cached.engine.has_prefill_kernel
             or cached.converter.rope_depends_on_length
-            or suits_amx(cached.converter.reference.new_empty(count, 0))
+            or (has_amx and not cached.engine.has_int8_prefill)
             or not (positions is None or _is_run_from(past, positions, count))
         ):
             return None

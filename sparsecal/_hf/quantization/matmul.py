@@ -106,7 +106,7 @@ def multiply(x: Tensor, matrix: Matrix, deferred: DeferredMask | None = None) ->
         residual = deferred.mask.arguments(x, deferred.rows).get("second_input")
     if suits_prefill and dense is not None and _takes_int8(matrix, deferred, x.dtype):
         return _matmul_with_int8_prompt(x, residual, matrix, dense)
-    if suits_prefill:
+    if suits_prefill and not suits_amx(x):
         return _masked_prefill_matmul(x, residual, matrix)
     x = x if residual is None else append_residual_input(x, residual, matrix)
     return dense_matmul(x, rows, bias) if scales is None else dequantized_matmul(x, matrix)
@@ -169,9 +169,9 @@ def merge_residual_rows(weights: Tensor, matrix: Matrix) -> Tensor:
 
 
 def _suits_prefill(x: Tensor, matrix: Matrix, tokens: int) -> bool:
-    """Say whether `prefill_matmul` supports this input, and is the fastest way for it."""
+    """Say whether `prefill_matmul` supports this input, and is faster for it than the GEMV."""
     is_worthwhile = tokens >= gemm.MIN_TOKENS and matrix.scales is not None
-    return is_worthwhile and gemm.supports(FORMATS[x.dtype]) and not suits_amx(x)
+    return is_worthwhile and gemm.supports(FORMATS[x.dtype])
 
 
 def suits_kernels(x: Tensor, matrix: Matrix) -> bool:
