@@ -20,7 +20,14 @@ from statistics import median
 import torch
 import transformers
 from common import cpu_name, decode, random_model, ratio
-from decode_frontier import NO_FLASH, PROMPTS, TOKENS, engine_speed, measure_speeds
+from decode_frontier import (
+    NO_FLASH,
+    PROMPTS,
+    TOKENS,
+    engine_speed,
+    measure_long_prompt,
+    measure_speeds,
+)
 from peer import convert, instructions, llama_cpp
 
 import sparsecal
@@ -110,6 +117,7 @@ def main():
     parser.add_argument("--sparsity", type=float, default=0.15)
     parser.add_argument("--peer", default="Q4_K_M")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--long-prompt", type=int, help="also decode after this many tokens")
     flags = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -140,9 +148,14 @@ def main():
     ours, prompts = list(timers), torch.randint(*TOKEN_RANGE, (flags.rounds, 1, max(PROMPTS)))
     with ExitStack() as processes:
         for name in (flags.peer, flags.peer + NO_FLASH):
-            peer = llama_cpp(folder / f"{flags.peer}.gguf", flash_attention=name == flags.peer)
+            context = (flags.long_prompt or 0) + 2 * max(PROMPTS)
+            peer = llama_cpp(folder / f"{flags.peer}.gguf", context, name == flags.peer)
             timers[name] = processes.enter_context(peer).speed
         speeds = measure_speeds(timers, prompts, flags.rounds)
+        if flags.long_prompt:
+            long_prompt = torch.randint(*TOKEN_RANGE, (flags.long_prompt,)).tolist()
+            for name, phases in measure_long_prompt(timers, long_prompt, flags.rounds).items():
+                speeds[name] |= phases
 
     ids = decode(model, prompts[0, :, : min(PROMPTS)], TOKENS)[2]
     achieved = decoded_sparsity(model, sparsecal.load(folder / "run").plan(), ids, min(PROMPTS))

@@ -6,14 +6,18 @@ size]. Both matmuls are then sums of scaled rows, and need no sum across the lan
 As in flash decoding, the cached tokens are cut into spans. Each pair of a KV head and a span is one
 task with a softmax of its own, and the tasks' results are rescaled and added at the end. Spans
 begin at multiples of their length, so a token's result does not depend on the rest of its tile.
+
+`attention_kernel` serves a model that decodes layer by layer, whose cache has transformers' layout.
 """
 
 import numpy as np
+from numba import carray
 
 from sparsecal._jit import simd
-from sparsecal._jit.compiling import helper
+from sparsecal._jit.compiling import helper, kernel
 from sparsecal._jit.pool import run_on_pool
 from sparsecal._jit.simd import LANES
+from sparsecal._jit.threads import parallel_for
 
 # A span has this many tokens, so that its scores and values stay in the CPU's nearest caches.
 _SPAN = 256
@@ -198,3 +202,60 @@ def attend(
                 for i in range(head_size):
                     result[i] += scale * part[i]
     return out
+
+
+@helper(error_model="numpy", fastmath={"reassoc", "contract"})
+def _attend_heads(
+    begin: int,
+    end: int,
+    out: np.ndarray,
+    queries: np.ndarray,
+    keys: np.ndarray,
+    values: np.ndarray,
+    scaling: float,
+) -> None:
+    """Do the work of `attention_kernel` for some heads."""
+    _, tokens, size = keys.shape
+    query, scores = np.empty(size, np.float32), np.empty(tokens, np.float32)
+    for head in range(begin, end):
+        first = head // (len(queries) // len(keys)) * tokens * size
+        for i in range(size):
+            query[i] = simd.read(queries, head * size + i) * np.float32(scaling)
+        for token in range(tokens):
+            total = np.float32(0)
+            for i in range(size):
+                total += query[i] * simd.read(keys, first + token * size + i)
+            scores[token] = total
+        exponentiate(scores)
+        weighted, inverse_sum = np.zeros(size, np.float32), np.float32(1) / fast_sum(scores)
+        for token in range(tokens):
+            weight = scores[token] * inverse_sum
+            for i in range(size):
+                weighted[i] += weight * simd.read(values, first + token * size + i)
+        for i in range(size):
+            simd.write(out, head * size + i, weighted[i])
+
+
+@kernel
+def attention_kernel(
+    like: np.ndarray,
+    out_address: int,
+    queries_address: int,
+    keys_address: int,
+    values_address: int,
+    heads: int,
+    group_size: int,
+    tokens: int,
+    head_size: int,
+    scaling: float,
+) -> None:
+    """Attend to all cached tokens with one query for each head. All arrays have one dtype.
+
+    The queries and the output are [heads, head size]. The keys and the values are [KV heads,
+    tokens, head size], and each KV head serves `group_size` neighbouring heads.
+    """
+    out = carray(simd.pointer(out_address, like), (heads, head_size))
+    queries = carray(simd.pointer(queries_address, like), out.shape)
+    keys = carray(simd.pointer(keys_address, like), (heads // group_size, tokens, head_size))
+    values = carray(simd.pointer(values_address, like), keys.shape)
+    parallel_for(_attend_heads, heads, (out, queries, keys, values, scaling))

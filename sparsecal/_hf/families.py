@@ -300,7 +300,9 @@ def attention_function(config: Any) -> Any:
     """Return the attention function that a config selects, or None for the family's eager one."""
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    return ALL_ATTENTION_FUNCTIONS.get(config._attn_implementation)
+    function: Any = ALL_ATTENTION_FUNCTIONS.get(name := config._attn_implementation)
+    # The wrapper in attention_layers.py computes whatever is registered under its name.
+    return function.registered[name] if hasattr(function, "registered") else function
 
 
 def custom_attention_name(config: Any) -> str | None:

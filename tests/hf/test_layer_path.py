@@ -2,17 +2,23 @@
 
 import copy
 import pickle
+from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
 from decoding import assert_nearly_all_close, build, step_by_step, varied_thresholds
 from support import masked_by_hand, tokens
 from torch.testing import assert_close
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNormGated
 
 import sparsecal
+from sparsecal._engine.attention import attention_kernel
+from sparsecal._hf.acceleration import attention_layers
 from sparsecal._hf.acceleration.norm_layers import kernel_forward
 
 pytestmark = [
@@ -39,6 +45,61 @@ def test_another_kind_of_norm_keeps_its_own_forward():
     centered = type("CenteredRMSNorm", (LlamaRMSNorm,), {"forward": torch.nn.LayerNorm.forward})(8)
     vars(centered).update(normalized_shape=(8,), bias=None, eps=1e-6)
     assert kernel_forward(gated) is None and kernel_forward(centered) is None
+
+
+@pytest.fixture
+def attention_calls(monkeypatch):
+    monkeypatch.setattr(attention_layers, "attention_kernel", spy := Mock(wraps=attention_kernel))
+    return spy
+
+
+def sdpa_of(groups):
+    """Return transformers' own attention and the one in its table, for a module on the kernel."""
+    module = torch.nn.Identity()
+    module.num_key_value_groups = groups
+    attention_layers.use_kernel(module)
+    return partial(sdpa_attention_forward, module), partial(ALL_ATTENTION_FUNCTIONS["sdpa"], module)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("scaling", [None, 3.0])
+@pytest.mark.parametrize("sizes", [(1, 8, 1, 1, 256), (3, 6, 2, 70, 20), (2, 4, 4, 600, 64)])
+def test_the_attention_kernel_gives_what_torch_does(sizes, scaling, dtype, attention_calls):
+    batch, heads, kv_heads, length, head_size = sizes
+    queries = torch.randn(batch, heads, 1, 2 * head_size).to(dtype)[..., :head_size]
+    keys, values = torch.randn(2, batch, kv_heads, length, head_size).to(dtype)
+    stock, ours = sdpa_of(heads // kv_heads)
+    expected = stock(queries.double(), keys.double(), values.double(), None, scaling=scaling)[0]
+    out = ours(queries, keys, values, None, dropout=0.0, scaling=scaling)[0]
+    assert_close(out, expected.to(dtype), atol=1e-4, rtol=1e-2 if dtype.itemsize == 2 else 1e-4)
+    assert attention_calls.call_count == 1
+
+
+@pytest.mark.parametrize(
+    "case", ["mask", "bias", "two queries", "strides", "value size", "dropout"]
+)
+def test_any_other_attention_is_left_to_transformers(case, attention_calls):
+    queries = torch.randn(1, 4, 2 if case == "two queries" else 1, 8)
+    keys = torch.randn(1, 4, 8, 9).mT if case == "strides" else torch.randn(1, 4, 9, 8)
+    values = torch.randn(1, 4, 9, 6 if case == "value size" else 8)
+    mask = torch.arange(9).view(1, 1, 1, 9) > 3 if case == "mask" else None
+    options = {"bias": {"position_bias": torch.randn(1, 4, 1, 9)}, "dropout": {"dropout": 1.0}}
+    expected, out = (f(queries, keys, values, mask, **options.get(case, {}))[0] for f in sdpa_of(1))
+    assert torch.equal(out, expected) and not attention_calls.called
+
+
+@pytest.mark.parametrize(("family", "batch"), [("gemma4", 1), ("gpt2", 1), ("llama", 2)])
+def test_only_a_model_with_kernels_on_takes_the_attention_kernel(family, batch, attention_calls):
+    model, other = build(family), build(family)
+
+    def takes_kernel(model):
+        attention_calls.reset_mock()
+        model.generate(IDS[:, :3].expand(batch, 3), max_new_tokens=2, min_new_tokens=2)
+        return attention_calls.called
+
+    with sparsecal.sparsify(model, varied_thresholds(model), kernels=True):
+        assert takes_kernel(model) and not takes_kernel(other)
+    assert not takes_kernel(model)
 
 
 def test_gemma_4_decodes_as_the_model_masked_by_hand_does():

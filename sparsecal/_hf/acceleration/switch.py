@@ -150,6 +150,11 @@ class KernelSwitch:
         model, on_gpu = self._model, self._wants_gpu_step()
         if modules_changed:
             self._layers, self._modules = _kernel_layers(model), self._masks.modules
+            if any(map(is_transformers_model, model.modules())):
+                # This import is late because it imports transformers.
+                from sparsecal._hf.acceleration import attention_layers
+
+                self._undo.callback(attention_layers.use_kernel(model))
         trainable = [weight for weight in model.parameters() if weight.requires_grad]
         if (is_new and is_under_fsdp(model)) or any(w.grad is not None for w in trainable):
             self._dense_reason = "the weights are sharded, or hold gradients"
