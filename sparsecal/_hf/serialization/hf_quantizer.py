@@ -206,7 +206,7 @@ class Quantizer(HfQuantizer):
             point = points[model.get_submodule(parent), name]
             layers, outputs = len(point.layers), point.layers[0].out_features
             bias = np.zeros((layers, outputs), np.float32) if path in options["biased"] else None
-            cutoffs = np.zeros(layers) if path in options["with_zeros"] else None
+            cutoffs = np.zeros(layers) if path in options["with_residual_thresholds"] else None
             mask = Mask([(None, None, None)] * layers, bias, residual_thresholds=cutoffs)
             point.module.add_module(name, mask)
         # transformers fills only parameters and buffers, so the modules' tensors become buffers.
@@ -286,7 +286,7 @@ def _options_for_class(options: dict[str, Any], model: Any) -> dict[str, Any]:
     return {
         "masks": [path for path in map(rename, options["masks"]) if _parent(path) in names],
         "biased": list(map(rename, options["biased"])),
-        "with_zeros": list(map(rename, options.get("with_zeros", ()))),
+        "with_residual_thresholds": list(map(rename, options.get("with_residual_thresholds", ()))),
         "packed": {
             rename(n): scheme for n, scheme in options["packed"].items() if rename(n) in names
         },

@@ -253,7 +253,9 @@ def _loader_options(model: Any, masks: Mapping[HookPoint, Mask]) -> dict[str, An
         "weights": quantization_scheme_of(model),
         "masks": list(paths.values()),
         "biased": [path for mask, path in paths.items() if mask.changes_output],
-        "with_zeros": [path for m, path in paths.items() if m.residual_thresholds is not None],
+        "with_residual_thresholds": [
+            path for m, path in paths.items() if m.residual_thresholds is not None
+        ],
         "packed": {name: module.weights for module, name in names.items() if row_names(module)},
         "second_rows": residual_counts,
         "two_stage": [name for module, name in names.items() if isinstance(module, TwoStageHead)],
