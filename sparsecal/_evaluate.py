@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from sparsecal._errors import InputError
-from sparsecal._masking.mask import KeepRule, Mask, no_mask
+from sparsecal._masking.mask import KeepRule, Mask
 from sparsecal._masking.mask_hooks import holds_masks, require_dense
 from sparsecal._masking.resolve import (
     Masking,
@@ -142,7 +142,8 @@ def quantize_for_scoring(
 def _no_masks(hook_points: Sequence[HookPoint]) -> Mapping[HookPoint, Mask]:
     """Return masks with thresholds of 0, so that the model's natural zeros are counted."""
     points = (point for point in hook_points if point.layers[0].masked_by_default)
-    return {point: no_mask(len(point.layers)) for point in points if not point.unsupported_reason}
+    supported = (point for point in points if not point.unsupported_reason)
+    return {point: Mask([(0.0, None, None)] * len(point.layers)) for point in supported}
 
 
 def sweep_rows(scored: Iterable[tuple[Run, Evaluation]]) -> list[dict[str, Any]]:

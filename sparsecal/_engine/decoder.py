@@ -47,6 +47,7 @@ class Matrix(NamedTuple):
             times the mean magnitude of the token's inputs.
         second_inputs: The inputs that have a residual row, as int32 in rising order. It is None if
             all inputs have one, or none does.
+        has_mask: Whether the layer has a mask, even one whose threshold is 0.
     """
 
     inputs: int
@@ -59,6 +60,7 @@ class Matrix(NamedTuple):
     residual_threshold: float = 0.0
     residual_mean_factor: float = 0.0
     second_inputs: Array | None = None
+    has_mask: bool = False
 
     @property
     def outputs(self) -> int:
@@ -66,7 +68,7 @@ class Matrix(NamedTuple):
         return self.rows.shape[1] if self.scales is None else self.scales.shape[0]
 
     def masked(self, limits: Any, learned_bias: Array | None = None) -> "Matrix":
-        """Return this layer with another mask.
+        """Return this layer with a mask, in place of any that it had.
 
         Args:
             limits: The values of `threshold`, `bound`, `residual_threshold` and
@@ -76,7 +78,7 @@ class Matrix(NamedTuple):
         Returns:
             A matrix with the same weight and bias arrays.
         """
-        fields: Any = *self[:4], learned_bias, *limits, self.second_inputs
+        fields: Any = *self[:4], learned_bias, *limits, self.second_inputs, True
         return Matrix(*fields)
 
 

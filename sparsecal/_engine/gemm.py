@@ -8,8 +8,9 @@ It applies no mask and skips no weights. The work is blocked for the CPU's cache
    of int16 that stays in the CPU's cache), and multiplies all of the span's tokens by that panel.
 
 Where `suits_int8` allows it, the blocks are quantized to int8 instead, and each panel is narrowed
-to match. An outlier would leave the rest of its block too few steps. So, as in LLM.int8(), outliers
-are taken out of their blocks, and are multiplied one by one by the panel before it is narrowed.
+to match. An outlier would leave the rest of its block too few of the 255 levels. So, as in
+LLM.int8(), outliers are taken out of their blocks, and are multiplied one by one by the panel
+before it is narrowed.
 
 gemm_instructions.py has the inner loops, and says how much either quantization loses.
 """
@@ -57,10 +58,15 @@ _STRIDE = _SLAB * TILE + 16
 # An input is an outlier if it is above this multiple of its block's mean magnitude. So a block has
 # fewer than `DEPTH / _OUTLIER_MULTIPLE` of them.
 _OUTLIER_MULTIPLE = 12.0
-# A block of int8 has room for its outliers after its entry `INT8_CORRECTION`. The next int32
-# entries hold their number and their fp32 scale. Each outlier then has two entries: the index
-# of its pair of inputs, and that pair as int16, with 0 for the other input.
+# A token's block is an array of `PAIRS` int32 entries. At 8 bits, it has these in order:
+#   the values        four in each entry, which fills half of the array
+#   INT8_CORRECTION   the sum that cancels the weights' offset
+#   _OUTLIER_COUNT    the number of outliers
+#   _OUTLIER_SCALE    their scale, as fp32
+#   from _OUTLIERS    two entries for each outlier: the index of its pair of inputs, and that pair
+#                     as int16, with 0 for the other input
 _OUTLIER_COUNT, _OUTLIER_SCALE, _OUTLIERS = range(INT8_CORRECTION + 1, INT8_CORRECTION + 4)
+assert _OUTLIERS + 2 * DEPTH / _OUTLIER_MULTIPLE <= PAIRS, "a block has no room for its outliers"
 
 
 def supports(like: np.ndarray) -> bool:
@@ -77,18 +83,22 @@ def supports(like: np.ndarray) -> bool:
 
 
 def suits_int8(matrix: Matrix) -> bool:
-    """Say whether the GEMM may multiply a dense prompt by this masked matrix at 8 bits.
+    """Say whether the GEMM may multiply a dense prompt by this matrix at 8 bits.
 
     It may for int4+ weights, whose own error is far larger, on a CPU with VNNI. These keep 16 bits:
 
-    - A matrix whose mask skips nothing, or clips its inputs.
+    - A layer without a mask, or a head that only skips residual rows. Scoring must follow the same
+      rule as the engine, and only a layer's mask tells it which tokens belong to the prompt.
+    - A layer that clips. The engine then gives the GEMM a value for each row, and scoring one for
+      each input, so the two would quantize different blocks.
     - A matrix with less than one block of inputs, which would gain nothing.
     - A matrix without zero points. It is from release 0.4.0, and keeps the logits that it gave.
     """
     is_large_int4_plus = matrix.second_inputs is not None and matrix.inputs >= DEPTH
-    is_only_masked = matrix.residual_threshold > 0 and matrix.bound == math.inf
-    if not (simd.HAS_VNNI and is_large_int4_plus and is_only_masked):
+    is_plain = not matrix.residual_mean_factor and matrix.bound == math.inf
+    if not (simd.HAS_VNNI and is_large_int4_plus and matrix.has_mask and is_plain):
         return False
+    # Negative scales mark a matrix with zero points.
     return ctypes.c_int16.from_address(address_of(matrix.scales)).value < 0
 
 
@@ -118,7 +128,10 @@ def _quantize_to_int16(out: np.ndarray, values: np.ndarray, peak: np.float32) ->
 
 @helper(error_model="numpy", fastmath={"reassoc", "contract"})
 def _quantize_to_int8(out: np.ndarray, values: np.ndarray, peak: np.float32) -> np.float32:
-    """Do the same for int8, and move the block's outliers out of `values` into their entries."""
+    """Quantize a block's finite values to int8, into the memory of `out`, and return their scale.
+
+    The outliers go into entries of their own, and are set to 0 in `values`.
+    """
     entries, limit = out.view(np.int32), peak
     # A huge outlier raises the mean, and would hide others. So the second round clips it.
     for _ in range(2):
@@ -209,7 +222,7 @@ def _add_panel(
         first_column: The column of `sums` that the panel's first output belongs to.
         panel: The int16 weights, laid out as `emit_panel` describes.
         scales: The panel's scale for each output, fp32 [TILE].
-        x: One block of quantized inputs, as pairs of int16, [an even number of tokens, PAIRS].
+        x: One block of quantized inputs, as int32 entries, [an even number of tokens, PAIRS].
         x_scales: The scale of each token's block.
         shape: The numbers of inputs and outputs that the panel really has.
         rows: The packed matrix, uint8 [rows, bytes].
@@ -424,7 +437,7 @@ def prefill_linear(
             and any residual row. If it is [..., rows], each row is multiplied by its own value.
         matrix: The layer's weights and bias. Float weights may be input-major or output-major.
         like: The dtype carrier of `out`, `x`, the bias and any float weights.
-        is_int8: Whether to multiply at 8 bits, where `suits_int8` allows it.
+        is_int8: Whether to multiply at 8 bits. The caller must have checked `suits_int8`.
     """
     sizes, record = (math.prod(x.shape[:-1]), x.shape[-1]), matrix_record(matrix, is_int8)
     _linear_kernel(like, address_of(out), address_of(x), *sizes, thread_count(), address_of(record))

@@ -10,7 +10,9 @@ a third of the error of storing the result as bf16.
 
 With VNNI, one instruction does twice as many again on 8-bit values. `emit_narrow` turns a panel
 into those. For inputs without outliers, rounding both sides to 8 bits changes the result by about
-1e-2 of its size, which is a seventh of the error of int4 weights.
+1e-2 of its size, which is a seventh of the error of int4 weights. Two kinds of block lose more:
+one in which an input's weights are far larger than the others' (3e-2 if ten times as large), and
+one with over 20 equally large inputs, which raise the mean until none of them is an outlier.
 """
 
 from collections.abc import Callable
@@ -247,7 +249,7 @@ def emit_microkernel(
         stride: The number of elements from one token's sums to the next token's.
         panel: Points to these columns of the panel, int32 [PAIRS, columns].
         scales: Points to the panel's scales for these columns, fp32 [columns].
-        x: Points to the quantized inputs, as pairs of int16, [tokens, PAIRS].
+        x: Points to the inputs, int32 [tokens, PAIRS]. An entry has two int16 or four int8.
         x_scales: Points to the tokens' scales, fp32 [tokens].
         pairs: The number of pairs of inputs to use, or at 8 bits the number of fours.
         tokens: The number of tokens.

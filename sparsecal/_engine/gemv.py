@@ -80,7 +80,7 @@ RECORDS = np.empty(0, MATRIX)
 
 def matrix_record(matrix: Matrix, takes_int8: bool = False) -> np.ndarray:
     """Return an array of one `MATRIX` record. It does not keep the matrix's arrays alive."""
-    _, rows, scales, bias, learned_bias, *limits, residual_inputs = matrix
+    _, rows, scales, bias, learned_bias, *limits, residual_inputs, _ = matrix
     outputs = matrix.outputs
     bits = 0 if scales is None else infer_bits(rows, outputs)
     addresses = map(address_of, (rows, scales, bias, learned_bias, residual_inputs))

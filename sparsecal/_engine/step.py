@@ -128,7 +128,8 @@ def _masked_gemm(
 
     The GEMM applies no mask, so any masks, clip values and learned biases are applied here.
     """
-    # Unmasked matrices share their quantized inputs, whose `takes_int8` is kept here, or else -1.
+    # `shared_precision` is the `takes_int8` of `quantized` if the next matrix may reuse that, and
+    # -1 if it may not.
     column, shared_precision = np.int64(0), -1
     for index in range(len(matrices)):
         matrix = matrices[index]

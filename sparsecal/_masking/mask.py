@@ -373,11 +373,6 @@ def add_bias(y: Tensor, bias: Tensor, rows: RowInfo) -> Tensor:
     return y + bias if rows.dense is None else y + bias * ~rows.dense[..., None]
 
 
-def no_mask(layers: int = 1) -> Mask:
-    """Return a mask that changes nothing, with a threshold of 0 for each of `layers` layers."""
-    return Mask([(0.0, None, None)] * layers)
-
-
 def build_masks(hook_points: Sequence[HookPoint], plan: Plan) -> dict[HookPoint, Mask]:
     """Create the masks of a plan. They are not attached yet.
 

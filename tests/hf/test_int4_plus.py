@@ -243,14 +243,15 @@ def test_a_matmul_at_8_bits_is_within_its_rounding_error(inputs, count):
     expected = x.float() @ weights[:inputs].index_add(0, listed, weights[inputs:])
     error = (prefill_matmul(x, matrix, is_int8=True) - expected).norm() / expected.norm()
     assert 0.005 < error < 0.015
-    matrix = matrix._replace(residual_threshold=1.0)
+    assert not gemm.suits_int8(matrix)
+    matrix = matrix.masked((0.0, float("inf"), 0.0, 0.0))
     # The scales of a matrix from before zero points are positive.
     assert gemm.suits_int8(matrix) and not gemm.suits_int8(matrix._replace(scales=scales & 0x7FFF))
 
 
 @pytest.mark.skipif(not simd.HAS_VNNI, reason="8-bit inputs need VNNI")
 @pytest.mark.parametrize("sizes", [[100], [3000, 60, -60], [40] * 6, [2000] * 21])
-def test_outliers_cost_a_matmul_at_8_bits_no_precision(sizes):
+def test_with_outliers_a_matmul_at_8_bits_stays_near_one_at_16(sizes):
     weight, x = torch.randn(200, 256), torch.randn(15, 256).half()
     listed = torch.randperm(256)[: len(sizes)].sort().values.int()
     x[1::2, listed] = torch.tensor(sizes).half()
@@ -266,11 +267,11 @@ def test_outliers_cost_a_matmul_at_8_bits_no_precision(sizes):
 
 
 @pytest.mark.skipif(not simd.HAS_VNNI, reason="8-bit inputs need VNNI")
-@pytest.mark.parametrize("prefix", ["prompt", 20])
-def test_only_a_dense_prompt_takes_8_bits_and_scoring_follows_that(prefix, tmp_path):
+@pytest.mark.parametrize(("prefix", "sparsity"), [("prompt", 0.05), ("prompt", 0), (20, 0.05)])
+def test_only_a_dense_prompt_takes_8_bits_and_scoring_follows_that(prefix, sparsity, tmp_path):
     model = build(hidden_size=256, initializer_range=0.05).half()
     folder = sparsecal.export_hf(
-        model, refined(model, 0.05).plan(dense_prefix=prefix), tmp_path, "int4+"
+        model, refined(model, sparsity).plan(dense_prefix=prefix), tmp_path, "int4+"
     )
     is_decoded = torch.arange(IDS.shape[1])[None] >= 20
 
@@ -291,6 +292,17 @@ def test_only_a_dense_prompt_takes_8_bits_and_scoring_follows_that(prefix, tmp_p
 
     whole = engine.prefill(IDS[0].tolist(), engine.new_cache())
     assert prefix != "prompt" or np.array_equal(engine.prefill(IDS[0, 20:].tolist(), cache), whole)
+
+
+@pytest.mark.parametrize("exclude", [["*k_proj", "*up_proj"], ["*q_proj", "*gate_proj"]])
+def test_layers_with_one_input_may_take_8_and_16_bits_side_by_side(exclude, tmp_path):
+    model = build(hidden_size=256, initializer_range=0.05).half()
+    plan = refined(model).plan(dense_prefix="prompt", exclude=exclude)
+    engine = open_engine(folder := sparsecal.export_hf(model, plan, tmp_path, "int4+"))
+    expected = sparsecal.load_model(folder, dtype="fp32")(IDS, use_cache=True).logits[0, -1]
+    logits = torch.from_numpy(engine.prefill(IDS[0].tolist(), engine.new_cache()))
+    assert (logits - expected).norm() < 0.06 * expected.norm()
+    assert engine.has_int8_prefill == simd.HAS_VNNI
 
 
 @pytest.mark.skipif(not simd.HAS_VNNI, reason="8-bit inputs need VNNI")

@@ -31,7 +31,7 @@ from sparsecal._hf.quantization.packed_layers import (
     TwoStageHead,
 )
 from sparsecal._hf.quantization.packing import FORMATS
-from sparsecal._masking.mask import Mask, no_mask
+from sparsecal._masking.mask import Mask
 from sparsecal._model.hook_points import HookPoint
 from sparsecal._model.transformers_facts import PROJECTIONS, context_length
 from sparsecal._run.plan import DensePrefix
@@ -280,7 +280,9 @@ class DecoderConverter:
         for module in modules:
             for projection in PROJECTIONS if hasattr(module, "has_gate") else [None]:
                 unmasked = self._unmasked_matrices(module, projection)
-                mask = self._masks.get((module, projection)) or no_mask(len(unmasked))
+                if (mask := self._masks.get((module, projection))) is None:
+                    matrices += unmasked
+                    continue
                 biases = [None] * len(unmasked) if mask.bias is None else mask.bias
                 limits = mask.limits.numbers[self.reference.dtype]
                 for matrix, numbers, bias in zip(unmasked, limits, biases, strict=True):
