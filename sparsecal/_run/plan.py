@@ -202,14 +202,14 @@ class Plan:
                 tuple(map(_layer_plan_from_dict, stored["layers"])),
                 stored["dense_prefix"],
                 bool(stored["clip"]),
-                tuple(stored["include"]),
-                tuple(stored["exclude"]),
+                as_patterns(stored["include"]),
+                as_patterns(stored["exclude"]),
                 stored["simulate"],
                 stored["fingerprint"],
             )
         except InputError:
             raise
-        except (LookupError, TypeError, ValueError) as error:
+        except (LookupError, OverflowError, TypeError, ValueError) as error:
             cause = f"it lacks the key {error}" if isinstance(error, KeyError) else error
             raise InputError(f"this is not a plan, or is a damaged one: {cause}") from error
 
