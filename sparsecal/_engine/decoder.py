@@ -47,7 +47,8 @@ class Matrix(NamedTuple):
             times the mean magnitude of the token's inputs.
         second_inputs: The inputs that have a residual row, as int32 in rising order. It is None if
             all inputs have one, or none does.
-        has_mask: Whether the layer has a mask, even one whose threshold is 0.
+        has_mask: Whether the layer has a mask, even one whose threshold is 0. Only such a layer
+            may multiply a prompt at 8 bits.
     """
 
     inputs: int

@@ -87,8 +87,9 @@ def suits_int8(matrix: Matrix) -> bool:
 
     It may for int4+ weights, whose own error is far larger, on a CPU with VNNI. These keep 16 bits:
 
-    - A layer without a mask, or a head that only skips residual rows. Scoring must follow the same
-      rule as the engine, and only a layer's mask tells it which tokens belong to the prompt.
+    - A layer without a mask. Scoring must follow the same rule as the engine, and scoring learns
+      from a layer's mask which tokens belong to the prompt.
+    - An output head with a `residual_mean_factor`, which the engine never gives to the GEMM.
     - A layer that clips. The engine then gives the GEMM a value for each row, and scoring one for
       each input, so the two would quantize different blocks.
     - A matrix with less than one block of inputs, which would gain nothing.

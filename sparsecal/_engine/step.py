@@ -128,8 +128,8 @@ def _masked_gemm(
 
     The GEMM applies no mask, so any masks, clip values and learned biases are applied here.
     """
-    # `shared_precision` is the `takes_int8` of `quantized` if the next matrix may reuse that, and
-    # -1 if it may not.
+    # If the next matrix may reuse `quantized`, then `shared_precision` is the `takes_int8` that it
+    # was made for. Otherwise it is -1.
     column, shared_precision = np.int64(0), -1
     for index in range(len(matrices)):
         matrix = matrices[index]

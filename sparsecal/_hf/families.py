@@ -14,6 +14,8 @@ from torch import nn
 from sparsecal._engine.decoder import GELU, RELU_SQUARED, SILU, Rope
 from sparsecal._utils import is_a
 
+# This maps sparsecal's own attention function to the one of transformers whose results it gives.
+ATTENTION_WRAPPERS: dict[Any, Any] = {}
 # These name a block's norms before attention, after attention, before the MLP and after the MLP.
 _PRE_NORMS = "input_layernorm", None, "post_attention_layernorm", None
 _POST_NORMS = None, "post_attention_layernorm", None, "post_feedforward_layernorm"
@@ -300,9 +302,8 @@ def attention_function(config: Any) -> Any:
     """Return the attention function that a config selects, or None for the family's eager one."""
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    function: Any = ALL_ATTENTION_FUNCTIONS.get(name := config._attn_implementation)
-    # The wrapper in attention_layers.py computes whatever is registered under its name.
-    return function.registered[name] if hasattr(function, "registered") else function
+    function = ALL_ATTENTION_FUNCTIONS.get(config._attn_implementation)
+    return ATTENTION_WRAPPERS.get(function, function)
 
 
 def custom_attention_name(config: Any) -> str | None:

@@ -2,7 +2,7 @@
 
 import copy
 import pickle
-from functools import partial
+from functools import partial, wraps
 from unittest.mock import Mock
 
 import pytest
@@ -100,6 +100,30 @@ def test_only_a_model_with_kernels_on_takes_the_attention_kernel(family, batch, 
     with sparsecal.sparsify(model, varied_thresholds(model), kernels=True):
         assert takes_kernel(model) and not takes_kernel(other)
     assert not takes_kernel(model)
+
+
+def test_a_full_sliding_window_keeps_the_attention_kernel(attention_calls):
+    model = build("gemma4", sliding_window=4)
+    with sparsecal.sparsify(model, varied_thresholds(model), kernels=True):
+        model.generate(IDS[:, :3], max_new_tokens=6, min_new_tokens=6)
+    assert attention_calls.call_count == 5 * len(model.model.layers)
+
+
+def test_an_attention_that_a_user_wraps_around_ours_is_followed(monkeypatch):
+    model, other = build("llama"), build("gpt2")
+    with sparsecal.sparsify(model, thresholds := varied_thresholds(model), kernels=True):
+        ours = ALL_ATTENTION_FUNCTIONS["sdpa"]
+
+    @wraps(ours)
+    def sharper(module, queries, *args, **options):
+        return ours(module, 9 * queries, *args, **options)
+
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", sharper)
+    assert other(IDS).logits.isfinite().all()
+    with masked_by_hand(model, thresholds):
+        expected = model(IDS).logits[0, 2:]
+    with sparsecal.sparsify(model, thresholds, kernels=True):
+        assert_nearly_all_close(step_by_step(model, IDS, fused=False)[0], expected)
 
 
 def test_gemma_4_decodes_as_the_model_masked_by_hand_does():

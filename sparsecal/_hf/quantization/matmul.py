@@ -115,12 +115,12 @@ def multiply(x: Tensor, matrix: Matrix, deferred: DeferredMask | None = None) ->
 def _takes_int8(matrix: Matrix, deferred: Any, dtype: torch.dtype) -> bool:
     """Say whether a layer multiplies its dense tokens at 8 bits, as the engine would.
 
-    In a call that scores whole sequences, only their first tokens are dense. So few are not worth
-    a second pass over the weights.
+    A call that scores whole sequences has one dense token in each. That token keeps 16 bits, since
+    it is not worth a second pass over the weights.
     """
     owner, matrix = deferred.mask.owner, matrix.masked(deferred.mask.limits.numbers[dtype][0])
     may_take_int8 = owner is not None and owner.dense_prefix == PROMPT and gemm.suits_int8(matrix)
-    return may_take_int8 and int(deferred.rows.dense.sum(-1).max()) >= gemm.MIN_TOKENS
+    return may_take_int8 and int(deferred.rows.dense.sum(-1).max()) > 1
 
 
 def _matmul_with_int8_prompt(
