@@ -21,6 +21,9 @@ from sparsecal._jit.threads import parallel_for
 
 # A span has this many tokens, so that its scores and values stay in the CPU's nearest caches.
 _SPAN = 256
+# Prefetching runs this many tokens ahead in the keys, and in the values. A long cache comes from
+# memory, and with one vector ahead it is read a quarter slower.
+_KEYS_AHEAD, _VALUES_AHEAD = 3 * LANES, _SPAN
 # The matmuls use each vector that they load for this many queries at once, and for fewer at the end
 # of a tile. The sums of the widest take three quarters of the CPU's registers.
 _WIDE, _NARROW = (12, 4) if simd.REGISTER_LANES == 16 else (3, 2)
@@ -143,7 +146,7 @@ def _attend_spans(
         start = max(span_start, slots[0, 0])
         count = min(span_start + _SPAN, slots[-1, 1]) - start
         first_key = head * head_size * capacity + start
-        _matmul(scores, queries[head], keys, first_key, head_size, count, np.int64(LANES))
+        _matmul(scores, queries[head], keys, first_key, head_size, count, np.int64(_KEYS_AHEAD))
         for query in range(query_count):
             # Within this span, the query sees the tokens from `first` to `last`, which may be none.
             first = min(max(slots[query, 0] - start, 0), count)
@@ -155,7 +158,7 @@ def _attend_spans(
             scores[query, :first].fill(0)
             scores[query, last:count].fill(0)
         first_value = (head * capacity + start) * padded
-        _matmul(weighted[task], scores, values, first_value, count, padded, 32 * padded)
+        _matmul(weighted[task], scores, values, first_value, count, padded, _VALUES_AHEAD * padded)
 
 
 @helper(error_model="numpy")
