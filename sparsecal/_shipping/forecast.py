@@ -34,13 +34,13 @@ _COPIES_OF_LOGITS = 6
 
 # The next three costs are per token, in units of one plain forward call on that token.
 # Calibration covers the histograms, the gradients, the check of the allocation, and refining.
-_CALIBRATION_COST = 8.0
+_CALIBRATION_COST = 11.0
 # Scoring costs this much for each scheme, beside one forward call of the original.
-_SCORING_COST = 2.5
+_SCORING_COST = 3.4
 # This is added if the original generates its own replies.
-_OWN_REPLY_COST = 3.0
+_OWN_REPLY_COST = 4.0
 # Quantizing, timing, answering and writing take as long as a forward call on this many tokens.
-_FIXED_COST_TOKENS = 9000
+_FIXED_COST_TOKENS = 12000
 # Those stages gain nothing from a GPU, or from a CPU's instructions for bf16, so they are assumed
 # to do at most this many multiplications per second.
 _MAX_MULTIPLIES_PER_SECOND = 1.3e11
