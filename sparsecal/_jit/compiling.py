@@ -83,7 +83,7 @@ def _announce_compilation() -> None:
     """Tell the user why the program pauses, once per process."""
     logging.getLogger("sparsecal").warning(
         "sparsecal is compiling kernels that it has not used on this CPU before. This takes a few "
-        "seconds for calibration and about 20 seconds for decoding. Each is compiled only once."
+        "seconds for calibration and half a minute for decoding. Each is compiled only once."
     )
 
 

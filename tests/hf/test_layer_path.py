@@ -124,6 +124,8 @@ def test_an_attention_that_a_user_wraps_around_ours_is_followed(monkeypatch):
         expected = model(IDS).logits[0, 2:]
     with sparsecal.sparsify(model, thresholds, kernels=True):
         assert_nearly_all_close(step_by_step(model, IDS, fused=False)[0], expected)
+        # The wrapper must be recognized, since the check at first use sees only a short sequence.
+        assert "sdpa" in sparsecal.decoding(model).reason
 
 
 def test_gemma_4_decodes_as_the_model_masked_by_hand_does():
