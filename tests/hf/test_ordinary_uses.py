@@ -114,6 +114,7 @@ def test_continuous_batching_gives_each_request_the_answer_that_it_gets_alone(ex
     assert [by_prompt[tuple(prompt)] for prompt in prompts] == expected
 
 
+@pytest.mark.filterwarnings("ignore:decoding layer by layer.*model.norm has a hook")
 @pytest.mark.parametrize("buffers", [False, True])
 @pytest.mark.parametrize("block", [0, 1])
 @pytest.mark.parametrize("weights", [None, "int4+4"])
@@ -122,7 +123,9 @@ def test_a_block_on_disk_changes_no_answer(weights, block, buffers, export, tmp_
     device_map = dict.fromkeys(["lm_head", *(f"model.{part}" for part in parts)], "cpu")
     device_map[f"model.layers.{block}"] = "disk"
     model = load(folder, device_map=device_map, offload_folder=tmp_path, offload_buffers=buffers)
-    close(generated(model), generated(load(folder)))
+    # A hook makes this model decode layer by layer too. The fused step would round differently.
+    (in_memory := load(folder)).model.norm.register_forward_hook(lambda *_: None)
+    close(generated(model), generated(in_memory))
 
 
 @pytest.mark.parametrize("buffers", [False, True])
