@@ -114,7 +114,6 @@ def test_continuous_batching_gives_each_request_the_answer_that_it_gets_alone(ex
     assert [by_prompt[tuple(prompt)] for prompt in prompts] == expected
 
 
-@pytest.mark.filterwarnings("ignore:decoding layer by layer.*model.norm has a hook")
 @pytest.mark.parametrize("buffers", [False, True])
 @pytest.mark.parametrize("block", [0, 1])
 @pytest.mark.parametrize("weights", [None, "int4+4"])
@@ -125,7 +124,9 @@ def test_a_block_on_disk_changes_no_answer(weights, block, buffers, export, tmp_
     model = load(folder, device_map=device_map, offload_folder=tmp_path, offload_buffers=buffers)
     # A hook makes this model decode layer by layer too. The fused step would round differently.
     (in_memory := load(folder)).model.norm.register_forward_hook(lambda *_: None)
-    close(generated(model), generated(in_memory))
+    with pytest.warns(sparsecal.SparsecalWarning, match="layer by layer.*has a hook"):
+        expected = generated(in_memory)
+    close(generated(model), expected)
 
 
 @pytest.mark.parametrize("buffers", [False, True])
